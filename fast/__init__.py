@@ -1,0 +1,1 @@
+"""Optional fast paths. Each has a plain definition elsewhere, and every script is correct without them."""
