@@ -1,0 +1,1423 @@
+"""Deep Q-learning, from plain DQN to Rainbow, with a replay that stores each frame once.
+
+    python dqn_atari.py --gym-id ALE/Breakout-v5
+    python dqn_atari.py --gym-id CartPole-v1 --rainbow
+
+DQN learns Q(s, a), the return to expect from an action, by regressing on past transitions drawn from a replay:
+
+    loss = huber(Q(s, a) - y),    y = r + γ maxₐ Q⁻(s', a),    Q⁻ a copy of Q that is refreshed now and then
+
+To follow plain DQN, read Agent, Replay, td_loss, learn and train. Each improvement is a flag, and --rainbow is all:
+
+    --double        Q chooses the next action, and Q⁻ only values it        next_outcomes       arXiv 1509.06461
+    --dueling       Q = V + A - mean(A)                                     Agent.forward       arXiv 1511.06581
+    --num-atoms 51  learn the return's distribution, not only its mean      categorical_loss    arXiv 1707.06887
+    --n-step 3      y = r + γ r' + γ² r'' + γ³ maxₐ Q⁻(s‴, a)               Replay.batch        arXiv 1710.02298
+    --prioritized   replay surprising transitions more often                PrioritizedReplay   arXiv 1511.05952
+    --noisy         explore by learned noise in the weights, not by ε       NoisyLinear         arXiv 1706.10295
+
+Papers: DQN, Mnih et al., Nature 518, 2015. Rainbow, arXiv 1710.02298.
+Shapes: B environments or transitions, A actions, Z atoms (1 in plain DQN), K frames in a stack.
+"""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import importlib
+import importlib.metadata
+import io
+import json
+import math
+import os
+import platform
+import random
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, fields
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, each with the environments first
+Count = int  # a setting that must be at least 1; no other may be negative
+Fraction = float  # a setting that must be at most 1
+Signed = float  # a setting that may be negative
+
+# ---------------------------------------------------- Arguments ----------------------------------------------------
+
+
+@dataclass
+class CommonArgs:
+    """The settings of every rightnet script."""
+
+    gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
+    seed: int = 1  # fixes the whole run
+    exp_name: str = Path(__file__).stem  # names the run
+    cuda: bool = True  # let --device auto take a GPU
+    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
+    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
+    run_dir: str | None = None  # a new folder for the run; by default one under runs/
+    resume: str | None = None  # the folder of a run to go on with; needs no other flag
+    save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
+    track: bool = False  # mirror the metrics to Weights & Biases
+    wandb_project_name: str = "rightnet"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
+
+    env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
+    max_episode_steps: Count | None = None  # replaces the task's time limit
+    frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
+    masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
+    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
+    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
+    clip_rewards: bool = False  # learn from the sign of each reward
+    sticky_actions: Fraction | None = (
+        None  # Atari: the chance that a frame repeats the last action; by default the id's
+    )
+    noop_max: int = 30  # Atari: a game begins with up to this many idle frames
+    episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
+    agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
+    minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
+
+
+@dataclass
+class Args(CommonArgs):
+    """Train DQN or Rainbow. The defaults follow --gym-id and --rainbow: give them before --help to see theirs."""
+
+    gym_id: str = "ALE/Breakout-v5"  # the task (also --env-id); your own is my_module:MyEnv-v0
+    total_timesteps: Count = 10_000_000  # environment steps, rounded down to a multiple of --num-envs
+    num_envs: Count = 4  # environments that are stepped together; all periods below count the steps of all of them
+    learning_rate: float = 1e-4  # Adam's rate
+    adam_eps: float = 1e-8  # Adam's ε
+    gamma: Fraction = 0.99  # the discount γ
+    batch_size: Count = 32  # transitions in an update
+    buffer_size: Count = 500_000  # frames in the replay
+    learning_starts: int = 80_000  # steps of random play before the first update
+    train_frequency: Count = 4  # steps for each update
+    target_network_frequency: Count = 1000  # steps between copies to the target network
+    start_e: Fraction = 1.0  # ε, the chance of a random action, at the start
+    end_e: Fraction = 0.01  # ε at the end of its decay
+    exploration_steps: Count = 1_000_000  # the steps that the decay takes
+    max_grad_norm: float = 10.0  # clip the gradient to this norm; 0 turns clipping off
+    hidden_dim: Count = 512  # the width of the fully connected layers
+
+    rainbow: bool = False  # make all six improvements, and the paper's settings, the defaults
+    double: bool = False  # double Q-learning
+    dueling: bool = False  # separate streams for the state's value and the actions' advantages
+    num_atoms: Count = 1  # more than 1 learns a distribution over this many returns (also --n-atoms)
+    v_min: Signed = -10.0  # the lowest of those returns
+    v_max: Signed = 10.0  # the highest
+    n_step: Count = 1  # real rewards in a target
+    prioritized: bool = False  # prioritised replay
+    priority_alpha: Fraction = 0.5  # a transition is drawn in proportion to its error to this power
+    priority_beta: Fraction = 0.4  # the importance weights' exponent at the start; it rises to 1
+    noisy: bool = False  # noisy layers; ε then defaults to 0
+    noisy_std: float = 0.5  # σ₀, their noise at the start
+
+    log_interval: Count = 1000  # steps between rows of metrics
+    save_interval: Count = 25_000  # updates between checkpoints; there is also one every five minutes
+    save_replay: bool = True  # keep the replay's frames in the run folder, so that a resumed run has them back
+
+    def defaults(self, suite: str) -> Args:
+        """The settings that this command line starts from."""
+        settings = {"norm_obs": False, "norm_reward": False} | (ATARI if suite == "atari" else VECTORS)
+        if self.rainbow:
+            settings |= RAINBOW | (RAINBOW_ON_ATARI if suite == "atari" else {})
+        if self.noisy:
+            settings |= {"start_e": 0.0, "end_e": 0.0}
+        return Args(**settings)
+
+
+ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True}
+VECTORS: dict[str, Any] = {  # for every other suite
+    "total_timesteps": 150_000,
+    "learning_rate": 5e-4,
+    "batch_size": 128,
+    "buffer_size": 100_000,
+    "learning_starts": 2000,
+    "target_network_frequency": 500,
+    "exploration_steps": 20_000,
+    "hidden_dim": 128,
+    "v_min": -100.0,
+    "v_max": 100.0,
+}
+RAINBOW = {"double": True, "dueling": True, "num_atoms": 51, "n_step": 3, "prioritized": True, "noisy": True}
+RAINBOW_ON_ATARI = {  # table 1 of the paper, which counts 4 frames to a step
+    "learning_rate": 6.25e-5,
+    "adam_eps": 1.5e-4,
+    "learning_starts": 20_000,
+    "target_network_frequency": 8000,
+}
+ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "n-atoms": "num-atoms"}
+
+# ------------------------------------------------------ Agent ------------------------------------------------------
+
+
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class ConvNet(nn.Module):
+    """The convolutions of DQN (Mnih et al. 2015), or finer ones for images that are too small for those."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        *sides, channels = shape
+        nature, fine = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], [(16, 3, 1, 1), (32, 3, 2, 1)]
+        self.layers = nn.Sequential()
+        for filters, kernel, stride, padding in nature if min(sides) >= 36 else fine:
+            self.layers.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)])
+            channels, sides = filters, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        self.size = channels * math.prod(sides)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[..., height, width, channels] → [..., size]. Channels stay last in memory, which convolves faster."""
+        x = images.flatten(0, -4).permute(0, 3, 1, 2).float()
+        x = self.layers(x.div_(255) if images.dtype == torch.uint8 else x)
+        return x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1)
+
+
+class Agent(nn.Module):
+    """The Q-network: convolutions for images or a layer for a vector, then two fully connected layers."""
+
+    atoms: Tensor
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        if not isinstance(envs.action_space, spaces.Discrete):
+            raise UsageError(f"--gym-id {args.gym_id} acts in {envs.action_space}, not in a Discrete space: use ppo.py")
+        self.num_actions, self.end_e, width = int(envs.action_space.n), args.end_e, args.hidden_dim
+        self.parts, features = nn.ModuleDict(), 0
+        for name, shape in envs.shapes.items():
+            part = nn.Sequential(nn.Linear(shape[0], width), nn.ReLU()) if name == "vector" else ConvNet(shape)
+            self.parts[name], features = part, features + (part.size if isinstance(part, ConvNet) else width)
+
+        def stream(outputs: int) -> nn.Module:
+            linear = partial(NoisyLinear, std=args.noisy_std) if args.noisy else nn.Linear
+            return nn.Sequential(linear(features, width), nn.ReLU(), linear(width, outputs))
+
+        self.actions = stream(self.num_actions * args.num_atoms)
+        self.value = stream(args.num_atoms) if args.dueling else None
+        self.register_buffer("atoms", torch.linspace(args.v_min, args.v_max, args.num_atoms), persistent=False)
+
+    def forward(self, obs: Tensors) -> Tensor:
+        """Each action's outcome, [B, A, Z]: its Q-value if Z = 1, and otherwise the logits of its return."""
+        features = torch.cat([part(obs[name]) for name, part in self.parts.items()], 1)
+        outcomes = self.actions(features).unflatten(1, (self.num_actions, -1))
+        if self.value is not None:
+            outcomes = self.value(features)[:, None] + outcomes - outcomes.mean(1, keepdim=True)
+        return outcomes
+
+    def q_values(self, outcomes: Tensor) -> Tensor:
+        """[..., Z] → [...]"""
+        return outcomes[..., 0] if len(self.atoms) == 1 else outcomes.softmax(-1) @ self.atoms
+
+    def explore(self, obs: Tensors, epsilon: float) -> Tensor:
+        """The best action, or with chance ε a random one."""
+        best = self.q_values(self(obs)).argmax(1)
+        chance = torch.rand(len(best), device=best.device)
+        return torch.where(chance < epsilon, torch.randint_like(best, self.num_actions), best)
+
+    def act(self, obs: Tensors, greedy: bool = False) -> Tensor:
+        """Actions, for playing a trained agent. A little ε, as in the papers' tests, frees it from endless loops."""
+        return self.explore(obs, 0 if greedy else max(self.end_e, 0.001))
+
+
+class NoisyLinear(nn.Module):
+    """A layer with the weights μ + σ ⊙ (ε_out ε_inᵀ), drawn anew in each call. In eval mode they are just μ."""
+
+    def __init__(self, inputs: int, outputs: int, std: float) -> None:
+        super().__init__()
+        self.mu = nn.Linear(inputs, outputs)  # starts uniform within ±1/√inputs, as in the paper
+        self.sigma = nn.Linear(inputs, outputs)
+        for parameter in self.sigma.parameters():
+            nn.init.constant_(parameter, std / math.sqrt(inputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return self.mu(x)
+        sizes = [self.mu.in_features, self.mu.out_features]
+        noise = torch.randn(sum(sizes), device=x.device)
+        noise_in, noise_out = (noise.sign() * noise.abs().sqrt()).split(sizes)
+        return self.mu(x) + self.sigma(x * noise_in) * noise_out  # the outer product never has to be built
+
+
+# ------------------------------------------------------ Replay ------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    """Transitions, for which the target is rewards + discounts × the value of next_obs."""
+
+    obs: Tensors
+    actions: Tensor
+    rewards: Tensor  # the discounted sum over n steps, or over fewer if no more are known
+    discounts: Tensor  # γ to the number of those steps, or 0 if the episode terminated
+    next_obs: Tensors
+
+
+class Replay:
+    """A ring of slots that all environments write into. A slot holds one frame, and what the agent did on seeing it.
+
+    Slots link to the one before and the one after in their episode. Walking back rebuilds a stack of frames, and
+    walking on gives an n-step return. Links that lead nowhere lead to the last slot, whose frame is blank.
+    """
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        self.args, self.device = args, envs.device
+        # The oldest slots are never drawn, as the start of their stacks may be overwritten. A step fills up to 2 B.
+        self.spare = 2 * args.num_envs * (args.frame_stack - 1)
+        self.size = self.nowhere = args.buffer_size + self.spare
+        stacks = envs.observer.stacks.items()
+        frame = np.dtype([(name, x.dtype, (*x.shape[1:-1], x.shape[-1] // args.frame_stack)) for name, x in stacks])
+        check_memory(args, frame.itemsize)
+        self.frames = np.zeros(self.size + 1, frame)
+        self.previous, self.next = np.full((2, self.size + 1), self.nowhere, np.int32)
+        self.actions, self.rewards = np.zeros(self.size + 1, np.int32), np.zeros(self.size + 1, np.float32)
+        self.terminal = np.zeros(self.size + 1, bool)
+        self.written, self.steps = 0, 0  # the frames and the transitions so far
+
+    def begin(self, obs: Tensors) -> None:
+        """Start an episode in each environment."""
+        self.latest = self.write(obs, np.full(self.args.num_envs, self.nowhere))
+
+    def add(self, actions: Tensor, step: tuple[Tensor, Tensor, Tensor, Tensors | None], obs: Tensors) -> None:
+        """Record the actions, what Envs.step returned for them, and the observations that follow."""
+        *results, final_obs = step
+        rewards, done, cut_off = (x.cpu().numpy() for x in results)
+        slots = self.latest
+        self.actions[slots], self.rewards[slots], self.terminal[slots] = actions.cpu().numpy(), rewards, done & ~cut_off
+        if final_obs is not None:  # after a time limit the target needs the last frame, which gets a slot of its own
+            self.write({name: x.cpu()[cut_off] for name, x in final_obs.items()}, slots[cut_off])
+        self.latest = self.write(obs, np.where(done, self.nowhere, slots))
+        self.steps += len(slots)
+
+    def write(self, obs: Tensors, previous: np.ndarray) -> np.ndarray:
+        """Store each stack's newest frame, linked to its `previous` slot. Returns the new slots."""
+        slots = (self.written + np.arange(len(previous))) % self.size
+        self.written += len(slots)
+        for name, x in obs.items():
+            self.frames[name][slots] = x[..., -self.frames[name].shape[-1] :].cpu().numpy()
+        self.previous[slots], self.next[slots], self.terminal[slots] = previous, self.nowhere, False
+        self.next[previous], self.next[self.nowhere] = slots, self.nowhere
+        return slots
+
+    def acted(self, slots: np.ndarray) -> np.ndarray:
+        """Whether an action was taken in each slot. Not so in an episode's last frame, or in its latest."""
+        return (self.next[slots] != self.nowhere) | self.terminal[slots]
+
+    def sample(self, count: int) -> np.ndarray:
+        """Slots that hold whole transitions."""
+        slots = self.propose(count)
+        while (bad := ~self.acted(slots) | ((self.written - 1 - slots) % self.size >= self.args.buffer_size)).any():
+            slots[bad] = self.propose(bad.sum())
+        return slots
+
+    def propose(self, count: int) -> np.ndarray:
+        return torch.randint(min(self.written, self.size), (count,)).numpy()
+
+    def batch(self, slots: np.ndarray) -> Batch:
+        rewards, discounts, ahead = np.zeros(len(slots), np.float32), np.ones(len(slots), np.float32), slots
+        for _ in range(self.args.n_step):
+            acted = self.acted(ahead)
+            rewards += acted * discounts * self.rewards[ahead]
+            discounts[acted] *= self.args.gamma * ~self.terminal[ahead[acted]]
+            ahead = np.where(acted, self.next[ahead], ahead)
+        numbers = (torch.as_tensor(x, device=self.device) for x in (self.actions[slots], rewards, discounts))
+        return Batch(self.stack(slots), next(numbers).long(), next(numbers), next(numbers), self.stack(ahead))
+
+    def stack(self, slots: np.ndarray) -> Tensors:
+        """The observations that the agent had in these slots."""
+        chain = [slots]
+        for _ in range(self.args.frame_stack - 1):
+            chain.insert(0, self.previous[chain[0]])
+        stacks = {
+            name: np.concatenate(self.frames[name][np.array(chain)], -1) for name in self.frames.dtype.names or ()
+        }
+        return {name: torch.as_tensor(x, device=self.device) for name, x in stacks.items()}
+
+
+class SumTree:
+    """Priorities in the leaves of a binary tree, whose node i holds the sum of its children 2i and 2i + 1."""
+
+    def __init__(self, size: int) -> None:
+        self.depth = (size - 1).bit_length()
+        self.nodes = np.zeros(2 << self.depth)
+        self.leaves = self.nodes[1 << self.depth :]
+
+    def set(self, slots: np.ndarray, priorities: Any) -> None:
+        self.leaves[slots] = priorities
+        nodes = slots + len(self.leaves)
+        for _ in range(self.depth):
+            self.nodes[nodes >> 1] = self.nodes[nodes] + self.nodes[nodes ^ 1]
+            nodes >>= 1
+
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """The slots at which the running sum of the priorities passes these fractions of the total."""
+        nodes, rest = np.ones(len(fractions), int), fractions * self.nodes[1]
+        for _ in range(self.depth):
+            left = self.nodes[2 * nodes]
+            go_right = (rest >= left) & (self.nodes[2 * nodes + 1] > 0)  # rounding must not lead to an empty leaf
+            nodes, rest = 2 * nodes + go_right, rest - left * go_right
+        return nodes - len(self.leaves)
+
+
+class PrioritizedReplay(Replay):
+    """Draws a transition in proportion to its last error to the power α. A new one gets the highest priority so far."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__(args, envs)
+        self.tree, self.highest = SumTree(self.size), 1.0
+
+    def add(self, actions: Tensor, step: tuple[Tensor, Tensor, Tensor, Tensors | None], obs: Tensors) -> None:
+        self.tree.set(self.latest, self.highest)
+        super().add(actions, step, obs)
+
+    def write(self, obs: Tensors, previous: np.ndarray) -> np.ndarray:
+        slots = super().write(obs, previous)
+        self.tree.set((slots + self.spare) % self.size, 0)  # these have just become too old to draw
+        return slots
+
+    def propose(self, count: int) -> np.ndarray:
+        """One draw from each of `count` equal parts of the total priority."""
+        return self.tree.find((np.arange(count) + torch.rand(count, dtype=torch.float64).numpy()) / count)
+
+    def weights(self, slots: np.ndarray, beta: float) -> Tensor:
+        """Importance weights (N P)^-β, which undo the bias of the drawing, scaled so that the batch's largest is 1."""
+        priorities = self.tree.leaves[slots]
+        return torch.as_tensor((priorities / priorities.min()) ** -beta, dtype=torch.float32, device=self.device)
+
+    def reprioritize(self, slots: np.ndarray, errors: Tensor) -> None:
+        priorities = (errors.cpu().numpy() + 1e-6) ** self.args.priority_alpha
+        if not np.isfinite(priorities).all():
+            raise FloatingPointError("the update gave a non-finite loss (losses/td_loss): lower --learning-rate")
+        self.tree.set(slots, priorities)
+        self.highest = max(self.highest, float(priorities.max()))
+
+
+# ----------------------------------------------------- Learning -----------------------------------------------------
+
+
+@torch.no_grad()
+def next_outcomes(agent: Agent, target: Agent, obs: Tensors, double: bool) -> Tensor:
+    """The target network's outcome [B, Z] for the best next action: best in its own eyes, or with `double` in Q's."""
+    outcomes = target(obs)
+    return choose(outcomes, agent.q_values(agent(obs) if double else outcomes).argmax(1))
+
+
+def choose(outcomes: Tensor, actions: Tensor) -> Tensor:
+    """[B, A, Z] → [B, Z]"""
+    return outcomes.take_along_dim(actions[:, None, None], 1)[:, 0]
+
+
+def td_loss(q: Tensor, next_q: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each transition's Huber loss, and the size of its error."""
+    targets = batch.rewards + batch.discounts * next_q
+    return F.huber_loss(q, targets, reduction="none"), (q.detach() - targets).abs()
+
+
+def categorical_loss(logits: Tensor, next_logits: Tensor, batch: Batch, atoms: Tensor) -> tuple[Tensor, Tensor]:
+    """Each transition's cross-entropy with the target distribution, and as its error their KL divergence."""
+    targets = project(next_logits.softmax(1), batch.rewards[:, None] + batch.discounts[:, None] * atoms, atoms)
+    losses = -(targets * logits.log_softmax(1)).sum(1)
+    return losses, (losses.detach() + targets.xlogy(targets).sum(1)).clamp(min=0)
+
+
+def project(probabilities: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
+    """Share the probability of each return [B, Z] between the two atoms beside it, the nearer getting more."""
+    places = ((returns - atoms[0]) / (atoms[-1] - atoms[0])).clamp(0, 1) * (len(atoms) - 1)
+    shares = (1 - (places[..., None] - torch.arange(len(atoms), device=atoms.device)).abs()).clamp(min=0)  # [B, Z, Z]
+    return (probabilities[..., None] * shares).sum(1)
+
+
+def learn(
+    agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay: Replay, step: int, args: Args
+) -> Tensors:
+    """One update. Returns its diagnostics."""
+    slots = replay.sample(args.batch_size)
+    batch = replay.batch(slots)
+    following = next_outcomes(agent, target, batch.next_obs, args.double)
+    taken = choose(agent(batch.obs), batch.actions)
+    if args.num_atoms == 1:
+        losses, errors = td_loss(taken[:, 0], following[:, 0], batch)
+    else:
+        losses, errors = categorical_loss(taken, following, batch, agent.atoms)
+    if isinstance(replay, PrioritizedReplay):
+        losses = losses * replay.weights(slots, linear(args.priority_beta, 1, step / args.total_timesteps))
+        replay.reprioritize(slots, errors)
+    loss = losses.mean()
+    return {
+        "losses/grad_norm": descend(optimizer, loss, args.max_grad_norm),
+        "losses/td_loss": loss.detach(),
+        "losses/q_values": agent.q_values(taken.detach()).mean(),
+    }
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
+    """Take one gradient step. Returns the gradient's norm before clipping."""
+    optimizer.zero_grad()
+    loss.backward()
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf, foreach=None if loss.is_mps else True)
+    optimizer.step()
+    return norm
+
+
+def linear(start: float, end: float, progress: float) -> float:
+    return start + min(progress, 1) * (end - start)
+
+
+@torch.no_grad()
+def play(agent: Agent, envs: Envs, replay: Replay, args: Args, step: int, meters: Meters) -> float:
+    """Step every environment once, into the replay. Returns ε."""
+    if step < args.learning_starts:
+        epsilon, actions = 1.0, torch.randint(agent.num_actions, (args.num_envs,))
+    else:
+        epsilon = linear(args.start_e, args.end_e, step / args.exploration_steps)
+        with meters.acting:
+            actions = agent.explore(envs.obs, epsilon)
+    result = envs.step(actions)
+    replay.add(actions, result, envs.obs)
+    return epsilon
+
+
+def times_due(period: int, step: int, args: Args) -> int:
+    """How often a period ran out while the environments last stepped. So no ratio depends on --num-envs."""
+    return step // period - (step - args.num_envs) // period
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Run DQN, and return the run's summary."""
+    check_args(args)
+    envs = set_up(args)
+    agent = Agent(args, envs).to(envs.device)
+    backend = speed_up(agent, "torch")
+    target = copy.deepcopy(agent).requires_grad_(False)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
+    replay = PrioritizedReplay(args, envs) if args.prioritized else Replay(args, envs)
+    run = Run(args, envs, agent, backend, optimizer=optimizer, target=target)
+    run.parts["replay"] = ReplayFiles(replay, run.folder / "replay")
+    with run:
+        replay.begin(envs.obs)
+        history: list[Tensors] = []
+        steps = range(run.meters.global_step + args.num_envs, args.total_timesteps + 1, args.num_envs)
+        for step in steps:  # each is the count after the environments have stepped
+            epsilon = play(agent, envs, replay, args, step - args.num_envs, run.meters)
+            for _ in range(times_due(args.train_frequency, step, args) if replay.steps > args.learning_starts else 0):
+                with run.meters.updating:
+                    history.append(learn(agent, target, optimizer, replay, step, args))
+            if times_due(args.target_network_frequency, step, args):
+                target.load_state_dict(agent.state_dict())
+            if times_due(args.log_interval, step, args) or step == steps[-1] or run.stop_signal:
+                tags = {"charts/epsilon": epsilon, "charts/learning_rate": args.learning_rate}
+                run.log(step - run.meters.global_step, tags | averages(history))
+                history.clear()
+    return run.summary
+
+
+def averages(history: list[Tensors]) -> Tensors:
+    return {tag: torch.stack([stats[tag] for stats in history]).mean() for tag in history[0]} if history else {}
+
+
+def check_args(args: Args) -> None:
+    check_ranges(args)
+    for flag, value, least in (("total-timesteps", args.total_timesteps, 1), ("buffer-size", args.buffer_size, 3)):
+        least *= args.num_envs
+        require(value >= least, f"--{flag} {value} is too small for --num-envs {args.num_envs}: give at least {least}")
+    require(args.v_min < args.v_max, f"--v-min {args.v_min} is not below --v-max {args.v_max}: widen the range")
+    require(args.adam_eps > 0, f"--adam-eps {args.adam_eps} would divide by zero: give a small positive number")
+    if args.learning_starts >= args.total_timesteps:
+        print(f"warning: nothing is learned before --learning-starts {args.learning_starts}: lower it", file=sys.stderr)
+
+
+# ------------------------------------------- The replay's memory and files -------------------------------------------
+
+
+def check_memory(args: Args, frame_bytes: int) -> None:
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf, but refuses too large an array by itself
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(container_limit).read_text()))
+    slot_bytes, room = frame_bytes + 128, min(limits) - 1e9  # with links and priorities, and 1 GB for all the rest
+    if args.buffer_size * slot_bytes > room:
+        raise UsageError(
+            f"--buffer-size {args.buffer_size} needs {args.buffer_size * slot_bytes / 1e9 + 1:.1f} GB, and this "
+            f"machine has {min(limits) / 1e9:.1f} GB: give at most {max(0, int(room // slot_bytes))}"
+        )
+
+
+class ReplayFiles:
+    """Saves a replay. Its small arrays go in the checkpoint; its frames go to files, each frame written only once.
+
+    A file holds a span of frames, compressed, and is never changed. It stays for as long as the checkpoint on disk
+    needs it, so that a kill at any moment leaves one whole replay.
+    """
+
+    def __init__(self, replay: Replay, folder: Path) -> None:
+        self.replay, self.folder = replay, folder
+        self.spans: list[tuple[int, int]] = []  # each file's first frame and the one after its last, counted from 0
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = {name: getattr(self.replay, name) for name in ("previous", "next", "actions", "rewards", "terminal")}
+        return arrays | ({"priorities": self.replay.tree.nodes} if isinstance(self.replay, PrioritizedReplay) else {})
+
+    def path(self, span: tuple[int, int]) -> Path:
+        return self.folder / f"{span[0]:012d}-{span[1]:012d}.zlib"
+
+    def state_dict(self) -> dict[str, Any]:
+        replay = self.replay
+        if not replay.args.save_replay:
+            return {}
+        for path in set(self.folder.glob("*.zlib*")) - set(map(self.path, self.spans)):
+            path.unlink()
+        oldest = max(0, replay.written - replay.size)
+        self.spans = [span for span in self.spans if span[1] > oldest]
+        first, most = self.spans[-1][1] if self.spans else oldest, max(1, 2**24 // replay.frames.itemsize)
+        for start in range(first, replay.written, most):  # 16 MB at a time, so that there is no second copy
+            self.folder.mkdir(exist_ok=True)
+            self.spans.append((start, min(start + most, replay.written)))
+            frames = replay.frames[np.arange(*self.spans[-1]) % replay.size]
+            write_atomically(self.path(self.spans[-1]), zlib.compress(frames.tobytes(), 1))
+        counts = {name: getattr(replay, name) for name in ("written", "steps", "highest") if hasattr(replay, name)}
+        arrays = {name: torch.from_numpy(array) for name, array in self.arrays().items()}
+        return {"spans": self.spans, "counts": counts, "arrays": arrays}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Without a saved replay the run goes on with an empty one, and fills it for --learning-starts steps."""
+        replay = self.replay
+        if not saved:
+            return
+        for span in saved["spans"]:
+            try:
+                frames = np.frombuffer(zlib.decompress(self.path(span).read_bytes()), replay.frames.dtype)
+            except (OSError, zlib.error):
+                message = f"{self.path(span)} is missing or damaged: restore it, or add --no-save-replay to do without"
+                require(not replay.args.save_replay, message)
+                return
+            replay.frames[np.arange(*span) % replay.size] = frames
+        for name, array in self.arrays().items():
+            array[:] = saved["arrays"][name].numpy()
+        vars(replay).update(saved["counts"])
+        self.spans = saved["spans"]
+
+
+# The algorithm ends here. What follows is plumbing, the same in every rightnet script.
+
+# --------------------------------------------------- Environments ---------------------------------------------------
+
+
+class Envs:
+    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
+
+    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
+        self.args, self.device = args, device
+        self.vector = make_vector_env(args, render_mode)
+        self.action_space = self.vector.single_action_space
+        require(
+            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
+            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
+            "or Box actions",
+        )
+        self.observer = Observer(args, self.vector, device)
+        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
+        self.atari = find_task(args.gym_id)[1] == "atari"
+        self.return_stats = RunningStats(())
+        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
+        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
+
+    def reset(self, step: int = 0) -> None:
+        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
+        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
+        random.seed(int(seeds[0]))  # for environments that draw from the global generators
+        np.random.seed(seeds[0])
+        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
+        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
+        self.observe(raw, np.ones(len(seeds), bool))
+
+    def observe(self, raw: Any, starts: np.ndarray) -> None:
+        self.obs, self.starts = self.observer(raw, starts), torch.as_tensor(starts, device=self.device)
+
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
+        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
+        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
+        check_finite(reward, "reward")
+        over = terminated | truncated
+        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
+            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
+        done, cut_off = terminated | truncated, truncated & ~terminated
+        final_obs = self.observer(raw, np.zeros_like(done), keep=False) if cut_off.any() else None
+        self.keep_score(reward, over, done)
+        if over.any():  # resetting here, not in the next step, means that no step leads from one episode into another
+            raw, info = self.vector.reset(options={"reset_mask": over})
+        self.info = info
+        self.observe(raw, done)
+        reward = torch.as_tensor(self.shape_reward(reward, done).astype(np.float32), device=self.device)
+        return reward, self.starts, torch.as_tensor(cut_off, device=self.device), final_obs
+
+    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        reward = np.sign(reward) if self.args.clip_rewards else reward
+        if self.args.norm_reward:
+            self.discounted = self.args.gamma * self.discounted + reward
+            self.return_stats.update(self.discounted)
+            self.discounted[done] = 0
+            reward = (reward / self.return_stats.std).clip(-10, 10)
+        return reward
+
+    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
+        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
+        totals = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        if self.args.clip_rewards:
+            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
+        if self.atari and self.args.episodic_life:
+            totals.append(("life_return", self.life_score, reward, done))
+        for _, total, gain, _ in totals:
+            total += gain
+        if done.any():
+            self.episodes += int(over.sum())
+            self.recent_returns.extend(self.score[over].tolist())
+            for tag, total, _, ended in totals:
+                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
+                total[ended] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
+        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.observer.stats.load_state_dict(saved["obs_stats"])
+        self.return_stats.load_state_dict(saved["return_stats"])
+        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+
+
+class Observer:
+    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
+
+    def __init__(self, args: Args, vector: gym.vector.VectorEnv, device: torch.device) -> None:
+        self.args, self.space, self.device = args, vector.single_observation_space, device
+        parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
+        size = parts["vector"].shape[1] if "vector" in parts else 0
+        fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
+        for index in args.masked_indices:
+            require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
+        self.stats, self.frozen = RunningStats((size,)), False
+        self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
+
+    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
+        """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
+        parts = split_observations(self.space, raw, self.args.gym_id)
+        if self.args.masked_indices:
+            parts["vector"][:, self.args.masked_indices] = 0
+        for name, x in parts.items():
+            check_finite(x, "observation")
+            if name == "vector" and self.args.norm_obs:
+                if keep and not self.frozen:
+                    self.stats.update(x)
+                x = ((x - self.stats.mean) / self.stats.std).clip(-10, 10).astype(np.float32)
+            if self.args.frame_stack > 1:
+                newest = x.shape[-1]
+                x = np.concatenate([self.stacks[name][..., newest:], x], -1)
+                x[starts, ..., :-newest] = 0
+            parts[name] = x
+        if keep:
+            self.stacks = parts
+        return {name: torch.as_tensor(x, device=self.device) for name, x in parts.items()}
+
+
+class RunningStats:
+    """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.var + 1e-8)
+
+    def update(self, batch: np.ndarray) -> None:
+        total, deviations = self.count + len(batch), batch - self.mean
+        shift = deviations.sum(0) / total
+        self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
+        self.mean, self.count = self.mean + shift, total
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+
+
+def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, np.ndarray]:
+    """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
+    parts: dict[str, np.ndarray] = {}
+    vector = []
+    for leaf, x in leaves(space, batch):
+        pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
+        if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
+            image = x[..., None] if x.ndim == 3 else np.moveaxis(x, 1, 3) if x.shape[1] < x.shape[3] else x
+            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else np.float32, order="C")
+        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
+            vector.append(x.reshape(len(x), -1))
+        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
+            first, options = discrete_range(leaf)
+            vector.append(np.zeros((len(x), options.sum()), np.float32))
+            np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
+        else:
+            raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
+    return parts | ({"vector": np.concatenate(vector, 1, dtype=np.float32)} if vector else {})
+
+
+def leaves(space: gym.Space, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key in space.keys() if isinstance(space, spaces.Dict) else range(len(space)):
+            yield from leaves(space[key], batch[key])
+    else:
+        yield space, batch
+
+
+def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
+    options = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
+
+
+def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
+    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
+    if isinstance(space, spaces.Box):
+        batch = batch if space.dtype.kind == "f" else batch.round()
+        return batch.clip(space.low, space.high).astype(space.dtype)
+    return (batch + getattr(space, "start", 0)).astype(space.dtype)
+
+
+def check_finite(batch: np.ndarray, what: str) -> None:
+    if batch.dtype.kind == "f" and not np.isfinite(batch).all():
+        where = np.argwhere(~np.isfinite(batch))[0]
+        entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
+        raise FloatingPointError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
+
+
+def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
+    """The raw environments. They never reset by themselves: Envs.step does that."""
+    spec, suite = find_task(args.gym_id)
+    kwargs: Any = None
+    with suppress(ValueError):
+        kwargs = json.loads(args.env_kwargs)
+    require(isinstance(kwargs, dict), f"""--env-kwargs {args.env_kwargs} is no JSON object: write '{{"length": 8}}'""")
+    try:
+        if suite == "atari":
+            return make_atari(args, spec.kwargs, kwargs)
+        kwargs |= {"render_mode": render_mode} if render_mode else {}
+        makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
+        return gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(args.gym_id, error) from None
+    except (TypeError, ValueError) as error:
+        if not any(name in str(error) for name in json.loads(args.env_kwargs)):
+            raise  # a fault in the environment, which keeps its traceback
+        raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
+
+
+def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
+    sticky = registered["repeat_action_probability"] if args.sticky_actions is None else args.sticky_actions
+    settings = {
+        "repeat_action_probability": sticky,
+        "max_num_frames_per_episode": 4 * (args.max_episode_steps or 27_000),
+        "noop_max": args.noop_max,
+        "num_threads": min(args.num_envs, args.threads or usable_cores()),
+        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
+        "stack_num": 1,
+        "reward_clipping": False,
+    }
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+
+
+def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
+    if suite != "minigrid":
+        return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
+    view = args.agent_view_size
+    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
+    # MiniGrid keeps its own time limit, on which its reward depends.
+    settings = {"agent_view_size": view, "max_steps": args.max_episode_steps}
+    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
+    view = env.unwrapped.agent_view_size
+    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
+        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
+    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
+    return gym.wrappers.TransformObservation(
+        env,
+        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
+        spaces.Box(0, 255, (84, 84, 3), np.uint8),
+    )
+
+
+def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
+    """An id's registration, and the suite that this shows it to be from."""
+    module, _, name = gym_id.rpartition(":")
+    try:
+        if module:
+            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+            importlib.import_module(module)
+        entry_point: Any = find_registration(name, gym_id).entry_point
+        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(gym_id, error) from None
+    ancestors = [ancestor.__name__ for ancestor in getattr(creator, "__mro__", [object])]
+    suites = {
+        "atari": ancestors[0] == "AtariEnv",
+        "mujoco": "MujocoEnv" in ancestors,
+        "minigrid": "MiniGridEnv" in ancestors,
+    }
+    return gym.registry[name], next((suite for suite, found in suites.items() if found), "other")
+
+
+def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
+    absent = []
+    if name not in gym.registry and not import_companion("envs"):
+        absent.append("rightnet's own tasks need its envs/ folder")
+    for package in ("ale_py", "minigrid"):  # importing these registers their tasks
+        try:
+            if name not in gym.registry:
+                importlib.import_module(package)
+        except ModuleNotFoundError:
+            absent.append(f"for the tasks of {package}: pip install {package}")
+    if name not in gym.registry:
+        versions = [known for known in gym.registry if known.split("-v")[0].lower() == name.split("-v")[0].lower()]
+        nearest = versions[-1:] or difflib.get_close_matches(name, gym.registry, n=1)
+        fix = f"did you mean {nearest[0]}?" if nearest else "name a task of your own as my_module:MyEnv-v0"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
+    return gym.registry[name]
+
+
+def missing_package(gym_id: str, error: Exception) -> UsageError:
+    name = (getattr(error.__cause__ or error, "name", None) or "").split(".")[0]
+    fix = f"; pip install {name.lower()}" if name else ""
+    if gym_id.startswith((f"{name}:", f"{name}.")):
+        fix = f"; run from the folder that holds {name}, or install it"
+    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}{fix}")
+
+
+def import_companion(name: str) -> ModuleType | None:
+    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
+    here = Path(__file__).resolve().parent
+    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
+        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
+        sys.modules["rightnet"].__path__ = [str(here)]
+    try:
+        return importlib.import_module(f"rightnet.{name}")
+    except ImportError:
+        return None
+
+
+# -------------------------------------------------- The run folder --------------------------------------------------
+
+FORMAT_VERSION = 1
+
+
+class Stopwatch:
+    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.seconds, self.calls = device, 0.0, 0
+
+    def now(self) -> float:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    def __enter__(self) -> None:
+        self.began = self.now()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
+
+
+class Meters:
+    """A run's counters, clocks and peaks. They add up over resumes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.acting, self.updating = device, Stopwatch(device), Stopwatch(device)
+        self.global_step, self.updates, self.acts, self.act_seconds, self.train_seconds = 0, 0, 0, 0.0, 0.0
+        self.peaks: dict[str, float] = {}
+
+    def advance(self, steps: int, seconds: float, drift: float | None) -> dict[str, float]:
+        """Count the work since the last call, and return its tags."""
+        acting, updating = self.acting, self.updating
+        self.acting, self.updating = Stopwatch(self.device), Stopwatch(self.device)
+        self.global_step += steps
+        self.updates += updating.calls
+        self.acts += acting.calls
+        self.act_seconds += acting.seconds
+        self.train_seconds += seconds
+        memory = peak_memory(self.device)
+        for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
+            self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
+        clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
+        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
+        return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "global_step": self.global_step,
+            "sps": self.global_step / self.train_seconds if self.global_step else None,
+            "train_seconds": self.train_seconds,
+            "inference_latency_ms": 1000 * self.act_seconds / self.acts if self.acts else None,
+            "peak_rss_gb": self.peaks.get("metrics/peak_rss_GB"),
+            "gpu_allocated_gb": self.peaks.get("metrics/GPU_memory_allocated_GB"),
+            "gpu_reserved_gb": self.peaks.get("metrics/GPU_memory_reserved_GB"),
+            "max_logprob_drift": self.peaks.get("losses/logprob_drift"),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, (int, float, dict))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update({name: saved[name] for name in self.state_dict()})
+
+
+def peak_memory(device: torch.device) -> dict[str, float]:
+    peaks = {}
+    with suppress(ImportError):  # Windows has no such meter
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    if device.type == "cuda":
+        peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
+        peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
+    return peaks
+
+
+class Logger:
+    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
+        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
+        path = folder / "metrics.jsonl"
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        rows = []
+        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
+            for line in lines:
+                if (row := json.loads(line))["global_step"] <= step:
+                    rows.append(row)
+        self.file = closing.enter_context(path.open("ab"))
+        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
+        for events in folder.glob("events.out.tfevents.*"):
+            events.unlink()
+        self.board = closing.enter_context(SummaryWriter(str(folder), max_queue=1000, flush_secs=10))
+        self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
+        for row in rows:
+            self.plot(row)
+        self.wandb = None
+        if args.track:
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
+            run = importlib.import_module("wandb").init(**names, dir=folder, resume="allow")
+            self.wandb = closing.enter_context(run)
+            self.wandb.config.update(asdict(args), allow_val_change=True)
+        bar = tqdm(
+            total=args.total_timesteps, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1
+        )
+        self.bar, self.total, self.printed_at = closing.enter_context(bar), args.total_timesteps, -math.inf
+
+    def plot(self, row: dict[str, Any]) -> None:
+        for tag in row.keys() - {"global_step"}:
+            self.board.add_scalar(tag, row[tag], row["global_step"], self.began + row["metrics/train_seconds"])
+
+    def write(self, row: dict[str, Any], recent_return: float | None) -> None:
+        step, speed = row["global_step"], row["charts/SPS"]
+        self.file.write(json.dumps(row).encode() + b"\n")
+        self.file.flush()
+        self.plot(row)
+        if self.wandb:
+            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
+        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
+        if not self.bar.disable:
+            self.bar.set_description_str(score, refresh=False)
+            self.bar.update(step - self.bar.n)
+        elif time.monotonic() > self.printed_at + 10:
+            left = tqdm.format_interval((self.total - step) / speed)
+            print(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left", flush=True)
+            self.printed_at = time.monotonic()
+
+
+class Run:
+    """Owns the run folder during a `with` block: restores, logs, saves, stops on a signal, and says how it ended."""
+
+    def __init__(self, args: Args, envs: Envs, agent: nn.Module, backend: str, **parts: Any) -> None:
+        self.args, self.envs, self.agent, self.meters = args, envs, agent, Meters(envs.device)
+        self.parts = {"agent": agent, "envs": envs, "meters": self.meters, **parts}  # each has a state_dict
+        self.config = describe_run(args, envs, backend)
+        self.recorder = make_recorder(args) if args.capture_video else None
+        if args.track:
+            check_wandb()
+        name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
+        self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
+
+    def __enter__(self) -> Run:
+        with ExitStack() as closing:
+            closing.callback(self.envs.vector.close)
+            closing.enter_context(claim_folder(self.folder, self.args))
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
+            if self.args.resume:
+                self.restore(load_checkpoint(self.folder))
+            (self.folder / "summary.json").unlink(missing_ok=True)
+            self.save()
+            write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
+            self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
+            self.closing = closing.pop_all()
+        print(f"{self.folder}: training on {self.envs.device} from step {self.meters.global_step:,}", flush=True)
+        try:
+            self.envs.reset(self.meters.global_step)
+        except BaseException:
+            self.__exit__(*sys.exc_info())
+            raise
+        self.logged_at = time.perf_counter()
+        return self
+
+    def on_signal(self, number: int, _: object) -> None:
+        """Ask `log` to stop between two updates, where all is consistent. A second signal stops at once."""
+        if self.stop_signal:
+            raise SystemExit(128 + number)
+        self.stop_signal = number
+
+    def log(self, steps: int, stats: dict[str, Any]) -> None:
+        """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
+        tags = {tag: float(value) for tag, value in stats.items()}
+        if broken := [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]:
+            raise FloatingPointError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
+        drift = tags.get("losses/logprob_drift")
+        if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
+            tqdm.write(
+                f"warning: logprob_drift is {drift:.2g}: the policy that trains is not the one that acted", sys.stderr
+            )
+        seconds, saves = time.perf_counter() - self.logged_at, self.meters.updates // self.args.save_interval
+        self.logged_at += seconds
+        tags |= self.meters.advance(steps, seconds, drift)
+        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
+        self.envs.ended.clear()
+        self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
+        overdue = time.monotonic() + seconds > self.saved_at + 270  # the next chance would come too near five minutes
+        if self.stop_signal or overdue or self.meters.updates // self.args.save_interval > saves:
+            self.save()
+        if self.stop_signal:
+            raise SystemExit(128 + self.stop_signal)
+        if self.recorder:
+            self.logged_at += self.recorder.record_if_due(self)  # filming is not training time
+
+    def recent_return(self) -> float | None:
+        return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
+
+    def save(self) -> None:
+        self.saved_at = time.monotonic()
+        if not self.args.save_model:
+            return
+        if self.saved_step >= 0:
+            os.fsync(self.logger.file.fileno())  # the metrics must never be behind the checkpoint
+        device = self.envs.device
+        rng = {"cpu": torch.get_rng_state()}
+        if device.type != "cpu":
+            rng[device.type] = torch.get_device_module(device).get_rng_state(device)
+        checkpoint = {name: self.config[name] for name in ("format_version", "script", "args")}
+        checkpoint |= {"run_id": self.run_id, "rng": rng} | {
+            name: part.state_dict() for name, part in self.parts.items()
+        }
+        torch.save(checkpoint, buffer := io.BytesIO())
+        write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
+        self.saved_step = self.meters.global_step
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint[name])
+        self.run_id, device = checkpoint["run_id"], self.envs.device
+        torch.set_rng_state(checkpoint["rng"]["cpu"])
+        if device.type != "cpu" and device.type in checkpoint["rng"]:
+            torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with self.closing:
+            try:
+                if error is None:
+                    self.save()
+                    if self.recorder:
+                        self.recorder.record(self)
+            except BaseException as late_error:
+                error = late_error
+                raise
+            finally:
+                self.conclude(error)
+
+    def conclude(self, error: BaseException | None) -> None:
+        status = (
+            "finished"
+            if error is None
+            else "interrupted"
+            if self.stop_signal and isinstance(error, SystemExit)
+            else "failed"
+        )
+        self.summary = {"status": status, "final_return": self.recent_return(), "episodes": self.envs.episodes}
+        self.summary |= self.meters.summary() | {"parameters": sum(p.numel() for p in self.agent.parameters())}
+        self.summary |= {"error": f"{type(error).__name__}: {error}"} if status == "failed" else {}
+        self.logger.bar.close()
+        score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
+        print(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}", flush=True)
+        if error and self.saved_step >= 0:
+            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            command = shlex.join([*program, "--resume", str(self.folder.resolve())])
+            print(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", flush=True)
+        with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
+            write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
+
+
+def claim_folder(folder: Path, args: Args) -> Any:
+    """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
+    try:
+        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
+        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
+        folder.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is training in {folder}: stop it, or choose another folder") from None
+    except OSError as error:
+        raise UsageError(f"--run-dir {folder} cannot be written ({error.strerror}): choose another folder") from None
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoint.pt"
+    require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
+    except Exception:  # each kind of damage raises an error of its own
+        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
+    return checkpoint
+
+
+def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
+    versions, commit, cpu = {"python": platform.python_version()}, None, platform.processor()
+    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    with suppress(OSError):
+        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+    with suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
+    return {
+        "format_version": FORMAT_VERSION,
+        "script": Path(__file__).stem,
+        "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
+        "versions": versions,
+        "git_commit": commit,
+        "hardware": {"system": platform.platform(), "cpu": cpu, "cores": usable_cores(), "gpu": gpu},
+        "device": str(envs.device),
+        "threads": torch.get_num_threads(),
+        "backend": {"network": backend, "envs": type(envs.vector).__name__},
+    }
+
+
+def make_recorder(args: Args) -> Any:
+    if video := import_companion("scripts.video"):
+        return video.Recorder(sys.modules[__name__], args)
+    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
+
+
+def check_wandb() -> None:
+    try:
+        import wandb
+    except ImportError:
+        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
+    with suppress(wandb.Error):
+        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
+            return
+    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
+
+
+# --------------------------------------------------- Command line ---------------------------------------------------
+
+
+class UsageError(Exception):
+    """Bad input. Its message names the cause and the fix, and is shown without a traceback."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def check_ranges(args: Args) -> None:
+    for field in fields(args):
+        value, kind = getattr(args, field.name), str(field.type)
+        low, high = -(2**63) if "Signed" in kind else int("Count" in kind), 1 if "Fraction" in kind else 2**63 - 1
+        if isinstance(value, (int, float)) and not low <= value <= high:
+            wanted = "from 0 to 1" if high == 1 else f"finite and at least {low}"
+            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pick_device(args: Args) -> torch.device:
+    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if args.device == "auto":
+        return torch.device(present[0] if args.cuda else "cpu")
+    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(args.device)
+
+
+def set_up(args: Args) -> Envs:
+    """Make the environments, and set torch up for the run."""
+    envs = Envs(args, pick_device(args))
+    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
+    return envs
+
+
+def speed_up(agent: nn.Module, backend: str) -> str:
+    """Apply what fast/ offers for any network, and return the names of all the backends in use."""
+    onednn = import_companion("fast.linear_onednn")
+    return f"{backend}+onednn" if onednn and onednn.convert(agent) else backend
+
+
+def respell(argv: list[str]) -> list[str]:
+    """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
+    kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
+    words, name = [], ""
+    for word in argv:
+        if word.startswith("--"):
+            name, has_value, word = word[2:].partition("=")
+            name = ALIASES.get(name.replace("_", "-"), name.replace("_", "-"))
+            words.append(f"--{name}")
+            if not has_value:
+                continue
+        kind = kinds.get(name, "")
+        if kind == "bool" and word != "-h":
+            yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+            require(word.lower() in yes + no, f"--{name} {word} is not understood: give true or false")
+            words[-1] = f"--{name}" if word.lower() in yes else f"--no-{name}"
+        elif kind.startswith(("int", "Count")) and re.fullmatch(r"-?[\d_]*\d(\.\d*)?(e\+?\d\d?)?", word, re.I):
+            words.append(str(int(float(word))) if re.search("[.eE]", word) and float(word).is_integer() else word)
+        elif kind.startswith("tuple"):
+            words += word.strip("[]()").replace(",", " ").split()
+        elif words[-1:] == [f"--{name}"] and word != "-h":
+            words[-1] += f"={word}"  # so that a value may begin with a dash
+        else:
+            words.append(word)
+    return words
+
+
+def parse_args(argv: list[str]) -> Args:
+    """Flags override the defaults, which are the suite's preset or, with --resume, the run's own settings."""
+    argv = respell(argv)
+    flags = [word for word in argv if word not in ("-h", "--help")]
+    first = tyro.cli(Args, args=flags)
+    if first.resume is None:
+        suite = find_task(first.gym_id)[1]
+        first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
+        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+    checkpoint = load_checkpoint(Path(first.resume))
+    script = checkpoint["script"]
+    require(
+        script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: resume it with that script"
+    )
+    saved = saved_args(checkpoint)
+    args = tyro.cli(Args, args=argv, default=saved)
+    check_resumable(args, saved)
+    return args
+
+
+def saved_args(checkpoint: dict[str, Any]) -> Args:
+    unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
+    require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
+    return Args(**checkpoint["args"])
+
+
+def check_resumable(args: Args, saved: Args) -> None:
+    """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
+    free = {"resume", "cuda", "device", "threads", "save_interval", "save_replay", "capture_video", "track"}
+    free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
+    free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
+    free |= {"run_dir"} if args.run_dir == args.resume else set()
+    for name, value in asdict(args).items():
+        require(
+            name in free or value == getattr(saved, name),
+            f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has "
+            f"{getattr(saved, name)}: drop the flag, or start a new run",
+        )
+
+
+def is_finished(args: Args) -> bool:
+    """Whether --resume names a run that has used up this very budget."""
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        args = parse_args(sys.argv[1:] if argv is None else argv)
+        if args.resume and is_finished(args):
+            print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
+        else:
+            train(args)
+    except (UsageError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from fast import linear_onednn
+
+pytestmark = pytest.mark.skipif(not linear_onednn.works(), reason="this PyTorch has no oneDNN")
+
+
+@pytest.fixture
+def network(monkeypatch):
+    monkeypatch.setattr(linear_onednn, "pays_here", lambda: True)
+    return nn.Sequential(nn.Linear(301, 257), nn.Tanh(), nn.Linear(257, 300, bias=False), nn.Linear(300, 2))
+
+
+@pytest.mark.parametrize("shape", [(1,), (5,), (3, 1), (3, 7)])
+def test_outputs_and_gradients_equal_torchs_in_float64(network, shape):
+    oracle = copy.deepcopy(network).double()
+    assert linear_onednn.convert(network)
+    x = torch.randn(*shape, 602)[..., ::2].requires_grad_()
+    results = []
+    for model, inputs in ((network, x), (oracle, x.double())):
+        y = model(inputs)
+        results.append([y.double(), *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])])
+    torch.testing.assert_close(*results, check_dtype=False, atol=1e-5, rtol=1e-4)
+
+
+def test_only_large_layers_change_and_checkpoints_do_not(network):
+    before = copy.deepcopy(network.state_dict())
+    linear_onednn.convert(network)
+    assert [type(layer) is linear_onednn.Linear for layer in network] == [True, False, True, False]
+    torch.testing.assert_close(network.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_wrong_operator_is_never_used(network, monkeypatch):
+    monkeypatch.setattr(linear_onednn, "product", lambda x, weight: 2 * x @ weight.T)
+    assert not linear_onednn.convert(network)
+    assert type(network[0]) is nn.Linear
