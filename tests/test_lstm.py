@@ -1,0 +1,42 @@
+"""The LSTM and GRU cores against torch's own modules, run one episode at a time."""
+
+import pytest
+import torch
+from test_cores import WIDTH, assert_same_with_gradients, episodes, make_core, make_inputs, new_core, used_state
+from torch import nn
+
+
+def episode_by_episode(rnn, x, state, starts):
+    """A row's outputs, and its last h (and c)."""
+    ys, is_lstm = [], isinstance(rnn, nn.LSTM)
+    carried = (state["h"], state["c"]) if is_lstm else state["h"]
+    for steps in episodes(starts):
+        y, carried = rnn(x[steps], None if starts[steps.start] else carried)
+        ys.append(y)
+    return torch.cat(ys), *(part[0] for part in (carried if is_lstm else [carried]))
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.parametrize(("length", "always_starting"), [(1, False), (2, False), (35, False), (5, True)])
+def test_outputs_final_state_and_gradients_match_torch(name, length, always_starting):
+    core = make_core(name, rnn_hidden_dim=5)
+    assert type(core.rnn) is {"lstm": nn.LSTM, "gru": nn.GRU}[name]
+    state = {key: value.requires_grad_() for key, value in used_state(core).items()}
+    x, starts = make_inputs(length)
+    starts |= always_starting
+    y, last = core(x, state, starts)
+    rows = [episode_by_episode(core.rnn, x[b], {k: v[b, None] for k, v in state.items()}, starts[b]) for b in range(4)]
+    assert_same_with_gradients(
+        [y, *(last[key] for key in "hc" if key in last)],
+        [torch.stack(parts) for parts in zip(*rows)],
+        [x, *state.values(), *core.parameters()],
+    )
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_weights_start_orthogonal_and_biases_at_zero(name):
+    for key, parameter in new_core(name).named_parameters():
+        if "weight" in key:
+            torch.testing.assert_close(parameter.T @ parameter, torch.eye(WIDTH))
+        else:
+            assert not parameter.any()
