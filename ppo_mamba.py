@@ -23,6 +23,7 @@ H heads of P channels, Q steps in a chunk.
 from __future__ import annotations
 
 import difflib
+import errno
 import importlib
 import importlib.metadata
 import io
@@ -54,8 +55,9 @@ import torch
 import torch.nn.functional as F
 import tyro
 from gymnasium import spaces
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, each with the environments first
@@ -91,10 +93,8 @@ class CommonArgs:
     norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     clip_rewards: bool = False  # learn from the sign of each reward
-    sticky_actions: Fraction | None = (
-        None  # Atari: the chance that a frame repeats the last action; by default the id's
-    )
-    noop_max: int = 30  # Atari: a game begins with up to this many idle frames
+    sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
+    noop_max: int = 30  # Atari: a game begins with a random number of idle frames, fewer than this
     episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
     agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
     minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
@@ -249,7 +249,8 @@ class Mamba(nn.Module):
         self.out_proj = nn.Linear(E, D, bias=False)
         self.sizes, self.shapes = [rank, N, N], {"conv": (args.d_conv - 1, E), "ssm": (N, E)}
         kernel = import_companion("fast.scan_numba") if pick_device(args).type == "cpu" else None
-        self.scan, self.backend = (kernel.selective_scan, "numba") if kernel else (selective_scan, "torch")
+        self.scan = kernel.selective_scan if kernel else selective_scan
+        self.backend = "numba" if kernel else "torch"
 
     def forward(self, u: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         x, gate = self.in_proj(u).chunk(2, -1)  # [B, T, E] each
@@ -684,17 +685,16 @@ class Envs:
 
     def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
         """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
-        totals = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
         if self.args.clip_rewards:
             totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
         if self.atari and self.args.episodic_life:
             totals.append(("life_return", self.life_score, reward, done))
-        for _, total, gain, _ in totals:
+        self.episodes += int(over.sum())
+        self.recent_returns.extend((self.score + reward)[over].tolist())
+        for tag, total, gain, ended in totals:
             total += gain
-        if done.any():
-            self.episodes += int(over.sum())
-            self.recent_returns.extend(self.score[over].tolist())
-            for tag, total, _, ended in totals:
+            if ended.any():
                 self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
                 total[ended] = 0
 
@@ -771,8 +771,12 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, n
     vector = []
     for leaf, x in leaves(space, batch):
         pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
+        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
+            x = np.concatenate(x.swapaxes(0, 1), -1)
         if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
-            image = x[..., None] if x.ndim == 3 else np.moveaxis(x, 1, 3) if x.shape[1] < x.shape[3] else x
+            image = x[..., None] if x.ndim == 3 else x
+            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
+            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
             parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else np.float32, order="C")
         elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
             vector.append(x.reshape(len(x), -1))
@@ -785,10 +789,10 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, n
     return parts | ({"vector": np.concatenate(vector, 1, dtype=np.float32)} if vector else {})
 
 
-def leaves(space: gym.Space, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for key in space.keys() if isinstance(space, spaces.Dict) else range(len(space)):
-            yield from leaves(space[key], batch[key])
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
     else:
         yield space, batch
 
@@ -813,7 +817,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
     if batch.dtype.kind == "f" and not np.isfinite(batch).all():
         where = np.argwhere(~np.isfinite(batch))[0]
         entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
-        raise FloatingPointError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
+        raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
@@ -828,11 +832,13 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
             return make_atari(args, spec.kwargs, kwargs)
         kwargs |= {"render_mode": render_mode} if render_mode else {}
         makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
-        return gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
+        return vector
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(args.gym_id, error) from None
-    except (TypeError, ValueError) as error:
-        if not any(name in str(error) for name in json.loads(args.env_kwargs)):
+    except (TypeError, ValueError, gym.error.Error) as error:
+        if not json.loads(args.env_kwargs).keys() & re.findall(r"\w+", str(error.__context__ or error)):
             raise  # a fault in the environment, which keeps its traceback
         raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
 
@@ -840,9 +846,9 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
 def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
     sticky = registered["repeat_action_probability"] if args.sticky_actions is None else args.sticky_actions
-    settings = {
+    settings: dict[str, Any] = {
         "repeat_action_probability": sticky,
-        "max_num_frames_per_episode": 4 * (args.max_episode_steps or 27_000),
+        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
         "noop_max": args.noop_max,
         "num_threads": min(args.num_envs, args.threads or usable_cores()),
         # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
@@ -860,7 +866,7 @@ def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs
     view = args.agent_view_size
     require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
     # MiniGrid keeps its own time limit, on which its reward depends.
-    settings = {"agent_view_size": view, "max_steps": args.max_episode_steps}
+    settings: dict[str, Any] = {"agent_view_size": view, "max_steps": args.max_episode_steps}
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
     view = env.unwrapped.agent_view_size
     if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
@@ -877,6 +883,7 @@ def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs
 def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     """An id's registration, and the suite that this shows it to be from."""
     module, _, name = gym_id.rpartition(":")
+    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
     try:
         if module:
             sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
@@ -905,15 +912,17 @@ def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
         except ModuleNotFoundError:
             absent.append(f"for the tasks of {package}: pip install {package}")
     if name not in gym.registry:
-        versions = [known for known in gym.registry if known.split("-v")[0].lower() == name.split("-v")[0].lower()]
-        nearest = versions[-1:] or difflib.get_close_matches(name, gym.registry, n=1)
+        namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
+        namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest
+        nearest = namesakes or difflib.get_close_matches(name, gym.registry)
         fix = f"did you mean {nearest[0]}?" if nearest else "name a task of your own as my_module:MyEnv-v0"
         raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
     return gym.registry[name]
 
 
 def missing_package(gym_id: str, error: Exception) -> UsageError:
-    name = (getattr(error.__cause__ or error, "name", None) or "").split(".")[0]
+    cause = error.__cause__ or error
+    name = (cause.name or "").split(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
     fix = f"; pip install {name.lower()}" if name else ""
     if gym_id.startswith((f"{name}:", f"{name}.")):
         fix = f"; run from the folder that holds {name}, or install it"
@@ -1027,24 +1036,32 @@ class Logger:
         self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
         for events in folder.glob("events.out.tfevents.*"):
             events.unlink()
-        self.board = closing.enter_context(SummaryWriter(str(folder), max_queue=1000, flush_secs=10))
+        # SummaryWriter would write from a thread, where a full disk cannot be caught.
+        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
         self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
         for row in rows:
             self.plot(row)
         self.wandb = None
         if args.track:
             names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            run = importlib.import_module("wandb").init(**names, dir=folder, resume="allow")
-            self.wandb = closing.enter_context(run)
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=folder, resume="allow")
+            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
             self.wandb.config.update(asdict(args), allow_val_change=True)
-        bar = tqdm(
-            total=args.total_timesteps, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1
-        )
-        self.bar, self.total, self.printed_at = closing.enter_context(bar), args.total_timesteps, -math.inf
+        self.total, self.printed_at = args.total_timesteps, -math.inf
+        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
+        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        self.bar = closing.enter_context(bar)
+
+    def say(self, text: str, file: Any = None) -> None:
+        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
+            print(text, file=file, flush=True)
 
     def plot(self, row: dict[str, Any]) -> None:
+        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
         for tag in row.keys() - {"global_step"}:
-            self.board.add_scalar(tag, row[tag], row["global_step"], self.began + row["metrics/train_seconds"])
+            event.summary.value.add(tag=tag, simple_value=row[tag])
+        RecordWriter(self.board).write(event.SerializeToString())
+        self.board.flush()
 
     def write(self, row: dict[str, Any], recent_return: float | None) -> None:
         step, speed = row["global_step"], row["charts/SPS"]
@@ -1059,7 +1076,7 @@ class Logger:
             self.bar.update(step - self.bar.n)
         elif time.monotonic() > self.printed_at + 10:
             left = tqdm.format_interval((self.total - step) / speed)
-            print(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left", flush=True)
+            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
             self.printed_at = time.monotonic()
 
 
@@ -1072,6 +1089,8 @@ class Run:
         self.config = describe_run(args, envs, backend)
         self.recorder = make_recorder(args) if args.capture_video else None
         if args.track:
+            project = args.wandb_project_name
+            require(not re.search(r"[/\\#?%:]", project), f"--wandb-project-name {project} must hold none of /\\#?%:")
             check_wandb()
         name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
@@ -1090,36 +1109,32 @@ class Run:
             self.save()
             write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
             self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
-            self.closing = closing.pop_all()
-        print(f"{self.folder}: training on {self.envs.device} from step {self.meters.global_step:,}", flush=True)
-        try:
+            closing.push(self.conclude)
             self.envs.reset(self.meters.global_step)
-        except BaseException:
-            self.__exit__(*sys.exc_info())
-            raise
+            self.closing = closing.pop_all()
         self.logged_at = time.perf_counter()
         return self
 
     def on_signal(self, number: int, _: object) -> None:
-        """Ask `log` to stop between two updates, where all is consistent. A second signal stops at once."""
-        if self.stop_signal:
+        """Ask `log` to stop between two updates, where all is consistent. A second Ctrl-C stops at once."""
+        if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
             raise SystemExit(128 + number)
         self.stop_signal = number
+        with suppress(OSError):
+            os.write(2, b"\nStopping after this update. Ctrl-C now would stop at once, without saving.\n")
 
     def log(self, steps: int, stats: dict[str, Any]) -> None:
         """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
         tags = {tag: float(value) for tag, value in stats.items()}
         if broken := [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]:
-            raise FloatingPointError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
+            raise UsageError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
         drift = tags.get("losses/logprob_drift")
         if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
-            tqdm.write(
-                f"warning: logprob_drift is {drift:.2g}: the policy that trains is not the one that acted", sys.stderr
-            )
+            tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
         seconds, saves = time.perf_counter() - self.logged_at, self.meters.updates // self.args.save_interval
         self.logged_at += seconds
         tags |= self.meters.advance(steps, seconds, drift)
-        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
+        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items()}
         self.envs.ended.clear()
         self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
         overdue = time.monotonic() + seconds > self.saved_at + 270  # the next chance would come too near five minutes
@@ -1144,10 +1159,8 @@ class Run:
         if device.type != "cpu":
             rng[device.type] = torch.get_device_module(device).get_rng_state(device)
         checkpoint = {name: self.config[name] for name in ("format_version", "script", "args")}
-        checkpoint |= {"run_id": self.run_id, "rng": rng} | {
-            name: part.state_dict() for name, part in self.parts.items()
-        }
-        torch.save(checkpoint, buffer := io.BytesIO())
+        checkpoint |= {name: part.state_dict() for name, part in self.parts.items()}
+        torch.save(checkpoint | {"run_id": self.run_id, "rng": rng}, buffer := io.BytesIO())
         write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
         self.saved_step = self.meters.global_step
 
@@ -1160,36 +1173,27 @@ class Run:
             torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error:
+            self.closing.__exit__(kind, error, traceback)
+            return
         with self.closing:
-            try:
-                if error is None:
-                    self.save()
-                    if self.recorder:
-                        self.recorder.record(self)
-            except BaseException as late_error:
-                error = late_error
-                raise
-            finally:
-                self.conclude(error)
+            self.save()
+            if self.recorder:
+                self.recorder.record(self)
 
-    def conclude(self, error: BaseException | None) -> None:
-        status = (
-            "finished"
-            if error is None
-            else "interrupted"
-            if self.stop_signal and isinstance(error, SystemExit)
-            else "failed"
-        )
+    def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        interrupted = self.stop_signal and isinstance(error, SystemExit)
+        status = "interrupted" if interrupted else "failed" if error else "finished"
         self.summary = {"status": status, "final_return": self.recent_return(), "episodes": self.envs.episodes}
         self.summary |= self.meters.summary() | {"parameters": sum(p.numel() for p in self.agent.parameters())}
         self.summary |= {"error": f"{type(error).__name__}: {error}"} if status == "failed" else {}
         self.logger.bar.close()
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
-        print(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}", flush=True)
+        self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
             program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
-            print(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", flush=True)
+            self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
             write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
 
@@ -1277,7 +1281,7 @@ def check_wandb() -> None:
 
 
 class UsageError(Exception):
-    """Bad input. Its message names the cause and the fix, and is shown without a traceback."""
+    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
 
 
 def require(condition: bool, message: str) -> None:
@@ -1353,9 +1357,7 @@ def parse_args(argv: list[str]) -> Args:
         return tyro.cli(Args, args=argv, default=Args(**PRESETS.get(find_task(first.gym_id)[1], {})))
     checkpoint = load_checkpoint(Path(first.resume))
     script = checkpoint["script"]
-    require(
-        script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: resume it with that script"
-    )
+    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)
@@ -1397,8 +1399,12 @@ def main(argv: list[str] | None = None) -> None:
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)
-    except (UsageError, FloatingPointError) as error:
+    except UsageError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
 
 
 if __name__ == "__main__":
