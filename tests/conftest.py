@@ -1,0 +1,15 @@
+"""Every test runs on one thread, offline, in an empty working folder."""
+
+import os
+
+import pytest
+import torch
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def sandbox(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)  # again, since training on images raises it

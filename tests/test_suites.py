@@ -1,0 +1,62 @@
+"""Every architecture trains, exactly, on every suite; and every script does so alone."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from architectures import ARCHITECTURES, ONE_PER_SCRIPT
+from tiny_runs import ROOT, TINY, read, spawn, train
+
+TASKS = ["ALE/Breakout-v5", "Hopper-v5", "MiniGrid-MemoryS11-v0", "CartPole-v1"]
+SHORT_EPISODES = ["--max-episode-steps", "3"]  # so that they end inside rollouts and reach across them
+
+
+def assert_trained(folder="run"):
+    summary = read("summary", folder)
+    assert (summary["status"], summary["global_step"], summary["episodes"]) == ("finished", 16, 4)
+    assert summary["max_logprob_drift"] < 1e-3
+
+
+@pytest.mark.parametrize("gym_id", TASKS)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_architecture_on_every_suite(name, gym_id):
+    script, flags = ARCHITECTURES[name]
+    train("--gym-id", gym_id, *SHORT_EPISODES, *flags, script=script)
+    assert_trained()
+
+
+# Runs a script as __main__ once for each task, in a process that can find no installed rightnet.
+ALONE = """
+import runpy, sys
+sys.modules["rightnet"] = None
+script, tasks, *flags = sys.argv[1:]
+for number, task in enumerate(tasks.split()):
+    sys.argv = [script, *flags, "--gym-id", task, "--run-dir", str(number)]
+    runpy.run_path(script, run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("name", ONE_PER_SCRIPT)
+def test_a_script_trains_alone_beside_a_users_envs_package(name):
+    script = Path(shutil.copy(ARCHITECTURES[name][0].__file__, ".")).name
+    Path("envs").mkdir()
+    Path("envs/__init__.py").write_text("raise RuntimeError('this package is not for rightnet to import')")
+    tasks = " ".join([*TASKS, "TMaze-v0"])
+    _, err = spawn(*TINY, *SHORT_EPISODES, program=[sys.executable, "-c", ALONE, script, tasks]).communicate()
+    assert err.endswith("(rightnet's own tasks need its envs/ folder)\n"), err
+    for number in range(len(TASKS)):
+        assert_trained(str(number))
+        assert read("config", str(number))["backend"]["network"] == "torch"
+
+
+def test_a_users_envs_package_and_ours_work_together():
+    Path("envs").mkdir()
+    Path("envs/__init__.py").write_text("import gymnasium\ngymnasium.register('Mine-v0', 'toy_envs:Counter')")
+    code = ALONE.replace('sys.modules["rightnet"] = None', "")
+    program = [sys.executable, "-c", code, ROOT / "ppo.py", "TMaze-v0 envs:Mine-v0"]
+    process = spawn(*TINY, *SHORT_EPISODES, program=program)
+    _, err = process.communicate()
+    assert process.returncode == 0, err
+    assert_trained("0")
+    assert_trained("1")

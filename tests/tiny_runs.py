@@ -1,0 +1,79 @@
+"""Start tiny runs as a user would, and read what they leave."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import ppo_lstm
+
+ROOT = Path(__file__).resolve().parents[1]
+# Eight steps an update, and two updates unless a later flag says otherwise.
+TINY = shlex.split(
+    "--num-envs 2 --num-steps 4 --num-minibatches 2 --update-epochs 1 --hidden-dim 8 --total-timesteps 16 "
+    "--device cpu --threads 1"
+)
+
+
+def make_envs(*flags):
+    envs = ppo_lstm.Envs(ppo_lstm.parse_args([*TINY, *map(str, flags)]), torch.device("cpu"))
+    envs.reset()
+    return envs
+
+
+def train(*flags, folder="run", script=ppo_lstm):
+    script.main([*TINY, "--run-dir", folder, *map(str, flags)])
+
+
+def resume(*flags, folder="run"):
+    ppo_lstm.main(["--resume", folder, *map(str, flags)])
+
+
+def faulty(fault, update):
+    """The flags for a run of six updates that saves after every other one, and meets `fault` during `update`."""
+    kwargs = json.dumps({"fault": fault, "at": 4 * update - 2})
+    return ["--gym-id", "toy_envs:Faulty-v0", "--env-kwargs", kwargs, "--total-timesteps=48", "--save-interval=2"]
+
+
+def spawn(*flags, program=(sys.executable, ROOT / "ppo_lstm.py", *TINY, "--run-dir", "run"), **options):
+    """Start a real process, by default a tiny run, which can import the toy environments."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    return subprocess.Popen([*program, *flags], env=environment, text=True, **pipes | options)
+
+
+def read(name, folder="run"):
+    return json.loads(Path(folder, f"{name}.json").read_text())
+
+
+def rows(folder="run"):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def logged(tag, folder="run"):
+    return [row[tag] for row in rows(folder) if tag in row]
+
+
+def checkpoint(folder="run"):
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)
+
+
+def plotted(tag, folder="run"):
+    """The (step, value) pairs that TensorBoard shows."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(folder, purge_orphaned_data=False).Reload()
+    return [(event.step, event.value) for event in events.Scalars(tag)]
+
+
+def contents(folder="run"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def same_weights(first, second):
+    weights = checkpoint(second)["agent"]
+    return all(torch.equal(value, weights[name]) for name, value in checkpoint(first)["agent"].items())
