@@ -8,51 +8,19 @@ Shapes: B batch, T time, N state size, E channels, W channels in one block.
 
 Autograd would keep all the states, [B, T, N, E]. Here the forward pass keeps none, and the backward pass
 recomputes them, [T, W] at a time, which fits in the cache (Gu and Dao 2023, section 3.3, do so on a GPU).
-
-Every innermost loop runs over channels, which are independent and adjacent in memory, so LLVM turns it into SIMD
-instructions for the CPU at hand. That needs an `exp` without a library call, and float32 constants throughout.
 """
 
-import math
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 import torch
-from numpy import float32, int32
-from numpy.typing import NDArray
+from numpy import float32
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-Array = NDArray[Any]
+from .numba_common import Array, call, check_inputs, exp, kernel
 
 BLOCK = 128  # channels that the backward pass handles at a time
-LOG2_E = float32(math.log2(math.e))
-EXP2_TAYLOR = tuple(float32(math.log(2) ** i / math.factorial(i)) for i in reversed(range(8)))
-
-
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, and keep the machine code on disk."""
-    # Cached code imports the module that compiled it, so `fast` and `rightnet.fast` each need their own entry.
-    function.__qualname__ = f"{__name__}.{function.__name__}"
-    # Allow fused multiply-adds and sums in SIMD order. The rest of fastmath would assume that NaN never occurs.
-    return numba.njit(function, cache=True, fastmath={"contract", "reassoc"})
-
-
-@numba.njit(fastmath={"contract"}, forceinline=True)
-def exp(z: float32) -> float32:
-    """e^z = 2^k 2^r for a whole k and |r| ≤ 1/2: 2^k is a float's exponent field, and 2^r a short Taylor series."""
-    power = z * LOG2_E
-    clamped = power if power > float32(-127) else float32(-127)  # the field reads 2^-127 as 0 ...
-    clamped = clamped if clamped < float32(128) else float32(128)  # ... and 2^128 as infinity
-    k = np.rint(clamped)
-    r = clamped - k
-    series = EXP2_TAYLOR[0]
-    for coefficient in EXP2_TAYLOR[1:]:
-        series = series * r + coefficient
-    two_to_k = int32((int32(k) + 127) << 23).view(float32)
-    return z if np.isnan(z) else two_to_k * series
 
 
 @kernel
@@ -123,11 +91,6 @@ def scan_backward(
     return grads
 
 
-def call(function: Callable[..., tuple[Array, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
-    """Apply a function of arrays to tensors. Contiguous tensors are shared, not copied."""
-    return tuple(map(torch.from_numpy, function(*[tensor.contiguous().numpy(force=True) for tensor in tensors])))
-
-
 class Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -140,24 +103,13 @@ class Scan(torch.autograd.Function):
         return *call(scan_backward, *ctx.saved_tensors, dy, dh), None
 
 
-def check_inputs(x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor) -> None:
-    """The kernels check no bounds, so a wrong shape must stop here."""
-    (batch, T, E), N = x.shape, A.shape[0]
-    shapes = delta.shape, A.shape, B.shape, C.shape, h.shape, starts.shape
-    expected = (batch, T, E), (N, E), (batch, T, N), (batch, T, N), (batch, N, E), (batch, T)
-    if shapes != expected:
-        raise ValueError(f"delta, A, B, C, h and starts must have shapes {expected}, not {tuple(map(tuple, shapes))}")
-    if not all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in (x, delta, A, B, C, h)):
-        raise TypeError("the Numba scan takes float32 tensors on the CPU")
-    if not starts.is_cpu or starts.dtype != torch.bool:
-        raise TypeError("starts must be a bool tensor on the CPU")
-
-
 def selective_scan(
     x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor
 ) -> tuple[Tensor, Tensor]:
     """x, delta [B, T, E]; A [N, E]; B, C [B, T, N]; h [B, N, E]; starts [B, T] -> y [B, T, E], last h [B, N, E]."""
     inputs = x, delta, A, B, C, h, starts
-    check_inputs(*inputs)
+    (batch, T, E), N = x.shape, A.shape[0]
+    shapes = (batch, T, E), (batch, T, E), (N, E), (batch, T, N), (batch, T, N), (batch, N, E), (batch, T)
+    check_inputs("x, delta, A, B, C, h and starts", inputs, shapes)
     y, h = Scan.apply(*inputs) if torch.is_grad_enabled() else call(scan_forward, *inputs)
     return y, h
