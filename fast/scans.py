@@ -1,0 +1,98 @@
+"""Chooses the kernel behind `--scan`, and checks it against the script's own scan before anything trains on it."""
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Scan = Callable[..., tuple[Tensor, Tensor]]
+
+
+class Backend(NamedTuple):
+    version: str  # of Mamba
+    device: str
+    package: str  # what it imports; its module here is scan_<package>
+    function: str
+    install: str
+
+
+BACKENDS = {
+    "numba": Backend("v1", "cpu", "numba", "selective_scan", "pip install numba"),
+    "triton": Backend("v1", "cuda", "triton", "selective_scan", "pip install triton"),
+    "mamba-ssm": Backend("v2", "cuda", "mamba_ssm", "chunked_scan", "pip install --no-build-isolation mamba-ssm"),
+}
+RESULTS = ["y", "the last state", *(f"the gradient of {name}" for name in ("x", "delta", "A", "B", "C", "the state"))]
+TOLERANCE = 3e-5  # of a result's largest entry: well above float32's rounding, and below TF32's
+
+
+def pick(name: str, version: str, device: torch.device, plain: Scan) -> tuple[Scan, str]:
+    """The scan to use and its backend's name. `plain` is the script's own scan for this version of Mamba."""
+    if name == "torch":
+        return plain, "torch"
+    if name != "auto" and name not in BACKENDS:
+        raise ValueError(f"--scan {name} is unknown: choose from auto, torch, {', '.join(BACKENDS)}")
+    suited = [key for key, backend in BACKENDS.items() if (backend.version, backend.device) == (version, device.type)]
+    if name == "auto" and not suited:
+        return plain, "torch"
+    chosen = suited[0] if name == "auto" else name
+    backend = BACKENDS[chosen]
+    if chosen not in suited:
+        raise ValueError(
+            f"--scan {name} needs --mamba-version {backend.version} and --device {backend.device}, "
+            f"but this run has {version} and {device}: change those, or use --scan auto"
+        )
+    try:
+        scan = getattr(importlib.import_module(f".scan_{backend.package}", __package__), backend.function)
+        check(scan, plain, version, device)
+    except Exception as error:  # compilers and drivers raise all kinds
+        missing = isinstance(error, ModuleNotFoundError) and (error.name or "").split(".")[0] == backend.package
+        cause = "is not installed" if missing else f"failed its start-up check ({type(error).__name__}: {error})"
+        if name != "auto":
+            fix = f"{'run' if missing else 'reinstall it with'} `{backend.install}`, or use --scan torch"
+            raise ValueError(f"--scan {name} {cause}: {fix}") from error
+        if not missing:
+            print(f"warning: --scan {chosen} {cause}; using the slower --scan torch", file=sys.stderr)
+        return plain, "torch"
+    return scan, chosen
+
+
+@torch.inference_mode(False)  # gradients are on here, whatever the caller's mode
+def check(scan: Scan, plain: Scan, version: str, device: torch.device) -> None:
+    """Raise unless `scan` agrees with `plain` in float64, over a rollout and over one step. This also compiles it."""
+    for length in (70, 1):  # longer than any backend's chunk, and a multiple of none
+        inputs = example(version, length)
+        expected = results(plain, inputs, torch.device("cpu"), torch.float64)
+        for name, ours, theirs in zip(RESULTS, results(scan, inputs, device, torch.float32), expected):
+            if ours.shape != theirs.shape:
+                raise ArithmeticError(f"{name} has shape {tuple(ours.shape)}, not {tuple(theirs.shape)}")
+            error = float((ours - theirs).abs().max() / theirs.abs().max())
+            if not error <= TOLERANCE:  # NaN fails too
+                raise ArithmeticError(f"{name} differs from the plain scan's by a relative {error:.1e}")
+
+
+def example(version: str, T: int) -> list[Tensor]:
+    """Three sequences with a slowly fading state: one never resets, one at its first step, and one a few times."""
+    batch, N, E, H, P = 3, 20, 40, 2, 24
+    v1 = (batch, T, E), (batch, T, E), (N, E), (batch, T, N), (batch, T, N), (batch, N, E)
+    v2 = (batch, T, H, P), (batch, T, H), (H,), (batch, T, N), (batch, T, N), (batch, H, N, P)
+    x, delta, A, B, C, h = noise(v1 if version == "v1" else v2, seed=0)
+    starts = torch.tensor([[t in times for t in range(T)] for times in ([], [0], [9, 10, 32, 67])])
+    return [x, 0.05 * delta.sigmoid(), -A.exp(), B, C, h, starts]
+
+
+def noise(shapes: Sequence[Sequence[int]], seed: int) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)  # the global one belongs to the run
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
+def results(scan: Scan, inputs: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Both outputs, and the six gradients of a random weighting of them, on the CPU."""
+    *floats, starts = inputs
+    leaves = [tensor.detach().to(device, dtype).requires_grad_() for tensor in floats]
+    outputs = scan(*leaves, starts.to(device))
+    weights = noise([output.shape for output in outputs], seed=1)
+    y_loss, h_loss = ((output * weight.to(device)).sum() for output, weight in zip(outputs, weights))
+    return [tensor.detach().cpu() for tensor in (*outputs, *torch.autograd.grad(y_loss + h_loss, leaves))]
