@@ -144,7 +144,7 @@ class Args(CommonArgs):
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        settings = {"norm_obs": False, "norm_reward": False} | (ATARI if suite == "atari" else VECTORS)
+        settings: dict[str, Any] = {"norm_obs": False, "norm_reward": False} | (ATARI if suite == "atari" else VECTORS)
         if self.rainbow:
             settings |= RAINBOW | (RAINBOW_ON_ATARI if suite == "atari" else {})
         if self.noisy:
@@ -349,8 +349,9 @@ class Replay:
             rewards += acted * discounts * self.rewards[ahead]
             discounts[acted] *= self.args.gamma * ~self.terminal[ahead[acted]]
             ahead = np.where(acted, self.next[ahead], ahead)
-        numbers = (torch.as_tensor(x, device=self.device) for x in (self.actions[slots], rewards, discounts))
-        return Batch(self.stack(slots), next(numbers).long(), next(numbers), next(numbers), self.stack(ahead))
+        tensor = partial(torch.as_tensor, device=self.device)
+        actions = tensor(self.actions[slots]).long()
+        return Batch(self.stack(slots), actions, tensor(rewards), tensor(discounts), self.stack(ahead))
 
     def stack(self, slots: np.ndarray) -> Tensors:
         """The observations that the agent had in these slots."""
@@ -594,10 +595,11 @@ class ReplayFiles:
 
     def state_dict(self) -> dict[str, Any]:
         replay = self.replay
-        if not replay.args.save_replay:
-            return {}
         for path in set(self.folder.glob("*.zlib*")) - set(map(self.path, self.spans)):
             path.unlink()
+        if not replay.args.save_replay:
+            self.spans = []
+            return {}
         oldest = max(0, replay.written - replay.size)
         self.spans = [span for span in self.spans if span[1] > oldest]
         first, most = self.spans[-1][1] if self.spans else oldest, max(1, 2**24 // replay.frames.itemsize)
@@ -618,11 +620,11 @@ class ReplayFiles:
         for span in saved["spans"]:
             try:
                 frames = np.frombuffer(zlib.decompress(self.path(span).read_bytes()), replay.frames.dtype)
-            except (OSError, zlib.error):
+                replay.frames[np.arange(*span) % replay.size] = frames
+            except (OSError, ValueError, zlib.error):
                 message = f"{self.path(span)} is missing or damaged: restore it, or add --no-save-replay to do without"
                 require(not replay.args.save_replay, message)
                 return
-            replay.frames[np.arange(*span) % replay.size] = frames
         for name, array in self.arrays().items():
             array[:] = saved["arrays"][name].numpy()
         vars(replay).update(saved["counts"])
