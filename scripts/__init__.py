@@ -1,0 +1,1 @@
+"""rightnet's tools: whatever training itself does not need."""

@@ -1,0 +1,194 @@
+"""Score a trained agent on fresh episodes, with a 95% interval.
+
+    python scripts/evaluate.py RUN_DIR --episodes 100
+
+Each environment owes a number of episodes that is fixed beforehand. Taking the first episodes to end instead would
+favour the short ones.
+"""
+
+from __future__ import annotations
+
+if not __package__:
+    import cli
+
+    cli.run_file(__file__)
+
+import argparse
+import json
+import math
+import sys
+from contextlib import closing, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from tqdm import tqdm
+
+from .policy import Player, SavedRun, UsageError, read_run, translated_errors
+from .video import check_filming, film
+
+UNREACHED_STEP = 2**62  # Envs.reset seeds by the run's step, so no training began with these episodes
+SUSPICIOUS_LENGTH = 30_000  # beyond the time limit of Atari, the longest of the usual ones
+
+
+class Episode(NamedTuple):
+    score: float
+    length: int
+    cut_off: bool  # by --max-steps, not by the task
+
+
+class Referee(gym.vector.VectorWrapper):
+    """Sits beneath the script's preprocessing, where rewards are raw and games whole, and collects what is owed."""
+
+    def __init__(self, env: gym.vector.VectorEnv, episodes: int, max_steps: int | None) -> None:
+        super().__init__(env)
+        self.owed = np.bincount(np.arange(episodes) % env.num_envs)
+        self.scores, self.lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
+        self.max_steps, self.warned = max_steps or math.inf, max_steps is not None
+        self.episodes: list[Episode] = []
+
+    def step(self, actions: Any) -> Any:
+        obs, rewards, terminated, truncated, info = self.env.step(actions)
+        self.scores += rewards
+        self.lengths += 1
+        ended = np.logical_or(terminated, truncated)
+        cut_off = (self.lengths >= self.max_steps) & ~ended
+        for n in np.flatnonzero(ended | cut_off):
+            if self.owed[n]:
+                self.owed[n] -= 1
+                self.episodes.append(Episode(float(self.scores[n]), int(self.lengths[n]), bool(cut_off[n])))
+            self.scores[n] = self.lengths[n] = 0
+        if not self.warned and self.lengths.max() >= SUSPICIOUS_LENGTH:
+            self.warned = True
+            tqdm.write(f"an episode has lasted {SUSPICIOUS_LENGTH:,} steps: --max-steps would cut it off", sys.stderr)
+        return obs, rewards, terminated, truncated | cut_off, info
+
+
+def play_episodes(run: SavedRun, count: int, greedy: bool, max_steps: int | None) -> list[Episode]:
+    envs = run.script.set_up(run.args)
+    envs.vector = referee = Referee(envs.vector, count, max_steps)
+    with closing(referee), tqdm(total=count, unit=" episodes", disable=None, leave=False) as bar:
+        player = Player(run, envs)
+        envs.reset(UNREACHED_STEP)
+        while referee.owed.any():
+            envs.step(player.act(envs.obs, envs.starts, greedy))
+            bar.update(len(referee.episodes) - bar.n)
+    return referee.episodes
+
+
+def student_t(degrees: int, coverage: float = 0.95) -> float:
+    """The t with P(|T| < t) = coverage. In the angle θ = atan(t / √ν), the density is proportional to cos(θ)^(ν-1)."""
+    edges = np.linspace(0, math.pi / 2, 100_001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(coverage * mass[-1], mass, edges[1:]))
+
+
+def summarise(episodes: list[Episode]) -> dict[str, Any]:
+    returns, lengths, cut_off = map(list, zip(*episodes))
+    count, mean, deviation, interval = len(returns), float(np.mean(returns)), None, None
+    if count > 1:
+        deviation = float(np.std(returns, ddof=1))
+        margin = student_t(count - 1) * deviation / math.sqrt(count)
+        interval = [mean - margin, mean + margin]
+    return {
+        "episodes": count,
+        "mean_return": mean,
+        "ci95": interval,
+        "std_return": deviation,
+        "mean_length": float(np.mean(lengths)),
+        "cut_off": sum(cut_off),
+        "returns": returns,
+        "lengths": lengths,
+    }
+
+
+def record_video(run: SavedRun, step: int, options: argparse.Namespace) -> str:
+    run = run._replace(args=replace(run.args, device="cpu"))
+    name = f"evaluation-{step:09d}-seed-{options.seed}{'-greedy' * options.greedy}.mp4"
+    path = options.run_dir / "videos" / name
+    check_filming(run.script, run.args)
+    try:
+        film(run, path, options.video_seconds, options.greedy)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written ({error}): copy the run to a folder that can be") from None
+    return str(path)
+
+
+def evaluate(options: argparse.Namespace) -> dict[str, Any]:
+    changes = {name: getattr(options, name) for name in ("seed", "device", "threads", "gym_id", "env_kwargs")}
+    run = read_run(options.run_dir, options.script, num_envs=min(options.num_envs, options.episodes), **changes)
+    with translated_errors(run.script):
+        run.script.find_task(run.args.gym_id)  # an unknown task is no fault of the renderer's
+        step = saved_step(run)
+        video = record_video(run, step, options) if options.video else None  # first, as it may fail
+        episodes = play_episodes(run, options.episodes, options.greedy, options.max_steps)
+    about = {"gym_id": run.args.gym_id, "script": str(run.checkpoint["script"]), "global_step": step}
+    return about | {"seed": options.seed, "greedy": options.greedy, "video": video} | summarise(episodes)
+
+
+def saved_step(run: SavedRun) -> int:
+    try:
+        return int(run.checkpoint["meters"]["global_step"])
+    except (LookupError, TypeError, ValueError):
+        raise UsageError("checkpoint.pt is incomplete, for it has no step count: restore it from a copy") from None
+
+
+def describe(result: dict[str, Any]) -> str:
+    interval = "95% interval {:.2f} to {:.2f}".format(*result["ci95"]) if result["ci95"] else "no interval"
+    lines = [
+        f"{result['gym_id']}, {result['script']} at step {result['global_step']:,}{', greedy' * result['greedy']}",
+        f"mean_return {result['mean_return']:.2f} ({interval}), episodes {result['episodes']}, "
+        f"mean_length {result['mean_length']:.1f}",
+    ]
+    lines += [f"--max-steps cut off {result['cut_off']} of them"] if result["cut_off"] else []
+    lines += [f"video: {result['video']}"] if result["video"] else []
+    return "\n".join(lines)
+
+
+def count(word: str) -> int:
+    """A whole number from 1 up, also written 1e3 or 1_000."""
+    try:
+        if (number := float(word)).is_integer() and number >= 1:
+            return int(number)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{word} is out of range: give a whole number of at least 1")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add = parser.add_argument
+    add("run_dir", type=Path, metavar="RUN_DIR", help="the folder of a run of any script")
+    add("--episodes", type=count, default=10, metavar="N", help="whole episodes, or Atari games, to play (10)")
+    add("--greedy", action="store_true", help="take the best action instead of drawing one")
+    add("--max-steps", type=count, metavar="N", help="cut an episode off after N steps; it counts with its score")
+    add("--seed", type=int, default=0, help="fixes the episodes and the drawn actions (0)")
+    add("--json", action="store_true", help="print one JSON object and nothing else")
+    add("--video", action="store_true", help="also film the agent, into videos/ in the run folder")
+    add("--video-seconds", type=count, default=300, metavar="N", help="the longest that the film may last (300)")
+    add("--num-envs", type=count, default=16, metavar="N", help="environments that are stepped together (16)")
+    add("--device", default="cpu", help="cpu, mps, cuda, cuda:N or auto (cpu)")
+    add("--threads", type=count, metavar="N", help="CPU threads (one for vectors, up to eight for images)")
+    add("--gym-id", "--env-id", help="replaces the run's task; one of the form my_module:MyEnv-v0 must be repeated")
+    add("--env-kwargs", metavar="JSON", help="replaces the run's keyword arguments for the environment")
+    add("--script", type=Path, metavar="PATH", help="the modified script that made the run; it will be run")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = make_parser().parse_args(argv)
+    try:
+        with redirect_stdout(sys.stderr):  # whatever a task or a library prints is no part of the result
+            result = evaluate(options)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted: no result, since the episodes that have ended are the short ones", file=sys.stderr)
+        sys.exit(130)
+    print(json.dumps(result) if options.json else describe(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,334 @@
+"""Load a trained agent, and step it in a Gymnasium loop of your own. docs/using-agents.md has an example.
+
+The agent is rebuilt by the script that trained it, so its network and preprocessing are never written a second time.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from torch import Tensor
+
+from .cli import find_scripts, import_file
+
+__all__ = ["Policy", "UsageError", "load_policy"]
+
+
+class UsageError(ValueError):
+    """Bad input. Its message names the cause and the fix."""
+
+
+def load_policy(
+    run_dir: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    gym_id: str | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    script: str | os.PathLike[str] | None = None,
+) -> Policy:
+    """The agent in a run folder's checkpoint, ready to begin an episode.
+
+    Args:
+        run_dir: the run folder.
+        device: where the network runs, wherever it was trained: cpu, mps, cuda, cuda:N or auto.
+        gym_id: replaces the run's task. One of the form my_module:MyEnv-v0 is imported only if it is repeated here.
+        env_kwargs: replaces the run's keyword arguments for the environment.
+        script: the path of the modified script that made the run. Without it only rightnet's own scripts are run.
+    """
+    kwargs = None if env_kwargs is None else json.dumps(env_kwargs)
+    return Policy(read_run(Path(run_dir), script, device=str(device), gym_id=gym_id, env_kwargs=kwargs))
+
+
+class Policy:
+    """A trained agent in one environment, with its memory, its frame stack and its frozen normaliser.
+
+    Attributes:
+        agent: the script's network, a torch.nn.Module in evaluation mode.
+        args: the run's settings.
+    """
+
+    def __init__(self, run: SavedRun) -> None:
+        self._script, self.args = run.script, replace(run.args, num_envs=1)
+        with translated_errors(run.script):
+            envs = run.script.Envs(self.args, run.script.pick_device(self.args))
+            with closing(envs.vector):
+                self._player = Player(run, envs)
+        self.agent = self._player.agent
+        self._observer, self._action_space, self._device = envs.observer, envs.action_space, envs.device
+        self._counts_lives = envs.atari and self.args.episodic_life
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the past. Call this whenever the environment is reset."""
+        self._starting, self._lives = True, 0
+
+    def act(self, obs: Any, info: dict[str, Any] | None = None, *, greedy: bool = False) -> Any:
+        """The action for what the environment's `reset` or `step` just returned. Only Atari needs `info`.
+
+        Actions are drawn with torch's global generator; `greedy` takes the best one instead.
+        """
+        batch = self._as_batch(obs)
+        starts = np.array([self._lost_life(info) or self._starting])
+        with translated_errors(self._script):
+            seen = self._observer(batch, starts)
+        actions = self._player.act(seen, torch.as_tensor(starts, device=self._device), greedy)
+        self._starting = False
+        return self._script.to_env_actions(self._action_space, actions)[0]
+
+    def make_env(self, render_mode: str | None = None) -> gym.Env:
+        """A new environment, set up as in training. Its rewards are raw, and an Atari episode is a whole game."""
+        with translated_errors(self._script):
+            return make_single_env(self._script, self.args, render_mode)
+
+    def _as_batch(self, obs: Any) -> Any:
+        space = self._observer.space
+        batch: Any = create_empty_array(space, 1)
+        try:
+            return concatenate(space, [obs], batch)
+        except (ValueError, TypeError, LookupError):
+            kind = f"arrays of shape {space.shape}" if space.shape else space
+            raise UsageError(
+                f"this policy observes {kind}, one at a time: take them from the environment of policy.make_env()"
+            ) from None
+
+    def _lost_life(self, info: dict[str, Any] | None) -> bool:
+        """An Atari agent that was trained to forget at each lost life does so here too."""
+        if not self._counts_lives:
+            return False
+        if info is None or "lives" not in info:
+            raise UsageError("this Atari policy must know when a life is lost: call policy.act(obs, info)")
+        before, self._lives = self._lives, int(info["lives"])
+        return 0 < self._lives < before
+
+
+class Player:
+    """A saved agent and its memory, for a batch of environments. Gives `envs` the saved normaliser, frozen."""
+
+    def __init__(self, run: SavedRun, envs: Any) -> None:
+        with torch.random.fork_rng(devices=[]):  # the first weights are thrown away, so they should cost no draws
+            self.agent = run.script.Agent(envs.args, envs)
+        try:
+            self.agent.load_state_dict(run.checkpoint["agent"])
+            envs.load_state_dict(run.checkpoint["envs"])
+        except (RuntimeError, LookupError, TypeError) as error:
+            detail = str(error).splitlines()[:2][-1].strip()
+            raise UsageError(
+                f"the checkpoint does not fit the network that {Path(str(run.script.__file__)).name} builds for "
+                f"{run.args.gym_id} ({detail}): use the task and the script (--script PATH) that made the run"
+            ) from None
+        self.agent.to(envs.device).eval()
+        envs.observer.frozen = True
+        self.state = self.agent.core.initial_state(envs.args.num_envs) if hasattr(self.agent, "core") else None
+
+    @torch.no_grad()
+    def act(self, obs: dict[str, Tensor], starts: Tensor, greedy: bool) -> Tensor:
+        if self.state is None:
+            return self.agent.act(obs, greedy)
+        actions, self.state = self.agent.act(obs, self.state, starts, greedy)
+        return actions
+
+
+# ------------------------------------------------- Reading a run folder -----------------------------------------------
+
+
+class SavedRun(NamedTuple):
+    """A checkpoint, the script that understands it, and the settings to play it with."""
+
+    script: Any
+    args: Any
+    checkpoint: dict[str, Any]
+
+
+def read_run(folder: Path, script_path: str | os.PathLike[str] | None, **changes: Any) -> SavedRun:
+    """Open a folder that may be a stranger's. Those `changes` that are not None replace the run's settings."""
+    # Which script made the run is written in the checkpoint, and they all read one alike.
+    script = import_file(find_scripts()["ppo"]) if script_path is None else import_users_script(Path(script_path))
+    with translated_errors(script):
+        checkpoint = script.load_checkpoint(folder)
+    settings = checkpoint["args"]
+    if not isinstance(settings, dict) or not isinstance(settings.get("gym_id"), str):
+        raise UsageError(f"{folder / 'checkpoint.pt'} names no task, so it is not rightnet's: restore it from a copy")
+    if script_path is None:
+        script = import_own_script(str(checkpoint["script"]))
+    changes["gym_id"] = choose_task(folder, settings["gym_id"], changes.get("gym_id"))
+    changes = {name: value for name, value in changes.items() if value is not None}
+    with translated_errors(script):
+        args = portable(script.saved_args(checkpoint), **changes)
+        script.check_ranges(args)
+    return SavedRun(script, args, checkpoint)
+
+
+def portable(args: Any, **changes: Any) -> Any:
+    """Drop what tied the run to its machine. Fast paths give the plain ones' results, and the plain run anywhere."""
+    plain = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
+    return replace(args, **{name: value for name, value in plain.items() if hasattr(args, name)} | changes)
+
+
+def import_own_script(name: str) -> ModuleType:
+    scripts = find_scripts()
+    if name not in scripts:
+        raise UsageError(
+            f"the run was made by {name!r}, which is none of rightnet's scripts ({', '.join(scripts)}): if you trust "
+            "that script, name its file with --script PATH (in Python, script=PATH)"
+        )
+    return import_file(scripts[name])
+
+
+def import_users_script(path: Path) -> ModuleType:
+    """Run this very file. An import would prefer a __pycache__ beside it, which nobody has read."""
+    if not path.is_file() or path.suffix != ".py":
+        raise UsageError(f"--script {path} is no Python file: give the path of the script that made the run")
+    import_file(Path(__file__).resolve())  # lets a copy that lies anywhere find envs/ and fast/
+    module = ModuleType(f"rightnet_copy_{path.stem}")
+    module.__file__ = str(path.resolve())
+    sys.modules[module.__name__] = module  # dataclasses look their module up
+    exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
+    if missing := [name for name in ("Agent", "Envs", "UsageError", "load_checkpoint") if not hasattr(module, name)]:
+        raise UsageError(f"--script {path} has no {missing[0]}: give a copy of one of rightnet's training scripts")
+    return module
+
+
+def choose_task(folder: Path, saved_id: str, given_id: str | None) -> str:
+    """An id of the form module:Env imports that module, and puts the working directory on sys.path to find it."""
+    gym_id = (saved_id if given_id is None else given_id).removeprefix("rightnet.envs:")  # ours need neither
+    module = gym_id.rpartition(":")[0]
+    if module and given_id is None:
+        raise UsageError(
+            f"the run's task {saved_id!r} would import the module {module!r}: if you trust that module, repeat the id "
+            "with --gym-id (in Python, gym_id=...)"
+        )
+    if module and Path.cwd().is_relative_to(folder.resolve()):
+        raise UsageError(f"importing {module!r} from inside the run folder could run its files: work in another folder")
+    return gym_id
+
+
+@contextmanager
+def translated_errors(script: Any) -> Iterator[None]:
+    """Each script has a UsageError of its own. Callers should have only one to catch."""
+    try:
+        yield
+    except script.UsageError as error:
+        raise UsageError(str(error)) from None
+
+
+# ------------------------------------------------- A single environment -----------------------------------------------
+
+
+def make_single_env(script: Any, args: Any, render_mode: str | None) -> gym.Env:
+    args, suite = replace(args, num_envs=1), script.find_task(args.gym_id)[1]
+    if render_mode == "rgb_array":
+        prepare_headless_rendering(suite)
+    if suite == "atari":
+        return make_atari_game(script, args, render_mode)
+    vector = script.make_vector_env(args, render_mode)
+    return vector.envs[0] if isinstance(vector, gym.vector.SyncVectorEnv) else SingleEnv(vector)
+
+
+class SingleEnv(gym.Env):
+    """A batch of one environment, as an ordinary environment."""
+
+    def __init__(self, vector: Any) -> None:
+        self.vector, self.metadata, self.render_mode = vector, dict(vector.metadata), vector.render_mode
+        self.observation_space, self.action_space = vector.single_observation_space, vector.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self.unbatch(*self.vector.reset(seed=seed, options=options))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.vector.step(np.array([action], self.action_space.dtype))
+        obs, info = self.unbatch(obs, info)
+        return obs, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
+
+    def unbatch(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        entries = {name: x[0] for name, x in info.items() if isinstance(x, np.ndarray) and not name.startswith("_")}
+        return next(iterate(self.vector.observation_space, obs)), entries
+
+    def render(self) -> Any:
+        return self.vector.render()[0]
+
+    def close(self) -> None:
+        self.vector.close()
+
+
+class ColourTwin(gym.Wrapper):
+    """ALE's batched games cannot render. But a twin with the same seed and actions plays the same game, in colour."""
+
+    def __init__(self, env: gym.Env, twin: gym.Env, fps: float) -> None:
+        super().__init__(env)
+        self.twin, self.screen = twin, None
+        env.metadata, env.render_mode = {"render_modes": ["rgb_array"], "render_fps": fps}, "rgb_array"
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is None and self.screen is None:  # left to themselves, the two would pick different seeds
+            seed = int(self.np_random.integers(2**31))
+        self.screen = self.twin.reset(seed=seed, options=options)[0][-1]
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        self.screen = self.twin.step(action)[0][-1]
+        return self.env.step(action)
+
+    def render(self) -> Any:
+        return self.screen
+
+    def close(self) -> None:
+        self.twin.close()
+        self.env.close()
+
+
+def make_atari_game(script: Any, args: Any, render_mode: str | None) -> gym.Env:
+    if render_mode not in (None, "rgb_array"):
+        raise UsageError(f"Atari games cannot be rendered as {render_mode!r} here: use 'rgb_array'")
+    game = SingleEnv(script.make_vector_env(args))
+    if render_mode is None:
+        return game
+    kwargs = json.loads(args.env_kwargs) | {"grayscale": False, "img_height": 210, "img_width": 160}
+    twin = SingleEnv(script.make_vector_env(replace(args, env_kwargs=json.dumps(kwargs))))
+    return ColourTwin(game, twin, fps=60 / kwargs.get("frameskip", 4))
+
+
+def prepare_headless_rendering(suite: str) -> None:
+    """On Linux, point SDL and MuJoCo at what can draw here, unless the user has chosen."""
+    if sys.platform != "linux":
+        return
+    display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    if not display:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    if suite == "mujoco":
+        os.environ["MUJOCO_GL"] = choose_gl(["glfw", "egl", "osmesa"] if display else ["egl", "osmesa"])
+        if os.environ["MUJOCO_GL"] == "osmesa" and "OpenGL" not in sys.modules:
+            with suppress(ImportError):  # torch imports Triton lazily, which crashes once OSMesa's LLVM is loaded
+                importlib.import_module("triton")
+
+
+def choose_gl(backends: list[str]) -> str:
+    chosen = os.environ.get("MUJOCO_GL")
+    if backend := next(filter(gl_works, [chosen] if chosen else backends), None):
+        return backend
+    if chosen:
+        raise UsageError(f"MuJoCo cannot draw with MUJOCO_GL={chosen} here: unset MUJOCO_GL to have a backend chosen")
+    raise UsageError("MuJoCo found no OpenGL library to draw with: install OSMesa or EGL (apt-get install libosmesa6)")
+
+
+@cache
+def gl_works(backend: str) -> bool:
+    """Try in another process: PyOpenGL stays bound to the first backend that it meets, and a bad driver can crash."""
+    trial = "import mujoco as m; gl = m.GLContext(8, 8); gl.make_current(); m.MjrContext(m.MjSpec().compile(), 100)"
+    command = [sys.executable, "-P", "-c", trial]  # -P: import nothing from the working directory
+    return subprocess.run(command, env=os.environ | {"MUJOCO_GL": backend}, capture_output=True).returncode == 0
