@@ -1,0 +1,116 @@
+"""The `rightnet` command, and each way to install it. Installs are offline and borrow this environment's packages."""
+
+import json
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+from tiny_runs import ROOT, TINY, read
+
+from scripts import cli
+
+PACKAGES = ("envs", "fast", "scripts")
+USERS_ENVS = """
+import gymnasium as gym
+
+gym.register("Mine-v0", "rightnet.envs.tmaze:TMaze", kwargs={"length": 2})
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A repository with the working tree's files, so that building leaves nothing in the checkout."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in (*PACKAGES, "tests", "docs"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for path in filter(Path.is_file, ROOT.glob("[!.]*")):
+        shutil.copy(path, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Copy"]):
+        run(*git, *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # by way of the source distribution
+    return next(source.glob("dist/*.whl"))
+
+
+def install(*what):
+    """Install into a new environment. Returns its commands' folder and its site-packages."""
+    base = Path("venv").resolve()
+    venv.create(base, symlinks=sys.platform != "win32")
+    paths = sysconfig.get_paths("venv", vars={"base": base, "platbase": base})
+    commands, packages = Path(paths["scripts"]), Path(paths["purelib"])
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile"]
+    run(commands / "python", "-m", "pip", "install", "--disable-pip-version-check", *offline, *what)
+    return commands / "rightnet", packages
+
+
+def plant_users_packages():
+    for name in PACKAGES:
+        Path(name).mkdir()
+        Path(name, "__init__.py").write_text(USERS_ENVS if name == "envs" else "raise SystemExit('not rightnet')")
+
+
+def test_the_wheel_holds_all_the_code_under_one_name(wheel):
+    held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("scripts/**/*.py"), *ROOT.glob("envs/**/*.*"), *ROOT.glob("fast/**/*.*")]
+    assert held == {f"rightnet/{p.relative_to(ROOT).as_posix()}" for p in paths if "__pycache__" not in p.parts}
+
+
+def test_the_wheel_trains_and_evaluates_beside_a_users_own_envs(wheel):
+    rightnet, packages = install(wheel)
+    assert str(packages) in run(rightnet, "--version")
+    plant_users_packages()
+    run(rightnet, "ppo_mamba", *TINY, "--mamba-version", "v1", "--gym-id", "envs:Mine-v0", "--run-dir", "run")
+    assert "numba" in read("config")["backend"]["network"]
+    result = json.loads(run(rightnet, "evaluate", "run", "--gym-id", "envs:Mine-v0", "--json", "--video"))
+    assert result["mean_length"] == 3
+    assert Path(result["video"]).is_file()
+
+
+@pytest.mark.parametrize("way", ["git", "editable"])
+def test_the_other_installs_find_our_tasks_and_films(way, source):
+    rightnet, packages = install(*(["-e", source] if way == "editable" else [f"git+{source.as_uri()}"]))
+    assert str(source if way == "editable" else packages) in run(rightnet, "--version")
+    plant_users_packages()
+    flags = ["--gym-id", "TMaze-v0", "--total-timesteps", "24", "--capture-video", "--run-dir", "run"]
+    run(rightnet, "ppo", *TINY, *flags)
+    assert read("summary")["episodes"] == 2  # 12 steps in each of two mazes of 9
+    assert list(Path("run/videos").glob("*.mp4"))
+
+
+def test_commands_are_discovered(tmp_path, monkeypatch, capsys):
+    assert {"ppo", "ppo_mamba", "dqn_atari"} <= cli.find_scripts().keys()
+    assert "evaluate" in cli.find_tools()
+    assert not {"cli", "sync", "policy", "video"} & cli.find_tools().keys()
+    monkeypatch.setattr(cli, "ROOT", tmp_path)
+    Path("scripts").mkdir()
+    for path in ("sac.py", "scripts/plot.py"):
+        Path(path).write_text(f'"""About {path}.\n\nMore."""\nraise SystemExit\ndef main(argv): ...')
+    cli.main([])
+    listed = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith(" ")]
+    assert listed == [["sac", "About", "sac.py."], ["plot", "About", "scripts/plot.py."]]
+
+
+def test_a_misspelt_command_gets_the_nearest():
+    assert cli.find_command("ppo-lstm.py") == ROOT / "ppo_lstm.py"
+    with pytest.raises(SystemExit, match="did you mean evaluate"):
+        cli.main(["evalute"])
+    with pytest.raises(SystemExit, match="begin with one of"):
+        cli.main(["--gym-id", "CartPole-v1"])
