@@ -24,6 +24,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import errno
 import importlib
 import importlib.metadata
 import io
@@ -57,8 +58,9 @@ import torch
 import torch.nn.functional as F
 import tyro
 from gymnasium import spaces
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, each with the environments first
@@ -79,6 +81,7 @@ class CommonArgs:
     cuda: bool = True  # let --device auto take a GPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
     run_dir: str | None = None  # a new folder for the run; by default one under runs/
     resume: str | None = None  # the folder of a run to go on with; needs no other flag
@@ -89,16 +92,15 @@ class CommonArgs:
     capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
 
     env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
+    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
     max_episode_steps: Count | None = None  # replaces the task's time limit
     frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
     norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     clip_rewards: bool = False  # learn from the sign of each reward
-    sticky_actions: Fraction | None = (
-        None  # Atari: the chance that a frame repeats the last action; by default the id's
-    )
-    noop_max: int = 30  # Atari: a game begins with up to this many idle frames
+    sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
+    noop_max: int = 30  # Atari: a game begins with a random number of idle frames, fewer than this
     episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
     agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
     minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
@@ -155,7 +157,9 @@ class Args(CommonArgs):
 ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True}
 VECTORS: dict[str, Any] = {  # for every other suite
     "total_timesteps": 150_000,
-    "learning_rate": 5e-4,
+    "num_envs": 8,
+    "train_frequency": 8,
+    "learning_rate": 1e-3,
     "batch_size": 128,
     "buffer_size": 100_000,
     "learning_starts": 2000,
@@ -310,11 +314,11 @@ class Replay:
     def add(self, actions: Tensor, step: tuple[Tensor, Tensor, Tensor, Tensors | None], obs: Tensors) -> None:
         """Record the actions, what Envs.step returned for them, and the observations that follow."""
         *results, final_obs = step
-        rewards, done, cut_off = (x.cpu().numpy() for x in results)
+        rewards, done, cut_off = (x.numpy() for x in results)
         slots = self.latest
-        self.actions[slots], self.rewards[slots], self.terminal[slots] = actions.cpu().numpy(), rewards, done & ~cut_off
+        self.actions[slots], self.rewards[slots], self.terminal[slots] = actions.numpy(), rewards, done & ~cut_off
         if final_obs is not None:  # after a time limit the target needs the last frame, which gets a slot of its own
-            self.write({name: x.cpu()[cut_off] for name, x in final_obs.items()}, slots[cut_off])
+            self.write({name: x[cut_off] for name, x in final_obs.items()}, slots[cut_off])
         self.latest = self.write(obs, np.where(done, self.nowhere, slots))
         self.steps += len(slots)
 
@@ -323,7 +327,7 @@ class Replay:
         slots = (self.written + np.arange(len(previous))) % self.size
         self.written += len(slots)
         for name, x in obs.items():
-            self.frames[name][slots] = x[..., -self.frames[name].shape[-1] :].cpu().numpy()
+            self.frames[name][slots] = x[..., -self.frames[name].shape[-1] :].numpy()
         self.previous[slots], self.next[slots], self.terminal[slots] = previous, self.nowhere, False
         self.next[previous], self.next[self.nowhere] = slots, self.nowhere
         return slots
@@ -349,19 +353,19 @@ class Replay:
             rewards += acted * discounts * self.rewards[ahead]
             discounts[acted] *= self.args.gamma * ~self.terminal[ahead[acted]]
             ahead = np.where(acted, self.next[ahead], ahead)
-        tensor = partial(torch.as_tensor, device=self.device)
-        actions = tensor(self.actions[slots]).long()
-        return Batch(self.stack(slots), actions, tensor(rewards), tensor(discounts), self.stack(ahead))
+        numbers = {"actions": self.actions[slots].astype(int), "rewards": rewards, "discounts": discounts}
+        return Batch(obs=self.stack(slots), next_obs=self.stack(ahead), **self.send(numbers))
 
     def stack(self, slots: np.ndarray) -> Tensors:
         """The observations that the agent had in these slots."""
         chain = [slots]
         for _ in range(self.args.frame_stack - 1):
             chain.insert(0, self.previous[chain[0]])
-        stacks = {
-            name: np.concatenate(self.frames[name][np.array(chain)], -1) for name in self.frames.dtype.names or ()
-        }
-        return {name: torch.as_tensor(x, device=self.device) for name, x in stacks.items()}
+        names: Any = self.frames.dtype.names
+        return self.send({name: np.concatenate(self.frames[name][np.array(chain)], -1) for name in names})
+
+    def send(self, arrays: dict[str, np.ndarray]) -> Tensors:
+        return to_device({name: torch.from_numpy(x) for name, x in arrays.items()}, self.device)
 
 
 class SumTree:
@@ -412,12 +416,12 @@ class PrioritizedReplay(Replay):
     def weights(self, slots: np.ndarray, beta: float) -> Tensor:
         """Importance weights (N P)^-β, which undo the bias of the drawing, scaled so that the batch's largest is 1."""
         priorities = self.tree.leaves[slots]
-        return torch.as_tensor((priorities / priorities.min()) ** -beta, dtype=torch.float32, device=self.device)
+        return self.send({"weights": ((priorities / priorities.min()) ** -beta).astype(np.float32)})["weights"]
 
     def reprioritize(self, slots: np.ndarray, errors: Tensor) -> None:
         priorities = (errors.cpu().numpy() + 1e-6) ** self.args.priority_alpha
         if not np.isfinite(priorities).all():
-            raise FloatingPointError("the update gave a non-finite loss (losses/td_loss): lower --learning-rate")
+            raise UsageError("the update gave a non-finite loss (losses/td_loss): lower --learning-rate")
         self.tree.set(slots, priorities)
         self.highest = max(self.highest, float(priorities.max()))
 
@@ -464,7 +468,8 @@ def learn(
     slots = replay.sample(args.batch_size)
     batch = replay.batch(slots)
     following = next_outcomes(agent, target, batch.next_obs, args.double)
-    taken = choose(agent(batch.obs), batch.actions)
+    outcomes = agent(batch.obs)
+    taken = choose(outcomes, batch.actions)
     if args.num_atoms == 1:
         losses, errors = td_loss(taken[:, 0], following[:, 0], batch)
     else:
@@ -473,10 +478,12 @@ def learn(
         losses = losses * replay.weights(slots, linear(args.priority_beta, 1, step / args.total_timesteps))
         replay.reprioritize(slots, errors)
     loss = losses.mean()
+    q_values = agent.q_values(outcomes.detach())
     return {
         "losses/grad_norm": descend(optimizer, loss, args.max_grad_norm),
         "losses/td_loss": loss.detach(),
-        "losses/q_values": agent.q_values(taken.detach()).mean(),
+        "losses/q_values": choose(q_values[..., None], batch.actions).mean(),
+        "charts/mean_value": q_values.amax(1).mean(),
     }
 
 
@@ -502,7 +509,7 @@ def play(agent: Agent, envs: Envs, replay: Replay, args: Args, step: int, meters
     else:
         epsilon = linear(args.start_e, args.end_e, step / args.exploration_steps)
         with meters.acting:
-            actions = agent.explore(envs.obs, epsilon)
+            actions = agent.explore(to_device(envs.obs, envs.device), epsilon).cpu()
     result = envs.step(actions)
     replay.add(actions, result, envs.obs)
     return epsilon
@@ -517,9 +524,10 @@ def train(args: Args) -> dict[str, Any]:
     """Run DQN, and return the run's summary."""
     check_args(args)
     envs = set_up(args)
+    envs.deliver_to = torch.device("cpu")  # the replay lives there
     agent = Agent(args, envs).to(envs.device)
-    backend = speed_up(agent, "torch")
     target = copy.deepcopy(agent).requires_grad_(False)
+    backend, _ = (speed_up(network, args, "torch") for network in (agent, target))
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
     replay = PrioritizedReplay(args, envs) if args.prioritized else Replay(args, envs)
     run = Run(args, envs, agent, backend, optimizer=optimizer, target=target)
@@ -641,6 +649,7 @@ class Envs:
 
     def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
         self.args, self.device = args, device
+        self.deliver_to = device  # where observations and rewards are wanted
         self.vector = make_vector_env(args, render_mode)
         self.action_space = self.vector.single_action_space
         require(
@@ -648,7 +657,7 @@ class Envs:
             f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
             "or Box actions",
         )
-        self.observer = Observer(args, self.vector, device)
+        self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
         self.atari = find_task(args.gym_id)[1] == "atari"
         self.return_stats = RunningStats(())
@@ -664,8 +673,12 @@ class Envs:
         self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
         self.observe(raw, np.ones(len(seeds), bool))
 
-    def observe(self, raw: Any, starts: np.ndarray) -> None:
-        self.obs, self.starts = self.observer(raw, starts), torch.as_tensor(starts, device=self.device)
+    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
+        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
+        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
+        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
+        self.starts = self.obs.pop("starts")
+        return [self.obs.pop(name) for name in results]
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
         """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
@@ -675,14 +688,15 @@ class Envs:
         if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
             terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
         done, cut_off = terminated | truncated, truncated & ~terminated
-        final_obs = self.observer(raw, np.zeros_like(done), keep=False) if cut_off.any() else None
+        final_obs = None
+        if np.count_nonzero(cut_off):
+            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
         self.keep_score(reward, over, done)
-        if over.any():  # resetting here, not in the next step, means that no step leads from one episode into another
+        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        self.observe(raw, done)
-        reward = torch.as_tensor(self.shape_reward(reward, done).astype(np.float32), device=self.device)
-        return reward, self.starts, torch.as_tensor(cut_off, device=self.device), final_obs
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        return rewards, self.starts, cuts, final_obs
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
         reward = np.sign(reward) if self.args.clip_rewards else reward
@@ -690,20 +704,20 @@ class Envs:
             self.discounted = self.args.gamma * self.discounted + reward
             self.return_stats.update(self.discounted)
             self.discounted[done] = 0
-            reward = (reward / self.return_stats.std).clip(-10, 10)
-        return reward
+            reward = self.return_stats.scale(reward)
+        return reward.astype(np.float32)
 
     def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
         """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
-        totals = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
         if self.args.clip_rewards:
             totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
         if self.atari and self.args.episodic_life:
             totals.append(("life_return", self.life_score, reward, done))
         for _, total, gain, _ in totals:
             total += gain
-        if done.any():
-            self.episodes += int(over.sum())
+        if np.count_nonzero(done):
+            self.episodes += int(np.count_nonzero(over))
             self.recent_returns.extend(self.score[over].tolist())
             for tag, total, _, ended in totals:
                 self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
@@ -722,8 +736,8 @@ class Envs:
 class Observer:
     """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
 
-    def __init__(self, args: Args, vector: gym.vector.VectorEnv, device: torch.device) -> None:
-        self.args, self.space, self.device = args, vector.single_observation_space, device
+    def __init__(self, args: Args, vector: gym.vector.VectorEnv) -> None:
+        self.args, self.space = args, vector.single_observation_space
         parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
         size = parts["vector"].shape[1] if "vector" in parts else 0
         fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
@@ -742,7 +756,7 @@ class Observer:
             if name == "vector" and self.args.norm_obs:
                 if keep and not self.frozen:
                     self.stats.update(x)
-                x = ((x - self.stats.mean) / self.stats.std).clip(-10, 10).astype(np.float32)
+                x = self.stats.scale(x - self.stats.mean).astype(np.float32)
             if self.args.frame_stack > 1:
                 newest = x.shape[-1]
                 x = np.concatenate([self.stacks[name][..., newest:], x], -1)
@@ -750,7 +764,7 @@ class Observer:
             parts[name] = x
         if keep:
             self.stacks = parts
-        return {name: torch.as_tensor(x, device=self.device) for name, x in parts.items()}
+        return {name: torch.from_numpy(x) for name, x in parts.items()}
 
 
 class RunningStats:
@@ -759,9 +773,9 @@ class RunningStats:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
 
-    @property
-    def std(self) -> np.ndarray:
-        return np.sqrt(self.var + 1e-8)
+    def scale(self, x: np.ndarray) -> np.ndarray:
+        """Divide by the deviation, and clip to ±10."""
+        return np.minimum(np.maximum(x / np.sqrt(self.var + 1e-8), -10), 10)
 
     def update(self, batch: np.ndarray) -> None:
         total, deviations = self.count + len(batch), batch - self.mean
@@ -782,8 +796,12 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, n
     vector = []
     for leaf, x in leaves(space, batch):
         pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
+        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
+            x = np.concatenate(x.swapaxes(0, 1), -1)
         if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
-            image = x[..., None] if x.ndim == 3 else np.moveaxis(x, 1, 3) if x.shape[1] < x.shape[3] else x
+            image = x[..., None] if x.ndim == 3 else x
+            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
+            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
             parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else np.float32, order="C")
         elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
             vector.append(x.reshape(len(x), -1))
@@ -796,10 +814,10 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, n
     return parts | ({"vector": np.concatenate(vector, 1, dtype=np.float32)} if vector else {})
 
 
-def leaves(space: gym.Space, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for key in space.keys() if isinstance(space, spaces.Dict) else range(len(space)):
-            yield from leaves(space[key], batch[key])
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
     else:
         yield space, batch
 
@@ -820,11 +838,21 @@ def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
     return (batch + getattr(space, "start", 0)).astype(space.dtype)
 
 
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
+    if device.type == "cpu":
+        return tensors
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
+    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
+    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
+    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+
+
 def check_finite(batch: np.ndarray, what: str) -> None:
     if batch.dtype.kind == "f" and not np.isfinite(batch).all():
         where = np.argwhere(~np.isfinite(batch))[0]
         entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
-        raise FloatingPointError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
+        raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
@@ -839,21 +867,25 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
             return make_atari(args, spec.kwargs, kwargs)
         kwargs |= {"render_mode": render_mode} if render_mode else {}
         makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
-        return gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
+        simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+        return (simulators and simulators.accelerate(vector)) or vector
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(args.gym_id, error) from None
-    except (TypeError, ValueError) as error:
-        if not any(name in str(error) for name in json.loads(args.env_kwargs)):
+    except (TypeError, ValueError, gym.error.Error) as error:
+        if not json.loads(args.env_kwargs).keys() & re.findall(r"\w+", str(error.__context__ or error)):
             raise  # a fault in the environment, which keeps its traceback
         raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
 
 
 def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
-    sticky = registered["repeat_action_probability"] if args.sticky_actions is None else args.sticky_actions
-    settings = {
+    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+    settings: dict[str, Any] = {
         "repeat_action_probability": sticky,
-        "max_num_frames_per_episode": 4 * (args.max_episode_steps or 27_000),
+        "full_action_space": registered.get("full_action_space", False),
+        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
         "noop_max": args.noop_max,
         "num_threads": min(args.num_envs, args.threads or usable_cores()),
         # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
@@ -871,7 +903,7 @@ def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs
     view = args.agent_view_size
     require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
     # MiniGrid keeps its own time limit, on which its reward depends.
-    settings = {"agent_view_size": view, "max_steps": args.max_episode_steps}
+    settings: dict[str, Any] = {"agent_view_size": view, "max_steps": args.max_episode_steps}
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
     view = env.unwrapped.agent_view_size
     if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
@@ -887,7 +919,11 @@ def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs
 
 def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     """An id's registration, and the suite that this shows it to be from."""
+    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
+            importlib.import_module("triton")
     module, _, name = gym_id.rpartition(":")
+    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
     try:
         if module:
             sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
@@ -897,8 +933,10 @@ def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
     ancestors = [ancestor.__name__ for ancestor in getattr(creator, "__mro__", [object])]
+    kwargs = gym.registry[name].kwargs  # ALE's batched games have no other modes, and show only the screen
+    plain_game = not (kwargs.get("mode") or kwargs.get("difficulty") or kwargs.get("obs_type") == "ram")
     suites = {
-        "atari": ancestors[0] == "AtariEnv",
+        "atari": ancestors[0] == "AtariEnv" and plain_game,
         "mujoco": "MujocoEnv" in ancestors,
         "minigrid": "MiniGridEnv" in ancestors,
     }
@@ -916,15 +954,17 @@ def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
         except ModuleNotFoundError:
             absent.append(f"for the tasks of {package}: pip install {package}")
     if name not in gym.registry:
-        versions = [known for known in gym.registry if known.split("-v")[0].lower() == name.split("-v")[0].lower()]
-        nearest = versions[-1:] or difflib.get_close_matches(name, gym.registry, n=1)
+        namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
+        namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest
+        nearest = namesakes or difflib.get_close_matches(name, gym.registry)
         fix = f"did you mean {nearest[0]}?" if nearest else "name a task of your own as my_module:MyEnv-v0"
         raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
     return gym.registry[name]
 
 
 def missing_package(gym_id: str, error: Exception) -> UsageError:
-    name = (getattr(error.__cause__ or error, "name", None) or "").split(".")[0]
+    cause = error.__cause__ or error
+    name = (cause.name or "").split(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
     fix = f"; pip install {name.lower()}" if name else ""
     if gym_id.startswith((f"{name}:", f"{name}.")):
         fix = f"; run from the folder that holds {name}, or install it"
@@ -1016,6 +1056,10 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
+        peaks["metrics/peak_rss_GB"] = (
+            int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024e-9
+        )
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
@@ -1038,24 +1082,32 @@ class Logger:
         self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
         for events in folder.glob("events.out.tfevents.*"):
             events.unlink()
-        self.board = closing.enter_context(SummaryWriter(str(folder), max_queue=1000, flush_secs=10))
+        # SummaryWriter would write from a thread, where a full disk cannot be caught.
+        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
         self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
         for row in rows:
             self.plot(row)
         self.wandb = None
         if args.track:
             names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            run = importlib.import_module("wandb").init(**names, dir=folder, resume="allow")
-            self.wandb = closing.enter_context(run)
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=folder, resume="allow")
+            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
             self.wandb.config.update(asdict(args), allow_val_change=True)
-        bar = tqdm(
-            total=args.total_timesteps, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1
-        )
-        self.bar, self.total, self.printed_at = closing.enter_context(bar), args.total_timesteps, -math.inf
+        self.total, self.printed_at = args.total_timesteps, -math.inf
+        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
+        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        self.bar = closing.enter_context(bar)
+
+    def say(self, text: str, file: Any = None) -> None:
+        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
+            print(text, file=file, flush=True)
 
     def plot(self, row: dict[str, Any]) -> None:
+        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
         for tag in row.keys() - {"global_step"}:
-            self.board.add_scalar(tag, row[tag], row["global_step"], self.began + row["metrics/train_seconds"])
+            event.summary.value.add(tag=tag, simple_value=row[tag])
+        RecordWriter(self.board).write(event.SerializeToString())
+        self.board.flush()
 
     def write(self, row: dict[str, Any], recent_return: float | None) -> None:
         step, speed = row["global_step"], row["charts/SPS"]
@@ -1070,7 +1122,7 @@ class Logger:
             self.bar.update(step - self.bar.n)
         elif time.monotonic() > self.printed_at + 10:
             left = tqdm.format_interval((self.total - step) / speed)
-            print(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left", flush=True)
+            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
             self.printed_at = time.monotonic()
 
 
@@ -1083,6 +1135,8 @@ class Run:
         self.config = describe_run(args, envs, backend)
         self.recorder = make_recorder(args) if args.capture_video else None
         if args.track:
+            project = args.wandb_project_name
+            require(not re.search(r"[/\\#?%:]", project), f"--wandb-project-name {project} must hold none of /\\#?%:")
             check_wandb()
         name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
@@ -1101,32 +1155,28 @@ class Run:
             self.save()
             write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
             self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
-            self.closing = closing.pop_all()
-        print(f"{self.folder}: training on {self.envs.device} from step {self.meters.global_step:,}", flush=True)
-        try:
+            closing.push(self.conclude)
             self.envs.reset(self.meters.global_step)
-        except BaseException:
-            self.__exit__(*sys.exc_info())
-            raise
+            self.closing = closing.pop_all()
         self.logged_at = time.perf_counter()
         return self
 
     def on_signal(self, number: int, _: object) -> None:
-        """Ask `log` to stop between two updates, where all is consistent. A second signal stops at once."""
-        if self.stop_signal:
+        """Ask `log` to stop between two updates, where all is consistent. A second Ctrl-C stops at once."""
+        if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
             raise SystemExit(128 + number)
         self.stop_signal = number
+        with suppress(OSError):
+            os.write(2, b"\nStopping after this update. Ctrl-C now would stop at once, without saving.\n")
 
     def log(self, steps: int, stats: dict[str, Any]) -> None:
         """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
         tags = {tag: float(value) for tag, value in stats.items()}
         if broken := [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]:
-            raise FloatingPointError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
+            raise UsageError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
         drift = tags.get("losses/logprob_drift")
         if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
-            tqdm.write(
-                f"warning: logprob_drift is {drift:.2g}: the policy that trains is not the one that acted", sys.stderr
-            )
+            tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
         seconds, saves = time.perf_counter() - self.logged_at, self.meters.updates // self.args.save_interval
         self.logged_at += seconds
         tags |= self.meters.advance(steps, seconds, drift)
@@ -1155,10 +1205,8 @@ class Run:
         if device.type != "cpu":
             rng[device.type] = torch.get_device_module(device).get_rng_state(device)
         checkpoint = {name: self.config[name] for name in ("format_version", "script", "args")}
-        checkpoint |= {"run_id": self.run_id, "rng": rng} | {
-            name: part.state_dict() for name, part in self.parts.items()
-        }
-        torch.save(checkpoint, buffer := io.BytesIO())
+        checkpoint |= {name: part.state_dict() for name, part in self.parts.items()}
+        torch.save(checkpoint | {"run_id": self.run_id, "rng": rng}, buffer := io.BytesIO())
         write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
         self.saved_step = self.meters.global_step
 
@@ -1171,36 +1219,27 @@ class Run:
             torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error:
+            self.closing.__exit__(kind, error, traceback)
+            return
         with self.closing:
-            try:
-                if error is None:
-                    self.save()
-                    if self.recorder:
-                        self.recorder.record(self)
-            except BaseException as late_error:
-                error = late_error
-                raise
-            finally:
-                self.conclude(error)
+            self.save()
+            if self.recorder:
+                self.recorder.record(self)
 
-    def conclude(self, error: BaseException | None) -> None:
-        status = (
-            "finished"
-            if error is None
-            else "interrupted"
-            if self.stop_signal and isinstance(error, SystemExit)
-            else "failed"
-        )
+    def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        interrupted = self.stop_signal and isinstance(error, SystemExit)
+        status = "interrupted" if interrupted else "failed" if error else "finished"
         self.summary = {"status": status, "final_return": self.recent_return(), "episodes": self.envs.episodes}
         self.summary |= self.meters.summary() | {"parameters": sum(p.numel() for p in self.agent.parameters())}
         self.summary |= {"error": f"{type(error).__name__}: {error}"} if status == "failed" else {}
         self.logger.bar.close()
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
-        print(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}", flush=True)
+        self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
             program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
-            print(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", flush=True)
+            self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
             write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
 
@@ -1288,7 +1327,7 @@ def check_wandb() -> None:
 
 
 class UsageError(Exception):
-    """Bad input. Its message names the cause and the fix, and is shown without a traceback."""
+    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
 
 
 def require(condition: bool, message: str) -> None:
@@ -1298,10 +1337,10 @@ def require(condition: bool, message: str) -> None:
 
 def check_ranges(args: Args) -> None:
     for field in fields(args):
-        value, kind = getattr(args, field.name), str(field.type)
-        low, high = -(2**63) if "Signed" in kind else int("Count" in kind), 1 if "Fraction" in kind else 2**63 - 1
+        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
+        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
         if isinstance(value, (int, float)) and not low <= value <= high:
-            wanted = "from 0 to 1" if high == 1 else f"finite and at least {low}"
+            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
             raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
 
 
@@ -1329,10 +1368,11 @@ def set_up(args: Args) -> Envs:
     return envs
 
 
-def speed_up(agent: nn.Module, backend: str) -> str:
-    """Apply what fast/ offers for any network, and return the names of all the backends in use."""
-    onednn = import_companion("fast.linear_onednn")
-    return f"{backend}+onednn" if onednn and onednn.convert(agent) else backend
+def speed_up(network: nn.Module, args: Args, backend: str) -> str:
+    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
+    fast = import_companion("fast.networks")
+    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
 
 
 def respell(argv: list[str]) -> list[str]:
@@ -1373,9 +1413,7 @@ def parse_args(argv: list[str]) -> Args:
         return tyro.cli(Args, args=argv, default=first.defaults(suite))
     checkpoint = load_checkpoint(Path(first.resume))
     script = checkpoint["script"]
-    require(
-        script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: resume it with that script"
-    )
+    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)
@@ -1390,7 +1428,8 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {"resume", "cuda", "device", "threads", "save_interval", "save_replay", "capture_video", "track"}
+    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend"}
+    free |= {"save_interval", "save_replay", "capture_video", "track"}
     free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
     free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
     free |= {"run_dir"} if args.run_dir == args.resume else set()
@@ -1417,8 +1456,12 @@ def main(argv: list[str] | None = None) -> None:
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)
-    except (UsageError, FloatingPointError) as error:
+    except UsageError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
 
 
 if __name__ == "__main__":

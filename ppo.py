@@ -72,6 +72,7 @@ class CommonArgs:
     cuda: bool = True  # let --device auto take a GPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
     run_dir: str | None = None  # a new folder for the run; by default one under runs/
     resume: str | None = None  # the folder of a run to go on with; needs no other flag
@@ -82,6 +83,7 @@ class CommonArgs:
     capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
 
     env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
+    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
     max_episode_steps: Count | None = None  # replaces the task's time limit
     frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
@@ -125,6 +127,10 @@ class PPOArgs(CommonArgs):
     def batch_size(self) -> int:
         return self.num_envs * self.num_steps
 
+    def defaults(self, suite: str) -> Args:
+        """The settings that this command line starts from."""
+        return Args(**PRESETS.get(suite, {}))
+
 
 PRESETS: dict[str, dict[str, Any]] = {
     "atari": {
@@ -159,24 +165,24 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
     return layer
 
 
-class ImageEncoder(nn.Module):
-    """The CNN of DQN (Mnih et al. 2015), or finer kernels for images that are too small for it."""
+class ConvNet(nn.Module):
+    """The convolutions of DQN (Mnih et al. 2015), or finer ones for images that are too small for those."""
 
-    def __init__(self, shape: tuple[int, ...], width: int) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         *sides, channels = shape
         nature, fine = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], [(16, 3, 1, 1), (32, 3, 2, 1)]
-        self.convs = nn.Sequential()
+        self.layers = nn.Sequential()
         for filters, kernel, stride, padding in nature if min(sides) >= 36 else fine:
-            self.convs.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)])
+            self.layers.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)])
             channels, sides = filters, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
-        self.linear = orthogonal(nn.Linear(channels * math.prod(sides), width))
+        self.size = channels * math.prod(sides)
 
     def forward(self, images: Tensor) -> Tensor:
-        """[..., height, width, channels] → [..., D]. Channels stay last in memory, which convolves faster."""
-        x = images.flatten(0, -4).permute(0, 3, 1, 2)
-        x = self.convs(x.float().div_(255) if x.dtype == torch.uint8 else x)
-        return self.linear(x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1))
+        """[..., height, width, channels] → [..., size]. Channels stay last in memory, which convolves faster."""
+        x = images.flatten(0, -4).permute(0, 3, 1, 2).float()
+        x = self.layers(x.div_(255) if images.dtype == torch.uint8 else x)
+        return x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1)
 
 
 class Encoder(nn.Module):
@@ -186,9 +192,10 @@ class Encoder(nn.Module):
         super().__init__()
         self.parts = nn.ModuleDict()
         for name, shape in shapes.items():
-            self.parts[name] = (
-                orthogonal(nn.Linear(shape[0], width)) if name == "vector" else ImageEncoder(shape, width)
-            )
+            if name == "vector":
+                self.parts[name] = orthogonal(nn.Linear(shape[0], width))
+            else:
+                self.parts[name] = nn.Sequential(convs := ConvNet(shape), orthogonal(nn.Linear(convs.size, width)))
         self.activation = nn.ReLU() if "image0" in shapes else nn.Tanh()
 
     def forward(self, obs: Tensors) -> Tensor:
@@ -209,7 +216,9 @@ class Categorical(nn.Module):
 
     def sample(self, logits: Tensor, greedy: bool = False) -> Tensor:
         logits = logits.unflatten(-1, self.padding.shape) + self.padding
-        return (logits if greedy else logits.softmax(-1) / torch.empty_like(logits).exponential_()).argmax(-1)
+        if greedy:
+            return logits.argmax(-1)
+        return (logits.softmax(-1) / torch.empty_like(logits).exponential_()).argmax(-1)  # the Gumbel-max trick
 
     def logprob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = (logits.unflatten(-1, self.padding.shape) + self.padding).log_softmax(-1)
@@ -347,11 +356,17 @@ def ppo_loss(
         }
 
 
+def take(x: Any, rows: Tensor) -> Any:
+    """These rows of a tensor, or of each tensor in a dict."""
+    if isinstance(x, dict):
+        return {name: take(part, rows) for name, part in x.items()}
+    return x.index_select(0, rows.to(x.device, non_blocking=x.is_cuda))
+
+
 def minibatches(rollout: Rollout, count: int) -> Iterator[Rollout]:
     """Deal the rollout's rows, shuffled, into `count` equal minibatches."""
-    for rows in torch.randperm(len(rollout.actions), device=rollout.actions.device).chunk(count):
-        parts: Any = ({k: v[rows] for k, v in x.items()} if isinstance(x, dict) else x[rows] for x in rollout)
-        yield Rollout(*parts)
+    for rows in torch.randperm(len(rollout.actions)).chunk(count):
+        yield Rollout(*(take(x, rows) for x in rollout))
 
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, ent_coef: float, args: Args) -> Tensors:
@@ -410,7 +425,7 @@ def train(args: Args) -> dict[str, Any]:
     envs = set_up(args)
     agent = Agent(args, envs).to(envs.device)
     optimizer = make_optimizer(agent, args)
-    with Run(args, envs, agent, "torch", optimizer=optimizer) as run:
+    with Run(args, envs, agent, speed_up(agent, args, "torch"), optimizer=optimizer) as run:
         while run.meters.global_step + args.batch_size <= args.total_timesteps:
             rate, ent_coef = anneal(optimizer, run.meters.global_step / args.total_timesteps, args)
             rollout = collect_rollout(agent, envs, args, run.meters)
@@ -452,6 +467,7 @@ class Envs:
 
     def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
         self.args, self.device = args, device
+        self.deliver_to = device  # where observations and rewards are wanted
         self.vector = make_vector_env(args, render_mode)
         self.action_space = self.vector.single_action_space
         require(
@@ -459,7 +475,7 @@ class Envs:
             f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
             "or Box actions",
         )
-        self.observer = Observer(args, self.vector, device)
+        self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
         self.atari = find_task(args.gym_id)[1] == "atari"
         self.return_stats = RunningStats(())
@@ -475,8 +491,12 @@ class Envs:
         self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
         self.observe(raw, np.ones(len(seeds), bool))
 
-    def observe(self, raw: Any, starts: np.ndarray) -> None:
-        self.obs, self.starts = self.observer(raw, starts), torch.as_tensor(starts, device=self.device)
+    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
+        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
+        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
+        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
+        self.starts = self.obs.pop("starts")
+        return [self.obs.pop(name) for name in results]
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
         """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
@@ -486,14 +506,15 @@ class Envs:
         if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
             terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
         done, cut_off = terminated | truncated, truncated & ~terminated
-        final_obs = self.observer(raw, np.zeros_like(done), keep=False) if cut_off.any() else None
+        final_obs = None
+        if np.count_nonzero(cut_off):
+            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
         self.keep_score(reward, over, done)
-        if over.any():  # resetting here, not in the next step, means that no step leads from one episode into another
+        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        self.observe(raw, done)
-        reward = torch.as_tensor(self.shape_reward(reward, done).astype(np.float32), device=self.device)
-        return reward, self.starts, torch.as_tensor(cut_off, device=self.device), final_obs
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        return rewards, self.starts, cuts, final_obs
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
         reward = np.sign(reward) if self.args.clip_rewards else reward
@@ -501,8 +522,8 @@ class Envs:
             self.discounted = self.args.gamma * self.discounted + reward
             self.return_stats.update(self.discounted)
             self.discounted[done] = 0
-            reward = (reward / self.return_stats.std).clip(-10, 10)
-        return reward
+            reward = self.return_stats.scale(reward)
+        return reward.astype(np.float32)
 
     def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
         """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
@@ -511,11 +532,12 @@ class Envs:
             totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
         if self.atari and self.args.episodic_life:
             totals.append(("life_return", self.life_score, reward, done))
-        self.episodes += int(over.sum())
-        self.recent_returns.extend((self.score + reward)[over].tolist())
-        for tag, total, gain, ended in totals:
+        for _, total, gain, _ in totals:
             total += gain
-            if ended.any():
+        if np.count_nonzero(done):
+            self.episodes += int(np.count_nonzero(over))
+            self.recent_returns.extend(self.score[over].tolist())
+            for tag, total, _, ended in totals:
                 self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
                 total[ended] = 0
 
@@ -532,8 +554,8 @@ class Envs:
 class Observer:
     """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
 
-    def __init__(self, args: Args, vector: gym.vector.VectorEnv, device: torch.device) -> None:
-        self.args, self.space, self.device = args, vector.single_observation_space, device
+    def __init__(self, args: Args, vector: gym.vector.VectorEnv) -> None:
+        self.args, self.space = args, vector.single_observation_space
         parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
         size = parts["vector"].shape[1] if "vector" in parts else 0
         fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
@@ -552,7 +574,7 @@ class Observer:
             if name == "vector" and self.args.norm_obs:
                 if keep and not self.frozen:
                     self.stats.update(x)
-                x = ((x - self.stats.mean) / self.stats.std).clip(-10, 10).astype(np.float32)
+                x = self.stats.scale(x - self.stats.mean).astype(np.float32)
             if self.args.frame_stack > 1:
                 newest = x.shape[-1]
                 x = np.concatenate([self.stacks[name][..., newest:], x], -1)
@@ -560,7 +582,7 @@ class Observer:
             parts[name] = x
         if keep:
             self.stacks = parts
-        return {name: torch.as_tensor(x, device=self.device) for name, x in parts.items()}
+        return {name: torch.from_numpy(x) for name, x in parts.items()}
 
 
 class RunningStats:
@@ -569,9 +591,9 @@ class RunningStats:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
 
-    @property
-    def std(self) -> np.ndarray:
-        return np.sqrt(self.var + 1e-8)
+    def scale(self, x: np.ndarray) -> np.ndarray:
+        """Divide by the deviation, and clip to ±10."""
+        return np.minimum(np.maximum(x / np.sqrt(self.var + 1e-8), -10), 10)
 
     def update(self, batch: np.ndarray) -> None:
         total, deviations = self.count + len(batch), batch - self.mean
@@ -634,6 +656,16 @@ def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
     return (batch + getattr(space, "start", 0)).astype(space.dtype)
 
 
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
+    if device.type == "cpu":
+        return tensors
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
+    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
+    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
+    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+
+
 def check_finite(batch: np.ndarray, what: str) -> None:
     if batch.dtype.kind == "f" and not np.isfinite(batch).all():
         where = np.argwhere(~np.isfinite(batch))[0]
@@ -655,7 +687,8 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
         makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
         vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
         vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
-        return vector
+        simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+        return (simulators and simulators.accelerate(vector)) or vector
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(args.gym_id, error) from None
     except (TypeError, ValueError, gym.error.Error) as error:
@@ -666,9 +699,10 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
 
 def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
-    sticky = registered["repeat_action_probability"] if args.sticky_actions is None else args.sticky_actions
+    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
     settings: dict[str, Any] = {
         "repeat_action_probability": sticky,
+        "full_action_space": registered.get("full_action_space", False),
         "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
         "noop_max": args.noop_max,
         "num_threads": min(args.num_envs, args.threads or usable_cores()),
@@ -703,6 +737,9 @@ def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs
 
 def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     """An id's registration, and the suite that this shows it to be from."""
+    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
+            importlib.import_module("triton")
     module, _, name = gym_id.rpartition(":")
     require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
     try:
@@ -714,8 +751,10 @@ def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
     ancestors = [ancestor.__name__ for ancestor in getattr(creator, "__mro__", [object])]
+    kwargs = gym.registry[name].kwargs  # ALE's batched games have no other modes, and show only the screen
+    plain_game = not (kwargs.get("mode") or kwargs.get("difficulty") or kwargs.get("obs_type") == "ram")
     suites = {
-        "atari": ancestors[0] == "AtariEnv",
+        "atari": ancestors[0] == "AtariEnv" and plain_game,
         "mujoco": "MujocoEnv" in ancestors,
         "minigrid": "MiniGridEnv" in ancestors,
     }
@@ -835,6 +874,10 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
+        peaks["metrics/peak_rss_GB"] = (
+            int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024e-9
+        )
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
@@ -955,7 +998,7 @@ class Run:
         seconds, saves = time.perf_counter() - self.logged_at, self.meters.updates // self.args.save_interval
         self.logged_at += seconds
         tags |= self.meters.advance(steps, seconds, drift)
-        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items()}
+        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
         self.envs.ended.clear()
         self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
         overdue = time.monotonic() + seconds > self.saved_at + 270  # the next chance would come too near five minutes
@@ -1112,10 +1155,10 @@ def require(condition: bool, message: str) -> None:
 
 def check_ranges(args: Args) -> None:
     for field in fields(args):
-        value, kind = getattr(args, field.name), str(field.type)
-        low, high = int("Count" in kind), 1 if "Fraction" in kind else 2**63 - 1
+        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
+        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
         if isinstance(value, (int, float)) and not low <= value <= high:
-            wanted = "from 0 to 1" if high == 1 else f"finite and at least {low}"
+            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
             raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
 
 
@@ -1141,6 +1184,13 @@ def set_up(args: Args) -> Envs:
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
     return envs
+
+
+def speed_up(network: nn.Module, args: Args, backend: str) -> str:
+    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
+    fast = import_companion("fast.networks")
+    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
 
 
 def respell(argv: list[str]) -> list[str]:
@@ -1173,9 +1223,12 @@ def respell(argv: list[str]) -> list[str]:
 def parse_args(argv: list[str]) -> Args:
     """Flags override the defaults, which are the suite's preset or, with --resume, the run's own settings."""
     argv = respell(argv)
-    first = tyro.cli(Args, args=[word for word in argv if word not in ("-h", "--help")])
+    flags = [word for word in argv if word not in ("-h", "--help")]
+    first = tyro.cli(Args, args=flags)
     if first.resume is None:
-        return tyro.cli(Args, args=argv, default=Args(**PRESETS.get(find_task(first.gym_id)[1], {})))
+        suite = find_task(first.gym_id)[1]
+        first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
+        return tyro.cli(Args, args=argv, default=first.defaults(suite))
     checkpoint = load_checkpoint(Path(first.resume))
     script = checkpoint["script"]
     require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
@@ -1193,7 +1246,8 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {"resume", "cuda", "device", "threads", "save_interval", "capture_video", "track"}
+    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend"}
+    free |= {"save_interval", "save_replay", "capture_video", "track"}
     free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
     free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
     free |= {"run_dir"} if args.run_dir == args.resume else set()

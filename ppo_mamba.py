@@ -13,11 +13,12 @@ which turns the recurrence into matrix products. Both keep mamba-ssm's parameter
 
 PPO itself is explained in ppo.py. Memory changes two things. A minibatch is a few environments' whole rollouts, in
 order. And training replays them from the state that the rollout began with, forgetting wherever an episode began, so
-that it computes the very policy that acted; `losses/logprob_drift` checks this at every update.
+that it starts from the very policy that acted; `losses/logprob_drift` checks this at every update. The state carries
+over from one rollout to the next, but no gradient does.
 
 Papers: PPO, arXiv 1707.06347. Mamba, arXiv 2312.00752. Mamba-2, arXiv 2405.21060.
 Shapes: B environments, T steps, D features, E channels (D × --expand), N states (--d-state), K taps (--d-conv),
-H heads of P channels, Q steps in a chunk.
+H heads of P channels, Q steps in a chunk. In square brackets B and D are these sizes; elsewhere, the papers' symbols.
 """
 
 from __future__ import annotations
@@ -77,6 +78,7 @@ class CommonArgs:
     cuda: bool = True  # let --device auto take a GPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
     run_dir: str | None = None  # a new folder for the run; by default one under runs/
     resume: str | None = None  # the folder of a run to go on with; needs no other flag
@@ -87,6 +89,7 @@ class CommonArgs:
     capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
 
     env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
+    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
     max_episode_steps: Count | None = None  # replaces the task's time limit
     frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
@@ -130,6 +133,10 @@ class PPOArgs(CommonArgs):
     def batch_size(self) -> int:
         return self.num_envs * self.num_steps
 
+    def defaults(self, suite: str) -> Args:
+        """The settings that this command line starts from."""
+        return Args(**PRESETS.get(suite, {}))
+
 
 PRESETS: dict[str, dict[str, Any]] = {
     "atari": {
@@ -157,6 +164,7 @@ class Args(PPOArgs):
     mamba_lr: float | None = None  # the core's own starting rate, annealed in proportion; by default --learning-rate
     dt_init: Literal["random", "constant"] = "random"  # v1: how the weights that compute Δ start
     dt_scale: float = 1.0  # v1: and their scale
+    scan: Literal["auto", "torch", "numba", "triton", "mamba-ssm"] = "auto"  # the scan's backend; torch is this file's
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent-coef"}
@@ -225,6 +233,20 @@ def causal_conv(conv: Any, x: Tensor, past: Tensor, starts: Tensor) -> tuple[Ten
     return F.silu(y), x[:, length:] * (episode[:, length:] == episode[:, -1:])
 
 
+def pick_kernels(args: Args, scan: Any) -> tuple[Any, Any, str]:
+    """The convolution, the scan and a name for them: those above, or fast/'s once it has checked them against those."""
+    if not (scans := import_companion("fast.scans")):
+        require(args.scan in ("auto", "torch"), f"--scan {args.scan} needs rightnet's fast/ folder: use --scan torch")
+        return causal_conv, scan, "torch"
+    device = pick_device(args)
+    try:
+        scan, backend = scans.pick(args.scan, args.mamba_version, device, scan)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    kernel = import_companion("fast.conv_numba") if device.type == "cpu" and args.scan != "torch" else None
+    return kernel.causal_conv if kernel else causal_conv, scan, backend
+
+
 def initial_delta_bias(size: int) -> nn.Parameter:
     """Start Δ = softplus(bias) log-uniformly between 0.001 and 0.1, for a spread of long and short memories."""
     delta = torch.empty(size).uniform_(math.log(0.001), math.log(0.1)).exp()
@@ -242,19 +264,20 @@ class Mamba(nn.Module):
         self.x_proj = nn.Linear(E, rank + 2 * N, bias=False)
         self.dt_proj = nn.Linear(rank, E)
         bound = args.dt_scale / math.sqrt(rank)
-        nn.init.uniform_(self.dt_proj.weight, -bound if args.dt_init == "random" else bound, bound)
+        if args.dt_init == "random":
+            nn.init.uniform_(self.dt_proj.weight, -bound, bound)
+        else:
+            nn.init.constant_(self.dt_proj.weight, bound)
         self.dt_proj.bias = initial_delta_bias(E)
         self.A_log = nn.Parameter(torch.arange(1.0, N + 1).log().repeat(E, 1))
         self.D = nn.Parameter(torch.ones(E))
         self.out_proj = nn.Linear(E, D, bias=False)
         self.sizes, self.shapes = [rank, N, N], {"conv": (args.d_conv - 1, E), "ssm": (N, E)}
-        kernel = import_companion("fast.scan_numba") if pick_device(args).type == "cpu" else None
-        self.scan = kernel.selective_scan if kernel else selective_scan
-        self.backend = "numba" if kernel else "torch"
+        self.conv, self.scan, self.backend = pick_kernels(args, selective_scan)
 
     def forward(self, u: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         x, gate = self.in_proj(u).chunk(2, -1)  # [B, T, E] each
-        x, past = causal_conv(self.conv1d, x, state["conv"], starts)
+        x, past = self.conv(self.conv1d, x, state["conv"], starts)
         delta, B, C = self.x_proj(x).split(self.sizes, -1)
         y, h = self.scan(x, F.softplus(self.dt_proj(delta)), -self.A_log.exp().T, B, C, state["ssm"], starts)
         return self.out_proj((y + self.D * x) * F.silu(gate)), {"conv": past, "ssm": h}
@@ -263,12 +286,11 @@ class Mamba(nn.Module):
 class Mamba2(nn.Module):
     """Mamba-2's mixer. One projection gives x, B, C, Δ and the gate, and a norm follows the gate."""
 
-    backend = "torch"
-
     def __init__(self, args: Args) -> None:
         super().__init__()
         D, E, N = args.hidden_dim, args.hidden_dim * args.expand, args.d_state
-        P = max(size for size in range(1, 65) if E % size == 0)  # the paper's 64 channels a head, or the most that fit
+        divisors = [size for size in range(1, E + 1) if E % size == 0]
+        P = min(divisors, key=lambda size: abs(math.log(size / 64)))  # as near as can be to the paper's 64
         H = E // P
         self.in_proj = nn.Linear(D, 2 * E + 2 * N + H, bias=False)
         self.conv1d = nn.Conv1d(E + 2 * N, E + 2 * N, args.d_conv, groups=E + 2 * N)
@@ -278,14 +300,15 @@ class Mamba2(nn.Module):
         self.norm = nn.RMSNorm(E, eps=1e-5)
         self.out_proj = nn.Linear(E, D, bias=False)
         self.sizes, self.shapes = (E, N, H), {"conv": (args.d_conv - 1, E + 2 * N), "ssm": (H, N, P)}
+        self.conv, self.scan, self.backend = pick_kernels(args, chunked_scan)
 
     def forward(self, u: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         E, N, H = self.sizes
         gate, xBC, delta = self.in_proj(u).split([E, E + 2 * N, H], -1)
-        xBC, past = causal_conv(self.conv1d, xBC, state["conv"], starts)
+        xBC, past = self.conv(self.conv1d, xBC, state["conv"], starts)
         x, B, C = xBC.split([E, N, N], -1)
         x = x.unflatten(-1, (H, -1))  # [B, T, H, P]
-        y, h = chunked_scan(x, F.softplus(delta + self.dt_bias), -self.A_log.exp(), B, C, state["ssm"], starts)
+        y, h = self.scan(x, F.softplus(delta + self.dt_bias), -self.A_log.exp(), B, C, state["ssm"], starts)
         y = (y + self.D[:, None] * x).flatten(2)
         return self.out_proj(self.norm(y * F.silu(gate))), {"conv": past, "ssm": h}
 
@@ -308,7 +331,7 @@ class Core(nn.Module):
 
     def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         """Map x [B, T, D] to [B, T, D] and the next state; starts [B, T] marks each episode's first step."""
-        y, state = self.mixer(self.norm(x), state, starts)
+        y, state = self.mixer(self.norm(x), state, starts.to(x.device, non_blocking=x.is_cuda))
         return self.final_norm(x + y), state
 
 
@@ -322,24 +345,24 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
     return layer
 
 
-class ImageEncoder(nn.Module):
-    """The CNN of DQN (Mnih et al. 2015), or finer kernels for images that are too small for it."""
+class ConvNet(nn.Module):
+    """The convolutions of DQN (Mnih et al. 2015), or finer ones for images that are too small for those."""
 
-    def __init__(self, shape: tuple[int, ...], width: int) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         *sides, channels = shape
         nature, fine = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], [(16, 3, 1, 1), (32, 3, 2, 1)]
-        self.convs = nn.Sequential()
+        self.layers = nn.Sequential()
         for filters, kernel, stride, padding in nature if min(sides) >= 36 else fine:
-            self.convs.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)])
+            self.layers.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)])
             channels, sides = filters, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
-        self.linear = orthogonal(nn.Linear(channels * math.prod(sides), width))
+        self.size = channels * math.prod(sides)
 
     def forward(self, images: Tensor) -> Tensor:
-        """[..., height, width, channels] → [..., D]. Channels stay last in memory, which convolves faster."""
-        x = images.flatten(0, -4).permute(0, 3, 1, 2)
-        x = self.convs(x.float().div_(255) if x.dtype == torch.uint8 else x)
-        return self.linear(x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1))
+        """[..., height, width, channels] → [..., size]. Channels stay last in memory, which convolves faster."""
+        x = images.flatten(0, -4).permute(0, 3, 1, 2).float()
+        x = self.layers(x.div_(255) if images.dtype == torch.uint8 else x)
+        return x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1)
 
 
 class Encoder(nn.Module):
@@ -349,9 +372,10 @@ class Encoder(nn.Module):
         super().__init__()
         self.parts = nn.ModuleDict()
         for name, shape in shapes.items():
-            self.parts[name] = (
-                orthogonal(nn.Linear(shape[0], width)) if name == "vector" else ImageEncoder(shape, width)
-            )
+            if name == "vector":
+                self.parts[name] = orthogonal(nn.Linear(shape[0], width))
+            else:
+                self.parts[name] = nn.Sequential(convs := ConvNet(shape), orthogonal(nn.Linear(convs.size, width)))
         self.activation = nn.ReLU() if "image0" in shapes else nn.Tanh()
 
     def forward(self, obs: Tensors) -> Tensor:
@@ -372,7 +396,9 @@ class Categorical(nn.Module):
 
     def sample(self, logits: Tensor, greedy: bool = False) -> Tensor:
         logits = logits.unflatten(-1, self.padding.shape) + self.padding
-        return (logits if greedy else logits.softmax(-1) / torch.empty_like(logits).exponential_()).argmax(-1)
+        if greedy:
+            return logits.argmax(-1)
+        return (logits.softmax(-1) / torch.empty_like(logits).exponential_()).argmax(-1)  # the Gumbel-max trick
 
     def logprob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = (logits.unflatten(-1, self.padding.shape) + self.padding).log_softmax(-1)
@@ -445,7 +471,7 @@ class Rollout(NamedTuple):
     logprobs: Tensor
     values: Tensor
     advantages: Tensor
-    starts: Tensor
+    starts: Tensor  # on the host, where a core can read it without waiting for the device
     state: Tensors
 
 
@@ -469,7 +495,7 @@ def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters
     logprobs, _ = agent.distribution.logprob_and_entropy(policies, actions)
     _, last_value, _ = agent.step(envs.obs, state, envs.starts)
     advantages = estimate_advantages(rewards, values, dones, last_value, args.gamma, args.gae_lambda if args.gae else 1)
-    return Rollout(obs, actions, logprobs, values, advantages, starts, first_state), state
+    return Rollout(obs, actions, logprobs, values, advantages, starts.cpu(), first_state), state
 
 
 def stack_steps(steps: Any) -> Any:
@@ -520,11 +546,17 @@ def ppo_loss(
         }
 
 
+def take(x: Any, rows: Tensor) -> Any:
+    """These rows of a tensor, or of each tensor in a dict."""
+    if isinstance(x, dict):
+        return {name: take(part, rows) for name, part in x.items()}
+    return x.index_select(0, rows.to(x.device, non_blocking=x.is_cuda))
+
+
 def minibatches(rollout: Rollout, count: int) -> Iterator[Rollout]:
     """Deal the rollout's rows, shuffled, into `count` equal minibatches."""
-    for rows in torch.randperm(len(rollout.actions), device=rollout.actions.device).chunk(count):
-        parts: Any = ({k: v[rows] for k, v in x.items()} if isinstance(x, dict) else x[rows] for x in rollout)
-        yield Rollout(*parts)
+    for rows in torch.randperm(len(rollout.actions)).chunk(count):
+        yield Rollout(*(take(x, rows) for x in rollout))
 
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, ent_coef: float, args: Args) -> Tensors:
@@ -589,7 +621,7 @@ def train(args: Args) -> dict[str, Any]:
     agent = Agent(args, envs).to(envs.device)
     optimizer = make_optimizer(agent, args)
     state = agent.core.initial_state(args.num_envs)
-    with Run(args, envs, agent, agent.core.backend, optimizer=optimizer) as run:
+    with Run(args, envs, agent, speed_up(agent, args, agent.core.backend), optimizer=optimizer) as run:
         while run.meters.global_step + args.batch_size <= args.total_timesteps:
             rate, ent_coef = anneal(optimizer, run.meters.global_step / args.total_timesteps, args)
             rollout, state = collect_rollout(agent, envs, state, args, run.meters)
@@ -631,6 +663,7 @@ class Envs:
 
     def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
         self.args, self.device = args, device
+        self.deliver_to = device  # where observations and rewards are wanted
         self.vector = make_vector_env(args, render_mode)
         self.action_space = self.vector.single_action_space
         require(
@@ -638,7 +671,7 @@ class Envs:
             f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
             "or Box actions",
         )
-        self.observer = Observer(args, self.vector, device)
+        self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
         self.atari = find_task(args.gym_id)[1] == "atari"
         self.return_stats = RunningStats(())
@@ -654,8 +687,12 @@ class Envs:
         self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
         self.observe(raw, np.ones(len(seeds), bool))
 
-    def observe(self, raw: Any, starts: np.ndarray) -> None:
-        self.obs, self.starts = self.observer(raw, starts), torch.as_tensor(starts, device=self.device)
+    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
+        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
+        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
+        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
+        self.starts = self.obs.pop("starts")
+        return [self.obs.pop(name) for name in results]
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
         """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
@@ -665,14 +702,15 @@ class Envs:
         if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
             terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
         done, cut_off = terminated | truncated, truncated & ~terminated
-        final_obs = self.observer(raw, np.zeros_like(done), keep=False) if cut_off.any() else None
+        final_obs = None
+        if np.count_nonzero(cut_off):
+            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
         self.keep_score(reward, over, done)
-        if over.any():  # resetting here, not in the next step, means that no step leads from one episode into another
+        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        self.observe(raw, done)
-        reward = torch.as_tensor(self.shape_reward(reward, done).astype(np.float32), device=self.device)
-        return reward, self.starts, torch.as_tensor(cut_off, device=self.device), final_obs
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        return rewards, self.starts, cuts, final_obs
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
         reward = np.sign(reward) if self.args.clip_rewards else reward
@@ -680,8 +718,8 @@ class Envs:
             self.discounted = self.args.gamma * self.discounted + reward
             self.return_stats.update(self.discounted)
             self.discounted[done] = 0
-            reward = (reward / self.return_stats.std).clip(-10, 10)
-        return reward
+            reward = self.return_stats.scale(reward)
+        return reward.astype(np.float32)
 
     def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
         """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
@@ -690,11 +728,12 @@ class Envs:
             totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
         if self.atari and self.args.episodic_life:
             totals.append(("life_return", self.life_score, reward, done))
-        self.episodes += int(over.sum())
-        self.recent_returns.extend((self.score + reward)[over].tolist())
-        for tag, total, gain, ended in totals:
+        for _, total, gain, _ in totals:
             total += gain
-            if ended.any():
+        if np.count_nonzero(done):
+            self.episodes += int(np.count_nonzero(over))
+            self.recent_returns.extend(self.score[over].tolist())
+            for tag, total, _, ended in totals:
                 self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
                 total[ended] = 0
 
@@ -711,8 +750,8 @@ class Envs:
 class Observer:
     """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
 
-    def __init__(self, args: Args, vector: gym.vector.VectorEnv, device: torch.device) -> None:
-        self.args, self.space, self.device = args, vector.single_observation_space, device
+    def __init__(self, args: Args, vector: gym.vector.VectorEnv) -> None:
+        self.args, self.space = args, vector.single_observation_space
         parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
         size = parts["vector"].shape[1] if "vector" in parts else 0
         fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
@@ -731,7 +770,7 @@ class Observer:
             if name == "vector" and self.args.norm_obs:
                 if keep and not self.frozen:
                     self.stats.update(x)
-                x = ((x - self.stats.mean) / self.stats.std).clip(-10, 10).astype(np.float32)
+                x = self.stats.scale(x - self.stats.mean).astype(np.float32)
             if self.args.frame_stack > 1:
                 newest = x.shape[-1]
                 x = np.concatenate([self.stacks[name][..., newest:], x], -1)
@@ -739,7 +778,7 @@ class Observer:
             parts[name] = x
         if keep:
             self.stacks = parts
-        return {name: torch.as_tensor(x, device=self.device) for name, x in parts.items()}
+        return {name: torch.from_numpy(x) for name, x in parts.items()}
 
 
 class RunningStats:
@@ -748,9 +787,9 @@ class RunningStats:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
 
-    @property
-    def std(self) -> np.ndarray:
-        return np.sqrt(self.var + 1e-8)
+    def scale(self, x: np.ndarray) -> np.ndarray:
+        """Divide by the deviation, and clip to ±10."""
+        return np.minimum(np.maximum(x / np.sqrt(self.var + 1e-8), -10), 10)
 
     def update(self, batch: np.ndarray) -> None:
         total, deviations = self.count + len(batch), batch - self.mean
@@ -813,6 +852,16 @@ def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
     return (batch + getattr(space, "start", 0)).astype(space.dtype)
 
 
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
+    if device.type == "cpu":
+        return tensors
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
+    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
+    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
+    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+
+
 def check_finite(batch: np.ndarray, what: str) -> None:
     if batch.dtype.kind == "f" and not np.isfinite(batch).all():
         where = np.argwhere(~np.isfinite(batch))[0]
@@ -834,7 +883,8 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
         makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
         vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
         vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
-        return vector
+        simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+        return (simulators and simulators.accelerate(vector)) or vector
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(args.gym_id, error) from None
     except (TypeError, ValueError, gym.error.Error) as error:
@@ -845,9 +895,10 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
 
 def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
-    sticky = registered["repeat_action_probability"] if args.sticky_actions is None else args.sticky_actions
+    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
     settings: dict[str, Any] = {
         "repeat_action_probability": sticky,
+        "full_action_space": registered.get("full_action_space", False),
         "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
         "noop_max": args.noop_max,
         "num_threads": min(args.num_envs, args.threads or usable_cores()),
@@ -882,6 +933,9 @@ def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs
 
 def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     """An id's registration, and the suite that this shows it to be from."""
+    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
+            importlib.import_module("triton")
     module, _, name = gym_id.rpartition(":")
     require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
     try:
@@ -893,8 +947,10 @@ def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
     ancestors = [ancestor.__name__ for ancestor in getattr(creator, "__mro__", [object])]
+    kwargs = gym.registry[name].kwargs  # ALE's batched games have no other modes, and show only the screen
+    plain_game = not (kwargs.get("mode") or kwargs.get("difficulty") or kwargs.get("obs_type") == "ram")
     suites = {
-        "atari": ancestors[0] == "AtariEnv",
+        "atari": ancestors[0] == "AtariEnv" and plain_game,
         "mujoco": "MujocoEnv" in ancestors,
         "minigrid": "MiniGridEnv" in ancestors,
     }
@@ -1014,6 +1070,10 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
+        peaks["metrics/peak_rss_GB"] = (
+            int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024e-9
+        )
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
@@ -1134,7 +1194,7 @@ class Run:
         seconds, saves = time.perf_counter() - self.logged_at, self.meters.updates // self.args.save_interval
         self.logged_at += seconds
         tags |= self.meters.advance(steps, seconds, drift)
-        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items()}
+        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
         self.envs.ended.clear()
         self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
         overdue = time.monotonic() + seconds > self.saved_at + 270  # the next chance would come too near five minutes
@@ -1291,10 +1351,10 @@ def require(condition: bool, message: str) -> None:
 
 def check_ranges(args: Args) -> None:
     for field in fields(args):
-        value, kind = getattr(args, field.name), str(field.type)
-        low, high = int("Count" in kind), 1 if "Fraction" in kind else 2**63 - 1
+        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
+        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
         if isinstance(value, (int, float)) and not low <= value <= high:
-            wanted = "from 0 to 1" if high == 1 else f"finite and at least {low}"
+            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
             raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
 
 
@@ -1320,6 +1380,13 @@ def set_up(args: Args) -> Envs:
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
     return envs
+
+
+def speed_up(network: nn.Module, args: Args, backend: str) -> str:
+    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
+    fast = import_companion("fast.networks")
+    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
 
 
 def respell(argv: list[str]) -> list[str]:
@@ -1352,9 +1419,12 @@ def respell(argv: list[str]) -> list[str]:
 def parse_args(argv: list[str]) -> Args:
     """Flags override the defaults, which are the suite's preset or, with --resume, the run's own settings."""
     argv = respell(argv)
-    first = tyro.cli(Args, args=[word for word in argv if word not in ("-h", "--help")])
+    flags = [word for word in argv if word not in ("-h", "--help")]
+    first = tyro.cli(Args, args=flags)
     if first.resume is None:
-        return tyro.cli(Args, args=argv, default=Args(**PRESETS.get(find_task(first.gym_id)[1], {})))
+        suite = find_task(first.gym_id)[1]
+        first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
+        return tyro.cli(Args, args=argv, default=first.defaults(suite))
     checkpoint = load_checkpoint(Path(first.resume))
     script = checkpoint["script"]
     require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
@@ -1372,7 +1442,8 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {"resume", "cuda", "device", "threads", "save_interval", "capture_video", "track"}
+    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend"}
+    free |= {"save_interval", "save_replay", "capture_video", "track"}
     free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
     free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
     free |= {"run_dir"} if args.run_dir == args.resume else set()

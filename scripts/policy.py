@@ -85,7 +85,7 @@ class Policy:
         batch = self._as_batch(obs)
         starts = np.array([self._lost_life(info) or self._starting])
         with translated_errors(self._script):
-            seen = self._observer(batch, starts)
+            seen = self._script.to_device(self._observer(batch, starts), self._device)
         actions = self._player.act(seen, torch.as_tensor(starts, device=self._device), greedy)
         self._starting = False
         return self._script.to_env_actions(self._action_space, actions)[0]

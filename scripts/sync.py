@@ -13,18 +13,18 @@ from pathlib import Path
 
 MEMORY = ("ppo_lstm.py", "ppo_mamba.py", "ppo_trxl.py")
 PPO = ("ppo.py", *MEMORY)
-EVERY = PPO
+EVERY = (*PPO, "dqn_atari.py")
 
 # The scripts, and the top-level functions, classes and constants that they have in common.
 COMMON = [
-    (EVERY, "Tensors Count Fraction CommonArgs orthogonal ImageEncoder Encoder descend"),
+    (EVERY, "Tensors Count Fraction CommonArgs orthogonal ConvNet descend speed_up to_device"),
     (EVERY, "Envs Observer RunningStats split_observations leaves discrete_range to_env_actions check_finite"),
     (EVERY, "make_vector_env make_atari make_env find_task find_registration missing_package import_companion"),
     (EVERY, "FORMAT_VERSION Stopwatch Meters peak_memory Logger Run claim_folder write_atomically load_checkpoint"),
     (EVERY, "describe_run make_recorder check_wandb UsageError require check_ranges usable_cores pick_device set_up"),
     (EVERY, "respell parse_args saved_args check_resumable is_finished main"),
     (PPO, "PPOArgs PRESETS Categorical Gaussian make_distribution make_head stack_steps estimate_advantages"),
-    (PPO, "ppo_loss minibatches summarise_update anneal check_batch"),
+    (PPO, "Encoder ppo_loss take minibatches summarise_update anneal check_batch"),
     (MEMORY, "Agent Rollout collect_rollout update make_optimizer train check_args"),
 ]
 

@@ -51,7 +51,7 @@ def test_mamba_matches_transformers(backend, width, expand, states, taps):
 
 
 @pytest.mark.parametrize(
-    ("width", "expand", "states", "taps", "heads"), [(16, 2, 16, 4, 1), (64, 2, 5, 4, 2), (450, 1, 3, 2, 9)]
+    ("width", "expand", "states", "taps", "heads"), [(16, 2, 16, 4, 1), (64, 2, 5, 4, 2), (450, 1, 3, 2, 6)]
 )
 def test_mamba2_matches_transformers_at_ordinary_widths(width, expand, states, taps, heads):
     core = make_core("mamba2", hidden_dim=width, expand=expand, d_state=states, d_conv=taps)
