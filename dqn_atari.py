@@ -114,6 +114,7 @@ class Args(CommonArgs):
     total_timesteps: Count = 10_000_000  # environment steps, rounded down to a multiple of --num-envs
     num_envs: Count = 4  # environments that are stepped together; all periods below count the steps of all of them
     learning_rate: float = 1e-4  # Adam's rate
+    anneal_lr: bool = False  # lower the rate linearly to 0
     adam_eps: float = 1e-8  # Adam's ε
     gamma: Fraction = 0.99  # the discount γ
     batch_size: Count = 32  # transitions in an update
@@ -160,8 +161,9 @@ VECTORS: dict[str, Any] = {  # for every other suite
     "num_envs": 8,
     "train_frequency": 8,
     "learning_rate": 1e-3,
+    "anneal_lr": True,
     "batch_size": 128,
-    "buffer_size": 100_000,
+    "buffer_size": 200_000,
     "learning_starts": 2000,
     "target_network_frequency": 500,
     "exploration_steps": 20_000,
@@ -538,13 +540,15 @@ def train(args: Args) -> dict[str, Any]:
         steps = range(run.meters.global_step + args.num_envs, args.total_timesteps + 1, args.num_envs)
         for step in steps:  # each is the count after the environments have stepped
             epsilon = play(agent, envs, replay, args, step - args.num_envs, run.meters)
+            rate = linear(args.learning_rate, 0, args.anneal_lr * (step - args.num_envs) / args.total_timesteps)
+            optimizer.param_groups[0]["lr"] = rate
             for _ in range(times_due(args.train_frequency, step, args) if replay.steps > args.learning_starts else 0):
                 with run.meters.updating:
                     history.append(learn(agent, target, optimizer, replay, step, args))
             if times_due(args.target_network_frequency, step, args):
                 target.load_state_dict(agent.state_dict())
             if times_due(args.log_interval, step, args) or step == steps[-1] or run.stop_signal:
-                tags = {"charts/epsilon": epsilon, "charts/learning_rate": args.learning_rate}
+                tags = {"charts/epsilon": epsilon, "charts/learning_rate": rate}
                 run.log(step - run.meters.global_step, tags | averages(history))
                 history.clear()
     return run.summary

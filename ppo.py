@@ -286,7 +286,7 @@ class Rollout(NamedTuple):
     advantages: Tensor
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def collect_rollout(agent: Agent, envs: Envs, args: Args, meters: Meters) -> Rollout:
     """Play --num-steps steps in every environment."""
     steps = []

@@ -369,7 +369,7 @@ class Rollout(NamedTuple):
     state: Tensors
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters: Meters) -> tuple[Rollout, Tensors]:
     """Play --num-steps steps in every environment. Returns them, and the state to go on from."""
     # Whatever a core has cached was computed by the weights from before the last update.
