@@ -314,11 +314,14 @@ class Mamba2(nn.Module):
 
 
 class Core(nn.Module):
-    """One residual Mamba block, normalised before and after as in the papers' language models."""
+    """One residual Mamba block.
+
+    The papers' language models end in a second norm. Here it would hide the size of an observation from the heads.
+    """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.norm, self.final_norm = nn.RMSNorm(args.hidden_dim, eps=1e-5), nn.RMSNorm(args.hidden_dim, eps=1e-5)
+        self.norm = nn.RMSNorm(args.hidden_dim, eps=1e-5)
         self.mixer = Mamba(args) if args.mamba_version == "v1" else Mamba2(args)
         self.output_dim, self.backend = args.hidden_dim, self.mixer.backend
         require(
@@ -332,7 +335,7 @@ class Core(nn.Module):
     def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         """Map x [B, T, D] to [B, T, D] and the next state; starts [B, T] marks each episode's first step."""
         y, state = self.mixer(self.norm(x), state, starts.to(x.device, non_blocking=x.is_cuda))
-        return self.final_norm(x + y), state
+        return x + y, state
 
 
 # ------------------------------------------------------ Agent ------------------------------------------------------
