@@ -853,7 +853,7 @@ def to_device(tensors: Tensors, device: torch.device) -> Tensors:
 
 
 def check_finite(batch: np.ndarray, what: str) -> None:
-    if batch.dtype.kind == "f" and not np.isfinite(batch).all():
+    if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
         where = np.argwhere(~np.isfinite(batch))[0]
         entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
         raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
@@ -1306,7 +1306,7 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
         "hardware": {"system": platform.platform(), "cpu": cpu, "cores": usable_cores(), "gpu": gpu},
         "device": str(envs.device),
         "threads": torch.get_num_threads(),
-        "backend": {"network": backend, "envs": type(envs.vector).__name__},
+        "backend": {"network": backend, "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
     }
 
 

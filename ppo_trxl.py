@@ -494,8 +494,9 @@ def estimate_advantages(
     """GAE (arXiv 1506.02438) over [B, T]: Aₜ = δₜ + γλ Aₜ₊₁ with δₜ = rₜ + γ Vₜ₊₁ - Vₜ, within each episode."""
     discounts = gamma * ~dones
     advantages = rewards + discounts * torch.cat([values[:, 1:], last_value[:, None]], 1) - values
-    for t in reversed(range(rewards.shape[1] - 1)):
-        advantages[:, t] += lam * discounts[:, t] * advantages[:, t + 1]
+    A, decay = advantages.unbind(1), (lam * discounts).unbind(1)  # views of each step's column
+    for t in reversed(range(len(A) - 1)):
+        A[t].addcmul_(decay[t], A[t + 1])
     return advantages
 
 
@@ -846,7 +847,7 @@ def to_device(tensors: Tensors, device: torch.device) -> Tensors:
 
 
 def check_finite(batch: np.ndarray, what: str) -> None:
-    if batch.dtype.kind == "f" and not np.isfinite(batch).all():
+    if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
         where = np.argwhere(~np.isfinite(batch))[0]
         entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
         raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
@@ -1299,7 +1300,7 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
         "hardware": {"system": platform.platform(), "cpu": cpu, "cores": usable_cores(), "gpu": gpu},
         "device": str(envs.device),
         "threads": torch.get_num_threads(),
-        "backend": {"network": backend, "envs": type(envs.vector).__name__},
+        "backend": {"network": backend, "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
     }
 
 

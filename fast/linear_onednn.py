@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-LARGE = 2**16  # weights; below this, the call costs more than it saves
+# For less than this, the call costs more than it saves.
+LEAST_WEIGHTS = 2**13
+LEAST_PRODUCTS = 2**21
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,11 +40,16 @@ class Product(torch.autograd.Function):
         )
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """F.linear, on oneDNN if it is large enough."""
+    if x.numel() * weight.shape[0] >= LEAST_PRODUCTS and x.is_cpu and x.dtype == torch.float32 and x.ndim > 1:
+        return Product.apply(x, weight, bias)
+    return nn.functional.linear(x, weight, bias)
+
+
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and x.dtype == torch.float32 and x.ndim > 1:
-            return Product.apply(x, self.weight, self.bias)
-        return super().forward(x)
+        return linear(x, self.weight, self.bias)
 
 
 def pays_here() -> bool:
@@ -62,8 +69,8 @@ def works() -> bool:
 
 
 def convert(network: nn.Module) -> bool:
-    """Switch the network's large layers over, where that pays, and say whether any were. The weights stay as they are."""
-    large = [layer for layer in network.modules() if type(layer) is nn.Linear and layer.weight.numel() >= LARGE]
+    """Switch the network's large layers over where that pays, and say whether any were. No weight changes."""
+    large = [part for part in network.modules() if type(part) is nn.Linear and part.weight.numel() >= LEAST_WEIGHTS]
     if not (large and large[0].weight.is_cpu and pays_here() and works()):
         return False
     for layer in large:

@@ -1,9 +1,11 @@
 """Speed-ups that apply to any script's network. None changes its weights or their names."""
 
+import ctypes
+import platform
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from . import linear_onednn
 
@@ -13,7 +15,38 @@ def speed_up(network: nn.Module, compiled: bool) -> list[str]:
     if compiled:
         compile_forward(network)
         return ["compile"]
+    if linear_onednn.pays_here():
+        for module in network.modules():
+            if type(module) is nn.Tanh:
+                module.__class__ = Tanh
     return ["onednn"] if linear_onednn.convert(network) else []
+
+
+class Tanh(nn.Tanh):
+    """MKL's tanh is slow on the same processors as its products, and PyTorch's own sigmoid is not."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return TanhBySigmoid.apply(x) if x.is_cpu and x.numel() >= 2**14 else x.tanh()
+
+
+class TanhBySigmoid(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        y = (x + x).sigmoid_().mul_(2).sub_(1)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(grad, *ctx.saved_tensors)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands freed memory back to the system, and then faults every page of it in again in the next update."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(mmap_threshold, 2**25)  # the most that it allows
+        mallopt(trim_threshold, 2**28)
 
 
 def compile_forward(network: nn.Module) -> None:

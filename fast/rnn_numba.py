@@ -157,8 +157,7 @@ def rnn_backward(
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, on oneDNN where that is faster. In a wide layer these products cost more than the recurrence."""
-    large = ONEDNN and weight.numel() >= linear_onednn.LARGE
-    return linear_onednn.Product.apply(x, weight, bias) if large else F.linear(x, weight, bias)
+    return (linear_onednn.linear if ONEDNN else F.linear)(x, weight, bias)
 
 
 class Recurrence(torch.autograd.Function):

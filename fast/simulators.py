@@ -35,6 +35,8 @@ MUJOCO = (
     "gymnasium.envs.mujoco.walker2d_v4.Walker2dEnv",
     "gymnasium.envs.mujoco.walker2d_v5.Walker2dEnv",
 )
+BACKENDS = dict.fromkeys(MINIGRID, ".minigrid_numba") | dict.fromkeys(MUJOCO, ".mujoco_batch")
+BACKENDS["gymnasium.envs.classic_control.cartpole.CartPoleEnv"] = ".cartpole_batch"
 CHECKED_STEPS = 8
 
 
@@ -43,10 +45,10 @@ def accelerate(vector: Any) -> VectorEnv | None:
     if type(vector) is not SyncVectorEnv or vector.autoreset_mode != AutoresetMode.DISABLED:
         return None
     task = class_name(vector.envs[0].unwrapped)
-    if task not in MINIGRID + MUJOCO or vector.render_mode is not None or not made_alike(vector.envs):
+    if task not in BACKENDS or vector.render_mode is not None or not made_alike(vector.envs):
         return None
     try:
-        backend = importlib.import_module(".minigrid_numba" if task in MINIGRID else ".mujoco_batch", __package__)
+        backend = importlib.import_module(BACKENDS[task], __package__)
     except ImportError:
         return None
     if not all(backend.supports(env) for env in vector.envs):

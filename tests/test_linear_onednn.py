@@ -12,6 +12,7 @@ pytestmark = pytest.mark.skipif(not linear_onednn.works(), reason="this PyTorch 
 @pytest.fixture
 def network(monkeypatch):
     monkeypatch.setattr(linear_onednn, "pays_here", lambda: True)
+    monkeypatch.setattr(linear_onednn, "LEAST_PRODUCTS", 1)
     return nn.Sequential(nn.Linear(301, 257), nn.Tanh(), nn.Linear(257, 300, bias=False), nn.Linear(300, 2))
 
 

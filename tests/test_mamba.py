@@ -31,7 +31,7 @@ def assert_matches(core, mixer, width):
     mixed = torch.cat(
         [torch.cat([mixer(inputs[b, None, steps]) for steps in episodes(starts[b])], 1) for b in range(4)]
     )
-    expected = F.rms_norm(x + mixed, [width], core.final_norm.weight, 1e-5)
+    expected = x + mixed
 
     assert_same([y], [expected])
     ours, theirs = (

@@ -64,6 +64,13 @@ def compare(gym_id, policy, steps, **settings):
     return {event for event, count in events.items() if count}
 
 
+def test_cartpole_agrees_through_falls_and_time_limits():
+    def wobble(env, rng, events):
+        return rng.integers(2) if rng.random() < 0.6 else int(env.state[2] + env.state[3] > 0)
+
+    assert compare("CartPole-v1", wobble, 2000, limit=150) >= {"terminated", "truncated"}
+
+
 def wander(env, rng, events):
     return rng.choice(7, p=[0.15, 0.15, 0.4, 0.05, 0.05, 0.15, 0.05])
 
@@ -190,7 +197,8 @@ def own_door_key():
 
 
 UNSUPPORTED = {
-    "another suite": lambda: make_batch("CartPole-v1"),
+    "another task": lambda: make_batch("Acrobot-v1"),
+    "other rewards": lambda: make_batch("CartPole-v1", sutton_barto_reward=True),
     "another robot": lambda: make_batch("Swimmer-v5"),
     "other rules": lambda: make_batch("MiniGrid-Dynamic-Obstacles-5x5-v0"),
     "a subclass": lambda: batch(own_door_key),
