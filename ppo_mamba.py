@@ -582,7 +582,7 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> 
     optimizer.zero_grad()
     loss.backward()
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf, foreach=None if loss.is_mps else True)
+    norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
     optimizer.step()
     return norm
 

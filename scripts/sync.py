@@ -82,8 +82,8 @@ def main(argv: list[str] | None = None) -> None:
         print(f"copied {name} to {copy.path.name}")
     remaining = list(differences(args.root))
     for name, original, copy in remaining:
-        labels = (f"{script.path.name}: {name}" for script in (original, copy))
-        sys.stdout.writelines(difflib.unified_diff(original.text(name), copy.text(name), *labels))
+        before, after = (f"{script.path.name}: {name}" for script in (original, copy))
+        sys.stdout.writelines(difflib.unified_diff(original.text(name), copy.text(name), before, after))
     if remaining:
         sys.exit("error: the scripts differ: run `python scripts/sync.py --from SCRIPT` with the one that is right")
     print("The scripts' common code is identical.")

@@ -18,8 +18,10 @@ def episode_by_episode(rnn, x, state, starts):
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 @pytest.mark.parametrize(("length", "always_starting"), [(1, False), (2, False), (35, False), (5, True)])
-def test_outputs_final_state_and_gradients_match_torch(name, length, always_starting):
-    core = make_core(name, rnn_hidden_dim=5)
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_outputs_final_state_and_gradients_match_torch(name, length, always_starting, backend):
+    core = make_core(name, plain=backend == "torch", rnn_hidden_dim=5)
+    assert core.backend == backend
     assert type(core.rnn) is {"lstm": nn.LSTM, "gru": nn.GRU}[name]
     state = {key: value.requires_grad_() for key, value in used_state(core).items()}
     x, starts = make_inputs(length)
@@ -33,10 +35,21 @@ def test_outputs_final_state_and_gradients_match_torch(name, length, always_star
     )
 
 
+@pytest.mark.parametrize(("resets", "sizes"), [([], [16]), ([13], [8, 4, 2, 1]), ([4, 8, 12], [4])])
+def test_the_plain_path_calls_the_library_once_for_each_binary_digit(resets, sizes):
+    core, calls, starts = new_core("lstm", plain=True), [], torch.zeros(1, 16, dtype=torch.bool)
+    starts[0, resets] = True
+    core.rnn.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].shape[1]))
+    core(torch.randn(1, 16, WIDTH), core.initial_state(1), starts)
+    assert calls == sizes
+
+
 @pytest.mark.parametrize("name", ["lstm", "gru"])
-def test_weights_start_orthogonal_and_biases_at_zero(name):
+def test_weights_start_orthogonal_and_biases_at_zero_but_for_the_forget_gate(name):
     for key, parameter in new_core(name).named_parameters():
         if "weight" in key:
             torch.testing.assert_close(parameter.T @ parameter, torch.eye(WIDTH))
+        elif (name, key) == ("lstm", "rnn.bias_hh_l0"):
+            assert parameter.tolist() == [0] * WIDTH + [2] * WIDTH + [0] * 2 * WIDTH
         else:
             assert not parameter.any()

@@ -21,7 +21,7 @@ import ppo_mamba
 
 
 def assert_matches(core, mixer, width):
-    """The core is norm(x + mixer(norm(x))) on each episode alone, in outputs and gradients."""
+    """The core is x + mixer(norm(x)) on each episode alone, in outputs and gradients."""
     mixer.eval().load_state_dict(core.mixer.state_dict(), strict=True)
     x, starts = make_inputs(35, width)
     starts[2, 6:] = False  # the oracle is slow, so keep the episodes few
