@@ -179,7 +179,8 @@ class Core(nn.Module):
         if self.is_lstm:  # start f near 0.9; at 0.5 a cue fades so fast that a policy without memory takes hold first
             nn.init.constant_(self.rnn.get_parameter("bias_hh_l0").view(4, -1)[1], 2.0)
         kernel = import_companion("fast.rnn_numba") if pick_device(args).type == "cpu" else None
-        self.kernel, self.backend = (kernel.run, "numba") if kernel else (None, "torch")
+        self.kernel: Any = kernel and kernel.run
+        self.backend = "numba" if kernel else "torch"
 
     def initial_state(self, batch: int) -> Tensors:
         return {name: next(self.parameters()).new_zeros(batch, self.output_dim) for name in "hc"[: 1 + self.is_lstm]}
