@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo install lint test test-gpu
 
 demo: install
-	$(BIN)/python ppo_mamba.py --gym-id CartPole-v1 --masked-indices 1,3
+	$(BIN)/python ppo_mamba.py --gym-id CartPole-v1 --masked-indices 1,3 --device cpu
 
 install: .venv/installed
 
@@ -24,6 +24,7 @@ test-gpu: .venv/installed-dev
 	$(BIN)/python scripts/speed.py cartpole breakout dqn scan compile --device cuda
 
 .venv/installed: requirements.txt pyproject.toml
+	@$(PYTHON) -c "import sys; sys.exit(None if sys.version_info >= (3, 11) else 'error: Python is older than 3.11: add PYTHON=python3.11 or later')"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements.txt -e .
 	touch $@

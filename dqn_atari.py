@@ -7,7 +7,8 @@ DQN learns Q(s, a), the return to expect from an action, by regressing on past t
 
     loss = huber(Q(s, a) - y),    y = r + γ maxₐ Q⁻(s', a),    Q⁻ a copy of Q that is refreshed now and then
 
-To follow plain DQN, read Agent, Replay, td_loss, learn and train. Each improvement is a flag, and --rainbow is all:
+To follow plain DQN, read Agent, Replay, next_outcomes, td_loss, learn, play and train. Each improvement is a flag,
+and --rainbow is all of them:
 
     --double        Q chooses the next action, and Q⁻ only values it        next_outcomes       arXiv 1509.06461
     --dueling       Q = V + A - mean(A)                                     Agent.forward       arXiv 1511.06581
@@ -78,7 +79,7 @@ class CommonArgs:
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run
     exp_name: str = Path(__file__).stem  # names the run
-    cuda: bool = True  # let --device auto take a GPU
+    cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
     compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
@@ -183,10 +184,9 @@ ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "n-atoms": "num-atoms
 # ------------------------------------------------------ Agent ------------------------------------------------------
 
 
-def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
     nn.init.orthogonal_(layer.weight, gain)
-    if layer.bias is not None:
-        nn.init.zeros_(layer.bias)
+    nn.init.zeros_(layer.bias)
     return layer
 
 
@@ -478,11 +478,13 @@ def learn(
         losses, errors = categorical_loss(taken, following, batch, agent.atoms)
     if isinstance(replay, PrioritizedReplay):
         losses = losses * replay.weights(slots, linear(args.priority_beta, 1, step / args.total_timesteps))
-        replay.reprioritize(slots, errors)
     loss = losses.mean()
+    grad_norm = descend(optimizer, loss, args.max_grad_norm)
+    if isinstance(replay, PrioritizedReplay):
+        replay.reprioritize(slots, errors)
     q_values = agent.q_values(outcomes.detach())
     return {
-        "losses/grad_norm": descend(optimizer, loss, args.max_grad_norm),
+        "losses/grad_norm": grad_norm,
         "losses/td_loss": loss.detach(),
         "losses/q_values": choose(q_values[..., None], batch.actions).mean(),
         "charts/mean_value": q_values.amax(1).mean(),
@@ -529,25 +531,25 @@ def train(args: Args) -> dict[str, Any]:
     envs.deliver_to = torch.device("cpu")  # the replay lives there
     agent = Agent(args, envs).to(envs.device)
     target = copy.deepcopy(agent).requires_grad_(False)
-    backend, _ = (speed_up(network, args, "torch") for network in (agent, target))
+    speed_up(target, args, "torch")
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
     replay = PrioritizedReplay(args, envs) if args.prioritized else Replay(args, envs)
-    run = Run(args, envs, agent, backend, optimizer=optimizer, target=target)
+    run = Run(args, envs, agent, speed_up(agent, args, "torch"), optimizer=optimizer, target=target)
     run.parts["replay"] = ReplayFiles(replay, run.folder / "replay")
     with run:
         replay.begin(envs.obs)
         history: list[Tensors] = []
-        steps = range(run.meters.global_step + args.num_envs, args.total_timesteps + 1, args.num_envs)
-        for step in steps:  # each is the count after the environments have stepped
-            epsilon = play(agent, envs, replay, args, step - args.num_envs, run.meters)
-            rate = linear(args.learning_rate, 0, args.anneal_lr * (step - args.num_envs) / args.total_timesteps)
+        first, last = run.meters.global_step, args.total_timesteps // args.num_envs * args.num_envs
+        for before in range(first, last, args.num_envs):
+            epsilon, step = play(agent, envs, replay, args, before, run.meters), before + args.num_envs
+            rate = linear(args.learning_rate, 0, before / args.total_timesteps if args.anneal_lr else 0)
             optimizer.param_groups[0]["lr"] = rate
             for _ in range(times_due(args.train_frequency, step, args) if replay.steps > args.learning_starts else 0):
                 with run.meters.updating:
                     history.append(learn(agent, target, optimizer, replay, step, args))
             if times_due(args.target_network_frequency, step, args):
                 target.load_state_dict(agent.state_dict())
-            if times_due(args.log_interval, step, args) or step == steps[-1] or run.stop_signal:
+            if times_due(args.log_interval, step, args) or step == last or run.stop_signal or run.save_is_due():
                 tags = {"charts/epsilon": epsilon, "charts/learning_rate": rate}
                 run.log(step - run.meters.global_step, tags | averages(history))
                 history.clear()
@@ -568,6 +570,8 @@ def check_args(args: Args) -> None:
     if args.learning_starts >= args.total_timesteps:
         print(f"warning: nothing is learned before --learning-starts {args.learning_starts}: lower it", file=sys.stderr)
 
+
+# The algorithm ends here. What follows is plumbing: the replay's, and then that of every rightnet script.
 
 # ------------------------------------------- The replay's memory and files -------------------------------------------
 
@@ -642,8 +646,6 @@ class ReplayFiles:
         vars(replay).update(saved["counts"])
         self.spans = saved["spans"]
 
-
-# The algorithm ends here. What follows is plumbing, the same in every rightnet script.
 
 # --------------------------------------------------- Environments ---------------------------------------------------
 
@@ -1181,19 +1183,24 @@ class Run:
         drift = tags.get("losses/logprob_drift")
         if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
             tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
-        seconds, saves = time.perf_counter() - self.logged_at, self.meters.updates // self.args.save_interval
+        seconds, save = time.perf_counter() - self.logged_at, self.save_is_due()
         self.logged_at += seconds
         tags |= self.meters.advance(steps, seconds, drift)
         tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
         self.envs.ended.clear()
         self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
-        overdue = time.monotonic() + seconds > self.saved_at + 270  # the next chance would come too near five minutes
-        if self.stop_signal or overdue or self.meters.updates // self.args.save_interval > saves:
+        if save or self.stop_signal:
             self.save()
         if self.stop_signal:
             raise SystemExit(128 + self.stop_signal)
         if self.recorder:
             self.logged_at += self.recorder.record_if_due(self)  # filming is not training time
+
+    def save_is_due(self) -> bool:
+        """Whether --save-interval has run out, or waiting as long again as since the last log would near 5 minutes."""
+        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
+        next_chance = time.monotonic() + time.perf_counter() - self.logged_at
+        return self.args.save_model and (updates >= self.args.save_interval or next_chance > self.saved_at + 270)
 
     def recent_return(self) -> float | None:
         return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
@@ -1355,7 +1362,7 @@ def usable_cores() -> int:
 def pick_device(args: Args) -> torch.device:
     present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    if args.device == "auto":
+    if args.device == "auto" or not args.cuda:
         return torch.device(present[0] if args.cuda else "cpu")
     require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
     return torch.device(args.device)
@@ -1436,7 +1443,7 @@ def check_resumable(args: Args, saved: Args) -> None:
     free |= {"save_interval", "save_replay", "capture_video", "track"}
     free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
     free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
-    free |= {"run_dir"} if args.run_dir == args.resume else set()
+    free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():
         require(
             name in free or value == getattr(saved, name),

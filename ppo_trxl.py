@@ -74,7 +74,7 @@ class CommonArgs:
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run
     exp_name: str = Path(__file__).stem  # names the run
-    cuda: bool = True  # let --device auto take a GPU
+    cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
     compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
@@ -321,10 +321,9 @@ class Core(nn.Module):
 # ------------------------------------------------------ Agent ------------------------------------------------------
 
 
-def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
     nn.init.orthogonal_(layer.weight, gain)
-    if layer.bias is not None:
-        nn.init.zeros_(layer.bias)
+    nn.init.zeros_(layer.bias)
     return layer
 
 
@@ -381,7 +380,8 @@ class Categorical(nn.Module):
         logits = logits.unflatten(-1, self.padding.shape) + self.padding
         if greedy:
             return logits.argmax(-1)
-        return (logits.softmax(-1) / torch.empty_like(logits).exponential_()).argmax(-1)  # the Gumbel-max trick
+        # With E drawn from Exp(1), the largest p / E falls on each option with chance p.
+        return (logits.softmax(-1) / torch.empty_like(logits).exponential_()).argmax(-1)
 
     def logprob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = (logits.unflatten(-1, self.padding.shape) + self.padding).log_softmax(-1)
@@ -461,7 +461,7 @@ class Rollout(NamedTuple):
 @torch.inference_mode()
 def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters: Meters) -> tuple[Rollout, Tensors]:
     """Play --num-steps steps in every environment. Returns them, and the state to go on from."""
-    # Whatever a core has cached was computed by the weights from before the last update.
+    # What a core has cached, as ppo_trxl.py's does, was computed by the weights from before the last update.
     state = first_state = {name: value for name, value in state.items() if not name.startswith("cache")}
     steps = []
     for _ in range(args.num_steps):
@@ -469,7 +469,7 @@ def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters
         with meters.acting:
             policy, value, state = agent.step(obs, state, start)
             action = agent.distribution.sample(policy)
-        reward, done, cut_off, final_obs = envs.step(action)
+        reward, done, cut_off, final_obs = envs.step(action)  # also moves envs.obs on
         if final_obs is not None:  # a time limit is no true end: add the value of what would have followed
             reward = reward + args.gamma * cut_off * agent.step(final_obs, state, torch.zeros_like(start))[1]
         steps.append((obs, start, policy, action, value, reward, done))
@@ -591,7 +591,7 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
 
 def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
     """Set every group's rate for this fraction of the run. Returns the base rate and the entropy bonus's weight."""
-    rate = args.learning_rate + progress * (args.final_lr - args.learning_rate) * args.anneal_lr
+    rate = args.learning_rate + (progress * (args.final_lr - args.learning_rate) if args.anneal_lr else 0)
     for group in optimizer.param_groups:
         group["lr"] = rate * group.get("scale", 1.0)
     final_ent_coef = args.ent_coef if args.final_ent_coef is None else args.final_ent_coef
@@ -1175,19 +1175,24 @@ class Run:
         drift = tags.get("losses/logprob_drift")
         if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
             tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
-        seconds, saves = time.perf_counter() - self.logged_at, self.meters.updates // self.args.save_interval
+        seconds, save = time.perf_counter() - self.logged_at, self.save_is_due()
         self.logged_at += seconds
         tags |= self.meters.advance(steps, seconds, drift)
         tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
         self.envs.ended.clear()
         self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
-        overdue = time.monotonic() + seconds > self.saved_at + 270  # the next chance would come too near five minutes
-        if self.stop_signal or overdue or self.meters.updates // self.args.save_interval > saves:
+        if save or self.stop_signal:
             self.save()
         if self.stop_signal:
             raise SystemExit(128 + self.stop_signal)
         if self.recorder:
             self.logged_at += self.recorder.record_if_due(self)  # filming is not training time
+
+    def save_is_due(self) -> bool:
+        """Whether --save-interval has run out, or waiting as long again as since the last log would near 5 minutes."""
+        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
+        next_chance = time.monotonic() + time.perf_counter() - self.logged_at
+        return self.args.save_model and (updates >= self.args.save_interval or next_chance > self.saved_at + 270)
 
     def recent_return(self) -> float | None:
         return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
@@ -1349,7 +1354,7 @@ def usable_cores() -> int:
 def pick_device(args: Args) -> torch.device:
     present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    if args.device == "auto":
+    if args.device == "auto" or not args.cuda:
         return torch.device(present[0] if args.cuda else "cpu")
     require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
     return torch.device(args.device)
@@ -1430,7 +1435,7 @@ def check_resumable(args: Args, saved: Args) -> None:
     free |= {"save_interval", "save_replay", "capture_video", "track"}
     free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
     free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
-    free |= {"run_dir"} if args.run_dir == args.resume else set()
+    free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():
         require(
             name in free or value == getattr(saved, name),

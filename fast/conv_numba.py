@@ -9,6 +9,7 @@ Steps before x have s < 0. They are the rows of `past`, where Python's negative 
 step -1. In the same way, taps[-1] weighs the current step.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from . import checks
 from .numba_common import ONE, Array, call, check_inputs, kernel, sigmoid
 
 
@@ -95,3 +97,15 @@ def causal_conv(conv: Any, x: Tensor, past: Tensor, starts: Tensor) -> tuple[Ten
     check_inputs("x, past, weight, bias and starts", inputs, shapes)
     y, past = Conv.apply(*inputs) if torch.is_grad_enabled() else call(conv_forward, *inputs)[:2]
     return y, past
+
+
+def pick(plain: Any) -> Any:
+    """`causal_conv`, if it agrees with `plain`, the script's; otherwise `plain`."""
+
+    def results(function: Any) -> list[Tensor]:
+        shapes = (3, 12, 40), (3, 3, 40), (40, 1, 4), (40,)
+        x, past, weight, bias = (tensor.requires_grad_() for tensor in checks.noise(shapes, seed=0))
+        conv = SimpleNamespace(weight=weight, bias=bias, kernel_size=(4,))
+        return checks.with_gradients(function(conv, x, past, checks.example_starts(12)), [x, past, weight, bias])
+
+    return checks.checked("convolution", causal_conv, plain, results) or plain

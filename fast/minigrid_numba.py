@@ -4,7 +4,7 @@ A grid is [height, width, 3]: each cell's object, colour and state, as MiniGrid 
 integers: where it stands and faces, what it holds, and the two cells that end a Memory episode.
 """
 
-from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,6 +13,7 @@ import numba
 import numpy as np
 from minigrid.envs import MemoryEnv
 
+from . import numba_common
 from .simulators import Array, Simulator, added_wrappers
 
 Layout = tuple[Array, Array]  # a grid and an agent
@@ -88,11 +89,7 @@ def memory_draws(env: Any) -> tuple[int, ...]:
     return hallway_end, draw(1, hallway_end + 1), draw(0, 2), draw(0, 2)
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, and keep the machine code on disk. A fused multiply-add would change the rewards' bits."""
-    # Cached code imports the module that compiled it, so `fast` and `rightnet.fast` each need their own entry.
-    function.__qualname__ = f"{__name__}.{function.__name__}"
-    return numba.njit(function, cache=True)
+kernel = partial(numba_common.kernel, exact=True)  # a fused multiply-add would change the rewards' bits
 
 
 @numba.njit(forceinline=True)

@@ -7,6 +7,7 @@ needs an `exp` without a library call, and float32 constants throughout.
 import math
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,16 @@ EXP2_TAYLOR = tuple(float32(math.log(2) ** i / math.factorial(i)) for i in rever
 CHECKSUM = zlib.crc32(Path(__file__).read_bytes())
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, and keep the machine code on disk."""
+def kernel(function: Callable[..., Any], exact: bool = False) -> Callable[..., Any]:
+    """Compile on first use, and keep the machine code on disk. An `exact` kernel rounds just as Python would."""
     # Cached code imports the module that compiled it, so `fast` and `rightnet.fast` each need their own entry.
     # Numba notices an edit to the kernel's own file only; the checksum makes one to this file count too.
     function.__qualname__ = f"{function.__module__}.{function.__name__}_{CHECKSUM}"
     # Allow fused multiply-adds and sums in SIMD order. The rest of fastmath would assume that NaN never occurs.
-    return numba.njit(function, cache=True, fastmath={"contract", "reassoc"})
+    fastmath: Any = False if exact else {"contract", "reassoc"}
+    with suppress(RuntimeError):  # there is no folder that it may write to
+        return numba.njit(function, cache=True, fastmath=fastmath)
+    return numba.njit(function, fastmath=fastmath)
 
 
 # For functions of one number. NumPy's error model drops the test for division by zero, which would prevent SIMD.

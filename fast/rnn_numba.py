@@ -11,6 +11,7 @@ Only v has to wait for the previous step. So u and the weights' gradients are ea
 PyTorch, and the kernels hold just the recurrence. The backward pass recomputes the gates from u and v.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from . import linear_onednn
+from . import checks, linear_onednn
 from .numba_common import ONE, Array, call, check_inputs, inline, kernel, sigmoid, tanh
 
 ONEDNN = linear_onednn.pays_here() and linear_onednn.works()
@@ -189,3 +190,16 @@ def run(rnn: nn.RNNBase, x: Tensor, state: dict[str, Tensor], starts: Tensor) ->
     u = linear(x.transpose(0, 1).contiguous(), w_input, b_input)  # [T, B, G]: time first, so that a step is one block
     y, last = Recurrence.apply(u, w_hidden, b_hidden, first, starts)
     return y, dict(zip(names, last))
+
+
+def pick(rnn: nn.RNNBase, plain: Any) -> Any:
+    """`run`, if for this layer it agrees with `plain`, the script's function of (x, state, starts); otherwise None."""
+    names = "hc" if isinstance(rnn, nn.LSTM) else "h"
+
+    def results(function: Any) -> list[Tensor]:
+        shapes = [(3, 12, rnn.input_size), *[(3, rnn.hidden_size)] * len(names)]
+        x, *state = (tensor.requires_grad_() for tensor in checks.noise(shapes, seed=0))
+        y, last = function(x, dict(zip(names, state)), checks.example_starts(12))
+        return checks.with_gradients([y, *last.values()], [x, *state, *rnn.parameters()])
+
+    return checks.checked(type(rnn).__name__, partial(run, rnn), plain, results) and run

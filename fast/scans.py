@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .checks import compare, example_starts, noise, with_gradients
+
 Scan = Callable[..., tuple[Tensor, Tensor]]
 
 
@@ -25,7 +27,6 @@ BACKENDS = {
     "mamba-ssm": Backend("v2", "cuda", "mamba_ssm", "chunked_scan", "pip install --no-build-isolation mamba-ssm"),
 }
 RESULTS = ["y", "the last state", *(f"the gradient of {name}" for name in ("x", "delta", "A", "B", "C", "the state"))]
-TOLERANCE = 3e-5  # of a result's largest entry: well above float32's rounding, and below TF32's
 
 
 def pick(name: str, version: str, device: torch.device, plain: Scan) -> tuple[Scan, str]:
@@ -66,33 +67,20 @@ def check(scan: Scan, plain: Scan, version: str, device: torch.device) -> None:
         inputs = example(version, length)
         expected = results(plain, inputs, torch.device("cpu"), torch.float64)
         for name, ours, theirs in zip(RESULTS, results(scan, inputs, device, torch.float32), expected):
-            if ours.shape != theirs.shape:
-                raise ArithmeticError(f"{name} has shape {tuple(ours.shape)}, not {tuple(theirs.shape)}")
-            error = float((ours - theirs).abs().max() / theirs.abs().max())
-            if not error <= TOLERANCE:  # NaN fails too
-                raise ArithmeticError(f"{name} differs from the plain scan's by a relative {error:.1e}")
+            compare(name, ours, theirs)
 
 
 def example(version: str, T: int) -> list[Tensor]:
-    """Three sequences with a slowly fading state: one never resets, one at its first step, and one a few times."""
+    """Three sequences with a slowly fading state."""
     batch, N, E, H, P = 3, 20, 40, 2, 24
     v1 = (batch, T, E), (batch, T, E), (N, E), (batch, T, N), (batch, T, N), (batch, N, E)
     v2 = (batch, T, H, P), (batch, T, H), (H,), (batch, T, N), (batch, T, N), (batch, H, N, P)
     x, delta, A, B, C, h = noise(v1 if version == "v1" else v2, seed=0)
-    starts = torch.tensor([[t in times for t in range(T)] for times in ([], [0], [9, 10, 32, 67])])
-    return [x, 0.05 * delta.sigmoid(), -A.exp(), B, C, h, starts]
-
-
-def noise(shapes: Sequence[Sequence[int]], seed: int) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(seed)  # the global one belongs to the run
-    return [torch.randn(shape, generator=generator) for shape in shapes]
+    return [x, 0.05 * delta.sigmoid(), -A.exp(), B, C, h, example_starts(T)]
 
 
 def results(scan: Scan, inputs: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """Both outputs, and the six gradients of a random weighting of them, on the CPU."""
     *floats, starts = inputs
     leaves = [tensor.detach().to(device, dtype).requires_grad_() for tensor in floats]
-    outputs = scan(*leaves, starts.to(device))
-    weights = noise([output.shape for output in outputs], seed=1)
-    y_loss, h_loss = ((output * weight.to(device)).sum() for output, weight in zip(outputs, weights))
-    return [tensor.detach().cpu() for tensor in (*outputs, *torch.autograd.grad(y_loss + h_loss, leaves))]
+    return with_gradients(scan(*leaves, starts.to(device)), leaves)

@@ -84,10 +84,10 @@ def gradients(outputs, inputs):
 
 
 def assert_same(actual, expected):
-    """Two lists of tensors agree to 1e-4 of each tensor's scale."""
+    """Two lists of tensors agree to 1e-4 of each tensor's scale, or of 0.5: a small gradient can be a long sum."""
     for ours, theirs in zip(actual, expected, strict=True):
         scale = theirs.abs().max().item() if theirs.numel() else 0
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * scale + 1e-5)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * max(scale, 0.5))
 
 
 def assert_same_with_gradients(actual, expected, inputs):

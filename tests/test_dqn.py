@@ -143,6 +143,7 @@ def test_an_update_is_that_of_the_papers(flags, monkeypatch):
     gradients = torch.autograd.grad(loss, list(agent.parameters()))
     norm = math.sqrt(sum(gradient.square().sum() for gradient in gradients))
     expected = {"losses/td_loss": loss.item(), "losses/q_values": np.mean(q_values), "losses/grad_norm": norm}
+    assert stats.pop("charts/mean_value") > stats["losses/q_values"]  # the best actions', not the taken ones'
     assert {tag: value.item() for tag, value in stats.items()} == pytest.approx(expected, abs=1e-4)
     for parameter, gradient in zip(agent.parameters(), gradients):
         torch.testing.assert_close(parameter.grad, gradient, atol=1e-5, rtol=1e-4)
@@ -232,10 +233,31 @@ def test_updates_and_target_copies_keep_their_ratio_to_steps(num_envs, monkeypat
     assert logged("global_step") == [steps[100], steps[200], 240]
 
 
+@pytest.mark.parametrize(("flag", "rates"), [("--anneal-lr", [0.4, 0.3, 0.2, 0.1]), ("--no-anneal-lr", [0.4] * 4)])
+def test_the_rate_falls_in_a_line_if_asked(flag, rates):
+    train("--num-envs=4", "--total-timesteps=16", "--log-interval=4", "--learning-rate=0.4", flag)
+    assert logged("charts/learning_rate") == pytest.approx(rates)
+    assert checkpoint()["optimizer"]["param_groups"][0]["lr"] == pytest.approx(rates[-1])
+
+
+def test_a_long_log_interval_does_not_delay_checkpoints(monkeypatch):
+    saved = []
+    monkeypatch.setattr(dqn.Run, "save", lambda run: (saved.append(run.meters.updates), setattr(run, "saved_at", 1e99)))
+    train(
+        "--num-envs=1",
+        "--train-frequency=1",
+        "--learning-starts=0",
+        "--total-timesteps=25",
+        "--save-interval=10",
+        "--log-interval=800",
+    )
+    assert saved == [0, 10, 20, 25]
+
+
 @pytest.mark.parametrize(("steps", "equal"), [(48, True), (44, False)])
 def test_the_target_is_a_copy_from_the_last_period(steps, equal):
-    train("--total-timesteps", steps)
-    train("--total-timesteps", steps // 12 * 12, folder="then")
+    train("--total-timesteps", steps, "--no-anneal-lr")
+    train("--total-timesteps", steps // 12 * 12, "--no-anneal-lr", folder="then")
     now, then = checkpoint(), checkpoint("then")
     torch.testing.assert_close(now["target"], then["agent"], atol=0, rtol=0)
     assert same_weights("run", "then") == equal

@@ -19,7 +19,7 @@ from tiny_runs import ROOT, checkpoint, contents, logged, read, same_weights, sp
 import dqn_atari as dqn
 
 # The replay wraps four times, with every kind of slot in it, and is saved at every eighth step from 16 on.
-BUSY = ["--rainbow", "--frame-stack=2", "--max-episode-steps=11", "--total-timesteps=96", "--save-interval=1"]
+BUSY = ["--rainbow", "--frame-stack=2", "--max-episode-steps=11", "--total-timesteps=96", "--save-interval=2"]
 KILLED = f"""
 import os, signal, sys
 sys.path.insert(0, {str(ROOT)!r})

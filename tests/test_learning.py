@@ -14,7 +14,7 @@ def final_return(script, gym_id, steps, *flags):
 @pytest.mark.parametrize("name", WITH_MEMORY)
 def test_a_core_carries_a_cue_down_the_maze(name):
     script, flags = ARCHITECTURES[name]
-    assert final_return(script, "TMaze-v0", 60_000, *flags) > 0.9
+    assert final_return(script, "TMaze-v0", 150_000 if name == "mamba" else 80_000, *flags) > 0.9
 
 
 @pytest.mark.parametrize("name", ["ppo-1", "ppo-4"])

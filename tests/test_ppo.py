@@ -44,9 +44,11 @@ class Learner:
     def collect(self):
         meters = self.script.Meters(self.envs.device)
         if self.state is None:
-            return self.script.collect_rollout(self.agent, self.envs, self.args, meters)
-        rollout, self.state = self.script.collect_rollout(self.agent, self.envs, self.state, self.args, meters)
-        return rollout
+            rollout = self.script.collect_rollout(self.agent, self.envs, self.args, meters)
+        else:
+            rollout, self.state = self.script.collect_rollout(self.agent, self.envs, self.state, self.args, meters)
+        rows = torch.arange(len(rollout.actions))
+        return type(rollout)(*(self.script.take(x, rows) for x in rollout))  # copies, which autograd may keep
 
     def update(self, rollout):
         tags = self.script.update(self.agent, self.optimizer, rollout, self.args.ent_coef, self.args)

@@ -24,8 +24,8 @@ def edit(path, old, new):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """Four small scripts: all have `LIMIT` and `Shared`, those with memory have `step`, and each has its own `own`."""
-    monkeypatch.setattr(sync, "COMMON", [(sync.PPO, "LIMIT Shared"), (sync.MEMORY, "step")])
+    """Small scripts: all have `LIMIT` and `Shared`, those with memory have `step`, and each has its own `own`."""
+    monkeypatch.setattr(sync, "COMMON", [(sync.EVERY, "LIMIT Shared"), (sync.MEMORY, "step")])
     for file in sync.EVERY:
         step = "state" if file in sync.MEMORY else "None"
         text = "LIMIT: int = 1\n\n@dataclass\nclass Shared:\n    x = 0  # γ\n\n"
