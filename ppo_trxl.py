@@ -211,6 +211,9 @@ class Attention(nn.Module):
             self.register_buffer("sinusoids", sinusoid(distances, D), persistent=False)
         if self.encoding == "learned":
             self.table = nn.Parameter(0.02 * torch.randn(args.trxl_memory_length + 1, D))
+        if not args.gating:  # torch's small default leaves the past so faint that a policy without memory takes hold
+            for weight in (self.query.weight, *self.key_value.weight.detach().split(D), self.out.weight):
+                nn.init.orthogonal_(weight, math.sqrt(2))
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[..., T, D] → [..., H, T, d]"""
