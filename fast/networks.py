@@ -12,6 +12,7 @@ from . import linear_onednn
 
 def speed_up(network: nn.Module, compiled: bool) -> list[str]:
     """Change the network in place, and return the names of what was applied."""
+    keep_freed_memory()
     if compiled:
         compile_forward(network)
         return ["compile"]
