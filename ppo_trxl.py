@@ -159,6 +159,7 @@ class Args(PPOArgs):
     gating: bool = False  # GTrXL instead of TrXL
     trxl_num_layers: Count = 1  # transformer layers; their width is --hidden-dim (also --trxl-dim)
     trxl_num_heads: Count = 2  # attention heads, which must divide the width
+    trxl_ff_dim: Count | None = None  # the inner width of the feed-forward networks; by default twice the layers'
     trxl_memory_length: Count = 64  # W, the earlier steps that each layer can attend to
     # a sinusoid of the distance, a sinusoid of the episode's step, a trained vector for each distance, or nothing
     trxl_positional_encoding: Literal["relative", "absolute", "learned", "none"] = "relative"
@@ -258,9 +259,9 @@ class Layer(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        D, self.gating = args.hidden_dim, args.gating
+        D, inner, self.gating = args.hidden_dim, args.trxl_ff_dim or 2 * args.hidden_dim, args.gating
         self.attention = Attention(args)
-        self.feed_forward = nn.Sequential(nn.Linear(D, 2 * D), nn.ReLU(), nn.Linear(2 * D, D))
+        self.feed_forward = nn.Sequential(nn.Linear(D, inner), nn.ReLU(), nn.Linear(inner, D))
         self.norm1, self.norm2 = nn.LayerNorm(D), nn.LayerNorm(D)
         if self.gating:
             self.gate1, self.gate2 = Gate(D), Gate(D)

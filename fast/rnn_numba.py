@@ -202,4 +202,6 @@ def pick(rnn: nn.RNNBase, plain: Any) -> Any:
         y, last = function(x, dict(zip(names, state)), checks.example_starts(12))
         return checks.with_gradients([y, *last.values()], [x, *state, *rnn.parameters()])
 
+    if not next(rnn.parameters()).is_cpu:  # built on the meta device, only to be counted
+        return None
     return checks.checked(type(rnn).__name__, partial(run, rnn), plain, results) and run
