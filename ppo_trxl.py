@@ -247,11 +247,12 @@ class Gate(nn.Module):
         self.from_x = nn.Linear(width, 2 * width, bias=False)
         self.from_reset_x = nn.Linear(width, width, bias=False)
         self.bias = nn.Parameter(torch.full((width,), 2.0))  # z starts near 0.12, close to passing x through
+        self.tanh = nn.Tanh()
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         (r_y, z_y, h_y), (r_x, z_x) = self.from_y(y).chunk(3, -1), self.from_x(x).chunk(2, -1)
         r, z = torch.sigmoid(r_y + r_x), torch.sigmoid(z_y + z_x - self.bias)
-        return torch.lerp(x, torch.tanh(h_y + self.from_reset_x(r * x)), z)  # (1 - z) x + z ĥ
+        return torch.lerp(x, self.tanh(h_y + self.from_reset_x(r * x)), z)  # (1 - z) x + z ĥ
 
 
 class Layer(nn.Module):
@@ -285,7 +286,7 @@ class Core(nn.Module):
     afresh, as Transformer-XL does.
     """
 
-    backend = "torch"
+    kernel: Any = None  # acts in one fused call, where fast/ has one that agrees with `forward`
     lr_scale = 1.0  # the core's learning rate, relative to the rest of the agent's
 
     def __init__(self, args: Args) -> None:
@@ -298,6 +299,9 @@ class Core(nn.Module):
         self.output_dim, self.window = args.hidden_dim, args.trxl_memory_length
         self.absolute = args.trxl_positional_encoding == "absolute"
         self.layers = nn.ModuleList(Layer(args) for _ in range(args.trxl_num_layers))
+        kernel = import_companion("fast.trxl_numba") if pick_device(args).type == "cpu" else None
+        self.kernel = kernel and kernel.pick(self)
+        self.backend = "numba" if self.kernel else "torch"
 
     def initial_state(self, batch: int) -> Tensors:
         blank = next(self.parameters()).new_zeros(batch, self.window, self.output_dim)
@@ -306,6 +310,9 @@ class Core(nn.Module):
 
     def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         """Map x [B, T, D] to [B, T, D] and the next state; starts [B, T] marks each episode's first step."""
+        acting = x.shape[1] == 1 and "cache0.k" in state and not torch.is_grad_enabled()
+        if self.kernel and acting and x.is_cpu and x.dtype == torch.float32:
+            return self.kernel(self, x, state, starts)
         steps, starts = torch.arange(x.shape[1], device=x.device), starts.to(x.device, non_blocking=x.is_cuda)
         age = steps - torch.where(starts, steps, -state["age"][:, None]).cummax(1).values  # [B, T], 0 at a start
         distances = torch.arange(self.window, -1, -1, device=x.device)

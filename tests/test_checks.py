@@ -1,4 +1,4 @@
-"""A wrong recurrent or convolution kernel never trains."""
+"""A wrong kernel never trains."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from test_cores import new_core
 
 import ppo_lstm
 import ppo_mamba
+import ppo_trxl
 
 
 def wrong_gradient(function):
@@ -23,6 +24,14 @@ def test_a_wrong_recurrent_kernel_is_replaced_with_a_warning(name, monkeypatch, 
     assert capsys.readouterr().err.count("failed its start-up check") == 1
 
 
+def test_a_wrong_transformer_kernel_is_replaced_with_a_warning(monkeypatch, capsys):
+    kernel = ppo_trxl.import_companion("fast.trxl_numba")
+    step = kernel.step
+    monkeypatch.setattr(kernel, "step", lambda core, x, state, starts: step(core, x, state, starts & False))
+    assert new_core("trxl").backend == "torch"
+    assert capsys.readouterr().err.count("failed its start-up check") == 1
+
+
 def test_a_wrong_convolution_kernel_is_replaced_with_a_warning(monkeypatch, capsys):
     kernel = ppo_mamba.import_companion("fast.conv_numba")
     assert new_core("mamba2").mixer.conv is kernel.causal_conv
@@ -31,7 +40,7 @@ def test_a_wrong_convolution_kernel_is_replaced_with_a_warning(monkeypatch, caps
     assert capsys.readouterr().err.count("failed its start-up check") == 1
 
 
-@pytest.mark.parametrize("name", ["lstm", "mamba"])
+@pytest.mark.parametrize("name", ["lstm", "mamba", "gtrxl"])
 def test_the_checks_draw_nothing_from_the_runs_generator(name):
     new_core(name)
     state = torch.get_rng_state()

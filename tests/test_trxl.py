@@ -90,11 +90,16 @@ def transcription(core, episode, gating, window, heads, encoding):
 )
 def test_outputs_and_gradients_match_the_papers(name, encoding, width, heads, window, layers):
     sizes = {"trxl_num_heads": heads, "trxl_memory_length": window, "trxl_num_layers": layers}
-    core = make_core(name, hidden_dim=width, trxl_positional_encoding=encoding, **sizes)
+    core = make_core(name, hidden_dim=width, trxl_ff_dim=width + 5, trxl_positional_encoding=encoding, **sizes)
     x, starts = torch.randn(11, width, requires_grad=True), torch.arange(11) == 8
     y, _ = core(x[None], core.initial_state(1), starts[None])
     expected = [transcription(core, x[steps], name == "gtrxl", window, heads, encoding) for steps in episodes(starts)]
     assert_same_with_gradients([y[0]], [torch.cat(expected)], [x, *core.parameters()])
+    with torch.no_grad():  # acting, which goes through the kernel
+        assert core.backend == ("torch" if encoding == "absolute" else "numba")
+        y, state = run_in_parts(core, x[None], core.initial_state(1), starts[None], range(12))
+    assert ("cache0.packed" in state) == (core.backend == "numba")
+    assert_same([y[0]], [torch.cat(expected)])
 
 
 @both
