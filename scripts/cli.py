@@ -17,6 +17,7 @@ import importlib
 import importlib.metadata
 import re
 import sys
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -45,6 +46,11 @@ def import_file(path: Path) -> ModuleType:
         sys.modules["rightnet"] = ModuleType("rightnet")
         sys.modules["rightnet"].__path__ = [str(ROOT)]
     return importlib.import_module(".".join(["rightnet", *path.relative_to(ROOT).with_suffix("").parts]))
+
+
+@cache
+def load_script(name: str) -> Any:
+    return import_file(find_scripts()[name])
 
 
 def run_file(file: str) -> NoReturn:

@@ -26,7 +26,9 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from .policy import Player, SavedRun, UsageError, read_run, translated_errors
+from .intervals import student_t
+from .policy import Player, SavedRun, read_run
+from .usage import UsageError, count, translated_errors
 from .video import check_filming, film
 
 UNREACHED_STEP = 2**62  # Envs.reset seeds by the run's step, so no training began with these episodes
@@ -76,13 +78,6 @@ def play_episodes(run: SavedRun, count: int, greedy: bool, max_steps: int | None
             envs.step(player.act(envs.obs, envs.starts, greedy))
             bar.update(len(referee.episodes) - bar.n)
     return referee.episodes
-
-
-def student_t(degrees: int, coverage: float = 0.95) -> float:
-    """The t with P(|T| < t) = coverage. In the angle θ = atan(t / √ν), the density is proportional to cos(θ)^(ν-1)."""
-    edges = np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(np.interp(coverage * mass[-1], mass, edges[1:]))
 
 
 def summarise(episodes: list[Episode]) -> dict[str, Any]:
@@ -145,16 +140,6 @@ def describe(result: dict[str, Any]) -> str:
     lines += [f"--max-steps cut off {result['cut_off']} of them"] if result["cut_off"] else []
     lines += [f"video: {result['video']}"] if result["video"] else []
     return "\n".join(lines)
-
-
-def count(word: str) -> int:
-    """A whole number from 1 up, also written 1e3 or 1_000."""
-    try:
-        if (number := float(word)).is_integer() and number >= 1:
-            return int(number)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{word} is out of range: give a whole number of at least 1")
 
 
 def make_parser() -> argparse.ArgumentParser:

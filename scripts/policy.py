@@ -10,8 +10,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -25,12 +24,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from torch import Tensor
 
 from .cli import find_scripts, import_file
+from .usage import UsageError, translated_errors
 
 __all__ = ["Policy", "UsageError", "load_policy"]
-
-
-class UsageError(ValueError):
-    """Bad input. Its message names the cause and the fix."""
 
 
 def load_policy(
@@ -215,15 +211,6 @@ def choose_task(folder: Path, saved_id: str, given_id: str | None) -> str:
     if module and Path.cwd().is_relative_to(folder.resolve()):
         raise UsageError(f"importing {module!r} from inside the run folder could run its files: work in another folder")
     return gym_id
-
-
-@contextmanager
-def translated_errors(script: Any) -> Iterator[None]:
-    """Each script has a UsageError of its own. Callers should have only one to catch."""
-    try:
-        yield
-    except script.UsageError as error:
-        raise UsageError(str(error)) from None
 
 
 # ------------------------------------------------- A single environment -----------------------------------------------

@@ -17,9 +17,7 @@ import argparse
 import importlib.util
 import json
 import math
-import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -30,16 +28,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from .cli import find_scripts, import_file
-from .evaluate import count
+from .cli import load_script
+from .processes import Child, describe_exit, handling_stops
 from .speed_cases import GROUPS, Group, Job, jobs_of
 from .speed_report import Record, best_threads, describe, speed
+from .usage import count
 
 CHILD = Path(__file__).resolve().with_name("speed_child.py")
-
-
-def load_script(name: str) -> Any:
-    return import_file(find_scripts()[name])
 
 
 def resolve_args(job: Job) -> dict[str, Any]:
@@ -49,21 +44,17 @@ def resolve_args(job: Job) -> dict[str, Any]:
 
 def run_child(folder: Path) -> int:
     """Returns its exit status. However this ends, the child is gone, with any workers that it started."""
-    with (folder / "log").open("wb") as log:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        child = subprocess.Popen([sys.executable, CHILD], cwd=folder, start_new_session=True, **streams)
-        try:
-            return child.wait()
-        finally:
-            with suppress(OSError):
-                os.killpg(child.pid, signal.SIGKILL) if hasattr(os, "killpg") else child.kill()
-            child.wait()
+    child = Child(CHILD, [], folder / "log", cwd=folder)
+    try:
+        return child.process.wait()
+    finally:
+        child.kill()
 
 
 def describe_failure(status: int, log: str) -> Record:
     lines = [line.strip("│ ") for line in log.splitlines() if any(map(str.isalnum, line))]
     causes = [line for line in lines if line.startswith("Unrecognized")] or lines[-1:]  # tyro ends on a mere hint
-    cause = f"killed by signal {-status}" if status < 0 else causes[-1] if causes else f"exit status {status}"
+    cause = causes[-1] if causes and status > 0 else describe_exit(status)
     return {"error": cause, "log": log[-4000:]}
 
 
@@ -189,15 +180,8 @@ def main(argv: list[str] | None = None) -> int:
     check_peers(groups)
     options.device = resolve_device(options.device)
     # The child is out of the terminal's reach, so each way of being asked to stop must lead to the code that ends it.
-    stops = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    handlers = {number: signal.getsignal(number) for number in stops if signal.getsignal(number) != signal.SIG_IGN}
-    for number in handlers:
-        signal.signal(number, signal.default_int_handler)
-    try:
+    with handling_stops(signal.default_int_handler):
         return run_benchmark(groups, options)
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 if __name__ == "__main__":

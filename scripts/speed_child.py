@@ -4,7 +4,9 @@ from __future__ import annotations
 
 if not __package__:
     import sys
+    from pathlib import Path
 
+    sys.path.insert(0, str(Path(__file__).parent))
     import cli
 
     sys.exit(cli.import_file(cli.ROOT / "scripts" / "speed_child.py").carry_out())
@@ -15,7 +17,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from .cli import find_scripts, import_file
+from .cli import load_script
 from .speed_clock import ENDLESS, Clock, TimeIsUp, peak_rss_gb
 
 
@@ -38,7 +40,7 @@ def split_time(rows: list[dict[str, Any]], args: dict[str, Any]) -> dict[str, An
 
 def time_script(order: dict[str, Any], clock: Clock) -> dict[str, Any]:
     """Run the script from its command line, with the clock attached to the log that ends each iteration."""
-    script: Any = import_file(find_scripts()[order["script"]])
+    script: Any = load_script(order["script"])
     result: dict[str, Any] = {}
 
     class TimedRun(script.Run):

@@ -70,6 +70,7 @@ def plant_users_packages():
 def test_the_wheel_holds_all_the_code_under_one_name(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     paths = [*ROOT.glob("*.py"), *ROOT.glob("scripts/**/*.py"), *ROOT.glob("envs/**/*.*"), *ROOT.glob("fast/**/*.*")]
+    paths += [ROOT / "scripts/published.csv", ROOT / "scripts/report.css"]
     assert held == {f"rightnet/{p.relative_to(ROOT).as_posix()}" for p in paths if "__pycache__" not in p.parts}
 
 

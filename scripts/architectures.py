@@ -1,0 +1,55 @@
+"""The names by which the tools call the architectures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Architecture(NamedTuple):
+    script: str
+    flags: tuple[str, ...] = ()
+
+
+ARCHITECTURES = {
+    "ppo-1": Architecture("ppo"),
+    "ppo-4": Architecture("ppo", ("--frame-stack", "4")),
+    "lstm": Architecture("ppo_lstm", ("--rnn-type", "lstm")),
+    "gru": Architecture("ppo_lstm", ("--rnn-type", "gru")),
+    "trxl": Architecture("ppo_trxl"),
+    "gtrxl": Architecture("ppo_trxl", ("--gating",)),
+    "mamba": Architecture("ppo_mamba", ("--mamba-version", "v1")),
+    "mamba2": Architecture("ppo_mamba", ("--mamba-version", "v2")),
+}
+OTHER_ALGORITHMS = {  # swept only when named, and at their own sizes
+    "dqn": Architecture("dqn_atari"),
+    "dueling-ddqn": Architecture("dqn_atari", ("--double", "--dueling")),
+    "c51": Architecture("dqn_atari", ("--num-atoms", "51")),
+    "rainbow": Architecture("dqn_atari", ("--rainbow",)),
+}
+KNOWN = ARCHITECTURES | OTHER_ALGORITHMS
+MEMORY_CORES = [name for name, architecture in ARCHITECTURES.items() if architecture.script != "ppo"]
+
+
+def architecture_of(script: str, args: Mapping[str, Any]) -> str:
+    """The name of what a script trains with these settings. A user's own script goes by its own name."""
+    names = {
+        "ppo": f"ppo-{args.get('frame_stack', 1)}",
+        "ppo_lstm": str(args.get("rnn_type", "lstm")),
+        "ppo_trxl": "gtrxl" if args.get("gating") else "trxl",
+        "ppo_mamba": "mamba2" if args.get("mamba_version") == "v2" else "mamba",
+        "dqn_atari": dqn_variant(args),
+    }
+    return names.get(script, script)
+
+
+def dqn_variant(args: Mapping[str, Any]) -> str:
+    parts = [name for name in ("double", "dueling", "prioritized", "noisy") if args.get(name)]
+    parts += [name for name, setting in (("atoms", "num_atoms"), ("n-step", "n_step")) if args.get(setting, 1) != 1]
+    name = "rainbow" if len(parts) == 6 else "+".join(["dqn", *parts])
+    return {"dqn+double+dueling": "dueling-ddqn", "dqn+atoms": "c51"}.get(name, name)
+
+
+def rank(name: str) -> tuple[int, str]:
+    """Sorts the known names in their usual order, and then the others."""
+    return [*KNOWN, name].index(name), name

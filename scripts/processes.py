@@ -1,0 +1,80 @@
+"""Child processes that leave nothing behind.
+
+Run as a file, this is the child's side: it runs a script, and asks it to stop once the standard input closes. That
+happens when the parent says so, and also when the parent dies, however it dies.
+"""
+
+from __future__ import annotations
+
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+GRACE_SECONDS = 600  # to end the update and save
+
+
+class Child:
+    """A script that runs out of the terminal's reach, with its output added to a log."""
+
+    def __init__(self, script: Path, flags: list[str], log: Path, **options: Any) -> None:
+        command = [sys.executable, "-P", __file__, str(script), *flags]  # -P keeps this folder off the import path
+        with log.open("ab") as output:
+            streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+            self.process = subprocess.Popen(command, start_new_session=True, **streams | options)
+
+    def poll(self, patience: float | None = 0) -> int | None:
+        """The exit status, if it has ended or does so within `patience` seconds."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience)
+            self.kill()
+        return self.process.returncode
+
+    def stop(self) -> None:
+        """Ask it to save and end."""
+        if self.process.stdin:
+            self.process.stdin.close()
+
+    def kill(self) -> None:
+        """End it now, with any workers that it started."""
+        with suppress(OSError):
+            os.killpg(self.process.pid, signal.SIGKILL) if hasattr(os, "killpg") else self.process.kill()
+        self.stop()
+        self.process.wait()
+
+
+@contextmanager
+def handling_stops(handler: Callable[[int, Any], Any]) -> Iterator[None]:
+    """Send each way of being asked to stop to `handler`, but for those that are ignored, as under nohup."""
+    stops = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {number: signal.signal(number, handler) for number in stops if signal.getsignal(number) != signal.SIG_IGN}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def describe_exit(status: int) -> str:
+    return f"killed by signal {-status}" if status < 0 else f"exit status {status}"
+
+
+def follow_parent() -> None:
+    while os.read(0, 1):
+        pass
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)
+    os._exit(128 + signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=follow_parent, daemon=True).start()
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,116 @@
+"""Turn a tree of run folders into a report on which network to use.
+
+    python scripts/report.py runs/mine
+
+Writes index.html, results.md, results.csv and the figures into report/ in that folder.
+"""
+
+from __future__ import annotations
+
+if not __package__:
+    import cli
+
+    cli.run_file(__file__)
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from .report_across import across_section, horizon_section
+from .report_advice import Advice, advise
+from .report_document import Block, Figure, Heading, Paragraph, Table, as_csv, as_html, as_markdown, printable
+from .report_figures import drawing
+from .report_groups import Comparison, compare
+from .report_runs import LeftOut, find_folders, read_runs
+from .report_task import CSV_COLUMNS, csv_rows, task_section
+from .settings import slug
+from .usage import UsageError, require
+
+METHOD = [
+    "A run's final return is the mean of its last 100 training episodes. Intervals and bands are 95% bootstrap "
+    "intervals of the mean over seeds; with fewer than about ten seeds they are too narrow.",
+    "The recommendations therefore use Welch's t-test, after a test that any of the rows differ at all, and take three "
+    "seeds or more. A gap under 5% of what the best row gained by training counts as none.",
+    "Runs are averaged only if their settings, hardware and backend agree, unless a note says otherwise. Times are "
+    "those of the training runs themselves, and include any slowing by runs beside them.",
+]
+OUR_FIGURES = ("task-*-curves.png", "task-*-cost.png", "across-tasks.png", "memory-horizon.png")
+
+
+def count_runs(comparisons: list[Comparison], left_out: list[LeftOut]) -> str:
+    used = sum(len(comparison.runs) for comparison in comparisons)
+    return f"Finished runs: {used}." + f" Folders left out, and listed at its end: {len(left_out)}." * bool(left_out)
+
+
+def overview(comparisons: list[Comparison], advice: list[Advice], left_out: list[LeftOut]) -> Iterator[Block]:
+    yield Paragraph(count_runs(comparisons, left_out))
+    columns = ("Task", "Needs memory", "Best", "Cheapest that is as good")
+    cells = [[c.title, *(answer.short for answer in answers)] for c, answers in zip(comparisons, advice)]
+    yield from [Table([dict(zip(columns, row)) for row in cells])] if cells else []
+
+
+def compose(root: Path, comparisons: list[Comparison], advice: list[Advice], left_out: list[LeftOut]) -> list[Block]:
+    blocks, names = list(overview(comparisons, advice, left_out)), set[str]()
+    for comparison, answers in zip(comparisons, advice):
+        name = f"task-{slug(comparison.task)}-{comparison.steps}"
+        name += f"-{len(names)}" * (name.lower() in names)
+        names.add(name.lower())
+        blocks += task_section(comparison, answers, name)
+    blocks += [*across_section(comparisons), *horizon_section(comparisons)]
+    if left_out:
+        rows = [{"Folder": folder.relative_to(root).as_posix(), "Why": why} for folder, why in sorted(left_out)]
+        blocks += [Heading(2, "Left out"), Table(rows)]
+    return [*blocks, Heading(2, "Method"), *map(Paragraph, METHOD)]
+
+
+def write(folder: Path, texts: dict[str, str], figures: list[Figure]) -> None:
+    """Figures of an earlier report go. Any other file in the folder stays."""
+    (folder / "figures").mkdir(parents=True, exist_ok=True)
+    for stale in [path for pattern in OUR_FIGURES for path in folder.glob(f"figures/{pattern}")]:
+        stale.unlink()
+    for figure in figures:
+        (folder / figure.path).write_bytes(figure.png)
+    for name, text in texts.items():
+        (folder / name).write_bytes(text.encode())
+
+
+def publish(root: Path, pool_machines: bool = False) -> None:
+    """Write the report on the runs under `root`, and print its recommendations."""
+    runs, left_out = read_runs(root)
+    comparisons = compare(runs, pool_machines, left_out)
+    advice = [advise(comparison) for comparison in comparisons]
+    with drawing():
+        blocks = compose(root, comparisons, advice, left_out)
+    title, folder = f"Which network: {root.resolve().name}", root / "report"
+    texts = {
+        "index.html": as_html(title, blocks),
+        "results.md": as_markdown(title, blocks),
+        "results.csv": as_csv(CSV_COLUMNS, [row for comparison in comparisons for row in csv_rows(comparison)]),
+    }
+    try:
+        write(folder, texts, [block for block in blocks if isinstance(block, Figure)])
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be written ({error.strerror}): link the runs into another folder") from None
+    for comparison, answers in zip(comparisons, advice):
+        lines = [comparison.title, *(f"  {answer.long}" for answer in answers if answer.long)]
+        print("\n".join(map(printable, lines)))
+    print(printable(f"The report is {folder / 'index.html'}. {count_runs(comparisons, left_out)}"))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("root", type=Path, metavar="DIR", help="a folder with run folders anywhere below it")
+    pooling = "average returns over hardware and backends, and say so; settings are never pooled"
+    parser.add_argument("--pool-machines", action="store_true", help=pooling)
+    options = parser.parse_args(argv)
+    try:
+        require(options.root.is_dir(), f"{options.root} is no folder: name the one that holds the runs, such as runs")
+        require(any(find_folders(options.root, [])), f"{options.root} holds no run folders: name a sweep's --out")
+        publish(options.root, options.pool_machines)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

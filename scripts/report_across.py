@@ -1,0 +1,118 @@
+"""A report's sections that span tasks: normalised scores, and the memory horizon."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from . import report_figures as figures
+from .architectures import rank
+from .intervals import Estimate, interquartile_mean, probability_of_improvement
+from .report_document import BLANK, Block, Figure, Heading, Paragraph, Table, listed, with_interval
+from .report_groups import Comparison, Entry
+from .settings import spell
+
+TMAZE, TMAZE_LENGTH = "TMaze-v0", 8
+
+
+def sole_entries(comparison: Comparison) -> dict[str, Entry]:
+    """By architecture. Of one with several settings none is taken, as taking the best would flatter it."""
+    counts = Counter(entry.architecture for entry in comparison.entries)
+    return {entry.architecture: entry for entry in comparison.entries if counts[entry.architecture] == 1}
+
+
+def common_ground(comparisons: list[Comparison]) -> tuple[list[str], list[Comparison]]:
+    """As many architectures and tasks as can be found with each run on each. A task counts once, at its top budget."""
+    tasks = list({c.task: c for c in sorted(comparisons, key=lambda c: c.steps)}.values())
+    present = [frozenset(sole_entries(task)) for task in tasks]
+    distinct = list(dict.fromkeys(present))
+    options = []
+    for names in dict.fromkeys(a & b for a in distinct for b in distinct):
+        covered = [task for task, own in zip(tasks, present) if names <= own]
+        options += [(sorted(names, key=rank), covered)] if min(len(names), len(covered)) >= 2 else []
+    return max(options, key=lambda option: len(option[0]) * len(option[1]), default=([], []))
+
+
+def normalised(comparison: Comparison, names: list[str]) -> dict[str, np.ndarray]:
+    """0 is the return before learning, or the worst run if that is lower. 1 is the best run."""
+    entries = [sole_entries(comparison)[name] for name in names]
+    finals = np.concatenate([entry.returns for entry in entries])
+    low = min(comparison._replace(entries=entries).first_returns.mean(), finals.min())
+    return {entry.architecture: (entry.returns - low) / (finals.max() - low or 1) for entry in entries}
+
+
+def across_section(comparisons: list[Comparison]) -> Iterator[Block]:
+    names, tasks = common_ground(comparisons)
+    if not tasks:
+        if len({comparison.task for comparison in comparisons}) > 1:
+            yield from (Heading(2, "Across tasks"), Paragraph("No two tasks have two architectures in common."))
+        return
+    by_task = [normalised(task, names) for task in tasks]
+    scores = {name: [task[name] for task in by_task] for name in names}
+    means = {name: interquartile_mean(scores[name]) for name in names}
+    yield Heading(2, "Across tasks")
+    yield Paragraph(
+        f"Over {len(tasks)} tasks, each scaled from its return before learning (0) to its best run (1). The 95% "
+        "intervals resample each task's seeds, and need two or more."
+    )
+    yield from (Paragraph(note, "note") for note in across_notes(comparisons, names, tasks))
+    png = figures.as_png(figures.scores_across_tasks(means))
+    yield Figure("across-tasks", "Interquartile mean of the normalised scores of each architecture", png)
+    yield Table([{"Architecture": name, "Interquartile mean": with_interval(means[name])} for name in names])
+    yield Heading(3, "Probability of improvement")
+    yield Paragraph("The chance that a run of the row's architecture beats one of the column's, on a random task.")
+    yield improvement_table(scores)
+
+
+def across_notes(comparisons: list[Comparison], names: list[str], tasks: list[Comparison]) -> Iterator[str]:
+    if others := [comparison.title for comparison in comparisons if all(comparison is not task for task in tasks)]:
+        yield f"Not included, for lack of an architecture or beside a larger budget: {'; '.join(others)}."
+    absent = {entry.architecture for task in tasks for entry in task.entries} - set(names)
+    if absent:
+        yield f"Not included, for lack of exactly one setting on each task: {listed(sorted(absent, key=rank))}."
+    if len({entry.hardware for task in tasks for entry in task.entries}) > 1:
+        yield "These scores combine returns from different hardware; each task's section says which."
+
+
+def improvement_table(scores: dict[str, list[np.ndarray]]) -> Table:
+    names, rows = list(scores), {name: {"Row beats column": name, name: BLANK} for name in scores}
+    for place, first in enumerate(names):
+        for second in names[place + 1 :]:
+            value, low, high = probability_of_improvement(scores[first], scores[second])
+            for row, column, flip in ((first, second, 0), (second, first, 1)):
+                ends = sorted(abs(flip - end) for end in (low, high) if end is not None)
+                rows[row][column] = f"{abs(flip - value):.2f}" + (" ({:.2f}–{:.2f})".format(*ends) if ends else "")
+    return Table([{name: row[name] for name in ("Row beats column", *names)} for row in rows.values()])
+
+
+def maze_length(comparison: Comparison) -> int | None:
+    settings = comparison.entries[0].settings
+    length = settings["env_kwargs"].get("length", TMAZE_LENGTH)
+    is_maze = settings["gym_id"] in (TMAZE, f"rightnet.envs:{TMAZE}", f"envs:{TMAZE}")
+    changed = settings["masked_indices"] or settings.get("max_episode_steps")
+    return length if is_maze and not changed and isinstance(length, int) and 0 < length < 2**63 else None
+
+
+def horizon_section(comparisons: list[Comparison]) -> Iterator[Block]:
+    mazes = sorted(((length, c) for c in comparisons if (length := maze_length(c))), key=lambda maze: maze[0])
+    if not mazes:
+        return
+    several_budgets = len({length for length, _ in mazes}) < len(mazes)
+    lines: dict[figures.Series, dict[int, Estimate]] = {}
+    rows = []
+    for length, comparison in mazes:
+        rollouts = dict.fromkeys(spell(entry.settings.get("num_steps", BLANK)) for entry in comparison.entries)
+        rows.append({"Length": str(length), "Steps": f"{comparison.steps:,}", "Rollout": ", ".join(rollouts)})
+        for entry in comparison.entries:
+            label = entry.label + f", {comparison.steps:,} steps" * several_budgets
+            lines.setdefault(figures.Series(label, entry.architecture), {})[length] = entry.final_return
+            rows[-1][entry.label] = f"{entry.final_return.value:.2f}"
+    yield Heading(2, "Memory horizon")
+    yield Paragraph(
+        "Success on the T-maze, where chance is 0.5. No gradient crosses the start of a rollout, so a cue that lies "
+        "further back than the rollout is long cannot be learned directly."
+    )
+    png = figures.as_png(figures.memory_horizon(dict(sorted(lines.items(), key=lambda x: rank(x[0].architecture)))))
+    yield from (Figure("memory-horizon", "Success against the length of the T-maze", png), Table(rows))

@@ -1,0 +1,48 @@
+"""What a reader must know before trusting a comparison."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .report_advice import LEAST_SEEDS
+from .report_document import listed
+from .report_groups import Comparison, Entry, group_by, machine_of
+from .settings import differing
+
+CHOSEN_BY_SWEEPS = {"hidden_dim", "rnn_hidden_dim", "trxl_ff_dim", "d_state", "learning_rate"}
+UNEQUAL_SIZES = 1.05 / 0.95
+
+
+def caveats(comparison: Comparison) -> Iterator[str]:
+    entries = comparison.entries
+    few = [entry.label for entry in entries if len(entry.runs) < LEAST_SEEDS]
+    if few and len(entries) - len(few) >= 2:
+        yield f"With too few seeds to be considered: {listed(few)}."
+    if names := [name for name in comparison.unequal_settings() if name not in CHOSEN_BY_SWEEPS]:
+        yield f"The rows differ in more than their architecture: {listed(names)}."
+    sizes = [size for entry in entries if (size := entry.cost("parameters"))]
+    if sizes and max(sizes) > UNEQUAL_SIZES * min(sizes):
+        yield f"The sizes are not matched: they run from {min(sizes):,.0f} to {max(sizes):,.0f} parameters."
+    if len({entry.hardware for entry in entries}) > 1:
+        yield "The rows ran on different hardware, so their times cannot be compared directly."
+    for architecture, namesakes in group_by(entries, lambda entry: entry.architecture).items():
+        if any(not differing([a.settings, b.settings]) for a in namesakes for b in namesakes if a is not b):
+            yield f"Runs of {architecture} on other hardware or backends are kept apart; --pool-machines joins them."
+    yield from software_caveats(entries)
+    for entry in entries:
+        yield from entry_caveats(entry)
+
+
+def software_caveats(entries: list[Entry]) -> Iterator[str]:
+    if names := differing([run.software for entry in entries for run in entry.runs]):
+        mixed = [entry.label for entry in entries if differing([run.software for run in entry.runs])]
+        within = f", also among the seeds that are averaged for {listed(mixed)}" if mixed else ""
+        yield f"The runs differ in their software ({', '.join(names)}){within}."
+
+
+def entry_caveats(entry: Entry) -> Iterator[str]:
+    if len(machines := group_by(entry.runs, machine_of)) > 1:
+        names = " and ".join(f"[{hardware}; {backend}]" for hardware, backend in machines)
+        yield f"{entry.label} pools its returns over {names}. Its costs are from {len(entry.timed)} runs on one."
+    if (drift := max(run.summary.max_logprob_drift or 0 for run in entry.runs)) > 1e-3:
+        yield f"{entry.label} did not train the policy that it acted with: its logprob_drift reached {drift:.2g}."

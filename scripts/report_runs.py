@@ -1,0 +1,201 @@
+"""Find the run folders in a tree, and read what a report needs of each."""
+
+from __future__ import annotations
+
+import os
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from .architectures import architecture_of
+from .settings import Settings, settings_of, task_name
+
+NEWEST_FORMAT = 1
+CURVE_POINTS = 100
+TUNING_FOLDER = "rate-tuning"  # a sweep's runs that choose the learning rates
+RUN_FILES = {"config.json", "summary.json", "metrics.jsonl", "checkpoint.pt"}
+
+T = TypeVar("T")
+Return = Annotated[float, msgspec.Meta(ge=-1e100, le=1e100)]  # so that its square is finite
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e100)]
+
+
+class Unusable(Exception):
+    """Why a run is left out."""
+
+
+class Format(msgspec.Struct):
+    format_version: int
+
+
+class Config(msgspec.Struct):
+    script: str
+    args: dict[str, Any]
+    hardware: dict[str, str | int | None] = {}
+    device: str = ""
+    threads: int | None = None
+    backend: dict[str, str] = {}
+    versions: dict[str, str] = {}
+    git_commit: str | None = None
+
+
+class Essentials(msgspec.Struct):
+    """The arguments that every run has."""
+
+    gym_id: str
+    seed: int
+    total_timesteps: Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+
+
+class Summary(msgspec.Struct):
+    status: str
+    error: str | None = None
+    global_step: int = 0
+    final_return: Return | None = None
+    sps: Amount | None = None
+    train_seconds: Amount | None = None
+    inference_latency_ms: Amount | None = None
+    peak_rss_gb: Amount | None = None
+    gpu_allocated_gb: Amount | None = None
+    gpu_reserved_gb: Amount | None = None
+    parameters: Amount | None = None
+    max_logprob_drift: Amount | None = None
+
+
+class Row(msgspec.Struct, gc=False):
+    global_step: Amount
+    seconds: Amount = msgspec.field(name="metrics/train_seconds")
+    episodic_return: Return | None = msgspec.field(name="charts/episodic_return", default=None)
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    seconds: np.ndarray
+    returns: np.ndarray
+
+
+class Run(NamedTuple):
+    folder: Path
+    architecture: str
+    task: str
+    settings: Settings
+    seed: int
+    hardware: str
+    backend: str
+    software: dict[str, Any]
+    final_return: float
+    summary: Summary
+    curve: Curve
+
+
+class LeftOut(NamedTuple):
+    folder: Path
+    reason: str
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes().removeprefix(BOM_UTF8)
+    except OSError as error:
+        raise Unusable(f"damaged: {path.name} cannot be read ({error.strerror})") from None
+
+
+def decode(path: Path, kind: type[T], lines: bool = False) -> Any:
+    decoder = msgspec.json.Decoder(kind)
+    try:
+        return (decoder.decode_lines if lines else decoder.decode)(read_file(path))
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise Unusable(f"damaged: {path.name}: {error}") from None
+
+
+def read_summary(folder: Path) -> Summary:
+    if not (folder / "summary.json").exists():
+        raise Unusable("unfinished: it is still running, or was killed")
+    summary = decode(folder / "summary.json", Summary)
+    if summary.status == "failed":
+        raise Unusable(f"failed at step {summary.global_step:,}: {summary.error or 'no cause is recorded'}")
+    if summary.status != "finished":
+        raise Unusable(f"unfinished: {summary.status} at step {summary.global_step:,}")
+    return summary
+
+
+def read_curve(path: Path, last_step: int) -> Curve:
+    """The first logged return as it is, and then the means over equal stretches of the run."""
+    rows = decode(path, Row, lines=True)
+    points = np.array([(r.global_step, r.seconds, r.episodic_return) for r in rows if r.episodic_return is not None])
+    if not len(points) or rows[-1].global_step < last_step:
+        raise Unusable(f"damaged: {path.name} lacks some of the run")
+    if (np.diff(points[:, 0]) <= 0).any():
+        raise Unusable(f"damaged: the steps in {path.name} are out of order")
+    if len(points) > CURVE_POINTS + 1:
+        stretch = np.ceil(CURVE_POINTS * points[1:, 0] / points[-1, 0])
+        firsts = np.append(0, 1 + np.unique(stretch, return_index=True)[1])
+        points = np.add.reduceat(points, firsts) / np.diff(firsts, append=len(points))[:, None]
+    return Curve(*points.T)
+
+
+def describe_hardware(config: Config) -> str:
+    known = config.hardware
+    parts = [known.get("cpu"), known.get("gpu") or config.device.partition(":")[0].replace("cpu", "")]
+    parts += [f"threads {config.threads or '?'} of {known.get('cores') or '?'}"]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def read_run(folder: Path) -> Run:
+    if (version := decode(folder / "config.json", Format).format_version) > NEWEST_FORMAT:
+        raise Unusable(f"its format, {version}, is newer than {NEWEST_FORMAT}: update rightnet")
+    config, summary = decode(folder / "config.json", Config), read_summary(folder)
+    if summary.final_return is None:
+        raise Unusable("no episode ended, so it has no return: train for longer")
+    try:
+        seed, settings = msgspec.convert(config.args, Essentials).seed, settings_of(config.args)
+    except (TypeError, ValueError, msgspec.ValidationError) as error:
+        raise Unusable(f"damaged: the args in config.json: {error}") from None
+    return Run(
+        folder=folder,
+        architecture=architecture_of(config.script, config.args),
+        task=task_name(settings),
+        settings=settings,
+        seed=seed,
+        hardware=describe_hardware(config),
+        backend=", ".join(config.backend.values()),
+        software=config.versions | {"system": config.hardware.get("system"), "commit": config.git_commit},
+        final_return=summary.final_return,
+        summary=summary,
+        curve=read_curve(folder / "metrics.jsonl", summary.global_step),
+    )
+
+
+def find_folders(root: Path, left_out: list[LeftOut]) -> Iterator[Path]:
+    """Links are followed, and each folder is met once."""
+    seen = set()
+
+    def unreadable(error: OSError) -> None:
+        left_out.append(LeftOut(Path(error.filename), f"cannot be read ({error.strerror})"))
+
+    for name, children, files in os.walk(root, onerror=unreadable, followlinks=True):
+        folder = Path(name)
+        if (real := folder.resolve()) in seen:
+            children.clear()
+        elif folder.name == TUNING_FOLDER and folder != root:
+            left_out.append(LeftOut(folder, "these runs chose the learning rates"))
+            children.clear()
+        elif RUN_FILES.intersection(files):
+            yield folder
+        seen.add(real)
+        children.sort()
+
+
+def read_runs(root: Path) -> tuple[list[Run], list[LeftOut]]:
+    runs: list[Run] = []
+    left_out: list[LeftOut] = []
+    for folder in find_folders(root, left_out):
+        try:
+            runs.append(read_run(folder))
+        except Unusable as reason:
+            left_out.append(LeftOut(folder, str(reason)))
+    return runs, left_out

@@ -1,0 +1,95 @@
+"""A report's section on one task at one budget, and its rows in results.csv."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from . import report_figures as figures
+from .report_advice import Advice
+from .report_caveats import caveats
+from .report_document import BLANK, Block, Figure, Heading, Paragraph, Table, number, with_interval
+from .report_groups import Comparison, Entry, describe_settings
+from .report_published import published_for
+
+COSTS = {  # by their names in summary.json
+    "inference_latency_ms": "Inference, ms",
+    "peak_rss_gb": "Peak memory, GB",
+    "gpu_allocated_gb": "GPU allocated, GB",
+    "gpu_reserved_gb": "GPU reserved, GB",
+    "parameters": "Parameters",
+}
+CSV_COLUMNS = ["task", "gym_id", "total_timesteps", "architecture", "label", "seeds", "final_return", "ci95_low"]
+CSV_COLUMNS += ["ci95_high", "sps", "train_minutes", *COSTS, "hardware", "backend", "settings", "by_seed"]
+MOST_SEEDS_SHOWN = 10
+
+
+def return_row(entry: Entry, unequal: list[str]) -> dict[str, str]:
+    by_seed = " / ".join(map(number, entry.returns)) if len(entry.runs) <= MOST_SEEDS_SHOWN else "see results.csv"
+    return {
+        "Architecture": entry.label,
+        "Final return (95% interval)": with_interval(entry.final_return),
+        "Seeds": str(len(entry.runs)),
+        "By seed": by_seed,
+        "Settings that differ": describe_settings(entry.settings, unequal) or BLANK,
+    }
+
+
+def cost_row(entry: Entry, with_hardware: bool) -> dict[str, str]:
+    row = {"Architecture": entry.label, "Steps/s": number(entry.cost("sps")), "Training, min": number(entry.minutes)}
+    row |= {column: number(entry.cost(name)) for name, column in COSTS.items()}
+    return row | {"Backend": entry.timed[0].backend or BLANK, "Hardware": entry.hardware if with_hardware else BLANK}
+
+
+def published_row(entry: Entry, row: dict[str, str]) -> dict[str, str]:
+    steps = f"{int(row['steps']):,} steps" if row["steps"] else ""
+    reading = "" if row["reading"] == "table" else f" ({row['reading']})"
+    return {
+        "Architecture": entry.label,
+        "Ours": with_interval(entry.final_return),
+        "Published": row["value"] + reading,
+        "Its protocol": "; ".join(filter(None, [row["env"], steps, row["protocol"]])),
+        "Source": f"{row['implementation']}: {row['source']}",
+    }
+
+
+def task_section(comparison: Comparison, advice: Advice, name: str) -> Iterator[Block]:
+    """`name` begins the names of its figures' files."""
+    title, entries, unequal = comparison.title, comparison.entries, comparison.unequal_settings()
+    yield Heading(2, title)
+    yield Paragraph(" ".join(answer.long for answer in advice if answer.long), "advice")
+    yield from (Paragraph(caveat, "note") for caveat in caveats(comparison))
+    curves = figures.as_png(figures.learning_curves(title, entries))
+    yield Figure(f"{name}-curves", f"Return against steps and against wall time on {title}", curves)
+    yield Table([return_row(entry, unequal) for entry in entries])
+
+    yield Heading(3, "Cost")
+    mixed = len({entry.hardware for entry in entries}) > 1
+    yield Table([cost_row(entry, mixed) for entry in entries])
+    if not mixed:
+        yield Paragraph(f"Hardware: {entries[0].hardware}.", "note")
+    costs = figures.as_png(figures.return_against_cost(title, entries))
+    yield Figure(f"{name}-cost", f"Final return against time, latency and memory on {title}", costs)
+
+    if rows := [published_row(entry, row) for entry in entries for row in published_for(entry)]:
+        yield from (Heading(3, "Beside published figures"), Table(rows))
+
+
+def csv_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    unequal = comparison.unequal_settings()
+    for entry in comparison.entries:
+        yield {
+            "task": comparison.task,
+            "gym_id": entry.settings["gym_id"],
+            "total_timesteps": comparison.steps,
+            "architecture": entry.architecture,
+            "label": entry.label,
+            "seeds": len(entry.runs),
+            **dict(zip(("final_return", "ci95_low", "ci95_high"), entry.final_return)),
+            **{name: entry.cost(name) for name in ("sps", *COSTS)},
+            "train_minutes": entry.minutes,
+            "hardware": entry.hardware,
+            "backend": entry.timed[0].backend,
+            "settings": describe_settings(entry.settings, unequal),
+            "by_seed": ", ".join(f"seed {run.seed}: {run.final_return:g}" for run in entry.runs),
+        }

@@ -1,0 +1,59 @@
+"""Which of a run's arguments make it a different experiment, and which of those make it a different task."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+Settings = dict[str, Any]
+
+# The seed, where a run takes place and what it records.
+INCIDENTAL = {"seed", "run_dir", "resume", "cuda", "device", "threads", "compile", "scan", "env_backend"}
+INCIDENTAL |= {"torch_deterministic", "save_model", "save_interval", "save_replay", "log_interval", "capture_video"}
+INCIDENTAL |= {"track", "wandb_project_name", "wandb_entity"}
+
+TASK_OPTIONS: dict[str, tuple[str, Any]] = {  # each with its word in a task's name, and the value that needs no mention
+    "masked_indices": ("masked", []),
+    "agent_view_size": ("view", None),
+    "minigrid_obs": ("in", "symbolic"),
+    "max_episode_steps": ("limit", None),
+    "sticky_actions": ("sticky", None),
+    "noop_max": ("no-ops", 30),
+}
+TASK_SETTINGS = {"gym_id", "env_kwargs", *TASK_OPTIONS}
+
+
+def settings_of(args: Mapping[str, Any]) -> Settings:
+    """The arguments that bear on what is learned, spelt one way."""
+    settings = {name: value for name, value in args.items() if name not in INCIDENTAL}
+    settings["env_kwargs"] = dict(sorted(dict(json.loads(args.get("env_kwargs", "{}"))).items()))
+    settings["masked_indices"] = sorted(set(args.get("masked_indices", ())))
+    return settings
+
+
+def task_name(settings: Settings) -> str:
+    """Such as `CartPole-v1 (masked 1,3)`."""
+    options = [f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in settings["env_kwargs"].items()]
+    for name, (word, usual) in TASK_OPTIONS.items():
+        if settings.get(name, usual) != usual:
+            options.append(f"{word} {spell(settings[name])}")
+    return settings["gym_id"] + (f" ({', '.join(options)})" if options else "")
+
+
+def spell(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(spell, value))
+    return "default" if value is None else str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def differing(many: list[Settings]) -> list[str]:
+    """The names on which these do not all agree. None is the same as absent."""
+    names = dict.fromkeys(name for settings in many for name in settings)
+    return [name for name in names if any(settings.get(name) != many[0].get(name) for settings in many)]
+
+
+def slug(name: str) -> str:
+    """A file name that is safe on any system and in any shell."""
+    return re.sub(r"\W+", "-", name, flags=re.ASCII)[:80].strip("-") or "task"

@@ -1,0 +1,212 @@
+"""Train architectures on tasks with several seeds, and report which to use.
+
+    python scripts/sweep.py --gym-id CartPole-v1 --out runs/mine -- --masked-indices 1,3 --total-timesteps 2e5
+
+What follows -- goes to the scripts. Run again, it skips what is finished and resumes what was cut off.
+"""
+
+from __future__ import annotations
+
+if not __package__:
+    import cli
+
+    cli.run_file(__file__)
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from .architectures import ARCHITECTURES, KNOWN
+from .cli import ROOT, load_script
+from .report import publish
+from .sweep_flags import as_words, quote
+from .sweep_jobs import Job, Variant, find_job, read_json
+from .sweep_local import LocalPool
+from .sweep_plan import plan
+from .sweep_queue import Pool, Queue, describe, say
+from .sweep_rates import Tuning
+from .sweep_ray import ray_pool
+from .usage import UsageError, count, require
+
+
+def reported_jobs(variants: list[Variant], options: argparse.Namespace) -> list[Job]:
+    """Seed by seed, so that a sweep that is cut short has compared all architectures."""
+    return [find_job(variant, seed, options.out) for seed in options.seeds for variant in variants]
+
+
+def print_commands(variants: list[Variant], tuning: Tuning, options: argparse.Namespace) -> None:
+    jobs = [job for job in tuning.jobs(variants) if job.state != "finished"]
+    if jobs:
+        say("These runs choose the learning rates. After them, the same --dry-run prints the runs to report.")
+    ready = [tuning.choose(variant) for variant in variants if not awaits_tuning(variant, tuning)]
+    for job in jobs + reported_jobs([variant for variant in ready if variant], options):
+        if job.state != "finished":
+            name = KNOWN[job.variant.architecture].script
+            script = [str(ROOT / f"{name}.py")] if (ROOT / "pyproject.toml").exists() else ["-m", f"rightnet.{name}"]
+            print(" ".join(map(quote, [sys.executable, *script, *job.words()])))
+
+
+def awaits_tuning(variant: Variant, tuning: Tuning) -> bool:
+    """A run that failed has had its turn: a rate that diverges would do so again."""
+    return any(job.state != "finished" and not job.has_failed for job in tuning.jobs([variant]))
+
+
+def show_sizes(variants: list[Variant]) -> None:
+    for task in dict.fromkeys(variant.task for variant in variants):
+        say(task)
+        for variant in (variant for variant in variants if variant.task == task):
+            sizes = " ".join(as_words(variant.sizes or {}))
+            say(f"  {variant.architecture:<13}{variant.parameters:>11,} parameters  {sizes}".rstrip())
+
+
+def record(variants: list[Variant], tuning: Tuning, path: Path) -> None:
+    """Add the sizes and rates of this sweep to those of earlier ones in the same folder."""
+    records = read_json(path)
+    for variant in variants:
+        records[variant.stem] = {
+            "task": variant.task,
+            "architecture": variant.architecture,
+            "parameters": variant.parameters,
+            "target_parameters": variant.target,
+            "sizes": variant.sizes,
+            "learning_rate": variant.args.learning_rate,
+        }
+        if scores := tuning.scores(variant):
+            by_rate = {str(rate): scores[rate]._asdict() if rate in scores else None for rate in tuning.rates}
+            records[variant.stem] |= {"tuning_seeds": tuning.seeds, "tuning_scores": by_rate}
+    load_script("ppo").write_atomically(path, json.dumps(records, indent=1).encode())
+
+
+def choose_rates(variants: list[Variant], tuning: Tuning, queue: Queue) -> list[Variant]:
+    """The variants at their best rates. One with no usable tuning run is dropped."""
+    if not (jobs := tuning.jobs(variants)):
+        return [chosen for variant in variants if (chosen := tuning.choose(variant))]
+    say(f"Choosing the learning rates, on seeds {' '.join(map(str, tuning.seeds))}")
+    queue.run(jobs)
+    tuned = []
+    for variant in variants:
+        chosen = tuning.choose(variant)
+        tuned += [chosen] if chosen else []
+        outcome = f"--learning-rate {chosen.args.learning_rate:g}" if chosen else "not run: no rate gave a final return"
+        say(f"{variant.architecture} on {variant.task}: {outcome}")
+    return tuned
+
+
+@contextmanager
+def claim(out: Path) -> Iterator[None]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(out / ".sweep-lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another sweep is running in {out}: wait for it, or choose another --out") from None
+    except OSError as error:
+        raise UsageError(f"--out {out} cannot be written ({error.strerror}): choose another folder") from None
+    with lock:
+        yield
+
+
+def sweep(variants: list[Variant], tuning: Tuning, options: argparse.Namespace) -> int:
+    """Returns the exit status."""
+    runs = max(len(tuning.jobs(variants)), len(reported_jobs(variants, options)))
+    with ExitStack() as closing:
+        pool: Pool
+        if options.ray_address:
+            pool = closing.enter_context(ray_pool(variants, runs, options))
+        else:
+            pool = LocalPool(variants, runs, options.jobs)
+        closing.enter_context(claim(options.out))
+        queue = Queue(pool)
+        tuned = choose_rates(variants, tuning, queue)
+        record(tuned, tuning, options.out / "sweep.json")
+        queue.run(reported_jobs(tuned, options))
+        for job, cause in queue.failures:
+            say(f"failed: {describe(job)}: {cause}\n  its log: {job.log}")
+        publish(options.out)
+    return int(bool(queue.failures) or len(tuned) < len(variants))
+
+
+def seed(word: str) -> int:
+    if word.isdecimal() and int(word) < 2**63:
+        return int(word)
+    raise argparse.ArgumentTypeError(f"{word} is no seed: give whole numbers from 0 up, with spaces between them")
+
+
+def positive(word: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(word) < math.inf:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"{word} is out of range: give a number above 0")
+
+
+def gpus(word: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(word)) <= 1:
+            return number
+    raise argparse.ArgumentTypeError(f"{word} is out of range: a run uses one GPU, so give 0, 1 or a fraction")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    usage = "%(prog)s --gym-id ID [ID ...] [options] [-- the scripts' flags]"
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], usage=usage, allow_abbrev=False)
+    add: Any = parser.add_argument_group("what to run").add_argument
+    add("--gym-id", "--env-id", nargs="+", metavar="ID", help="the tasks; your own is my_module:MyEnv-v0")
+    add("--task", action="append", default=[], metavar="'ID FLAGS'", help="a task with flags of its own; repeatable")
+    add("--base-flags", default="", metavar="'FLAGS'", help="flags for all tasks, which a task's own override")
+    add("--archs", nargs="+", choices=KNOWN, default=[*ARCHITECTURES], metavar="NAME", help="%(choices)s (the first 8)")
+    add("--seeds", nargs="+", type=seed, default=[1, 2, 3], metavar="N", help="the seeds to report (1 2 3)")
+    add("--out", type=Path, default=Path("runs/sweep"), metavar="DIR", help="gets the runs and the report (runs/sweep)")
+    add = parser.add_argument_group("a fair comparison").add_argument
+    add("--params", type=count, metavar="N", help="size every architecture to N parameters, within 5%% (the LSTM's)")
+    add("--no-match-params", dest="match_params", action="store_false", help="leave the sizes as they are")
+    add("--learning-rates", nargs="+", type=positive, default=[], metavar="RATE", help="choose among these for each")
+    add("--tuning-seeds", nargs="+", type=seed, metavar="N", help="the seeds that the rate is chosen on (1001 1002)")
+    add = parser.add_argument_group("where to run").add_argument
+    add("--jobs", type=count, metavar="N", help="runs at a time (one for each GPU, or else core; on Ray, all that fit)")
+    add("--dry-run", action="store_true", help="print the commands that are still to run, one a line")
+    add("--ray-address", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT or auto")
+    add("--cpus-per-run", type=count, metavar="N", help="on Ray (1)")
+    add("--gpus-per-run", type=gpus, metavar="N", help="on Ray; may be a fraction (1 if the cluster has GPUs)")
+    add("--ray-files", nargs="+", type=Path, default=[], metavar="PATH", help="more for the nodes' working directory")
+    return parser
+
+
+def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The sweep's options, and the words for the scripts."""
+    split = argv.index("--") if "--" in argv else len(argv)
+    options, unknown = make_parser().parse_known_args(argv[:split])
+    require(not unknown, f"the sweep has no {' '.join(unknown)}: a script's flags go after --, and --help lists ours")
+    for name in ("archs", "seeds", "learning_rates", "tuning_seeds"):
+        setattr(options, name, list(dict.fromkeys(getattr(options, name) or [])))
+    require(options.match_params or not options.params, "--params contradicts --no-match-params: drop one")
+    for name in ("cpus_per_run", "gpus_per_run", "ray_files"):
+        needless = getattr(options, name) and not options.ray_address
+        require(not needless, f"--{name.replace('_', '-')} is for Ray: add --ray-address, or share out with --jobs")
+    return options, argv[split + 1 :]
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        options, words = parse_options(sys.argv[1:] if argv is None else argv)
+        tuning = Tuning(options.learning_rates, options.tuning_seeds, options.seeds, options.out)
+        with redirect_stdout(sys.stderr):  # what a task prints as it loads is no command
+            variants = plan(options, words)
+        show_sizes(variants)
+        if not options.dry_run:
+            return sweep(variants, tuning, options)
+        print_commands(variants, tuning, options)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

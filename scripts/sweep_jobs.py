@@ -1,0 +1,121 @@
+"""A sweep's runs: the folder that each belongs in, and how far it has got there."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import re
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from .architectures import KNOWN
+from .cli import load_script
+from .settings import Settings, differing, settings_of, slug, spell, task_name
+from .sweep_flags import as_words
+from .usage import UsageError
+
+
+class Variant(NamedTuple):
+    """One architecture on one task, with all its settings but the seed."""
+
+    architecture: str
+    words: list[str]  # the script's command line
+    args: Any  # and what the script makes of it
+    parameters: int | None = None
+    target: int | None = None  # the count that it was sized to
+    sizes: dict[str, int] | None = None  # and the settings that did so
+    sees_images: bool = False
+
+    @property
+    def script(self) -> Any:
+        return load_script(KNOWN[self.architecture].script)
+
+    @property
+    def settings(self) -> Settings:
+        return settings_of(asdict(self.args))
+
+    @property
+    def task(self) -> str:
+        return task_name(self.settings)
+
+    @property
+    def stem(self) -> str:
+        """How its runs' paths begin. The digest leaves defaults out, so that a later release's new flags keep it."""
+        usual = settings_of(asdict(self.script.Args()))
+        unusual = {name: value for name, value in self.settings.items() if value != usual.get(name)}
+        digest = hashlib.sha256(json.dumps(unusual, sort_keys=True).encode()).hexdigest()
+        return f"{slug(self.task)}/{self.architecture}-{digest[:8]}"
+
+    def with_settings(self, **settings: Any) -> Variant:
+        return self._replace(words=[*self.words, *as_words(settings)], args=replace(self.args, **settings))
+
+
+class Job(NamedTuple):
+    variant: Variant
+    seed: int
+    root: Path
+    folder: Path
+    state: Literal["new", "cut off", "finished"]
+    has_failed: bool  # in some attempt so far
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+    def words(self, folder: Path | None = None) -> list[str]:
+        """The script's command line, to start or resume the run in its own folder or in a copy of that."""
+        where = "--run-dir" if self.state == "new" else "--resume"
+        return [*self.variant.words, "--seed", str(self.seed), where, str((folder or self.folder).absolute())]
+
+    def again(self) -> Job:
+        """The job as the disk shows it now."""
+        return find_job(self.variant, self.seed, self.root)
+
+
+def find_job(variant: Variant, seed: int, root: Path) -> Job:
+    """A run that was cut off without a checkpoint cannot go on. It is left as it is, and gets a new folder."""
+    stem, has_failed = f"{variant.stem}-seed-{seed}", False
+    for attempt in itertools.count(1):
+        folder = root / (stem if attempt == 1 else f"{stem}-attempt-{attempt}")
+        status = read_json(folder / "summary.json").get("status")
+        has_failed |= status == "failed"
+        if check_settings(folder, variant, seed) and status == "finished":
+            return Job(variant, seed, root, folder, "finished", has_failed)
+        if (folder / "checkpoint.pt").exists():
+            return Job(variant, seed, root, folder, "cut off", has_failed)
+        if not any(folder.glob("*")):
+            break
+    return Job(variant, seed, root, folder, "new", has_failed)
+
+
+def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
+    """Whether the folder says what it holds. If it does, that must be this very run."""
+    try:
+        saved = asdict(variant.script.Args()) | read_json(folder / "config.json")["args"]
+        found, wanted = settings_of(saved) | {"seed": saved["seed"]}, variant.settings | {"seed": seed}
+    except (KeyError, TypeError, ValueError):
+        return False
+    for name in differing([found, wanted]):
+        raise UsageError(
+            f"{folder} holds a run with {name} {spell(found.get(name))}, not {spell(wanted.get(name))}: move it "
+            "elsewhere, or choose another --out"
+        )
+    return True
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Nothing, if the file is absent or damaged."""
+    with suppress(OSError, ValueError):
+        if isinstance(contents := json.loads(path.read_bytes()), dict):
+            return contents
+    return {}
+
+
+def latest_step(folder: Path) -> int:
+    with suppress(OSError, IndexError), (folder / "metrics.jsonl").open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - 8192))
+        return int(re.findall(rb'"global_step": (\d+),', file.read())[-1])
+    return 0

@@ -1,0 +1,70 @@
+"""Run a sweep on this machine, with its cores and GPUs shared out."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from .processes import Child
+from .sweep_jobs import Job, Variant, latest_step
+
+MOST_THREADS = 8  # more do not speed a run up
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class LocalWorker(Child):
+    def __init__(self, job: Job, threads: int, gpu: str | None) -> None:
+        variables = os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads))
+        variables |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+        words = [*job.words(), "--threads", str(threads)]
+        super().__init__(Path(job.variant.script.__file__), words, job.log, env=variables)
+        self.folder = job.folder
+
+    def step(self) -> int:
+        return latest_step(self.folder)
+
+
+class LocalPool:
+    """`runs` counts the finished ones too, so that a sweep gives its runs the same threads when it is run again."""
+
+    def __init__(self, variants: list[Variant], runs: int, jobs: int | None) -> None:
+        self.cores = variants[0].script.usable_cores()
+        self.gpus = visible_gpus() if any(map(takes_any_gpu, variants)) else []
+        by_cores = self.cores // max(variant.args.threads or 1 for variant in variants)
+        by_memory = memory_gb() / max(map(likely_gb, variants))
+        self.slots = min(runs, jobs or max(1, int(min(len(self.gpus) or math.inf, by_cores, by_memory))))
+
+    def threads_for(self, variant: Variant) -> int:
+        share = min(MOST_THREADS, max(1, self.cores // self.slots))
+        return variant.args.threads or (share if variant.sees_images else 1)
+
+    def gpu_for(self, variant: Variant, slot: int) -> str | None:
+        return self.gpus[slot % len(self.gpus)] if self.gpus and takes_any_gpu(variant) else None
+
+    def start(self, job: Job, slot: int) -> LocalWorker:
+        return LocalWorker(job, self.threads_for(job.variant), self.gpu_for(job.variant, slot))
+
+
+def takes_any_gpu(variant: Variant) -> bool:
+    return variant.args.cuda and variant.args.device in ("auto", "cuda")
+
+
+def visible_gpus() -> list[str]:
+    """The GPUs, as CUDA_VISIBLE_DEVICES would name each in a child."""
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in listed.split(",")][:count] if listed else [str(n) for n in range(count)]
+
+
+def memory_gb() -> float:
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9
+    return math.inf
+
+
+def likely_gb(variant: Variant) -> float:
+    """A generous guess at a run's memory, with any replay of 84×84 frames."""
+    return 1.5 + 84 * 84 * getattr(variant.args, "buffer_size", 0) / 1e9 if variant.sees_images else 0.75

@@ -1,0 +1,131 @@
+"""Turn a sweep's command line into what it will train, and refuse whatever would fail at the start of a run."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from .architectures import ARCHITECTURES, KNOWN, architecture_of
+from .cli import load_script
+from .sweep_flags import Flag, check_flags, split_flags, split_text, words_for
+from .sweep_jobs import Variant
+from .sweep_sizes import count_parameters, match_size
+from .usage import UsageError, require, translated_errors
+
+
+class Task(NamedTuple):
+    gym_id: str
+    flags: list[Flag]  # where one comes twice, the later holds
+    architectures: list[str]
+
+
+def read_tasks(options: argparse.Namespace, flags: list[Flag]) -> list[Task]:
+    """--gym-id chooses the tasks, or else --task does. An id has a task for each --task that names it."""
+    base = split_flags(split_text(options.base_flags, "--base-flags"))
+    described = [split_text(text, "--task") for text in options.task]
+    require(all(described), "--task is empty: give an id and its flags, as in 'CartPole-v1 --masked-indices 1,3'")
+    tasks = []
+    for gym_id in dict.fromkeys(options.gym_id or [words[0] for words in described]):
+        for words in [words[1:] for words in described if words[0] == gym_id] or [[]]:
+            own = split_flags(words)
+            limit = [name for flag in own if flag.name == "archs" for name in read_architectures(flag)]
+            own = [flag for flag in own if flag.name != "archs"]
+            check_flags(base + own, KNOWN)
+            chosen = [name for name in options.archs if name in limit or not limit]
+            tasks.append(Task(gym_id, base + own + flags, chosen))
+    require(tasks, "there is no task: give --gym-id, as in --gym-id CartPole-v1")
+    swept = {name for task in tasks for name in task.architectures}
+    require(swept, f"no task is for --archs {' '.join(options.archs)}: name those that a --task lists")
+    check_flags(flags, swept)
+    return [task for task in tasks if task.architectures]
+
+
+def read_architectures(flag: Flag) -> list[str]:
+    names = " ".join(flag.words).replace("=", " ").split()[1:]
+    require(names and set(names) <= KNOWN.keys(), f"{' '.join(flag.words)}: choose from {', '.join(KNOWN)}")
+    return names
+
+
+def check_conflicts(task: Task, options: argparse.Namespace) -> None:
+    names = {flag.name for flag in task.flags}
+    require(
+        not (options.learning_rates and "learning-rate" in names),
+        "--learning-rate contradicts --learning-rates, which chooses it: drop one",
+    )
+    for name in names & ({"trxl-dim", "hidden-dim"} if options.params else {"trxl-dim"}):
+        require(
+            not options.match_params,
+            f"--{name} would be overruled, as the sweep chooses the widths: drop it, or use --no-match-params",
+        )
+
+
+def resolve(task: Task, architecture: str) -> Variant:
+    name, own_flags = KNOWN[architecture]
+    words = ["--gym-id", task.gym_id, *own_flags, *words_for(name, task.flags)]
+    return Variant(architecture, words, load_script(name).parse_args(words))
+
+
+def open_envs(variant: Variant) -> Any:
+    """One plain environment, to learn the task's shapes from. It is closed again."""
+    args = replace(variant.args, num_envs=1, env_backend="python", device="cpu")
+    envs = variant.script.Envs(args, variant.script.pick_device(args))
+    with closing(envs.vector):
+        return envs
+
+
+def check_machine(variant: Variant, envs: Any) -> None:
+    """What a run would refuse on this machine: a missing device, kernel, renderer or account, or too little memory."""
+    script, args = variant.script, variant.args
+    script.pick_device(args)
+    if getattr(args, "scan", "auto") != "auto":
+        script.Core(args)
+    if hasattr(script, "Replay"):
+        script.Replay(args, envs)
+    if args.track or args.capture_video:
+        script.Run(args, envs, None, "")  # touches no folder until it is entered
+
+
+def plan_variant(task: Task, architecture: str, target: int | None, options: argparse.Namespace) -> Variant:
+    variant = resolve(task, architecture)
+    found = architecture_of(KNOWN[architecture].script, asdict(variant.args))
+    require(found == architecture, f"the flags turn it into {found}: drop them, and choose with --archs")
+    for rate in options.learning_rates or [variant.args.learning_rate]:
+        variant.script.check_args(replace(variant.args, learning_rate=rate))
+    envs = open_envs(variant)
+    if target and architecture in ARCHITECTURES:
+        fixed = {flag.name.replace("-", "_") for flag in task.flags}
+        sizes = match_size(variant.script, variant.args, envs, target, fixed)
+        variant = variant.with_settings(**sizes)._replace(sizes=sizes, target=target)
+    if not (options.ray_address or options.dry_run):
+        check_machine(variant, envs)
+    parameters = count_parameters(variant.script, variant.args, envs)
+    return variant._replace(parameters=parameters, sees_images="image0" in envs.shapes)
+
+
+def default_target(task: Task) -> int:
+    lstm = resolve(task, "lstm")
+    lstm.script.check_ranges(lstm.args)
+    return count_parameters(lstm.script, lstm.args, open_envs(lstm))
+
+
+def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
+    check_conflicts(task, options)
+    target, variants = None, []
+    if options.match_params and ARCHITECTURES.keys() & task.architectures:
+        with translated_errors(load_script(KNOWN["lstm"].script)):
+            target = options.params or default_target(task)
+    for name in task.architectures:
+        try:
+            with translated_errors(load_script(KNOWN[name].script)):
+                variants.append(plan_variant(task, name, target, options))
+        except UsageError as error:
+            raise UsageError(f"{name} on {task.gym_id}: {error}") from None
+    return variants
+
+
+def plan(options: argparse.Namespace, words: list[str]) -> list[Variant]:
+    """Every task with each of its architectures, once."""
+    tasks = read_tasks(options, split_flags(words))
+    return list({variant.stem: variant for task in tasks for variant in plan_task(task, options)}.values())

@@ -1,0 +1,126 @@
+"""Keep a pool busy with a sweep's runs, under one progress display, until they are done or a signal says stop."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from tqdm import tqdm
+
+from .processes import describe_exit, handling_stops
+from .sweep_jobs import Job, read_json
+
+
+class Worker(Protocol):
+    """A run that is under way."""
+
+    def poll(self) -> int | None: ...  # the exit status, once it has ended
+    def step(self) -> int | None: ...  # how far it is; None while it waits for a machine
+    def stop(self) -> None: ...  # ask it to save and end
+    def kill(self) -> None: ...
+
+
+class Pool(Protocol):
+    slots: int
+
+    def start(self, job: Job, slot: int) -> Worker: ...
+
+
+class Failure(NamedTuple):
+    job: Job
+    cause: str
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the runs have yet to save
+        tqdm.write(text, sys.stderr)
+
+
+def describe(job: Job) -> str:
+    return f"{job.variant.architecture} on {job.variant.task}, seed {job.seed}"
+
+
+class Progress:
+    """A bar over the steps of all the runs, or a line every half minute where there is no terminal."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs, self.ended, self.failed, self.steps_ended = len(jobs), 0, 0, 0
+        self.total, self.printed_at = sum(job.variant.args.total_timesteps for job in jobs), time.monotonic()
+        self.bar = tqdm(total=self.total, unit=" steps", unit_scale=True, disable=None, smoothing=0, leave=False)
+
+    def end(self, job: Job, outcome: str, failed: bool) -> None:
+        self.ended, self.failed = self.ended + 1, self.failed + failed
+        self.steps_ended += job.variant.args.total_timesteps
+        say(f"[{self.ended}/{self.jobs}] {describe(job)}: {outcome}")
+
+    def show(self, running: list[int]) -> None:
+        steps = self.steps_ended + sum(running)
+        counts = f"{self.ended} of {self.jobs} ended, {self.failed} failed, {len(running)} running"
+        if not self.bar.disable:
+            self.bar.set_description_str(counts, refresh=False)
+            self.bar.update(steps - self.bar.n)
+        elif time.monotonic() > self.printed_at + 30:
+            say(f"{counts}, {steps / self.total:.0%} of the steps")
+            self.printed_at = time.monotonic()
+
+
+class Queue:
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.stop_signal, self.impatient = pool, 0, False
+        self.running: dict[int, tuple[Job, Worker]] = {}  # by slot
+        self.failures: list[Failure] = []
+
+    def on_signal(self, number: int, _: object) -> None:
+        self.impatient |= bool(self.stop_signal) and number == signal.SIGINT
+        self.stop_signal = number
+
+    def run(self, jobs: list[Job]) -> None:
+        """Train what is not finished. After a signal, waits for the runs to save, and exits."""
+        waiting = deque(job for job in jobs if job.state != "finished")
+        cut_off = sum(job.state == "cut off" for job in jobs)
+        say(f"{len(jobs)} runs: {len(jobs) - len(waiting)} finished, {cut_off} to resume, {len(waiting) - cut_off} new")
+        progress = Progress(list(waiting))
+        with handling_stops(self.on_signal), progress.bar:
+            try:
+                while (waiting or self.running) and not self.stop_signal:
+                    self.fill(waiting)
+                    self.collect(progress)
+                if self.stop_signal:
+                    say("Stopping: each run saves after its update. Ctrl-C now would stop them at once.")
+                    for _, worker in self.running.values():
+                        worker.stop()
+                while self.running and not self.impatient:
+                    self.collect(progress)
+            finally:
+                for _, worker in self.running.values():
+                    worker.kill()
+        if self.stop_signal:
+            say("Stopped. The same command goes on from here.")
+            raise SystemExit(128 + self.stop_signal)
+
+    def fill(self, waiting: deque[Job]) -> None:
+        while waiting and len(self.running) < self.pool.slots:
+            job, slot = waiting.popleft(), min(set(range(len(self.running) + 1)) - self.running.keys())
+            job.folder.parent.mkdir(parents=True, exist_ok=True)
+            self.running[slot] = job, self.pool.start(job, slot)
+
+    def collect(self, progress: Progress) -> None:
+        time.sleep(0.1)
+        for slot, (job, worker) in list(self.running.items()):
+            if (status := worker.poll()) is not None:
+                del self.running[slot]
+                self.conclude(job, status, progress)
+        progress.show([step for _, worker in self.running.values() if (step := worker.step()) is not None])
+
+    def conclude(self, job: Job, status: int, progress: Progress) -> None:
+        summary = read_json(job.folder / "summary.json")
+        if summary.get("status") == "finished":
+            score = summary.get("final_return")
+            progress.end(job, "no episode ended" if score is None else f"final return {score:.4g}", failed=False)
+        elif not self.stop_signal:
+            self.failures.append(Failure(job, summary.get("error") or describe_exit(status)))
+            progress.end(job, f"failed; see {job.log}", failed=True)

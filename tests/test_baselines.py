@@ -1,0 +1,84 @@
+"""Every shell script in scripts/baselines, from another folder: what it would run, and a tiny real run."""
+
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+import pytest
+from made_up_runs import results
+from tiny_runs import ROOT
+
+from scripts import sweep
+from scripts.architectures import ARCHITECTURES
+from scripts.sweep_flags import split_flags
+from scripts.sweep_plan import read_tasks, resolve
+
+BASELINES = ROOT / "scripts/baselines"
+MAZES = [f"TMaze-v0 (length {2**power})" for power in range(3, 9)]
+GAMES = [f"{game}NoFrameskip-v4" for game in ("BeamRider", "Breakout", "Qbert", "SpaceInvaders")]
+BUDGETS = {
+    "atari": {"ALE/Breakout-v5 (sticky 0)": 1e7, "ALE/Pong-v5 (sticky 0)": 1e7},
+    "mujoco": {"HalfCheetah-v4": 5e6, "Hopper-v4": 5e6, "Walker2d-v4": 5e6},
+    "minigrid": {"MiniGrid-DoorKey-8x8-v0 (view 3, limit 96)": 5e6, "MiniGrid-MemoryS11-v0 (view 3, limit 96)": 1.5e7},
+    "classic_control": {"CartPole-v1 (masked 1,3)": 5e6, "LunarLander-v3 (masked 2,3,5)": 5e6},
+    "memory": dict.fromkeys(["ProofOfMemory-v0", "PocMemory-v0", *MAZES], 1e6),
+    "atari_reference": dict.fromkeys([*GAMES, "ALE/Alien-v5 (sticky 0.25, no-ops 0)"], 1e7),
+}
+TINY = "--num-envs 2 --num-steps 8 --num-minibatches 2 --total-timesteps 32 --max-episode-steps 5 --hidden-dim 32"
+TINY_SWEEPS = {  # each with the rows that its report has
+    "atari": ("--gym-id ALE/Pong-v5 --archs mamba2", 1),
+    "mujoco": ("--gym-id Walker2d-v4 --archs gtrxl", 1),
+    "minigrid": ("--gym-id MiniGrid-MemoryS11-v0 --archs lstm", 1),
+    "classic_control": ("--archs gru", 2),
+    "memory": ("--gym-id PocMemory-v0 --archs mamba", 1),
+    "atari_reference": ("--gym-id ALE/Alien-v5 QbertNoFrameskip-v4 --archs ppo-4 c51", 3),
+}
+
+
+def run_baseline(name, *words, python=sys.executable):
+    command = ["bash", BASELINES / f"{name}.sh", *words]
+    done = subprocess.run(command, env=os.environ | {"PYTHON": python}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@cache
+def variants_of(name):
+    """As the sweep reads the words that the shell hands it."""
+    Path("echo").write_text("#!/bin/sh\nshift\nprintf '%s\\0' \"$@\"")
+    Path("echo").chmod(0o755)
+    options, words = sweep.parse_options(run_baseline(name, python="./echo").split("\0")[:-1])
+    return [resolve(task, name) for task in read_tasks(options, split_flags(words)) for name in task.architectures]
+
+
+def test_every_script_is_covered():
+    assert {path.stem for path in BASELINES.glob("*.sh")} == BUDGETS.keys() == TINY_SWEEPS.keys()
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_the_tasks_and_budgets(name):
+    variants = variants_of(name)
+    assert {variant.task: variant.args.total_timesteps for variant in variants} == BUDGETS[name]
+    for variant in variants:
+        variant.script.check_args(variant.args)
+    if name != "atari_reference":
+        assert [variant.architecture for variant in variants] == list(ARCHITECTURES) * len(BUDGETS[name])
+
+
+def test_the_reference_settings():
+    *games, alien = variants_of("atari_reference")
+    assert [variant.architecture for variant in games] == ["ppo-4", "dqn", "dueling-ddqn", "c51", "rainbow"] * 4
+    expected = {"episodic_life": False, "num_envs": 8, "update_epochs": 3, "vf_coef": 2, "norm_adv": False}
+    assert (expected | {"clip_vloss": False, "max_grad_norm": 0}).items() <= asdict(alien.args).items()
+
+
+@pytest.mark.parametrize("name", TINY_SWEEPS)
+def test_a_tiny_run_ends_in_a_report(name):
+    options, rows = TINY_SWEEPS[name]
+    flags = TINY + " --buffer-size 100 --learning-starts 24" * (name == "atari_reference")
+    run_baseline(name, *shlex.split(options), "--seeds", "1", "--out", "my runs", "--", *flags.split())
+    assert [row["total_timesteps"] for row in results("my runs")] == ["32"] * rows

@@ -1,0 +1,71 @@
+"""The report's statistics, against values worked out by hand and slow transcriptions."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from scripts import intervals
+
+
+def arrays(*lists):
+    return [np.array(values, float) for values in lists]
+
+
+def test_the_interval_of_three_seeds_is_their_range():
+    """A resample is all the lowest with chance 1/27, which is more than 2.5%."""
+    assert intervals.mean(np.array([1.0, 2, 6])) == pytest.approx((3, 1, 6))
+
+
+def test_the_interval_of_many_seeds_is_the_normal_one():
+    values = np.tile([-1.0, 1.0], 200)  # the standard error is 1/20
+    assert intervals.mean(values) == pytest.approx((0, -1.96 / 20, 1.96 / 20), abs=0.007)
+
+
+def test_one_seed_has_no_interval():
+    assert intervals.mean(np.array([5.0])) == (5, None, None)
+    assert intervals.interquartile_mean(arrays([0, 1], [1])).low is None
+
+
+def test_a_band_is_the_interval_at_each_point():
+    np.testing.assert_allclose(intervals.mean_band(np.array([[1.0, 10], [2, 30], [6, 20]])), [[1, 10], [6, 30]])
+
+
+def test_welch():
+    """The variances of the means are 1/3 and 4/3, so ν = 50/17, for which t is about 3.24."""
+    gap, low, high = intervals.welch(*arrays([9, 10, 11], [2, 4, 6]))
+    assert gap == 6
+    assert (low, high) == pytest.approx((6 - 3.24 * (5 / 3) ** 0.5, 6 + 3.24 * (5 / 3) ** 0.5), abs=0.03)
+    assert intervals.welch(*arrays([3, 3, 3], [1, 1, 1])) == (2, 2, 2)
+
+
+def test_the_permutation_test():
+    """Of the 20 ways to split six values in two, 2 set them as far apart as this."""
+    assert intervals.chance_of_such_a_spread(arrays([1, 2, 3], [7, 8, 9])) == pytest.approx(0.1, abs=0.015)
+    assert intervals.chance_of_such_a_spread(arrays([1, 2, 3], [3, 2, 1])) == 1
+
+
+def test_the_interquartile_mean_drops_a_quarter_at_each_end():
+    assert intervals.interquartile_mean(arrays([0, 1, 2, 100], [-50, 3, 4, 5])).value == pytest.approx(2.5)
+
+
+def test_a_task_with_more_seeds_weighs_no_more():
+    assert intervals.interquartile_mean(arrays([0] * 10, [1, 1])).value == pytest.approx(0.5)
+
+
+def test_resampling_stays_within_each_task():
+    """Were the runs pooled, some resamples would hold more of one task."""
+    assert intervals.interquartile_mean(arrays([0, 0, 0], [1, 1, 1])) == pytest.approx((0.5, 0.5, 0.5))
+
+
+def test_the_interquartile_interval_against_every_resample():
+    tasks = np.random.default_rng(1).random((2, 4))
+    draws = [list(itertools.product(task, repeat=4)) for task in tasks]
+    means = [np.mean(sorted(first + second)[2:6]) for first, second in itertools.product(*draws)]
+    assert intervals.interquartile_mean(list(tasks))[1:] == pytest.approx(np.percentile(means, [2.5, 97.5]), abs=0.02)
+
+
+def test_the_probability_of_improvement():
+    """On the first task 2 ties with 2 and the other three pairs win: 3.5 of 4. On the second none does."""
+    chance = intervals.probability_of_improvement(arrays([2, 3], [0, 0]), arrays([1, 2], [1, 1, 1]))
+    assert chance == pytest.approx((3.5 / 8, 0.25, 0.5))

@@ -1,0 +1,67 @@
+"""Sweeps on Ray. The cluster lives in namespaces of its own, which have only loopback and end with the test."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from made_up_runs import results
+from sweeps import run_folders
+from tiny_runs import ROOT, logged, read
+
+from scripts import sweep_ray
+from scripts.sweep_host import Snapshot
+from scripts.usage import UsageError
+
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+def can_isolate():
+    return all(map(shutil.which, ("unshare", "ip"))) and subprocess.run([*ISOLATED, "true"]).returncode == 0
+
+
+@pytest.mark.skipif(not can_isolate(), reason="needs unshare, ip and the right to make namespaces")
+def test_a_sweep_survives_the_loss_of_a_node():
+    with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, for the sockets in it
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        variables = {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": str(ROOT)}
+        variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
+        variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_health_check_period_ms": "500"}
+        command = [*ISOLATED, sys.executable, ROOT / "tests/ray_scenario.py"]
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert read("output", ".").count("its node was lost") == 1
+    assert results()[0]["seeds"] == "2"
+    starts = []
+    for folder in run_folders():
+        assert logged("global_step", folder) == list(range(8, 401, 8))
+        assert (folder / "checkpoint.pt").exists()
+        log = Path(f"{folder}.log").read_text()
+        assert str(Path.cwd()) not in log  # the nodes never saw the driver's folder
+        starts += map(int, re.findall(r"from step (\d+)", log))
+    assert starts.count(0) == 2  # no run began anew
+    assert len(starts) == 5
+
+
+def test_a_snapshot_replaces_the_folders_files():
+    Path("run/replay").mkdir(parents=True)
+    for name in ("summary.json", "config.json", "replay/old"):
+        Path("run", name).write_text("before")
+    sweep_ray.store(Snapshot(["config.json", "replay/new"], {"replay/new": b"after"}), Path("run"))
+    found = {path.as_posix(): path.read_text() for path in Path("run").rglob("*") if path.is_file()}
+    assert found == {"run/config.json": "before", "run/replay/new": "after"}
+    for changed in ({"summary.json": b"the end"}, {}):  # it can come before the last snapshot
+        sweep_ray.store(Snapshot(["summary.json"], changed), Path("run"))
+        assert Path("run/summary.json").read_text() == "the end"
+
+
+def test_an_address_that_does_not_answer_is_refused():
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))  # but does not listen
+        with pytest.raises(UsageError, match="does not answer"):
+            sweep_ray.check_address(f"127.0.0.1:{ours.getsockname()[1]}")
