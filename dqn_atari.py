@@ -1228,6 +1228,10 @@ class Run:
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
             torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
+            before = json.loads((self.folder / "config.json").read_text())
+            machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
+            self.config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error:

@@ -30,8 +30,8 @@ from .usage import UsageError, require
 METHOD = [
     "A run's final return is the mean of its last 100 training episodes. Intervals and bands are 95% bootstrap "
     "intervals of the mean over seeds; with fewer than about ten seeds they are too narrow.",
-    "The recommendations therefore use Welch's t-test, after a test that any of the rows differ at all, and take three "
-    "seeds or more. A gap under 5% of what the best row gained by training counts as none.",
+    "The recommendations therefore rest on tests, and take three seeds or more: the lowest row is dropped for as long "
+    "as those left differ at the 5% level. A gap under 5% of what the best row gained by training counts as none.",
     "Runs are averaged only if their settings, hardware and backend agree, unless a note says otherwise. Times are "
     "those of the training runs themselves, and include any slowing by runs beside them.",
 ]
@@ -40,12 +40,14 @@ OUR_FIGURES = ("task-*-curves.png", "task-*-cost.png", "across-tasks.png", "memo
 
 def count_runs(comparisons: list[Comparison], left_out: list[LeftOut]) -> str:
     used = sum(len(comparison.runs) for comparison in comparisons)
-    return f"Finished runs: {used}." + f" Folders left out, and listed at its end: {len(left_out)}." * bool(left_out)
+    return f"Finished runs: {used}." + f" Folders left out, and listed with the reason: {len(left_out)}." * bool(
+        left_out
+    )
 
 
 def overview(comparisons: list[Comparison], advice: list[Advice], left_out: list[LeftOut]) -> Iterator[Block]:
     yield Paragraph(count_runs(comparisons, left_out))
-    columns = ("Task", "Needs memory", "Best", "Cheapest that is as good")
+    columns = ("Task", "Needs memory", "Best", "Cheapest that is not clearly worse")
     cells = [[c.title, *(answer.short for answer in answers)] for c, answers in zip(comparisons, advice)]
     yield from [Table([dict(zip(columns, row)) for row in cells])] if cells else []
 

@@ -10,6 +10,7 @@ import numpy as np
 from . import report_figures as figures
 from .architectures import rank
 from .intervals import Estimate, interquartile_mean, probability_of_improvement
+from .report_advice import Judge
 from .report_document import BLANK, Block, Figure, Heading, Paragraph, Table, listed, with_interval
 from .report_groups import Comparison, Entry
 from .settings import spell
@@ -26,6 +27,7 @@ def sole_entries(comparison: Comparison) -> dict[str, Entry]:
 def common_ground(comparisons: list[Comparison]) -> tuple[list[str], list[Comparison]]:
     """As many architectures and tasks as can be found with each run on each. A task counts once, at its top budget."""
     tasks = list({c.task: c for c in sorted(comparisons, key=lambda c: c.steps)}.values())
+    tasks = [task for task in tasks if not Judge(task).nothing_learned()]  # scaling would blow their noise up
     present = [frozenset(sole_entries(task)) for task in tasks]
     distinct = list(dict.fromkeys(present))
     options = []
@@ -47,7 +49,11 @@ def across_section(comparisons: list[Comparison]) -> Iterator[Block]:
     names, tasks = common_ground(comparisons)
     if not tasks:
         if len({comparison.task for comparison in comparisons}) > 1:
-            yield from (Heading(2, "Across tasks"), Paragraph("No two tasks have two architectures in common."))
+            yield Heading(2, "Across tasks")
+            yield Paragraph(
+                "This takes two tasks on which something learned, and two architectures with exactly one row on each. "
+                "Where an architecture has several settings, report a folder that holds only one of them."
+            )
         return
     by_task = [normalised(task, names) for task in tasks]
     scores = {name: [task[name] for task in by_task] for name in names}
@@ -68,7 +74,8 @@ def across_section(comparisons: list[Comparison]) -> Iterator[Block]:
 
 def across_notes(comparisons: list[Comparison], names: list[str], tasks: list[Comparison]) -> Iterator[str]:
     if others := [comparison.title for comparison in comparisons if all(comparison is not task for task in tasks)]:
-        yield f"Not included, for lack of an architecture or beside a larger budget: {'; '.join(others)}."
+        reasons = "they lack an architecture, were also run for longer, or saw no learning"
+        yield f"Not included, as {reasons}: {'; '.join(others)}."
     absent = {entry.architecture for task in tasks for entry in task.entries} - set(names)
     if absent:
         yield f"Not included, for lack of exactly one setting on each task: {listed(sorted(absent, key=rank))}."

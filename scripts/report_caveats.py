@@ -10,6 +10,7 @@ from .report_groups import Comparison, Entry, group_by, machine_of
 from .settings import differing
 
 CHOSEN_BY_SWEEPS = {"hidden_dim", "rnn_hidden_dim", "trxl_ff_dim", "d_state", "learning_rate"}
+FEW_EPISODES = 300
 UNEQUAL_SIZES = 1.05 / 0.95
 
 
@@ -23,6 +24,8 @@ def caveats(comparison: Comparison) -> Iterator[str]:
     sizes = [size for entry in entries if (size := entry.cost("parameters"))]
     if sizes and max(sizes) > UNEQUAL_SIZES * min(sizes):
         yield f"The sizes are not matched: they run from {min(sizes):,.0f} to {max(sizes):,.0f} parameters."
+    if (episodes := min(run.summary.episodes for run in comparison.runs)) < FEW_EPISODES:
+        yield f"A run had only {episodes} episodes, so its final return, of the last 100, spans much of its training."
     if len({entry.hardware for entry in entries}) > 1:
         yield "The rows ran on different hardware, so their times cannot be compared directly."
     for architecture, namesakes in group_by(entries, lambda entry: entry.architecture).items():

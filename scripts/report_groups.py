@@ -37,7 +37,7 @@ def machine_of(run: Run) -> tuple[str, str]:
 
 @dataclass(eq=False)
 class Entry:
-    """Runs that differ in their seed alone; or also in their machine, if the user asked for that."""
+    """Runs that differ in no more than their seed and threads; or also in their machine, if the user asked for that."""
 
     runs: list[Run]
     label: str = ""  # unique within its comparison
@@ -142,7 +142,7 @@ def make_entry(runs: list[Run], left_out: list[LeftOut]) -> Entry:
 def compare(runs: list[Run], pool_machines: bool, left_out: list[LeftOut]) -> list[Comparison]:
     def kind(run: Run) -> Hashable:
         settings = {name: value for name, value in run.settings.items() if value is not None}
-        return run.architecture, json.dumps(settings, sort_keys=True), pool_machines or machine_of(run)
+        return run.architecture, json.dumps(settings, sort_keys=True), pool_machines or (run.processor, run.backend)
 
     comparisons = []
     for (task, steps), own in group_by(runs, lambda run: (run.task, run.settings["total_timesteps"])).items():

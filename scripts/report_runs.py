@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -32,13 +32,24 @@ class Format(msgspec.Struct):
     format_version: int
 
 
-class Config(msgspec.Struct):
-    script: str
-    args: dict[str, Any]
+class Machine(msgspec.Struct, kw_only=True):
     hardware: dict[str, str | int | None] = {}
     device: str = ""
     threads: int | None = None
     backend: dict[str, str] = {}
+
+    def processor(self) -> str:
+        gpu = self.hardware.get("gpu") or self.device.partition(":")[0].replace("cpu", "")
+        return ", ".join(str(part) for part in (self.hardware.get("cpu") or "an unknown CPU", gpu) if part)
+
+    def share(self) -> str:
+        return f"threads {self.threads or '?'} of {self.hardware.get('cores') or '?'}"
+
+
+class Config(Machine):
+    script: str
+    args: dict[str, Any]
+    earlier_starts: list[Machine] = []
     versions: dict[str, str] = {}
     git_commit: str | None = None
 
@@ -55,6 +66,7 @@ class Summary(msgspec.Struct):
     status: str
     error: str | None = None
     global_step: int = 0
+    episodes: int = 0
     final_return: Return | None = None
     sps: Amount | None = None
     train_seconds: Amount | None = None
@@ -84,7 +96,8 @@ class Run(NamedTuple):
     task: str
     settings: Settings
     seed: int
-    hardware: str
+    processor: str
+    hardware: str  # the processor, and the share of it
     backend: str
     software: dict[str, Any]
     final_return: float
@@ -138,11 +151,9 @@ def read_curve(path: Path, last_step: int) -> Curve:
     return Curve(*points.T)
 
 
-def describe_hardware(config: Config) -> str:
-    known = config.hardware
-    parts = [known.get("cpu"), known.get("gpu") or config.device.partition(":")[0].replace("cpu", "")]
-    parts += [f"threads {config.threads or '?'} of {known.get('cores') or '?'}"]
-    return ", ".join(str(part) for part in parts if part)
+def over_starts(config: Config, describe: Callable[[Machine], str]) -> str:
+    """A run that was resumed elsewhere is of neither machine."""
+    return " then ".join(dict.fromkeys(map(describe, [*config.earlier_starts, config])))
 
 
 def read_run(folder: Path) -> Run:
@@ -161,8 +172,9 @@ def read_run(folder: Path) -> Run:
         task=task_name(settings),
         settings=settings,
         seed=seed,
-        hardware=describe_hardware(config),
-        backend=", ".join(config.backend.values()),
+        processor=over_starts(config, Machine.processor),
+        hardware=over_starts(config, lambda machine: f"{machine.processor()}, {machine.share()}"),
+        backend=over_starts(config, lambda machine: ", ".join(machine.backend.values())),
         software=config.versions | {"system": config.hardware.get("system"), "commit": config.git_commit},
         final_return=summary.final_return,
         summary=summary,

@@ -57,7 +57,7 @@ def task_section(comparison: Comparison, advice: Advice, name: str) -> Iterator[
     """`name` begins the names of its figures' files."""
     title, entries, unequal = comparison.title, comparison.entries, comparison.unequal_settings()
     yield Heading(2, title)
-    yield Paragraph(" ".join(answer.long for answer in advice if answer.long), "advice")
+    yield from (Paragraph(answer.long, "advice") for answer in advice if answer.long)
     yield from (Paragraph(caveat, "note") for caveat in caveats(comparison))
     curves = figures.as_png(figures.learning_curves(title, entries))
     yield Figure(f"{name}-curves", f"Return against steps and against wall time on {title}", curves)

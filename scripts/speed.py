@@ -124,7 +124,7 @@ def check_peers(groups: dict[str, Group]) -> None:
         "cv2": any("ALE/" in job.flags for job in peers),
     }
     if missing := [module for module, used in needed.items() if used and not importlib.util.find_spec(module)]:
-        fix = "pip install 'rightnet[speed]', or in a checkout pip install -e '.[speed]'"
+        fix = "in rightnet's checkout, pip install -e '.[speed]'"
         sys.exit(f"error: the peers need {' and '.join(missing)}: {fix}")
 
 

@@ -42,20 +42,15 @@ def reported_jobs(variants: list[Variant], options: argparse.Namespace) -> list[
 
 
 def print_commands(variants: list[Variant], tuning: Tuning, options: argparse.Namespace) -> None:
-    jobs = [job for job in tuning.jobs(variants) if job.state != "finished"]
+    jobs = [job for variant in variants for job in tuning.due(variant)]
     if jobs:
         say("These runs choose the learning rates. After them, the same --dry-run prints the runs to report.")
-    ready = [tuning.choose(variant) for variant in variants if not awaits_tuning(variant, tuning)]
+    ready = [tuning.choose(variant) for variant in variants]
     for job in jobs + reported_jobs([variant for variant in ready if variant], options):
         if job.state != "finished":
             name = KNOWN[job.variant.architecture].script
             script = [str(ROOT / f"{name}.py")] if (ROOT / "pyproject.toml").exists() else ["-m", f"rightnet.{name}"]
             print(" ".join(map(quote, [sys.executable, *script, *job.words()])))
-
-
-def awaits_tuning(variant: Variant, tuning: Tuning) -> bool:
-    """A run that failed has had its turn: a rate that diverges would do so again."""
-    return any(job.state != "finished" and not job.has_failed for job in tuning.jobs([variant]))
 
 
 def show_sizes(variants: list[Variant]) -> None:
@@ -85,16 +80,17 @@ def record(variants: list[Variant], tuning: Tuning, path: Path) -> None:
 
 
 def choose_rates(variants: list[Variant], tuning: Tuning, queue: Queue) -> list[Variant]:
-    """The variants at their best rates. One with no usable tuning run is dropped."""
-    if not (jobs := tuning.jobs(variants)):
-        return [chosen for variant in variants if (chosen := tuning.choose(variant))]
-    say(f"Choosing the learning rates, on seeds {' '.join(map(str, tuning.seeds))}")
-    queue.run(jobs)
+    """The variants at their best rates. One whose rate could not be chosen is dropped."""
+    if not tuning.rates:
+        return variants
+    if jobs := [job for variant in variants for job in tuning.due(variant)]:
+        say(f"Choosing the learning rates, on seeds {' '.join(map(str, tuning.seeds))}")
+        queue.run(jobs)
     tuned = []
     for variant in variants:
         chosen = tuning.choose(variant)
         tuned += [chosen] if chosen else []
-        outcome = f"--learning-rate {chosen.args.learning_rate:g}" if chosen else "not run: no rate gave a final return"
+        outcome = f"--learning-rate {chosen.args.learning_rate:g}" if chosen else "not run, for lack of tuning runs"
         say(f"{variant.architecture} on {variant.task}: {outcome}")
     return tuned
 
@@ -128,7 +124,7 @@ def sweep(variants: list[Variant], tuning: Tuning, options: argparse.Namespace) 
         queue.run(reported_jobs(tuned, options))
         for job, cause in queue.failures:
             say(f"failed: {describe(job)}: {cause}\n  its log: {job.log}")
-        publish(options.out)
+        publish(options.out, options.pool_machines)
     return int(bool(queue.failures) or len(tuned) < len(variants))
 
 
@@ -158,7 +154,7 @@ def make_parser() -> argparse.ArgumentParser:
     add: Any = parser.add_argument_group("what to run").add_argument
     add("--gym-id", "--env-id", nargs="+", metavar="ID", help="the tasks; your own is my_module:MyEnv-v0")
     add("--task", action="append", default=[], metavar="'ID FLAGS'", help="a task with flags of its own; repeatable")
-    add("--base-flags", default="", metavar="'FLAGS'", help="flags for all tasks, which a task's own override")
+    add("--base-flags", action="append", default=[], metavar="'FLAGS'", help="for all tasks; their own override them")
     add("--archs", nargs="+", choices=KNOWN, default=[*ARCHITECTURES], metavar="NAME", help="%(choices)s (the first 8)")
     add("--seeds", nargs="+", type=seed, default=[1, 2, 3], metavar="N", help="the seeds to report (1 2 3)")
     add("--out", type=Path, default=Path("runs/sweep"), metavar="DIR", help="gets the runs and the report (runs/sweep)")
@@ -171,6 +167,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--jobs", type=count, metavar="N", help="runs at a time (one for each GPU, or else core; on Ray, all that fit)")
     add("--dry-run", action="store_true", help="print the commands that are still to run, one a line")
     add("--ray-address", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT or auto")
+    add("--pool-machines", action="store_true", help="let the report average returns over hardware and backends")
     add("--cpus-per-run", type=count, metavar="N", help="on Ray (1)")
     add("--gpus-per-run", type=gpus, metavar="N", help="on Ray; may be a fraction (1 if the cluster has GPUs)")
     add("--ray-files", nargs="+", type=Path, default=[], metavar="PATH", help="more for the nodes' working directory")

@@ -17,6 +17,9 @@ from .settings import Settings, differing, settings_of, slug, spell, task_name
 from .sweep_flags import as_words
 from .usage import UsageError
 
+CHANGEABLE = ["cuda", "device", "threads", "compile", "scan", "env_backend", "save_interval", "save_replay"]
+CHANGEABLE += ["capture_video", "track"]
+
 
 class Variant(NamedTuple):
     """One architecture on one task, with all its settings but the seed."""
@@ -65,10 +68,15 @@ class Job(NamedTuple):
     def log(self) -> Path:
         return self.folder.with_name(f"{self.folder.name}.log")
 
-    def words(self, folder: Path | None = None) -> list[str]:
-        """The script's command line, to start or resume the run in its own folder or in a copy of that."""
-        where = "--run-dir" if self.state == "new" else "--resume"
-        return [*self.variant.words, "--seed", str(self.seed), where, str((folder or self.folder).absolute())]
+    def words(self) -> list[str]:
+        """The script's command line, which ends with the folder."""
+        args, folder = vars(self.variant.args), str(self.folder.absolute())
+        if self.state == "new":
+            return [*self.variant.words, "--seed", str(self.seed), "--run-dir", folder]
+        # The checkpoint has the settings, however they were spelt. What may change must not be inherited from it.
+        names = CHANGEABLE + (["wandb_project_name", "wandb_entity"] if args["track"] else [])
+        changeable = as_words({name: args[name] for name in names if args.get(name) is not None})
+        return [*changeable, "--seed", str(self.seed), "--resume", folder]
 
     def again(self) -> Job:
         """The job as the disk shows it now."""

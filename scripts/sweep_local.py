@@ -60,9 +60,15 @@ def visible_gpus() -> list[str]:
 
 
 def memory_gb() -> float:
+    """The machine's, or less if a container or Slurm says so."""
+    limits = [math.inf]
     with suppress(AttributeError, ValueError):  # Windows has no sysconf
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9
-    return math.inf
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20 or math.inf)
+    return min(limits) / 1e9
 
 
 def likely_gb(variant: Variant) -> float:

@@ -23,7 +23,7 @@ class Task(NamedTuple):
 
 def read_tasks(options: argparse.Namespace, flags: list[Flag]) -> list[Task]:
     """--gym-id chooses the tasks, or else --task does. An id has a task for each --task that names it."""
-    base = split_flags(split_text(options.base_flags, "--base-flags"))
+    base = [flag for text in options.base_flags for flag in split_flags(split_text(text, "--base-flags"))]
     described = [split_text(text, "--task") for text in options.task]
     require(all(described), "--task is empty: give an id and its flags, as in 'CartPole-v1 --masked-indices 1,3'")
     tasks = []

@@ -57,9 +57,10 @@ class Progress:
         self.steps_ended += job.variant.args.total_timesteps
         say(f"[{self.ended}/{self.jobs}] {describe(job)}: {outcome}")
 
-    def show(self, running: list[int]) -> None:
-        steps = self.steps_ended + sum(running)
-        counts = f"{self.ended} of {self.jobs} ended, {self.failed} failed, {len(running)} running"
+    def show(self, reached: list[int | None]) -> None:
+        steps, queued = self.steps_ended + sum(filter(None, reached)), reached.count(None)
+        counts = f"{self.ended} of {self.jobs} ended, {self.failed} failed, {len(reached) - queued} running"
+        counts += f", {queued} waiting for a node with room" if queued else ""
         if not self.bar.disable:
             self.bar.set_description_str(counts, refresh=False)
             self.bar.update(steps - self.bar.n)
@@ -114,7 +115,7 @@ class Queue:
             if (status := worker.poll()) is not None:
                 del self.running[slot]
                 self.conclude(job, status, progress)
-        progress.show([step for _, worker in self.running.values() if (step := worker.step()) is not None])
+        progress.show([worker.step() for _, worker in self.running.values()])
 
     def conclude(self, job: Job, status: int, progress: Progress) -> None:
         summary = read_json(job.folder / "summary.json")

@@ -35,6 +35,11 @@ class Tuning:
         rates = self.rates if len(self.rates) > 1 else []  # a single rate leaves nothing to choose
         return [job for variant in variants for rate in rates for job in self.jobs_at(variant, rate)]
 
+    def due(self, variant: Variant) -> list[Job]:
+        """A rate that failed has had its turn, so that the choice stays put; but not if all have, as after a fault."""
+        jobs = [job for job in self.jobs([variant]) if job.state != "finished"]
+        return [job for job in jobs if not job.has_failed] if jobs and self.scores(variant) else jobs
+
     def scores(self, variant: Variant) -> dict[float, Score]:
         """A rate at which any seed failed has no score."""
         scores = {}
@@ -48,8 +53,8 @@ class Tuning:
         return scores
 
     def choose(self, variant: Variant) -> Variant | None:
-        """The variant at its best rate; None if no rate has a score."""
+        """The variant at its best rate; None if that is not known yet."""
         if len(self.rates) < 2:
             return variant.with_settings(learning_rate=self.rates[0]) if self.rates else variant
-        scores = self.scores(variant)
+        scores = {} if self.due(variant) else self.scores(variant)
         return variant.with_settings(learning_rate=max(scores, key=scores.__getitem__)) if scores else None

@@ -56,7 +56,8 @@ class RayWorker:
         self.write_log(f"\n{error}\n".encode())
         self.kill()
         self.job, self.retries = self.job.again(), self.retries + 1
-        if self.job.state == "finished" or self.stopping or self.retries > RETRIES:
+        own_fault = isinstance(error, (self.ray.exceptions.RayTaskError, self.ray.exceptions.RuntimeEnvSetupError))
+        if own_fault or self.job.state == "finished" or self.stopping or self.retries > RETRIES:
             return 1
         say(f"{describe(self.job)}: its node was lost, so it goes on from its last checkpoint")
         self.launch()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from made_up_runs import SCRIPTS, make_run, make_runs
 
-from scripts.report_advice import advise
+from scripts.report_advice import Judge, advise
 from scripts.report_groups import compare
 from scripts.report_runs import read_run, read_runs
 
@@ -34,7 +34,7 @@ def test_a_clear_winner():
     make_runs("ppo-4", [100, 110, 105], seconds=10)
     make_runs("trxl", [480, 500, 496])
     assert shorts() == ["yes", "trxl", "trxl"]
-    assert "Four stacked frames are not enough" in advice().memory.long
+    assert "Stacked frames are not enough" in advice().memory.long
 
 
 def test_stacked_frames_count_as_memory():
@@ -42,7 +42,7 @@ def test_stacked_frames_count_as_memory():
     make_runs("ppo-4", [490, 500, 500], seconds=11)
     make_runs("lstm", [480, 500, 496])
     assert shorts()[::2] == ["yes", "ppo-4"]
-    assert "No memory core is clearly better than four stacked frames" in advice().memory.long
+    assert "No memory core is clearly better than stacked frames" in advice().memory.long
 
 
 def test_a_task_that_all_solve_needs_no_memory():
@@ -54,9 +54,9 @@ def test_a_task_that_all_solve_needs_no_memory():
 def test_noise_is_neither_a_difference_nor_its_absence():
     make_runs("ppo-1", [100, 300, 200], seconds=10)
     make_runs("lstm", [150, 400, 260])
-    assert shorts() == ["no clear difference", "no clear difference", "ppo-1"]
+    assert shorts() == ["no clear difference", "no clear difference", "too few seeds"]
     assert "is not ruled out" in advice().memory.long
-    assert "Its return may be up to" in advice().cheapest.long
+    assert "the best is ppo-1" in advice().cheapest.long
 
 
 def test_where_nothing_learned_nothing_is_said():
@@ -100,13 +100,40 @@ def test_times_on_other_hardware_are_not_compared():
     assert "not considered: gru" in advice().cheapest.long
 
 
-@pytest.mark.parametrize("seeds", [3, 5])
-def test_among_eight_equals_a_difference_is_rarely_called(seeds):
-    """Testing the best against the worst, with no guard, would call one in about a third of these."""
-    runs = [read_run(make_run(f"{name}{seed}", name, seed=seed)) for name in SCRIPTS for seed in range(seeds)]
+def test_an_unreliable_row_is_not_preferred_to_a_better_one():
+    make_runs("lstm", [500, 500, 500], seconds=60)
+    make_runs("ppo-4", [400, 401, 402], seconds=30)
+    make_runs("gru", [100, 150, 500], seconds=20)
+    assert advice().cheapest.short == "lstm"
+
+
+def test_a_wide_spread_is_not_taken_for_no_learning():
+    make_runs("ppo-1", [45, 50, 48], start=22)
+    make_runs("lstm", [500, 480, 200], start=22)
+    assert shorts()[0] == "no clear difference"
+
+
+@pytest.mark.parametrize(
+    ("other", "answer"), [({"frame_stack": 8}, "yes"), ({"config": {"script": "own"}}, "cannot say")]
+)
+def test_memory_is_not_denied_beside_a_better_row_of_another_kind(other, answer):
+    make_runs("ppo-1", [48, 49, 50])
+    make_runs("lstm", [47, 48, 49])
+    make_runs("ppo-4", [498, 499, 500], **other)
+    assert shorts()[0] == answer
+
+
+@pytest.mark.parametrize("all_or_nothing", [False, True])
+@pytest.mark.parametrize("ppo_1_fails", [False, True])
+def test_among_equals_a_difference_is_rarely_called(all_or_nothing, ppo_1_fails):
+    """Testing pairs would call one in about 40% of these."""
+    runs = [read_run(make_run(f"{name}{seed}", name, seed=seed)) for name in SCRIPTS for seed in range(3)]
     generator, calls = np.random.default_rng(0), []
     for _ in range(200):
-        drawn = [run._replace(final_return=generator.normal(100, 30)) for run in runs]
-        memory, best, _ = advise(compare(drawn, False, [])[0])
-        calls.append(memory.short == "yes" or best.short != "no clear difference")
-    assert np.mean(calls) <= 0.07
+        finals = (
+            generator.normal(generator.choice([45, 500], 24), 3) if all_or_nothing else generator.normal(400, 40, 24)
+        )
+        finals[:3] -= 1000 * ppo_1_fails
+        judge = Judge(compare([run._replace(final_return=x) for run, x in zip(runs, finals)], False, [])[0])
+        calls.append(len(judge.level) != 8 - ppo_1_fails)
+    assert np.mean(calls) <= 0.08

@@ -72,7 +72,7 @@ def test_the_stored_runs_are_reported():
         ({"exp_name": "mine"}, ["lstm (exp_name ppo_lstm)", "lstm (exp_name mine)"]),
         ({"config": {"backend": {"network": "torch"}}}, 2),
         ({"config": {"hardware": {"cpu": "M3"}}}, 2),
-        ({"config": {"threads": 8}}, 2),
+        ({"config": {"earlier_starts": [{"hardware": {"cpu": "M3"}}]}}, 2),
         ({"track": True, "save_interval": 7, "a_later_flag": None}, ["lstm"]),
     ],
 )
@@ -107,12 +107,26 @@ def test_pooled_machines_are_named_and_their_times_kept_apart():
     assert re.search("lstm pools its returns over .*M3", markdown())
 
 
+def test_other_threads_are_named_and_their_times_kept_apart():
+    make_runs("lstm", [1, 2], seconds=60)
+    make_runs("lstm", [6], first_seed=3, seconds=6, config={"threads": 8})
+    (comparison,) = comparisons()
+    assert [(len(entry.runs), entry.minutes) for entry in comparison.entries] == [(3, 1)]
+    assert any("threads 8" in caveat for caveat in caveats(comparison))
+
+
 def test_unequal_terms_are_pointed_out():
     make_runs("lstm", [1], summary={"parameters": 1000, "max_logprob_drift": 0.3})
     make_runs("lstm", [1], first_seed=2, summary={"parameters": 1000}, config={"git_commit": "abc"})
     make_runs("ppo-4", [1], gamma=0.5, summary={"parameters": 2000})
     notes = " ".join(caveats(comparisons()[0]))
-    for expected in ("architecture: gamma.", "from 1,000 to 2,000", "(commit)", "logprob_drift reached 0.3"):
+    for expected in (
+        "architecture: gamma.",
+        "from 1,000 to 2,000",
+        "(commit)",
+        "episodes, so",
+        "logprob_drift reached 0.3",
+    ):
         assert expected in notes
 
 
@@ -249,7 +263,9 @@ def test_scores_across_tasks():
     assert "on each task: mamba." in markdown()
 
 
-def test_a_task_counts_once_across_tasks():
+def test_across_tasks_a_task_counts_once_and_only_if_something_learned():
+    for architecture in ("gru", "lstm"):
+        make_runs(architecture, [0.45, 0.5, 0.56], gym_id="C-v0", start=0.5)
     for task, steps in (("A-v0", 2000), ("A-v0", 1000), ("B-v0", 1000)):
         for architecture in ("gru", "lstm"):
             make_runs(architecture, [1], gym_id=task, total_timesteps=steps)

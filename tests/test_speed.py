@@ -162,7 +162,7 @@ def test_only_the_tool_itself_is_a_command():
         ("growth --seconds nan", "give a number of seconds"),
         ("growth --device tpu", "--device tpu is not available"),
         ("growth --json .", "--json . cannot be written"),
-        ("cartpole", "the peers need sb3_contrib: pip install 'rightnet[speed]'"),
+        ("cartpole", "the peers need sb3_contrib: in rightnet's checkout, pip install -e '.[speed]'"),
     ],
 )
 def test_bad_input_is_explained(argv, message, capsys, monkeypatch):

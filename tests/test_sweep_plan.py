@@ -1,6 +1,7 @@
 """What a sweep decides before it trains: sizes, flags, folders and commands."""
 
 import json
+import re
 import shlex
 import subprocess
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from made_up_runs import make_run
 from scripts import sweep, sweep_local
 from scripts.architectures import ARCHITECTURES, KNOWN, architecture_of
 from scripts.cli import load_script
+from scripts.report_runs import read_run
 from scripts.sweep_flags import quote
 from scripts.sweep_jobs import find_job
 from scripts.sweep_plan import open_envs, plan
@@ -68,7 +70,7 @@ def test_the_width_sets_the_lstms_size_or_without_matching_everyones():
 
 
 def test_flags_go_to_the_scripts_that_have_them_and_the_latest_wins():
-    command = "--archs ppo-1 mamba --base-flags '--gamma 0.1 --gae-lambda 0.1 --ent-coef 0.1'"
+    command = "--archs ppo-1 mamba --base-flags '--ent-coef 0.1' --base-flags '--gamma 0.1 --gae-lambda 0.1'"
     command += " --task 'CartPole-v1 --gamma 0.2 --gae-lambda 0.2' -- --gamma=0.3 --d_state 8 --no-norm-adv"
     memoryless, mamba = (variant.args for variant in planned(command))
     assert (memoryless.ent_coef, memoryless.gae_lambda, memoryless.gamma, memoryless.norm_adv) == (0.1, 0.2, 0.3, False)
@@ -139,6 +141,18 @@ def test_a_dry_run_prints_what_is_left_to_do(capsys):
     ]
 
 
+def test_a_resume_depends_neither_on_spelling_nor_on_where_the_run_began():
+    command = "--gym-id CartPole-v1 --archs ppo-1 --no-match-params -- --total-timesteps 2048"
+    first = find_job(planned(f"{command} --masked-indices 3,1 --device cpu --save-interval 3")[0], 1, Path("out"))
+    first.variant.script.main(first.words())
+    (first.folder / "summary.json").unlink()
+    again = find_job(planned(f"{command} --masked-indices 1,3 --no-torch-deterministic")[0], 1, Path("out"))
+    args = again.variant.script.parse_args(again.words())
+    assert (args.resume, args.device, args.save_interval) == (str(first.folder.absolute()), "auto", 50)
+    again.variant.script.main([*again.words(), "--threads", "2"])
+    assert re.fullmatch(".*threads 1 of .* then .*threads 2 of .*", read_run(first.folder).hardware)
+
+
 def test_a_run_with_other_settings_is_never_taken_for_finished(capsys):
     command = "--gym-id CartPole-v1 --archs ppo-1 --seeds 1 --"
     folder = pretend(find_job(planned(command)[0], 1, Path("out")))
@@ -163,8 +177,10 @@ def test_the_rate_is_chosen_on_other_seeds(capsys):
     outcomes += [{"final": 500, "start": 100}] * 2 + [{"final": 700, "start": 700}, {"final": 100}]
     for job, outcome in zip(jobs, outcomes, strict=True):
         pretend(job, **outcome)
-    reported = [words[-6:-2] for words in dry_run(command, capsys) if "rate-tuning" not in words[-1]]
+    reported = [words[-6:-2] for words in dry_run(command, capsys)]
     assert reported == [["--learning-rate", "0.001", "--seed", seed] for seed in ("1", "1001")]
+    (jobs[-1].folder / "summary.json").unlink()  # killed, so that the choice is not known yet
+    assert ["rate-tuning" in words[-1] for words in dry_run(command, capsys)] == [True]
 
 
 def test_cores_and_gpus_are_shared_out(monkeypatch):
