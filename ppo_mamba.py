@@ -776,9 +776,9 @@ class Observer:
                     self.stats.update(x)
                 x = self.stats.scale(x - self.stats.mean).astype(np.float32)
             if self.args.frame_stack > 1:
-                newest = x.shape[-1]
-                x = np.concatenate([self.stacks[name][..., newest:], x], -1)
-                x[starts, ..., :-newest] = 0
+                frame, newest = x, x.shape[-1]
+                x = np.roll(self.stacks[name], -newest)  # as one flat array, which is far faster than along the axis
+                x[starts], x[..., -newest:] = 0, frame
             parts[name] = x
         if keep:
             self.stacks = parts

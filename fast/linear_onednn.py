@@ -52,16 +52,12 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
-def is_amd() -> bool:
+def pays_here() -> bool:
+    """Whether this is an AMD processor with AVX-512. Timing both would choose better, but not the same way each run."""
     vendor = platform.processor()
     with suppress(OSError):
         vendor = Path("/proc/cpuinfo").read_text()
-    return "AuthenticAMD" in vendor
-
-
-def pays_here() -> bool:
-    """Timing both would choose better, but not the same way each run."""
-    return is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "AuthenticAMD" in vendor and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def works() -> bool:

@@ -16,7 +16,7 @@ def speed_up(network: nn.Module, compiled: bool) -> list[str]:
     if compiled:
         compile_forward(network)
         return ["compile"]
-    if linear_onednn.is_amd():
+    if linear_onednn.pays_here():
         for module in network.modules():
             if type(module) is nn.Tanh:
                 module.__class__ = Tanh
@@ -24,7 +24,7 @@ def speed_up(network: nn.Module, compiled: bool) -> list[str]:
 
 
 class Tanh(nn.Tanh):
-    """MKL's tanh is slow on AMD processors, and PyTorch's own sigmoid is not."""
+    """MKL's tanh is slow on the same processors as its products, and PyTorch's own sigmoid is not."""
 
     def forward(self, x: Tensor) -> Tensor:
         return TanhBySigmoid.apply(x) if x.is_cpu and x.numel() >= 2**14 else x.tanh()
