@@ -721,9 +721,10 @@ def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs
         return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
     view = args.agent_view_size
     require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
-    # MiniGrid keeps its own time limit, on which its reward depends.
-    settings: dict[str, Any] = {"agent_view_size": view, "max_steps": args.max_episode_steps}
+    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
+    # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
+    env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
     view = env.unwrapped.agent_view_size
     if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
         cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))

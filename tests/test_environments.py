@@ -252,8 +252,16 @@ def test_minigrid_pixels_are_84_wide_for_a_view_that_does_not_divide_it():
     assert envs.obs["image0"].shape == (2, 84, 84, 3)
 
 
-def test_minigrids_reward_follows_the_new_time_limit():
-    envs = make_envs("--gym-id", "MiniGrid-Empty-5x5-v0", "--max-episode-steps", 10)
+@pytest.mark.parametrize(
+    ("flags", "limit", "scale"),
+    [
+        (["--max-episode-steps", 10], 10, 100),  # the task's own limit is 100
+        (["--max-episode-steps", 120], 120, 120),
+        (["--env-kwargs", '{"max_steps": 10}'], 10, 10),
+    ],
+)
+def test_only_minigrids_own_limit_changes_its_reward(flags, limit, scale):
+    envs = make_envs("--gym-id", "MiniGrid-Empty-5x5-v0", *flags)
     rewards = [step(envs, action)[0][0].item() for action in (2, 2, 1, 2, 2)]
-    assert rewards == pytest.approx([0, 0, 0, 0, 1 - 0.9 * 5 / 10])
-    assert [step(envs)[2][0].item() for _ in range(10)] == [False] * 9 + [True]
+    assert rewards == pytest.approx([0, 0, 0, 0, 1 - 0.9 * 5 / scale])
+    assert [step(envs)[2][0].item() for _ in range(limit)] == [False] * (limit - 1) + [True]

@@ -145,7 +145,7 @@ def test_door_key(view):
         ("MemoryS7", {"view": 3}, {"won", "lost", "truncated"}),  # with the task's own time limit
         ("MemoryS11", {"view": 9, "limit": 100}, {"truncated"}),
         ("DoorKey-5x5", {"view": 5, "see_through_walls": True}, {"truncated"}),
-        ("DoorKey-8x8", {"view": 3, "size": 7, "max_episode_steps": 20}, {"truncated"}),  # Gymnasium's time limit
+        ("DoorKey-8x8", {"view": 3, "size": 7, "max_steps": 20}, {"truncated"}),  # MiniGrid's own limit
         ("Empty-Random-5x5", {"view": 3}, {"won"}),
         ("FourRooms", {"view": 5}, {"truncated"}),
         ("LavaCrossingS9N2", {"view": 5}, {"lost"}),
