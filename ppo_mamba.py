@@ -149,7 +149,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "clip_rewards": True,
     },
     "mujoco": {"total_timesteps": 1_000_000, "num_minibatches": 8, "update_epochs": 10, "ent_coef": 0.0},
-    "minigrid": {"total_timesteps": 2_000_000, "norm_obs": False, "norm_reward": False},
+    "minigrid": {
+        "total_timesteps": 2_000_000,
+        "num_envs": 64,
+        "num_steps": 64,
+        "learning_rate": 3e-3,
+        "ent_coef": 0.02,
+    },
 }
 
 
