@@ -3,16 +3,24 @@
 source "$(dirname -- "${BASH_SOURCE[0]}")/baselines/sweep.bash"
 
 minigrid="--agent-view-size 3 --max-episode-steps 96"
+tune=(--tuning-seeds 1001 --learning-rates)
 case "${1:-}" in
   cartpole)
-    part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" --seeds 1 2 3 4 5 --learning-rates 1e-3 3e-3)
+    part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" --seeds 1 2 3 4 5 "${tune[@]}" 1e-3 3e-3)
     ;;
   memory)
-    part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" --seeds 1 2 3 4 5 --learning-rates 2e-3 5e-3)
+    part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" --seeds 1 2 3 4 5 "${tune[@]}" 2e-3 5e-3)
+    ;;
+  tmaze) # 2,560 episodes of each length. A rollout is one whole episode, and the attention window spans it.
+    part=(--base-flags "--num-envs 32 --num-minibatches 2 --learning-rate 3e-3")
+    for length in 8 16 32 64 128 256; do
+      part+=(--task "TMaze-v0 --env-kwargs '{\"length\": $length}' --trxl-memory-length $length
+        --num-steps $((length + 1)) --total-timesteps $((2560 * (length + 1)))")
+    done
     ;;
   *)
-    echo "error: name a part of the study: cartpole or memory" >&2
+    echo "error: name a part of the study: cartpole, memory or tmaze" >&2
     exit 1
     ;;
 esac
-sweep --out runs/study --tuning-seeds 1001 "${part[@]}" "${@:2}"
+sweep --out runs/study "${part[@]}" "${@:2}"
