@@ -229,7 +229,7 @@ MEMORY = "MiniGrid-MemoryS11-v0"
 
 @pytest.mark.parametrize("flags, view", [([], 7), (["--agent-view-size", 3], 3)])
 def test_minigrid_symbols_are_its_own_view_one_hot(flags, view):
-    envs, plain = make_envs("--gym-id", MEMORY, *flags), gym.make(MEMORY, agent_view_size=view)
+    envs, plain = make_envs("--gym-id", MEMORY, *RAW, *flags), gym.make(MEMORY, agent_view_size=view)
     plain.reset(seed=first_seed(envs))
     for action in (0, 0, 2, 1):
         step(envs, action)
@@ -261,7 +261,7 @@ def test_minigrid_pixels_are_84_wide_for_a_view_that_does_not_divide_it():
     ],
 )
 def test_only_minigrids_own_limit_changes_its_reward(flags, limit, scale):
-    envs = make_envs("--gym-id", "MiniGrid-Empty-5x5-v0", *flags)
+    envs = make_envs("--gym-id", "MiniGrid-Empty-5x5-v0", *RAW, *flags)
     rewards = [step(envs, action)[0][0].item() for action in (2, 2, 1, 2, 2)]
     assert rewards == pytest.approx([0, 0, 0, 0, 1 - 0.9 * 5 / scale])
     assert [step(envs)[2][0].item() for _ in range(limit)] == [False] * (limit - 1) + [True]
