@@ -9,7 +9,7 @@ case "${1:-}" in
     part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" --seeds 1 2 3 4 5 "${tune[@]}" 1e-3 3e-3)
     ;;
   memory)
-    part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" --seeds 1 2 3 4 5 "${tune[@]}" 2e-3 5e-3)
+    part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" "${tune[@]}" 2e-3 5e-3)
     ;;
   tmaze) # 2,560 episodes of each length. A rollout is one whole episode, and the attention window spans it.
     part=(--base-flags "--num-envs 32 --num-minibatches 2 --learning-rate 3e-3")
