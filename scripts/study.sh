@@ -6,7 +6,7 @@ minigrid="--agent-view-size 3 --max-episode-steps 96"
 tune=(--tuning-seeds 1001 --learning-rates)
 case "${1:-}" in
   cartpole)
-    part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" --seeds 1 2 3 4 5 "${tune[@]}" 1e-3 3e-3)
+    part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" "${tune[@]}" 1e-3 3e-3)
     ;;
   memory)
     part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" "${tune[@]}" 2e-3 5e-3)
