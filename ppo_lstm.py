@@ -61,6 +61,7 @@ from tqdm import tqdm
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, each with the environments first
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
+Signed = float  # a setting that may be negative
 
 # ---------------------------------------------------- Arguments ----------------------------------------------------
 
@@ -91,6 +92,7 @@ class CommonArgs:
     frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
     norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
+    norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     clip_rewards: bool = False  # learn from the sign of each reward
     sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
@@ -124,6 +126,7 @@ class PPOArgs(CommonArgs):
     max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
     target_kl: float | None = None  # stop an update after an epoch that ends beyond this KL divergence
     hidden_dim: Count = 64  # the width of the encoder and the heads
+    init_log_std: Signed | None = None  # Box actions: the log of the policy's deviation at the start; by default 0
     save_interval: Count = 50  # updates between checkpoints; there is also one every five minutes
 
     @property
@@ -315,10 +318,10 @@ class Categorical(nn.Module):
 class Gaussian(nn.Module):
     """The policy over Box actions: the network gives the mean, and the deviation is a free parameter."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, log_std: float = 0.0) -> None:
         super().__init__()
         self.size = size
-        self.log_std = nn.Parameter(torch.zeros(size))
+        self.log_std = nn.Parameter(torch.zeros(size) + log_std)
 
     def sample(self, mean: Tensor, greedy: bool = False) -> Tensor:
         return mean if greedy else mean + self.log_std.exp() * torch.randn_like(mean)
@@ -329,9 +332,9 @@ class Gaussian(nn.Module):
         return logprob, (log_norm + self.size / 2).expand_as(logprob)
 
 
-def make_distribution(space: gym.Space) -> Categorical | Gaussian:
+def make_distribution(space: gym.Space, log_std: float | None = None) -> Categorical | Gaussian:
     if isinstance(space, spaces.Box):
-        return Gaussian(math.prod(space.shape))
+        return Gaussian(math.prod(space.shape), log_std or 0.0)
     return Categorical(discrete_range(space)[1].tolist())
 
 
@@ -346,7 +349,7 @@ class Agent(nn.Module):
         super().__init__()
         self.encoder = Encoder(envs.shapes, args.hidden_dim)
         self.core = Core(args)
-        self.distribution = make_distribution(envs.action_space)
+        self.distribution = make_distribution(envs.action_space, args.init_log_std)
         head = (self.core.output_dim, args.hidden_dim, self.encoder.activation)
         self.actor = make_head(*head, outputs=self.distribution.size, gain=0.01)
         self.critic = make_head(*head, outputs=1, gain=1.0)
@@ -647,10 +650,13 @@ class Envs:
 
     def state_dict(self) -> dict[str, Any]:
         stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
+        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
         return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.observer.stats.load_state_dict(saved["obs_stats"])
+        for name, image in self.observer.image_stats.items():
+            image.load_state_dict(saved[f"{name}_stats"])
         self.return_stats.load_state_dict(saved["return_stats"])
         self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
 
@@ -666,6 +672,9 @@ class Observer:
         for index in args.masked_indices:
             require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
         self.stats, self.frozen = RunningStats((size,)), False
+        images = [name for name in parts if name != "vector" and args.norm_images]
+        self.image_stats = {name: RunningStats(parts[name].shape[1:]) for name in images}
+        parts |= {name: parts[name].astype(np.float32) for name in images}
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 
     def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
@@ -675,10 +684,10 @@ class Observer:
             parts["vector"][:, self.args.masked_indices] = 0
         for name, x in parts.items():
             check_finite(x, "observation")
-            if name == "vector" and self.args.norm_obs:
+            if stats := self.stats if name == "vector" and self.args.norm_obs else self.image_stats.get(name):
                 if keep and not self.frozen:
-                    self.stats.update(x)
-                x = self.stats.scale(x - self.stats.mean).astype(np.float32)
+                    stats.update(x)
+                x = stats.scale(x - stats.mean).astype(np.float32)
             if self.args.frame_stack > 1:
                 frame, newest = x, x.shape[-1]
                 x = np.roll(self.stacks[name], -newest)  # as one flat array, which is far faster than along the axis
@@ -696,8 +705,9 @@ class RunningStats:
         self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
 
     def scale(self, x: np.ndarray) -> np.ndarray:
-        """Divide by the deviation, and clip to ±10."""
-        return np.minimum(np.maximum(x / np.sqrt(self.var + 1e-8), -10), 10)
+        """Divide by the deviation, and clip to ±10. An image's pixels share one, as most hardly ever change."""
+        var = self.var.mean() if self.var.ndim > 1 else self.var
+        return np.minimum(np.maximum(x / np.sqrt(var + 1e-8), -10), 10)
 
     def update(self, batch: np.ndarray) -> None:
         total, deviations = self.count + len(batch), batch - self.mean

@@ -23,11 +23,12 @@ TASK_OPTIONS: dict[str, tuple[str, Any]] = {  # each with its word in a task's n
     "noop_max": ("no-ops", 30),
 }
 TASK_SETTINGS = {"gym_id", "env_kwargs", *TASK_OPTIONS}
+IF_ABSENT = {"norm_images": False}  # how a run behaved that is older than the setting
 
 
 def settings_of(args: Mapping[str, Any]) -> Settings:
     """The arguments that bear on what is learned, spelt one way."""
-    settings = {name: value for name, value in args.items() if name not in INCIDENTAL}
+    settings = {name: value for name, value in {**IF_ABSENT, **args}.items() if name not in INCIDENTAL}
     settings["env_kwargs"] = dict(sorted(dict(json.loads(args.get("env_kwargs", "{}"))).items()))
     settings["masked_indices"] = sorted(set(args.get("masked_indices", ())))
     return settings

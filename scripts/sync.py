@@ -17,7 +17,7 @@ EVERY = (*PPO, "dqn_atari.py")
 
 # The scripts, and the top-level functions, classes and constants that they have in common.
 COMMON = [
-    (EVERY, "Tensors Count Fraction CommonArgs orthogonal ConvNet descend speed_up to_device"),
+    (EVERY, "Tensors Count Fraction Signed CommonArgs orthogonal ConvNet descend speed_up to_device"),
     (EVERY, "Envs Observer RunningStats split_observations leaves discrete_range to_env_actions check_finite"),
     (EVERY, "make_vector_env make_atari make_env find_task find_registration missing_package import_companion"),
     (EVERY, "FORMAT_VERSION Stopwatch Meters peak_memory Logger Run claim_folder write_atomically load_checkpoint"),
