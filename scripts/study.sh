@@ -11,6 +11,10 @@ case "${1:-}" in
   memory)
     part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" "${tune[@]}" 2e-3 5e-3)
     ;;
+  doorkey) # A random walk succeeds once in some 400k steps. These flags keep noise from washing that success out.
+    part=(--task "MiniGrid-DoorKey-8x8-v0 $minigrid --total-timesteps 8e5 --learning-rate 2e-3 --ent-coef 5e-4
+      --no-norm-adv --no-clip-vloss")
+    ;;
   tmaze) # 2,560 episodes of each length. A rollout is one whole episode, and the attention window spans it.
     part=(--base-flags "--num-envs 32 --num-minibatches 2 --learning-rate 3e-3")
     for length in 8 16 32 64 128 256; do
