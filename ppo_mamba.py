@@ -151,7 +151,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "norm_reward": False,
         "clip_rewards": True,
     },
-    "mujoco": {"total_timesteps": 1_000_000, "num_minibatches": 8, "update_epochs": 10, "ent_coef": 0.0},
+    "mujoco": {"total_timesteps": 1_000_000, "num_steps": 64, "ent_coef": 0.0, "init_log_std": -0.7},
     "minigrid": {
         "total_timesteps": 2_000_000,
         "num_envs": 64,

@@ -15,6 +15,9 @@ case "${1:-}" in
     part=(--task "MiniGrid-DoorKey-8x8-v0 $minigrid --total-timesteps 8e5 --learning-rate 2e-3 --ent-coef 5e-4
       --no-norm-adv --no-clip-vloss")
     ;;
+  mujoco)
+    part=(--gym-id HalfCheetah-v4 Hopper-v4 Walker2d-v4 --base-flags "--total-timesteps 4e5")
+    ;;
   tmaze) # 2,560 episodes of each length. A rollout is one whole episode, and the attention window spans it.
     part=(--base-flags "--num-envs 32 --num-minibatches 2 --learning-rate 3e-3")
     for length in 8 16 32 64 128 256; do

@@ -265,3 +265,28 @@ def test_only_minigrids_own_limit_changes_its_reward(flags, limit, scale):
     rewards = [step(envs, action)[0][0].item() for action in (2, 2, 1, 2, 2)]
     assert rewards == pytest.approx([0, 0, 0, 0, 1 - 0.9 * 5 / scale])
     assert [step(envs)[2][0].item() for _ in range(limit)] == [False] * (limit - 1) + [True]
+
+
+class Blinker(Counter):
+    """A grey picture of 2 × 2 pixels, one of which is 100 + 10 t."""
+
+    observation_space = gym.spaces.Box(0, 255, (2, 2), np.uint8)
+
+    def show(self):
+        return np.array([[100 + 10 * self.t, 50], [50, 255]], np.uint8)
+
+
+def test_normalised_images_show_only_what_moves(monkeypatch):
+    flags = ["--gym-id", register(monkeypatch, Blinker), "--norm-images", "--frame-stack", 2]
+    envs = make_envs(*flags)
+    step(envs), step(envs)  # the pixel was 100, 110 and 120: its variance is 200/3, and the picture's a quarter of that
+    newest = torch.tensor([[10 / (50 / 3) ** 0.5, 0], [0, 0]])
+    torch.testing.assert_close(envs.obs["image0"][0, ..., 1], newest, atol=0.05, rtol=0)
+    assert envs.obs["image0"][0, 0, 0, 0].item() == pytest.approx(5 / (25 / 4) ** 0.5, abs=0.15)
+
+    other = make_envs(*flags)
+    other.load_state_dict(envs.state_dict())
+    other.observer.frozen = True
+    other.reset()
+    torch.testing.assert_close(other.obs["image0"][0, ..., 1], -newest, atol=0.05, rtol=0)
+    assert make_envs(*flags[:2]).obs["image0"].flatten()[:4].tolist() == [100, 50, 50, 255]

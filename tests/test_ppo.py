@@ -10,6 +10,7 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 import pytest
+import tiny_runs
 import torch
 from architectures import ARCHITECTURES, ONE_PER_SCRIPT, WITH_MEMORY
 from gymnasium import spaces
@@ -382,6 +383,11 @@ def test_categorical_samples_each_combination_as_often_as_it_should(script, spac
         p = math.prod(choice.probs[option].item() for choice, option in zip(choices, action))
         frequency = (samples == torch.tensor(action)).all(1).float().mean().item()
         assert frequency == pytest.approx(p, abs=5 * math.sqrt(p * (1 - p) / count))
+
+
+def test_the_gaussian_starts_at_the_deviation_asked_for(script):
+    tiny_runs.train("--gym-id", "Pendulum-v1", "--init-log-std", -1, "--learning-rate", 0, script=script)
+    assert tiny_runs.logged("losses/entropy")[0] == pytest.approx(math.log(2 * math.pi * math.e) / 2 - 1)
 
 
 def test_gaussian_equals_torch(script):

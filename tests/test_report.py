@@ -74,6 +74,8 @@ def test_the_stored_runs_are_reported():
         ({"config": {"hardware": {"cpu": "M3"}}}, 2),
         ({"config": {"earlier_starts": [{"hardware": {"cpu": "M3"}}]}}, 2),
         ({"track": True, "save_interval": 7, "a_later_flag": None}, ["lstm"]),
+        ({"norm_images": False}, ["lstm"]),
+        ({"norm_images": True}, ["lstm (norm_images False)", "lstm (norm_images True)"]),
     ],
 )
 def test_only_runs_that_are_alike_are_averaged(other, labels):
