@@ -18,6 +18,9 @@ case "${1:-}" in
   mujoco)
     part=(--gym-id HalfCheetah-v4 Hopper-v4 Walker2d-v4 --base-flags "--total-timesteps 4e5")
     ;;
+  breakout) # Far too short to learn: these runs measure costs.
+    part=(--task "ALE/Breakout-v5 --total-timesteps 10240 --threads 1" --seeds 1)
+    ;;
   tmaze) # 2,560 episodes of each length. A rollout is one whole episode, and the attention window spans it.
     part=(--base-flags "--num-envs 32 --num-minibatches 2 --learning-rate 3e-3")
     for length in 8 16 32 64 128 256; do
