@@ -6,7 +6,10 @@ minigrid="--agent-view-size 3 --max-episode-steps 96"
 tune=(--tuning-seeds 1001 --learning-rates)
 case "${1:-}" in
   cartpole)
-    part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" "${tune[@]}" 1e-3 3e-3)
+    part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" "${tune[@]}" 1e-3 3e-3 --seeds 1 2 3 4 5)
+    ;;
+  lunarlander)
+    part=(--task "LunarLander-v3 --masked-indices 2,3,5 --gamma 0.995 --learning-rate 3e-3 --no-clip-vloss")
     ;;
   memory)
     part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" "${tune[@]}" 2e-3 5e-3)
@@ -28,8 +31,13 @@ case "${1:-}" in
         --num-steps $((length + 1)) --total-timesteps $((2560 * (length + 1)))")
     done
     ;;
+  pong)
+    part=(--archs mamba --seeds 1 --no-match-params --task "ALE/Pong-v5 --sticky-actions 0 --norm-images
+      --env-kwargs '{\"img_height\": 64, \"img_width\": 64}' --hidden-dim 128 --num-steps 64 --num-minibatches 4
+      --update-epochs 3 --learning-rate 4e-4 --total-timesteps 7e5 --threads 1")
+    ;;
   *)
-    echo "error: name a part of the study: cartpole, memory or tmaze" >&2
+    echo "error: name a part of the study: cartpole, lunarlander, memory, doorkey, tmaze, mujoco, breakout or pong" >&2
     exit 1
     ;;
 esac
