@@ -9,7 +9,8 @@ case "${1:-}" in
     part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" "${tune[@]}" 1e-3 3e-3 --seeds 1 2 3 4 5)
     ;;
   lunarlander)
-    part=(--task "LunarLander-v3 --masked-indices 2,3,5 --gamma 0.995 --learning-rate 3e-3 --no-clip-vloss")
+    part=(--task "LunarLander-v3 --masked-indices 2,3,5 --total-timesteps 4e5 --gamma 0.995 --learning-rate 3e-3
+      --no-clip-vloss")
     ;;
   memory)
     part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" "${tune[@]}" 2e-3 5e-3)
@@ -19,7 +20,8 @@ case "${1:-}" in
       --no-norm-adv --no-clip-vloss")
     ;;
   mujoco)
-    part=(--gym-id HalfCheetah-v4 Hopper-v4 Walker2d-v4 --base-flags "--total-timesteps 4e5")
+    part=(--base-flags "--total-timesteps 4e5" --task HalfCheetah-v4 --task Hopper-v4
+      --task "Walker2d-v4 --total-timesteps 3e5")
     ;;
   breakout) # Far too short to learn: these runs measure costs.
     part=(--task "ALE/Breakout-v5 --total-timesteps 10240 --threads 1" --seeds 1)
