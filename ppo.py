@@ -68,7 +68,7 @@ class CommonArgs:
     """The settings of every rightnet script."""
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
-    seed: int = 1  # fixes the whole run
+    seed: int = 1  # fixes the whole run, unless it has actors on Ray
     exp_name: str = Path(__file__).stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
@@ -153,6 +153,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 3e-3,
         "ent_coef": 0.02,
     },
+    "vizdoom": {"num_steps": 32, "learning_rate": 4e-4, "hidden_dim": 128, "norm_images": True},
 }
 
 
@@ -668,6 +669,7 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
 def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
     batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
     if isinstance(space, spaces.Box):
+        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
         batch = batch if space.dtype.kind == "f" else batch.round()
         return batch.clip(space.low, space.high).astype(space.dtype)
     return (batch + getattr(space, "start", 0)).astype(space.dtype)
@@ -733,6 +735,13 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
 
 
 def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
+    if suite == "vizdoom":  # 4 tics a step, on a small grey screen of which every other row and column is kept
+        doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
+        doom |= {"doom_config_path": os.devnull} | kwargs
+        game: Any = gym.make(spec, args.max_episode_steps, **doom)
+        screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
+        space = spaces.Dict({**game.observation_space, "screen": screen})
+        return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
     if suite != "minigrid":
         return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
     view = args.agent_view_size
@@ -775,12 +784,20 @@ def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
         "atari": ancestors[0] == "AtariEnv" and plain_game,
         "mujoco": "MujocoEnv" in ancestors,
         "minigrid": "MiniGridEnv" in ancestors,
+        "vizdoom": "VizdoomEnv" in ancestors,
     }
     return gym.registry[name], next((suite for suite, found in suites.items() if found), "other")
 
 
 def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
     absent = []
+    for package, beginnings in (  # extras, whose tasks are known by their names
+        ("popgym", "popgym-"),
+        ("vizdoom.gymnasium_wrapper", "Vizdoom"),
+        ("gymnasium_robotics", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze")),
+    ):
+        if name not in gym.registry and name.startswith(beginnings):
+            importlib.import_module(package)
     if name not in gym.registry and not import_companion("envs"):
         absent.append("rightnet's own tasks need its envs/ folder")
     for package in ("ale_py", "minigrid"):  # importing these registers their tasks
@@ -1273,7 +1290,7 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend"}
+    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend", "ray_address"}
     free |= {"save_interval", "save_replay", "capture_video", "track"}
     free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
     free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()

@@ -26,6 +26,12 @@ OTHER_ALGORITHMS = {  # swept only when named, and at their own sizes
     "dueling-ddqn": Architecture("dqn_atari", ("--double", "--dueling")),
     "c51": Architecture("dqn_atari", ("--num-atoms", "51")),
     "rainbow": Architecture("dqn_atari", ("--rainbow",)),
+    "a2c": Architecture("a2c"),
+    "impala": Architecture("impala"),
+    "apex": Architecture("apex_dqn"),
+    "sac": Architecture("sac"),
+    "cql": Architecture("cql"),
+    "bc": Architecture("cql", ("--bc-iters", "1e15")),
 }
 KNOWN = ARCHITECTURES | OTHER_ALGORITHMS
 MEMORY_CORES = [name for name, architecture in ARCHITECTURES.items() if architecture.script != "ppo"]
@@ -39,6 +45,8 @@ def architecture_of(script: str, args: Mapping[str, Any]) -> str:
         "ppo_trxl": "gtrxl" if args.get("gating") else "trxl",
         "ppo_mamba": "mamba2" if args.get("mamba_version") == "v2" else "mamba",
         "dqn_atari": dqn_variant(args),
+        "apex_dqn": "apex",
+        "cql": "bc" if args.get("bc_iters", 0) >= args.get("total_timesteps", 1) else "cql",
     }
     return names.get(script, script)
 

@@ -12,7 +12,7 @@ Settings = dict[str, Any]
 # The seed, where a run takes place and what it records.
 INCIDENTAL = {"seed", "run_dir", "resume", "cuda", "device", "threads", "compile", "scan", "env_backend"}
 INCIDENTAL |= {"torch_deterministic", "save_model", "save_interval", "save_replay", "log_interval", "capture_video"}
-INCIDENTAL |= {"track", "wandb_project_name", "wandb_entity"}
+INCIDENTAL |= {"track", "wandb_project_name", "wandb_entity", "ray_address"}
 
 TASK_OPTIONS: dict[str, tuple[str, Any]] = {  # each with its word in a task's name, and the value that needs no mention
     "masked_indices": ("masked", []),
@@ -21,6 +21,7 @@ TASK_OPTIONS: dict[str, tuple[str, Any]] = {  # each with its word in a task's n
     "max_episode_steps": ("limit", None),
     "sticky_actions": ("sticky", None),
     "noop_max": ("no-ops", 30),
+    "dataset_id": ("data", None),
 }
 TASK_SETTINGS = {"gym_id", "env_kwargs", *TASK_OPTIONS}
 IF_ABSENT = {"norm_images": False}  # how a run behaved that is older than the setting

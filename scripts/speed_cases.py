@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Job:
-    """A training run to time. An iteration is a rollout and its update, or DQN's --log-interval steps."""
+    """A training run to time. An iteration is a rollout and its update, or with a replay --log-interval steps."""
 
     name: str
     script: str
@@ -93,6 +93,12 @@ def dqn() -> Group:
     return Group("DQN on Breakout", [Case(ours, replace(ours, name="SB3 DQN", peer="DQN"), 1.4)])
 
 
+def sac() -> Group:
+    flags = "--gym-id HalfCheetah-v5 --buffer-size 10000 --learning-starts 200 --log-interval 100"
+    ours = Job("sac", "sac", flags, warm_up=3, seconds=4)
+    return Group("SAC on HalfCheetah", [Case(ours, replace(ours, name="SB3 SAC", peer="SAC"), 1.5)])
+
+
 def simulators() -> Group:
     memory = Job(
         "MemoryS11 lstm", "ppo_lstm", "--gym-id MiniGrid-MemoryS11-v0 --agent-view-size 3 --max-episode-steps 96"
@@ -128,6 +134,7 @@ GROUPS = {
     "cartpole": cartpole(),
     "breakout": breakout(),
     "dqn": dqn(),
+    "sac": sac(),
     "simulators": simulators(),
     "growth": growth(),
     "compile": compiled(),

@@ -13,7 +13,7 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common import atari_wrappers
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -45,7 +45,8 @@ def make_envs(args: SimpleNamespace) -> VecEnv:
         envs = make_vec_env(f"ale_py:{args.gym_id}", args.num_envs, wrapper_class=wrapper, env_kwargs={"frameskip": 1})
     else:
         envs = make_vec_env(args.gym_id, args.num_envs)
-        envs = VecNormalize(envs, norm_obs=args.norm_obs, norm_reward=args.norm_reward, gamma=args.gamma)
+        if args.norm_obs or args.norm_reward:
+            envs = VecNormalize(envs, norm_obs=args.norm_obs, norm_reward=args.norm_reward, gamma=args.gamma)
     return VecFrameStack(envs, args.frame_stack) if args.frame_stack > 1 else envs
 
 
@@ -97,6 +98,12 @@ def make_recurrent_ppo(args: SimpleNamespace) -> Any:
     return RecurrentPPO("MlpLstmPolicy", **settings)
 
 
+def update_ratio(args: SimpleNamespace) -> dict[str, Any]:
+    """SB3 counts a step of all environments as one."""
+    period, envs = args.train_frequency, args.num_envs
+    return {"train_freq": max(1, period // envs), "gradient_steps": max(1, envs // period)}
+
+
 def make_dqn(args: SimpleNamespace) -> Any:
     return DQN(
         "CnnPolicy",
@@ -104,8 +111,7 @@ def make_dqn(args: SimpleNamespace) -> Any:
         buffer_size=args.buffer_size,
         learning_starts=args.learning_starts,
         batch_size=args.batch_size,
-        train_freq=max(1, args.train_frequency // args.num_envs),  # SB3 counts a step of all environments as one
-        gradient_steps=max(1, args.num_envs // args.train_frequency),
+        **update_ratio(args),
         target_update_interval=args.target_network_frequency,
         exploration_initial_eps=args.start_e,
         exploration_final_eps=args.end_e,
@@ -113,7 +119,18 @@ def make_dqn(args: SimpleNamespace) -> Any:
     )
 
 
-PEERS = {"PPO": make_ppo, "RecurrentPPO": make_recurrent_ppo, "DQN": make_dqn}
+def make_sac(args: SimpleNamespace) -> Any:
+    names = ("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "seed", "device")
+    return SAC(
+        "MlpPolicy",
+        make_envs(args),
+        **{name: getattr(args, name) for name in names},
+        **update_ratio(args),
+        policy_kwargs={"net_arch": [args.hidden_dim] * args.num_layers},
+    )
+
+
+PEERS = {"PPO": make_ppo, "RecurrentPPO": make_recurrent_ppo, "DQN": make_dqn, "SAC": make_sac}
 
 
 class Ticker(BaseCallback):
@@ -147,12 +164,15 @@ def time_calls(owner: Any, method: str, clock: Clock) -> list[float]:
 
 
 def count_parameters(model: Any) -> int:
-    """Those that learn, which leaves out DQN's target network."""
-    return sum(p.numel() for group in model.policy.optimizer.param_groups for p in group["params"])
+    """Those that learn, which leaves out the target networks."""
+    optimizers: list[Any] = [getattr(model.policy, "optimizer", None)]
+    if isinstance(model, SAC):
+        optimizers = [model.actor.optimizer, model.critic.optimizer, model.ent_coef_optimizer]
+    return sum(p.numel() for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
 
 
 def time_peer(order: dict[str, Any], clock: Clock) -> dict[str, Any]:
-    args, off_policy = SimpleNamespace(**order["args"] | {"device": order["device"]}), order["peer"] == "DQN"
+    args, off_policy = SimpleNamespace(**order["args"] | {"device": order["device"]}), order["peer"] in ("DQN", "SAC")
     torch.set_num_threads(order["threads"])
     model = PEERS[order["peer"]](args)
     model.set_logger(Logger(folder=None, output_formats=[]))

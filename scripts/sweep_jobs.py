@@ -18,7 +18,7 @@ from .sweep_flags import as_words
 from .usage import UsageError
 
 CHANGEABLE = ["cuda", "device", "threads", "compile", "scan", "env_backend", "save_interval", "save_replay"]
-CHANGEABLE += ["capture_video", "track"]
+CHANGEABLE += ["capture_video", "track", "ray_address"]
 
 
 class Variant(NamedTuple):

@@ -12,4 +12,5 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def sandbox(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     torch.set_num_threads(1)  # again, since training on images raises it

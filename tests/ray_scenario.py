@@ -1,16 +1,11 @@
-"""A sweep on a two-node Ray cluster, of which one node is killed midway. test_sweep_ray.py runs this file.
-
-Ray contacts cloud metadata addresses whatever it is told, so this refuses to start outside a network namespace that
-has nothing but loopback.
-"""
+"""A sweep on a two-node Ray cluster, of which one node is killed midway. test_sweep_ray.py runs this file."""
 
 import json
 import os
 import signal
-import socket
-import subprocess
 from pathlib import Path
 
+from isolation import two_nodes
 from sweeps import finish, held, is_alive, run_folders, start, sweep_command, wait_until
 from tiny_runs import logged, read
 
@@ -54,18 +49,6 @@ def scenario(cluster, doomed):
     Path("output.json").write_text(json.dumps(finish(process)))
 
 
-def main():
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "this is no loopback-only network namespace"
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    from ray.cluster_utils import Cluster
-
-    node = {"num_cpus": 1, "object_store_memory": 10**8}
-    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-    try:
-        scenario(cluster, cluster.add_node(**node))
-    finally:
-        cluster.shutdown()
-
-
 if __name__ == "__main__":
-    main()
+    with two_nodes() as nodes:
+        scenario(*nodes)

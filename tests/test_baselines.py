@@ -12,14 +12,19 @@ import pytest
 from made_up_runs import results
 from tiny_runs import ROOT
 
-from scripts import sweep
-from scripts.architectures import ARCHITECTURES
+from scripts import collect, sweep
+from scripts.architectures import ARCHITECTURES, KNOWN
 from scripts.sweep_flags import split_flags
 from scripts.sweep_plan import read_tasks, resolve
 
 BASELINES = ROOT / "scripts/baselines"
 MAZES = [f"TMaze-v0 (length {2**power})" for power in range(3, 9)]
 GAMES = [f"{game}NoFrameskip-v4" for game in ("BeamRider", "Breakout", "Qbert", "SpaceInvaders")]
+DATASETS = {
+    name.format(robot.lower()): f"{robot}-v5"
+    for robot in ("HalfCheetah", "Hopper")
+    for name in ("mine/{}/random-v0", "mujoco/{}/medium-v0")
+}
 BUDGETS = {
     "atari": {"ALE/Breakout-v5 (sticky 0)": 1e7, "ALE/Pong-v5 (sticky 0)": 1e7},
     "mujoco": {"HalfCheetah-v4": 5e6, "Hopper-v4": 5e6, "Walker2d-v4": 5e6},
@@ -27,16 +32,34 @@ BUDGETS = {
     "classic_control": {"CartPole-v1 (masked 1,3)": 5e6, "LunarLander-v3 (masked 2,3,5)": 5e6},
     "memory": dict.fromkeys(["ProofOfMemory-v0", "PocMemory-v0", *MAZES], 1e6),
     "atari_reference": dict.fromkeys([*GAMES, "ALE/Alien-v5 (sticky 0.25, no-ops 0)"], 1e7),
+    **{name: dict.fromkeys(GAMES, 1e7) for name in ("a2c", "impala", "apex")},
+    "sac": {"HalfCheetah-v4": 3e6, "Hopper-v4": 1e6, "Walker2d-v4": 1e6},
+    "cql": {f"{gym_id} (data {dataset_id})": 1e6 for dataset_id, gym_id in DATASETS.items()},
+    "vizdoom": {"VizdoomBasic-v1": 2e6},
 }
-TINY = "--num-envs 2 --num-steps 8 --num-minibatches 2 --total-timesteps 32 --max-episode-steps 5 --hidden-dim 32"
-TINY_SWEEPS = {  # each with the rows that its report has
-    "atari": ("--gym-id ALE/Pong-v5 --archs mamba2", 1),
-    "mujoco": ("--gym-id Walker2d-v4 --archs gtrxl", 1),
-    "minigrid": ("--gym-id MiniGrid-MemoryS11-v0 --archs lstm", 1),
-    "classic_control": ("--archs gru", 2),
-    "memory": ("--gym-id PocMemory-v0 --archs mamba", 1),
-    "atari_reference": ("--gym-id ALE/Alien-v5 QbertNoFrameskip-v4 --archs ppo-4 c51", 3),
+TINY = "--num-envs 2 --total-timesteps 32 --max-episode-steps 5 --hidden-dim 32"
+PPO, REPLAY = "--num-steps 8 --num-minibatches 2", "--buffer-size 100 --learning-starts 24"
+TINY_SWEEPS = {  # each with more flags for its scripts, and the rows that its report has
+    "atari": ("--gym-id ALE/Pong-v5 --archs mamba2", PPO, 1),
+    "mujoco": ("--gym-id Walker2d-v4 --archs gtrxl", PPO, 1),
+    "minigrid": ("--gym-id MiniGrid-MemoryS11-v0 --archs lstm", PPO, 1),
+    "classic_control": ("--archs gru", PPO, 2),
+    "memory": ("--gym-id PocMemory-v0 --archs mamba", PPO, 1),
+    "atari_reference": ("--gym-id ALE/Alien-v5 QbertNoFrameskip-v4 --archs ppo-4 c51", f"{PPO} {REPLAY}", 3),
+    "a2c": (f"--gym-id {GAMES[0]}", "--num-steps 8", 1),
+    "impala": (f"--gym-id {GAMES[0]}", "--num-steps 8 --num-actors 0", 1),
+    "apex": (f"--gym-id {GAMES[0]}", f"--num-steps 8 --num-actors 0 {REPLAY}", 1),
+    "sac": ("--gym-id Hopper-v4", REPLAY, 1),
+    "cql": ("--gym-id Hopper-v5 --archs bc", "--batch-size 4", 2),
+    "vizdoom": ("", PPO, 1),
 }
+OF_ALL_EIGHT = ["atari", "mujoco", "minigrid", "classic_control", "memory"]
+
+
+@pytest.fixture
+def stand_in_datasets(name):
+    for dataset_id, gym_id in DATASETS.items() if name == "cql" else ():
+        collect.main(["--gym-id", gym_id, "--dataset-id", dataset_id, "--steps", "5"])
 
 
 def run_baseline(name, *words, python=sys.executable):
@@ -60,12 +83,12 @@ def test_every_script_is_covered():
 
 
 @pytest.mark.parametrize("name", BUDGETS)
-def test_the_tasks_and_budgets(name):
+def test_the_tasks_and_budgets(name, stand_in_datasets):
     variants = variants_of(name)
     assert {variant.task: variant.args.total_timesteps for variant in variants} == BUDGETS[name]
     for variant in variants:
         variant.script.check_args(variant.args)
-    if name != "atari_reference":
+    if name in OF_ALL_EIGHT:
         assert [variant.architecture for variant in variants] == list(ARCHITECTURES) * len(BUDGETS[name])
 
 
@@ -77,8 +100,9 @@ def test_the_reference_settings():
 
 
 @pytest.mark.parametrize("name", TINY_SWEEPS)
-def test_a_tiny_run_ends_in_a_report(name):
-    options, rows = TINY_SWEEPS[name]
-    flags = TINY + " --buffer-size 100 --learning-starts 24" * (name == "atari_reference")
+def test_a_tiny_run_ends_in_a_report(name, stand_in_datasets):
+    options, more, rows = TINY_SWEEPS[name]
+    flags = f"{TINY} {more}"
     run_baseline(name, *shlex.split(options), "--seeds", "1", "--out", "my runs", "--", *flags.split())
     assert [row["total_timesteps"] for row in results("my runs")] == ["32"] * rows
+    assert {row["architecture"] for row in results("my runs")} <= KNOWN.keys()

@@ -1,9 +1,18 @@
-"""Each algorithm learns, with its default settings and a short budget."""
+"""Each algorithm learns, within a short budget."""
 
+import gymnasium as gym
+import numpy as np
 import pytest
 from architectures import ARCHITECTURES, WITH_MEMORY
+from toy_envs import register
 
+import a2c
+import apex_dqn
+import cql
 import dqn_atari
+import impala
+import sac
+from scripts import collect
 
 
 def final_return(script, gym_id, steps, *flags):
@@ -31,3 +40,46 @@ def test_ppo_balances_a_pole(gym_id):
 @pytest.mark.parametrize("flags", [[], ["--rainbow"]], ids=["plain", "rainbow"])
 def test_dqn_balances_a_pole(flags):
     assert final_return(dqn_atari, "CartPole-v1", 30_000, *flags) > 100
+
+
+def test_a2c_balances_a_pole():
+    assert final_return(a2c, "CartPole-v1", 60_000) > 100
+
+
+def test_impala_carries_a_cue_down_the_maze():
+    assert final_return(impala, "TMaze-v0", 60_000, "--rnn-type", "lstm", "--num-actors", "0") > 0.9
+
+
+def test_apex_balances_a_pole():
+    assert final_return(apex_dqn, "CartPole-v1", 40_000, "--num-actors", "0") > 100
+
+
+class Homing(gym.Env):
+    """Ten steps on a line. Only the last pays: minus the distance from 0, about 0.85 after random play."""
+
+    observation_space, action_space = gym.spaces.Box(-9, 9, (2,)), gym.spaces.Box(-0.3, 0.3, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.float32([self.np_random.uniform(-1.5, 1.5), 0])
+        return self.state, {}
+
+    def step(self, action):
+        self.state = self.state + np.float32([action[0], 0.1])
+        over = bool(self.state[1] > 0.95)
+        return self.state, -abs(float(self.state[0])) * over, over, False, {}
+
+
+SMALL = ["--hidden-dim=32", "--batch-size=64", "--learning-rate=3e-3", "--tau=0.05", "--alpha=0.1"]
+
+
+def test_sac_finds_its_way_home(monkeypatch):
+    assert final_return(sac, register(monkeypatch, Homing), 3000, *SMALL, "--learning-starts=300") > -0.3
+
+
+def test_cql_finds_its_way_home_from_random_play_and_cloning_does_not(monkeypatch):
+    gym_id = register(monkeypatch, Homing)
+    collect.main(["--gym-id", gym_id, "--dataset-id", "random-v0", "--steps", "2000"])
+    flags = [*SMALL, "--dataset-id=random-v0", "--num-envs=50", "--policy-lr=3e-3", "--cql-weight=0.05"]
+    assert final_return(cql, gym_id, 1200, *flags, "--bc-iters=100") > -0.3
+    assert final_return(cql, gym_id, 1200, *flags, "--bc-iters=1200") < -0.5

@@ -17,7 +17,7 @@ from scripts.speed_cases import GROUPS, Case, Group, Job, jobs_of, on_cartpole, 
 
 OURS, PEER = Job("ours", "ppo", ""), Job("peer", "ppo", "", peer="PPO")
 WITH_PEERS = {
-    f"{name}-{case.job.name}": case for name in ("cartpole", "breakout", "dqn") for case in GROUPS[name].cases
+    f"{name}-{case.job.name}": case for name in ("cartpole", "breakout", "dqn", "sac") for case in GROUPS[name].cases
 }
 settings = cache(speed.resolve_args)
 
@@ -109,9 +109,9 @@ def test_a_peer_is_given_our_settings(case):
         assert ours[name] == theirs[name], name
 
 
-@pytest.mark.parametrize("name", ["cartpole-ppo-1", "cartpole-lstm", "breakout-ppo-4", "dqn-dqn"])
+@pytest.mark.parametrize("name", ["cartpole-ppo-1", "cartpole-lstm", "breakout-ppo-4", "dqn-dqn", "sac-sac"])
 def test_a_peer_does_our_work_with_our_network(name):
-    on_atari = not name.startswith("cartpole")
+    on_atari = name.startswith(("breakout", "dqn"))
     pytest.importorskip("cv2" if on_atari else "sb3_contrib")
     job = with_flags(WITH_PEERS[name].baseline, "--num-envs 2 --hidden-dim 16 --device cpu")
     script = speed.load_script(job.script)
@@ -121,7 +121,7 @@ def test_a_peer_does_our_work_with_our_network(name):
     model = speed_peers.PEERS[job.peer](args)
     assert speed_peers.count_parameters(model) == sum(p.numel() for p in script.Agent(args, envs).parameters())
     assert [sorted(model.observation_space.shape)] == [sorted(shape) for shape in envs.shapes.values()]
-    if job.peer == "DQN":
+    if job.peer in ("DQN", "SAC"):
         assert model.train_freq.frequency * model.n_envs / model.gradient_steps == args.train_frequency
         assert model.batch_size == args.batch_size
     else:
@@ -134,7 +134,8 @@ def test_a_peer_does_our_work_with_our_network(name):
         model.env.step(np.zeros(args.num_envs, int))
         assert (ale.getFrameNumber() - before, ale.getFloat("repeat_action_probability")) == (4, 0.25)
     else:
-        assert model.env.norm_obs and model.env.norm_reward
+        assert getattr(model.env, "norm_obs", False) == args.norm_obs
+        assert getattr(model.env, "norm_reward", False) == args.norm_reward
 
 
 @pytest.mark.parametrize("name", GROUPS)

@@ -2,11 +2,13 @@
 
 import shutil
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 from architectures import ARCHITECTURES, ONE_PER_SCRIPT
-from tiny_runs import ROOT, TINY, read, spawn, train
+from tiny_runs import ROOT, TINY, make_envs, read, spawn, train
 
 TASKS = ["ALE/Breakout-v5", "Hopper-v5", "MiniGrid-MemoryS11-v0", "CartPole-v1"]
 SHORT_EPISODES = ["--max-episode-steps", "3"]  # so that they end inside rollouts and reach across them
@@ -60,3 +62,23 @@ def test_a_users_envs_package_and_ours_work_together():
     assert process.returncode == 0, err
     assert_trained("0")
     assert_trained("1")
+
+
+@pytest.mark.parametrize("gym_id", ["popgym-RepeatPreviousEasy-v0", "popgym-BattleshipEasy-v0", "VizdoomBasic-v1"])
+def test_an_extra_trains_from_its_id_alone(gym_id):
+    script, flags = ARCHITECTURES["gtrxl"]
+    train("--gym-id", gym_id, *SHORT_EPISODES, *flags, script=script)
+    assert read("summary")["episodes"] >= 4 and read("summary")["max_logprob_drift"] < 1e-3
+
+
+def test_doom_is_seen_small_and_four_tics_at_a_time():
+    envs = make_envs("--gym-id", "VizdoomBasic-v1", "--no-norm-reward", "--num-envs", 1)
+    with closing(envs.vector):
+        assert envs.shapes["image0"] == (60, 80, 1)
+        assert envs.step(torch.zeros(1, 1))[0].item() == -4  # standing still costs 1 a tic
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnasium_robotics", None)
+    with pytest.raises(SystemExit, match="pip install gymnasium_robotics"):
+        train("--gym-id", "PointMaze_UMaze-v3")

@@ -1,15 +1,11 @@
-"""Sweeps on Ray. The cluster lives in namespaces of its own, which have only loopback and end with the test."""
+"""Sweeps on Ray."""
 
-import os
 import re
-import shutil
 import socket
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import pytest
+from isolation import needs_isolation, run_isolated
 from made_up_runs import results
 from sweeps import run_folders
 from tiny_runs import ROOT, logged, read
@@ -18,23 +14,10 @@ from scripts import sweep_ray
 from scripts.sweep_host import Snapshot
 from scripts.usage import UsageError
 
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
-
-def can_isolate():
-    return all(map(shutil.which, ("unshare", "ip"))) and subprocess.run([*ISOLATED, "true"]).returncode == 0
-
-
-@pytest.mark.skipif(not can_isolate(), reason="needs unshare, ip and the right to make namespaces")
+@needs_isolation
 def test_a_sweep_survives_the_loss_of_a_node():
-    with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, for the sockets in it
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        variables = {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": str(ROOT)}
-        variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
-        variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_health_check_period_ms": "500"}
-        command = [*ISOLATED, sys.executable, ROOT / "tests/ray_scenario.py"]
-        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
+    run_isolated(ROOT / "tests/ray_scenario.py")
     assert read("output", ".").count("its node was lost") == 1
     assert results()[0]["seeds"] == "2"
     starts = []

@@ -1,0 +1,1712 @@
+"""Ape-X: many actors on Ray explore, each in its own way, into one prioritised replay that one learner draws from.
+
+    python apex_dqn.py --gym-id CartPole-v1
+    python apex_dqn.py --gym-id ALE/Breakout-v5 --num-actors 8
+
+Actor i of N takes a random action with the fixed chance εᵢ = ε^(1 + α i / (N - 1)), so that some explore widely and
+others play well. The learner is n-step double DQN with a dueling network:
+
+    loss = w huber(Q(s, a) - y),    y = r + γ r' + … + γⁿ Q⁻(sₙ, argmaxₐ Q(sₙ, a))
+
+A transition is drawn in proportion to a power of its error, and w undoes the bias of that. dqn_atari.py gives a new
+transition the highest priority, which with many actors would leave time for little but new ones. Here its actor works
+out its first error, from the Q-values that it had to compute anyway.
+
+Paper: arXiv 1803.00933, which has a squared error and centred RMSprop where this has Huber's loss and Adam.
+Shapes: B environments or transitions, T steps, A actions, K frames in a stack.
+"""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import errno
+import importlib
+import importlib.metadata
+import importlib.util
+import io
+import json
+import math
+import os
+import platform
+import random
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, fields, replace
+from datetime import datetime
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from gymnasium import spaces
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor, nn
+from tqdm import tqdm
+
+Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, each with the environments first
+Count = int  # a setting that must be at least 1; no other may be negative
+Fraction = float  # a setting that must be at most 1
+Signed = float  # a setting that may be negative
+
+# ---------------------------------------------------- Arguments ----------------------------------------------------
+
+
+@dataclass
+class CommonArgs:
+    """The settings of every rightnet script."""
+
+    gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
+    seed: int = 1  # fixes the whole run, unless it has actors on Ray
+    exp_name: str = Path(__file__).stem  # names the run
+    cuda: bool = True  # --no-cuda keeps the run on the CPU
+    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
+    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
+    torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
+    run_dir: str | None = None  # a new folder for the run; by default one under runs/
+    resume: str | None = None  # the folder of a run to go on with; needs no other flag
+    save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
+    track: bool = False  # mirror the metrics to Weights & Biases
+    wandb_project_name: str = "rightnet"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
+
+    env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
+    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
+    max_episode_steps: Count | None = None  # replaces the task's time limit
+    frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
+    masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
+    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
+    norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
+    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
+    clip_rewards: bool = False  # learn from the sign of each reward
+    sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
+    noop_max: int = 30  # Atari: a game begins with a random number of idle frames, fewer than this
+    episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
+    agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
+    minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
+
+
+@dataclass
+class ActorArgs(CommonArgs):
+    """The settings that impala.py and apex_dqn.py have in common."""
+
+    num_actors: int = 2  # Ray actors, with a CPU each; 0 plays in the learner's process, without Ray
+    num_envs: Count = 16  # environments of each actor
+    queue_size: Count = 2  # rollouts that an actor may be ahead of the learner
+    ray_address: str | None = None  # join this Ray cluster, HOST:PORT or auto; by default a local Ray is started
+    anneal_lr: bool = True  # lower the rate linearly to 0
+    gamma: Fraction = 0.99  # the discount γ
+    log_interval: Count = 2000  # steps between rows of metrics
+    save_interval: Count = 5000  # updates between checkpoints; there is also one every five minutes
+
+
+@dataclass
+class Args(ActorArgs):
+    """Train Ape-X. The defaults follow --gym-id: give it before --help to see a task's."""
+
+    gym_id: str = "ALE/Breakout-v5"  # the task (also --env-id); your own is my_module:MyEnv-v0
+    total_timesteps: Count = 10_000_000  # environment steps, rounded down to whole rollouts
+    num_envs: Count = 8  # environments of each actor; all periods below count the steps of all actors' environments
+    num_steps: Count = 50  # steps of each environment in a rollout
+    learning_rate: float = 1e-4  # Adam's rate at the start
+    anneal_lr: bool = False  # lower the rate linearly to 0
+    adam_eps: float = 1.5e-4  # Adam's ε
+    batch_size: Count = 512  # transitions in an update
+    buffer_size: Count = 500_000  # frames in the replay
+    learning_starts: int = 50_000  # steps before the first update
+    train_frequency: Count = 128  # steps for each update
+    target_network_frequency: Count = 50_000  # steps between copies to the target network
+    epsilon: Fraction = 0.4  # ε, the first actor's chance of a random action
+    epsilon_alpha: float = 7.0  # α: the last actor's is ε^(1 + α)
+    n_step: Count = 3  # real rewards in a target
+    priority_alpha: Fraction = 0.6  # a transition is drawn in proportion to its error to this power
+    priority_beta: Fraction = 0.4  # the importance weights' exponent
+    max_grad_norm: float = 40.0  # clip the gradient to this norm; 0 turns clipping off
+    hidden_dim: Count = 512  # the width of the fully connected layers
+    norm_obs: bool = False  # standardise each entry of the observation vector by its running statistics
+    norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
+    save_replay: bool = True  # keep the replay's frames in the run folder, so that a resumed run has them back
+
+    def defaults(self, suite: str) -> Args:
+        """The settings that this command line starts from."""
+        return Args(**ATARI if suite == "atari" else VECTORS)
+
+
+ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True}
+VECTORS: dict[str, Any] = {  # for every other suite
+    "total_timesteps": 300_000,
+    "learning_rate": 1e-3,
+    "anneal_lr": True,
+    "batch_size": 128,
+    "buffer_size": 200_000,
+    "learning_starts": 2000,
+    "train_frequency": 20,
+    "target_network_frequency": 1600,
+    "hidden_dim": 128,
+}
+ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
+
+# ------------------------------------------------------- Agent -------------------------------------------------------
+
+
+def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class ConvNet(nn.Module):
+    """The convolutions of DQN (Mnih et al. 2015), or finer ones for images that are too small for those."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        *sides, channels = shape
+        nature, fine = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], [(16, 3, 1, 1), (32, 3, 2, 1)]
+        self.layers = nn.Sequential()
+        for filters, kernel, stride, padding in nature if min(sides) >= 36 else fine:
+            self.layers.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)])
+            channels, sides = filters, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        self.size = channels * math.prod(sides)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[..., height, width, channels] → [..., size]. Channels stay last in memory, which convolves faster."""
+        x = images.flatten(0, -4).permute(0, 3, 1, 2).float()
+        x = self.layers(x.div_(255) if images.dtype == torch.uint8 else x)
+        return x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1)
+
+
+class Agent(nn.Module):
+    """A dueling Q-network: Q = V + A - mean(A)."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        if not isinstance(envs.action_space, spaces.Discrete):
+            raise UsageError(f"--gym-id {args.gym_id} acts in {envs.action_space}, not in a Discrete space: use ppo.py")
+        self.parts, features, width = nn.ModuleDict(), 0, args.hidden_dim
+        for name, shape in envs.shapes.items():
+            part = nn.Sequential(nn.Linear(shape[0], width), nn.ReLU()) if name == "vector" else ConvNet(shape)
+            self.parts[name], features = part, features + (part.size if isinstance(part, ConvNet) else width)
+        self.value, self.advantages = (
+            nn.Sequential(nn.Linear(features, width), nn.ReLU(), nn.Linear(width, outputs))
+            for outputs in (1, int(envs.action_space.n))
+        )
+
+    def forward(self, obs: Tensors) -> Tensor:
+        """[B, A]"""
+        features = torch.cat([part(obs[name]) for name, part in self.parts.items()], 1)
+        advantages = self.advantages(features)
+        return self.value(features) + advantages - advantages.mean(1, keepdim=True)
+
+    def act(self, obs: Tensors, greedy: bool = False) -> Tensor:
+        """Actions, for playing a trained agent. A little ε frees it from endless loops."""
+        return explore(self(obs), 0 if greedy else 0.001)
+
+
+def explore(q: Tensor, epsilon: float) -> Tensor:
+    """The best action, or with chance ε a random one."""
+    best = q.argmax(1)
+    return torch.where(torch.rand(len(q), device=q.device) < epsilon, torch.randint_like(best, q.shape[1]), best)
+
+
+# ------------------------------------------------------- Actors ------------------------------------------------------
+
+
+class Rollout(NamedTuple):
+    """What an actor saw and did, as [T, B, ...]. After the first observation, each brings only its newest frame."""
+
+    actor: int
+    number: int  # counts that actor's rollouts
+    first_obs: Tensors  # [B, ...]
+    actions: Tensor
+    rewards: Tensor
+    dones: Tensor
+    cut_off: Tensor
+    errors: Tensor
+    frames: Tensors  # what followed each step
+    final_frames: dict[int, Tensors]  # for each step at which a time limit struck, what the episodes saw last
+
+
+def actor_epsilon(index: int, args: Args) -> float:
+    """A lone actor takes the middle of the range."""
+    place = index / (args.num_actors - 1) if args.num_actors > 1 else 0.5
+    return args.epsilon ** (1 + args.epsilon_alpha * place)
+
+
+def n_step_returns(rewards: Tensor, discounts: Tensor, values: Tensor, n: int) -> Tensor:
+    """[T, B], for values [T + 1, B]. Near the rollout's end they look ahead as far as it goes."""
+    returns = values
+    for _ in range(n):
+        returns = torch.cat([rewards + discounts * returns[1:], values[-1:]])
+    return returns[:-1]
+
+
+class Actor:
+    """Plays in its own environments, with its own ε and whatever weights the learner last sent."""
+
+    def __init__(self, agent: Agent, envs: Envs, index: int) -> None:
+        self.agent, self.envs, self.index, self.played = agent, envs, index, 0
+        self.epsilon, count = actor_epsilon(index, envs.args), max(1, envs.args.num_actors)
+        self.is_scored = index >= count - math.ceil(count / 3)  # the greediest third's returns are the run's
+
+    def newest(self, obs: Tensors) -> Tensors:
+        return {name: x.chunk(self.envs.args.frame_stack, -1)[-1] for name, x in obs.items()}
+
+    @torch.no_grad()
+    def play(self, acting: Stopwatch) -> Rollout:
+        agent, envs, args = self.agent, self.envs, self.envs.args
+        first_obs, steps, frames, final_frames = envs.obs, [], [], {}
+        for t in range(args.num_steps):
+            with acting:
+                q = agent(envs.obs)
+                action = explore(q, self.epsilon)
+            reward, done, cut_off, final_obs = envs.step(action)
+            worth = reward
+            if final_obs is not None:  # a time limit is no true end: add the value of what would have followed
+                worth = reward + args.gamma * cut_off * agent(final_obs).amax(1)
+                final_frames[t] = self.newest(final_obs)
+            steps.append((q, action, reward, worth, done, cut_off))
+            frames.append(self.newest(envs.obs))
+        q, actions, rewards, worths, dones, cuts = map(torch.stack, zip(*steps))
+        values = torch.cat([q, agent(envs.obs)[None]]).amax(2)
+        returns = n_step_returns(worths, args.gamma * ~dones, values, args.n_step)
+        errors = (returns - q.take_along_dim(actions[..., None], 2)[..., 0]).abs()
+        if not self.is_scored:
+            envs.ended = {"charts/exploring_return": envs.ended.get("charts/episodic_return", [])}
+        self.played += 1
+        stacked = {name: torch.stack([frame[name] for frame in frames]) for name in first_obs}
+        return Rollout(self.index, self.played, first_obs, actions, rewards, dones, cuts, errors, stacked, final_frames)
+
+
+# ------------------------------------------------------- Replay ------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    """Transitions, for which the target is rewards + discounts × the value of next_obs."""
+
+    obs: Tensors
+    actions: Tensor
+    rewards: Tensor  # the discounted sum over n steps, or over fewer if no more are known
+    discounts: Tensor  # γ to the number of those steps, or 0 if the episode terminated
+    next_obs: Tensors
+
+
+class Replay:
+    """A ring of slots that all environments write into. A slot holds one frame, and what the agent did on seeing it.
+
+    Slots link to the one before and the one after in their episode. Walking back rebuilds a stack of frames, and
+    walking on gives an n-step return. Links that lead nowhere lead to the last slot, whose frame is blank.
+    """
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        self.args, self.device = args, envs.device
+        # The oldest slots are never drawn, as the start of their stacks may be overwritten. A step fills up to 2 B.
+        self.spare = 2 * args.num_envs * (args.frame_stack - 1)
+        self.size = self.nowhere = args.buffer_size + self.spare
+        stacks = envs.observer.stacks.items()
+        frame = np.dtype([(name, x.dtype, (*x.shape[1:-1], x.shape[-1] // args.frame_stack)) for name, x in stacks])
+        check_memory(args, frame.itemsize)
+        self.frames = np.zeros(self.size + 1, frame)
+        self.previous, self.next = np.full((2, self.size + 1), self.nowhere, np.int32)
+        self.actions, self.rewards = np.zeros(self.size + 1, np.int32), np.zeros(self.size + 1, np.float32)
+        self.terminal = np.zeros(self.size + 1, bool)
+        self.written, self.steps = 0, 0  # the frames and the transitions so far
+
+    def begin(self, obs: Tensors) -> None:
+        """Start an episode in each environment."""
+        self.latest = self.write(obs, np.full(self.args.num_envs, self.nowhere))
+
+    def add(self, actions: Tensor, step: tuple[Tensor, Tensor, Tensor, Tensors | None], obs: Tensors) -> None:
+        """Record the actions, what Envs.step returned for them, and the observations that follow."""
+        *results, final_obs = step
+        rewards, done, cut_off = (x.numpy() for x in results)
+        slots = self.latest
+        self.actions[slots], self.rewards[slots], self.terminal[slots] = actions.numpy(), rewards, done & ~cut_off
+        if final_obs is not None:  # after a time limit the target needs the last frame, which gets a slot of its own
+            self.write({name: x[cut_off] for name, x in final_obs.items()}, slots[cut_off])
+        self.latest = self.write(obs, np.where(done, self.nowhere, slots))
+        self.steps += len(slots)
+
+    def write(self, obs: Tensors, previous: np.ndarray) -> np.ndarray:
+        """Store each stack's newest frame, linked to its `previous` slot. Returns the new slots."""
+        slots = (self.written + np.arange(len(previous))) % self.size
+        self.written += len(slots)
+        for name, x in obs.items():
+            self.frames[name][slots] = x[..., -self.frames[name].shape[-1] :].numpy()
+        self.previous[slots], self.next[slots], self.terminal[slots] = previous, self.nowhere, False
+        self.next[previous], self.next[self.nowhere] = slots, self.nowhere
+        return slots
+
+    def acted(self, slots: np.ndarray) -> np.ndarray:
+        """Whether an action was taken in each slot. Not so in an episode's last frame, or in its latest."""
+        return (self.next[slots] != self.nowhere) | self.terminal[slots]
+
+    def sample(self, count: int) -> np.ndarray:
+        """Slots that hold whole transitions."""
+        slots = self.propose(count)
+        while (bad := ~self.acted(slots) | ((self.written - 1 - slots) % self.size >= self.args.buffer_size)).any():
+            slots[bad] = self.propose(bad.sum())
+        return slots
+
+    def propose(self, count: int) -> np.ndarray:
+        return torch.randint(min(self.written, self.size), (count,)).numpy()
+
+    def batch(self, slots: np.ndarray) -> Batch:
+        rewards, discounts, ahead = np.zeros(len(slots), np.float32), np.ones(len(slots), np.float32), slots
+        for _ in range(self.args.n_step):
+            acted = self.acted(ahead)
+            rewards += acted * discounts * self.rewards[ahead]
+            discounts[acted] *= self.args.gamma * ~self.terminal[ahead[acted]]
+            ahead = np.where(acted, self.next[ahead], ahead)
+        numbers = {"actions": self.actions[slots].astype(int), "rewards": rewards, "discounts": discounts}
+        return Batch(obs=self.stack(slots), next_obs=self.stack(ahead), **self.send(numbers))
+
+    def stack(self, slots: np.ndarray) -> Tensors:
+        """The observations that the agent had in these slots."""
+        chain = [slots]
+        for _ in range(self.args.frame_stack - 1):
+            chain.insert(0, self.previous[chain[0]])
+        names: Any = self.frames.dtype.names
+        return self.send({name: np.concatenate(self.frames[name][np.array(chain)], -1) for name in names})
+
+    def send(self, arrays: dict[str, np.ndarray]) -> Tensors:
+        return to_device({name: torch.from_numpy(x) for name, x in arrays.items()}, self.device)
+
+
+class SumTree:
+    """Priorities in the leaves of a binary tree, whose node i holds the sum of its children 2i and 2i + 1."""
+
+    def __init__(self, size: int) -> None:
+        self.depth = (size - 1).bit_length()
+        self.nodes = np.zeros(2 << self.depth)
+        self.leaves = self.nodes[1 << self.depth :]
+
+    def set(self, slots: np.ndarray, priorities: Any) -> None:
+        self.leaves[slots] = priorities
+        nodes = slots + len(self.leaves)
+        for _ in range(self.depth):
+            self.nodes[nodes >> 1] = self.nodes[nodes] + self.nodes[nodes ^ 1]
+            nodes >>= 1
+
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """The slots at which the running sum of the priorities passes these fractions of the total."""
+        nodes, rest = np.ones(len(fractions), int), fractions * self.nodes[1]
+        for _ in range(self.depth):
+            left = self.nodes[2 * nodes]
+            go_right = (rest >= left) & (self.nodes[2 * nodes + 1] > 0)  # rounding must not lead to an empty leaf
+            nodes, rest = 2 * nodes + go_right, rest - left * go_right
+        return nodes - len(self.leaves)
+
+
+class PrioritizedReplay(Replay):
+    """Takes in many actors' rollouts, each linked on to its actor's last, and draws transitions by their errors."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__(args, envs)
+        self.tree = SumTree(self.size)
+        self.tails: dict[int, tuple[int, int, np.ndarray]] = {}  # by actor: a rollout's number, start and last slots
+
+    def extend(self, rollout: Rollout) -> None:
+        number, began, self.latest = self.tails.get(rollout.actor, (-1, 0, np.empty(0)))
+        count, start = rollout.actions.numel() + int(rollout.cut_off.sum()), self.written
+        goes_on = rollout.number == number + 1 and start + count - began <= self.size  # its past will still be here
+        self.make_room(count + (not goes_on) * self.args.num_envs * self.args.frame_stack)
+        if not goes_on:
+            self.begin_with_stack(rollout.first_obs)
+        slots = []
+        for t, actions in enumerate(rollout.actions):
+            slots.append(self.latest)
+            step = (rollout.rewards[t], rollout.dones[t], rollout.cut_off[t], rollout.final_frames.get(t))
+            self.add(actions, step, {name: x[t] for name, x in rollout.frames.items()})
+        self.reprioritize(np.concatenate(slots), rollout.errors.flatten())
+        self.tails[rollout.actor] = (rollout.number, start, self.latest)
+
+    def make_room(self, count: int) -> None:
+        """Never again draw the next `count` slots as they are, nor any slot whose stack reaches back into them."""
+        chain: list[Any] = [(self.written + np.arange(count)) % self.size]
+        for _ in range(self.args.frame_stack - 1):
+            chain.append(self.next[chain[-1]])
+        self.tree.set(np.setdiff1d(chain, self.nowhere), 0)
+
+    def begin_with_stack(self, obs: Tensors) -> None:
+        first, *others = (dict(zip(obs, x)) for x in zip(*(x.chunk(self.args.frame_stack, -1) for x in obs.values())))
+        self.begin(first)
+        for frame in others:
+            self.latest = self.write(frame, self.latest)
+
+    def propose(self, count: int) -> np.ndarray:
+        """One draw from each of `count` equal parts of the total priority."""
+        return self.tree.find((np.arange(count) + torch.rand(count, dtype=torch.float64).numpy()) / count)
+
+    def weights(self, slots: np.ndarray) -> Tensor:
+        """Importance weights (N P)^-β, which undo the bias of the drawing, scaled so that the batch's largest is 1."""
+        ratios = self.tree.leaves[slots] / self.tree.leaves[slots].min()
+        return self.send({"weights": (ratios**-self.args.priority_beta).astype(np.float32)})["weights"]
+
+    def reprioritize(self, slots: np.ndarray, errors: Tensor) -> None:
+        priorities = (errors.cpu().numpy() + 1e-6) ** self.args.priority_alpha
+        if not np.isfinite(priorities).all():
+            raise UsageError("the update gave a non-finite loss (losses/td_loss): lower --learning-rate")
+        self.tree.set(slots, priorities)
+
+
+# ------------------------------------------------------ Learning -----------------------------------------------------
+
+
+def td_loss(q: Tensor, next_q: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each transition's Huber loss, and the size of its error."""
+    targets = batch.rewards + batch.discounts * next_q
+    return F.huber_loss(q, targets, reduction="none"), (q.detach() - targets).abs()
+
+
+def learn(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay: PrioritizedReplay) -> Tensors:
+    """One update. Returns its diagnostics."""
+    slots = replay.sample(replay.args.batch_size)
+    batch = replay.batch(slots)
+    with torch.no_grad():
+        next_q = target(batch.next_obs).take_along_dim(agent(batch.next_obs).argmax(1, keepdim=True), 1)[:, 0]
+    q = agent(batch.obs)
+    taken = q.take_along_dim(batch.actions[:, None], 1)[:, 0]
+    losses, errors = td_loss(taken, next_q, batch)
+    loss = (replay.weights(slots) * losses).mean()
+    grad_norm = descend(optimizer, loss, replay.args.max_grad_norm)
+    replay.reprioritize(slots, errors)
+    return {
+        "losses/grad_norm": grad_norm,
+        "losses/td_loss": loss.detach(),
+        "losses/q_values": taken.detach().mean(),
+        "charts/mean_value": q.detach().amax(1).mean(),
+    }
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
+    """Take one gradient step. Returns the gradient's norm before clipping."""
+    optimizer.zero_grad()
+    loss.backward()
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
+    optimizer.step()
+    return norm
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Run Ape-X, and return the run's summary."""
+    check_args(args)
+    envs = set_up(args)  # these only lend their shapes, and keep the actors' scores
+    agent = Agent(args, envs).to(envs.device)
+    target = copy.deepcopy(agent).requires_grad_(False)
+    speed_up(target, args, "torch")
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
+    replay, stride = PrioritizedReplay(args, envs), args.num_envs * args.num_steps
+    run = Run(args, envs, agent, speed_up(agent, args, "torch"), optimizer=optimizer, target=target)
+    run.parts["replay"] = ReplayFiles(replay, run.folder / "replay")
+    with Actors(args) as actors, run:
+        progress = Progress(run, stride)
+        for step in progress:
+            rate = optimizer.param_groups[0]["lr"] = learning_rate(step, args)
+            replay.extend(actors.receive(progress))
+            due = (step + stride) // args.train_frequency - step // args.train_frequency
+            for _ in range(due if replay.steps > args.learning_starts else 0):
+                with run.meters.updating:
+                    progress.record(learn(agent, target, optimizer, replay))
+            if (step + stride) // args.target_network_frequency > step // args.target_network_frequency:
+                target.load_state_dict(agent.state_dict())
+            progress.record({"charts/learning_rate": rate})
+    return run.summary
+
+
+def learning_rate(step: int, args: Args) -> float:
+    return args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
+
+
+def check_args(args: Args) -> None:
+    check_ranges(args)
+    rollout = args.num_envs * args.num_steps
+    for flag, value, least, reason in (
+        ("total-timesteps", args.total_timesteps, rollout, "one rollout"),
+        ("buffer-size", args.buffer_size, 5 * rollout, "five rollouts"),
+        ("num-steps", args.num_steps, args.frame_stack, "--frame-stack"),
+    ):
+        require(value >= least, f"--{flag} {value} is less than {reason}: give at least {least}")
+    require(args.adam_eps > 0, f"--adam-eps {args.adam_eps} would divide by zero: give a small positive number")
+    check_actors(args)
+    if args.learning_starts >= args.total_timesteps:
+        print(f"warning: nothing is learned before --learning-starts {args.learning_starts}: lower it", file=sys.stderr)
+
+
+# The algorithm ends here. What follows is plumbing: the actors', the replay's, and then that of every rightnet script.
+
+# --------------------------------------------------- Actors on Ray ---------------------------------------------------
+
+
+class Actors:
+    """Keeps each actor --queue-size rollouts ahead during a `with` block, and replaces one that dies."""
+
+    def __init__(self, args: Args) -> None:
+        self.args, self.closing = args, ExitStack()
+        self.ray: Any = None
+        self.source = Path(__file__).read_text("utf-8")  # read now, for it may be edited while the run lasts
+        self.workers: dict[int, Any] = {}
+        self.orders: dict[Any, int] = {}  # rollouts that are ordered and not yet taken, oldest first, with their actors
+        self.deaths = [0] * args.num_actors  # of each actor, since its last rollout
+        self.restarts, self.waited, self.received_at = 0, 0.0, 0.0
+        self.awaited: dict[int, float] = {}  # the actors that have yet to send a rollout, and when they were asked for
+
+    def __enter__(self) -> Actors:
+        if self.args.num_actors:
+            self.ray = self.closing.enter_context(running_ray(self.args))
+            self.closing.callback(self.workers.clear)  # Ray ends an actor that nothing refers to
+        else:
+            self.closing.callback(lambda: [worker.actor.envs.vector.close() for worker in self.workers.values()])
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.closing.close()
+
+    def receive(self, progress: Progress) -> Rollout:
+        """The next rollout of any actor. The episodes that ended in it, and its costs, go to the run."""
+        run, report, self.waited = progress.run, None, 0.0
+        version = run.meters.updates + run.meters.updating.calls
+        weights = convert(run.agent.state_dict(), lambda x: x.cpu().numpy())
+        while report is None:
+            if run.stop_signal:  # no rollout may ever come, and the signal may have ended Ray too
+                progress.log() if progress.step > run.meters.global_step else run.save()
+                raise SystemExit(128 + run.stop_signal)
+            report = (self.fetch if self.ray else self.play_here)(run, weights, version)
+        require("error" not in report, report.get("error", ""))
+        returns = report["ended"].get("charts/episodic_return", [])
+        scores = {"episodes": run.envs.episodes + len(returns), "recent_returns": [*run.envs.recent_returns, *returns]}
+        run.envs.load_state_dict(report["envs"] | scores)  # the checkpoint has the latest actor's normalisers
+        for tag, totals in report["ended"].items():
+            run.envs.ended.setdefault(tag, []).extend(totals)
+        run.meters.acting.seconds += report["acting"]
+        run.meters.acting.calls += self.args.num_steps
+        progress.record({"charts/policy_lag": version - report["version"], "charts/actor_restarts": self.restarts})
+        steps, now = self.args.num_envs * self.args.num_steps, time.perf_counter()
+        progress.record({"metrics/actor_time_per_step": report["seconds"] / steps})
+        if self.received_at:
+            progress.record({"metrics/learner_time_per_step": (now - self.received_at - self.waited) / steps})
+        self.received_at = now
+        return Rollout(**convert(report["rollout"], torch.tensor))
+
+    def settings(self, run: Run, index: int) -> tuple[Any, ...]:
+        """What a new Worker is made from. No two get the same seed, whether in one run or over its resumes."""
+        seed = np.random.default_rng([self.args.seed, run.meters.global_step, index, self.restarts]).integers(2**31)
+        args = replace(self.args, seed=int(seed), device="cpu", threads=1, compile=False)
+        return asdict(args), index, run.envs.state_dict()
+
+    def play_here(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any]:
+        self.workers = self.workers or {0: Worker(*self.settings(run, 0))}
+        report = self.workers[0].play(weights, version)
+        self.waited += report.get("seconds", 0)
+        return report
+
+    def fetch(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any] | None:
+        """Fill the queues with orders for these weights, and take the oldest that is done, if one is within 1 s."""
+        for index in reversed(range(self.args.num_actors)):  # where CPUs are short, Ape-X needs its last actors most
+            if index not in self.workers:
+                self.workers[index] = start_worker(self.ray, self.source, self.settings(run, index))
+                self.awaited[index] = time.monotonic()
+            for _ in range(self.args.queue_size - list(self.orders.values()).count(index)):
+                self.orders[self.workers[index].play.remote(weights, version)] = index
+            if time.monotonic() > self.awaited.get(index, math.inf) + 120:
+                del self.awaited[index]
+                tqdm.write(f"warning: actor {index} has sent nothing in 2 minutes: is a CPU free for it?", sys.stderr)
+        order = self.oldest_done()
+        if order is None or run.stop_signal:
+            return None
+        index = self.orders.pop(order)
+        try:
+            report = self.ray.get(order)
+        except self.ray.exceptions.RayTaskError:
+            raise  # a fault in the environment, which keeps its traceback
+        except self.ray.exceptions.RayError as error:
+            self.bury(index, error)
+            return None
+        self.deaths[index] = 0
+        self.awaited.pop(index, None)
+        return report
+
+    def oldest_done(self) -> Any:
+        """Ray itself would return any order that is done. Each actor's must be taken in turn, and none left waiting."""
+        firsts = {index: order for order, index in reversed(self.orders.items())}
+        due, began = [order for order, index in self.orders.items() if order is firsts[index]], time.perf_counter()
+        self.ray.wait(due, timeout=1)
+        self.waited += time.perf_counter() - began
+        done = self.ray.wait(due, num_returns=len(due), timeout=0)[0]
+        return next((order for order in due if order in done), None)
+
+    def bury(self, index: int, error: Exception) -> None:
+        """Forget an actor and its orders, so that the next `fetch` starts another."""
+        self.ray.kill(self.workers.pop(index))
+        self.orders = {order: owner for order, owner in self.orders.items() if owner != index}
+        self.restarts, self.deaths[index] = self.restarts + 1, self.deaths[index] + 1
+        require(
+            self.deaths[index] < 3,
+            f"actor {index} died three times without a rollout: check that each node has the memory, the packages and "
+            f"the task that it needs. Ray says: {error}",
+        )
+        tqdm.write(f"warning: actor {index} was lost, and is being replaced", sys.stderr)
+
+
+class Worker:
+    """An Actor with all that it needs. Only arrays and plain values go in and out, so that Ray can carry them."""
+
+    def __init__(self, settings: dict[str, Any], index: int, saved_envs: dict[str, Any]) -> None:
+        args = Args(**settings)
+        envs = set_up(args) if args.num_actors else Envs(args, torch.device("cpu"))
+        envs.load_state_dict(saved_envs)
+        envs.reset()
+        self.actor = Actor(Agent(args, envs), envs, index)
+        speed_up(self.actor.agent, args, "torch")
+
+    def play(self, weights: dict[str, Any], version: int) -> dict[str, Any]:
+        began, envs, acting = time.perf_counter(), self.actor.envs, Stopwatch(torch.device("cpu"))
+        self.actor.agent.load_state_dict(convert(weights, torch.tensor))
+        try:
+            rollout = convert(self.actor.play(acting)._asdict(), Tensor.numpy)
+        except UsageError as error:
+            return {"error": str(error)}
+        report = {"rollout": rollout, "version": version, "ended": envs.ended, "envs": envs.state_dict()}
+        envs.ended = {}
+        return report | {"acting": acting.seconds, "seconds": time.perf_counter() - began}
+
+
+def convert(x: Any, function: Any) -> Any:
+    """Apply the function to each tensor or array in nested dicts."""
+    if isinstance(x, dict):
+        return {name: convert(part, function) for name, part in x.items()}
+    return function(x) if isinstance(x, (Tensor, np.ndarray)) else x
+
+
+def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
+    """A Worker as a Ray actor. It is sent this script's text, so every node runs the same code, edited or not."""
+
+    class RemoteWorker:
+        def __init__(self, source: str, path: str, *settings: Any) -> None:
+            script = sys.modules["rightnet_actor"] = ModuleType("rightnet_actor")
+            script.__file__ = path
+            exec(compile(source, path, "exec"), vars(script))
+            self.worker = script.Worker(*settings)
+
+        def play(self, *order: Any) -> Any:
+            return self.worker.play(*order)
+
+    return ray.remote(num_cpus=1)(RemoteWorker).remote(source, str(Path(__file__).resolve()), *settings)
+
+
+@contextmanager
+def running_ray(args: Args) -> Iterator[Any]:
+    """A Ray of this run's own, or the cluster that --ray-address names, or the one that the caller has joined."""
+    ray = importlib.import_module("ray")
+    with ExitStack() as closing:
+        if not ray.is_initialized():
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+            own = {} if args.ray_address else {"num_cpus": args.num_actors, "num_gpus": 0, "include_dashboard": False}
+            check_address(args.ray_address)
+            closing.callback(ray.shutdown)
+            try:
+                ray.init(args.ray_address or "local", logging_level="error", log_to_driver=False, **own)
+            except (ConnectionError, RuntimeError) as error:
+                fix = "check --ray-address, and that the cluster has this Ray and Python" if args.ray_address else None
+                raise UsageError(f"Ray did not start ({error}): {fix or '--num-actors 0 does without it'}") from None
+        if (cpus := ray.cluster_resources().get("CPU", 0)) < args.num_actors:
+            print(f"warning: the cluster has CPUs for {cpus:g} of --num-actors {args.num_actors}", file=sys.stderr)
+        yield ray
+
+
+def check_address(address: str | None) -> None:
+    """Ray would keep trying a wrong address for minutes."""
+    if address not in (None, "auto"):
+        host, _, port = str(address).rpartition("/")[2].rpartition(":")
+        try:
+            socket.create_connection((host, int(port)), timeout=10).close()
+        except (OSError, ValueError, OverflowError) as error:
+            fix = "give the HOST:PORT that `ray start --head` printed, or auto"
+            raise UsageError(f"--ray-address {address} does not answer ({error}): {fix}") from None
+
+
+def check_actors(args: Args) -> None:
+    if args.num_actors:
+        require(bool(importlib.util.find_spec("ray")), "actors need Ray: pip install ray, or give --num-actors 0")
+    require(bool(args.num_actors or not args.ray_address), "--ray-address has no use with --num-actors 0: drop one")
+
+
+# ------------------------------------------ Progress, and the replay's files -----------------------------------------
+
+
+class Progress:
+    """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
+
+    def __init__(self, run: Run, stride: int) -> None:
+        self.run, self.stride, self.step, self.log_now = run, stride, run.meters.global_step, False
+        self.recorded: dict[str, list[Any]] = {}
+
+    def record(self, stats: dict[str, Any]) -> None:
+        for tag, value in stats.items():
+            self.recorded.setdefault(tag, []).append(value)
+
+    def __iter__(self) -> Iterator[int]:
+        """The steps that have been taken before each stride."""
+        run, interval = self.run, self.run.args.log_interval
+        last = run.args.total_timesteps // self.stride * self.stride
+        while (before := self.step) < last:
+            yield before
+            self.step += self.stride
+            due = self.log_now or self.step // interval > before // interval or self.step == last
+            if due or run.stop_signal or run.save_is_due():
+                self.log()
+
+    def log(self) -> None:
+        """Like Run.log, this also saves, or stops the run, if that is due."""
+        means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
+        self.recorded, self.log_now = {}, False
+        self.run.log(self.step - self.run.meters.global_step, means)
+
+
+def check_memory(args: Args, frame_bytes: int) -> None:
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf, but refuses too large an array by itself
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(container_limit).read_text()))
+    slot_bytes, room = frame_bytes + 128, min(limits) - 1e9  # with links and priorities, and 1 GB for all the rest
+    if args.buffer_size * slot_bytes > room:
+        raise UsageError(
+            f"--buffer-size {args.buffer_size} needs {args.buffer_size * slot_bytes / 1e9 + 1:.1f} GB, and this "
+            f"machine has {min(limits) / 1e9:.1f} GB: give at most {max(0, int(room // slot_bytes))}"
+        )
+
+
+class ReplayFiles:
+    """Saves a replay. Its small arrays go in the checkpoint; its frames go to files, each frame written only once.
+
+    A file holds a span of frames, compressed, and is never changed. It stays for as long as the checkpoint on disk
+    needs it, so that a kill at any moment leaves one whole replay.
+    """
+
+    def __init__(self, replay: Replay, folder: Path) -> None:
+        self.replay, self.folder = replay, folder
+        self.spans: list[tuple[int, int]] = []  # each file's first frame and the one after its last, counted from 0
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = {name: getattr(self.replay, name) for name in ("previous", "next", "actions", "rewards", "terminal")}
+        return arrays | ({"priorities": self.replay.tree.nodes} if isinstance(self.replay, PrioritizedReplay) else {})
+
+    def path(self, span: tuple[int, int]) -> Path:
+        return self.folder / f"{span[0]:012d}-{span[1]:012d}.zlib"
+
+    def state_dict(self) -> dict[str, Any]:
+        replay = self.replay
+        for path in set(self.folder.glob("*.zlib*")) - set(map(self.path, self.spans)):
+            path.unlink()
+        if not replay.args.save_replay:
+            self.spans = []
+            return {}
+        oldest = max(0, replay.written - replay.size)
+        self.spans = [span for span in self.spans if span[1] > oldest]
+        first, most = self.spans[-1][1] if self.spans else oldest, max(1, 2**24 // replay.frames.itemsize)
+        for start in range(first, replay.written, most):  # 16 MB at a time, so that there is no second copy
+            self.folder.mkdir(exist_ok=True)
+            self.spans.append((start, min(start + most, replay.written)))
+            frames = replay.frames[np.arange(*self.spans[-1]) % replay.size]
+            write_atomically(self.path(self.spans[-1]), zlib.compress(frames.tobytes(), 1))
+        counts = {name: getattr(replay, name) for name in ("written", "steps", "highest") if hasattr(replay, name)}
+        arrays = {name: torch.from_numpy(array) for name, array in self.arrays().items()}
+        return {"spans": self.spans, "counts": counts, "arrays": arrays}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Without a saved replay the run goes on with an empty one, and fills it for --learning-starts steps."""
+        replay = self.replay
+        if not saved:
+            return
+        for span in saved["spans"]:
+            try:
+                frames = np.frombuffer(zlib.decompress(self.path(span).read_bytes()), replay.frames.dtype)
+                replay.frames[np.arange(*span) % replay.size] = frames
+            except (OSError, ValueError, zlib.error):
+                message = f"{self.path(span)} is missing or damaged: restore it, or add --no-save-replay to do without"
+                require(not replay.args.save_replay, message)
+                return
+        for name, array in self.arrays().items():
+            array[:] = saved["arrays"][name].numpy()
+        vars(replay).update(saved["counts"])
+        self.spans = saved["spans"]
+
+
+# --------------------------------------------------- Environments ---------------------------------------------------
+
+
+class Envs:
+    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
+
+    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
+        self.args, self.device = args, device
+        self.deliver_to = device  # where observations and rewards are wanted
+        self.vector = make_vector_env(args, render_mode)
+        self.action_space = self.vector.single_action_space
+        require(
+            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
+            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
+            "or Box actions",
+        )
+        self.observer = Observer(args, self.vector)
+        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
+        self.atari = find_task(args.gym_id)[1] == "atari"
+        self.return_stats = RunningStats(())
+        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
+        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
+
+    def reset(self, step: int = 0) -> None:
+        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
+        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
+        random.seed(int(seeds[0]))  # for environments that draw from the global generators
+        np.random.seed(seeds[0])
+        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
+        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
+        self.observe(raw, np.ones(len(seeds), bool))
+
+    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
+        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
+        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
+        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
+        self.starts = self.obs.pop("starts")
+        return [self.obs.pop(name) for name in results]
+
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
+        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
+        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
+        check_finite(reward, "reward")
+        over = terminated | truncated
+        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
+            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
+        done, cut_off = terminated | truncated, truncated & ~terminated
+        final_obs = None
+        if np.count_nonzero(cut_off):
+            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
+        self.keep_score(reward, over, done)
+        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
+            raw, info = self.vector.reset(options={"reset_mask": over})
+        self.info = info
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        return rewards, self.starts, cuts, final_obs
+
+    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        reward = np.sign(reward) if self.args.clip_rewards else reward
+        if self.args.norm_reward:
+            self.discounted = self.args.gamma * self.discounted + reward
+            self.return_stats.update(self.discounted)
+            self.discounted[done] = 0
+            reward = self.return_stats.scale(reward)
+        return reward.astype(np.float32)
+
+    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
+        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
+        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        if self.args.clip_rewards:
+            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
+        if self.atari and self.args.episodic_life:
+            totals.append(("life_return", self.life_score, reward, done))
+        for _, total, gain, _ in totals:
+            total += gain
+        if np.count_nonzero(done):
+            self.episodes += int(np.count_nonzero(over))
+            self.recent_returns.extend(self.score[over].tolist())
+            for tag, total, _, ended in totals:
+                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
+                total[ended] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
+        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
+        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.observer.stats.load_state_dict(saved["obs_stats"])
+        for name, image in self.observer.image_stats.items():
+            image.load_state_dict(saved[f"{name}_stats"])
+        self.return_stats.load_state_dict(saved["return_stats"])
+        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+
+
+class Observer:
+    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
+
+    def __init__(self, args: Args, vector: gym.vector.VectorEnv) -> None:
+        self.args, self.space = args, vector.single_observation_space
+        parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
+        size = parts["vector"].shape[1] if "vector" in parts else 0
+        fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
+        for index in args.masked_indices:
+            require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
+        self.stats, self.frozen = RunningStats((size,)), False
+        images = [name for name in parts if name != "vector" and args.norm_images]
+        self.image_stats = {name: RunningStats(parts[name].shape[1:]) for name in images}
+        parts |= {name: parts[name].astype(np.float32) for name in images}
+        self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
+
+    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
+        """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
+        parts = split_observations(self.space, raw, self.args.gym_id)
+        if self.args.masked_indices:
+            parts["vector"][:, self.args.masked_indices] = 0
+        for name, x in parts.items():
+            check_finite(x, "observation")
+            if stats := self.stats if name == "vector" and self.args.norm_obs else self.image_stats.get(name):
+                if keep and not self.frozen:
+                    stats.update(x)
+                x = stats.scale(x - stats.mean).astype(np.float32)
+            if self.args.frame_stack > 1:
+                frame, newest = x, x.shape[-1]
+                x = np.roll(self.stacks[name], -newest)  # as one flat array, which is far faster than along the axis
+                x[starts], x[..., -newest:] = 0, frame
+            parts[name] = x
+        if keep:
+            self.stacks = parts
+        return {name: torch.from_numpy(x) for name, x in parts.items()}
+
+
+class RunningStats:
+    """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
+
+    def scale(self, x: np.ndarray) -> np.ndarray:
+        """Divide by the deviation, and clip to ±10. An image's pixels share one, as most hardly ever change."""
+        var = self.var.mean() if self.var.ndim > 1 else self.var
+        return np.minimum(np.maximum(x / np.sqrt(var + 1e-8), -10), 10)
+
+    def update(self, batch: np.ndarray) -> None:
+        total, deviations = self.count + len(batch), batch - self.mean
+        shift = deviations.sum(0) / total
+        self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
+        self.mean, self.count = self.mean + shift, total
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+
+
+def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, np.ndarray]:
+    """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
+    parts: dict[str, np.ndarray] = {}
+    vector = []
+    for leaf, x in leaves(space, batch):
+        pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
+        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
+            x = np.concatenate(x.swapaxes(0, 1), -1)
+        if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
+            image = x[..., None] if x.ndim == 3 else x
+            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
+            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
+            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else np.float32, order="C")
+        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
+            vector.append(x.reshape(len(x), -1))
+        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
+            first, options = discrete_range(leaf)
+            vector.append(np.zeros((len(x), options.sum()), np.float32))
+            np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
+        else:
+            raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
+    return parts | ({"vector": np.concatenate(vector, 1, dtype=np.float32)} if vector else {})
+
+
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
+    else:
+        yield space, batch
+
+
+def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
+    options = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
+
+
+def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
+    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
+    if isinstance(space, spaces.Box):
+        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
+        batch = batch if space.dtype.kind == "f" else batch.round()
+        return batch.clip(space.low, space.high).astype(space.dtype)
+    return (batch + getattr(space, "start", 0)).astype(space.dtype)
+
+
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
+    if device.type == "cpu":
+        return tensors
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
+    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
+    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
+    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+
+
+def check_finite(batch: np.ndarray, what: str) -> None:
+    if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
+        where = np.argwhere(~np.isfinite(batch))[0]
+        entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
+        raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
+
+
+def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
+    """The raw environments. They never reset by themselves: Envs.step does that."""
+    spec, suite = find_task(args.gym_id)
+    kwargs: Any = None
+    with suppress(ValueError):
+        kwargs = json.loads(args.env_kwargs)
+    require(isinstance(kwargs, dict), f"""--env-kwargs {args.env_kwargs} is no JSON object: write '{{"length": 8}}'""")
+    try:
+        if suite == "atari":
+            return make_atari(args, spec.kwargs, kwargs)
+        kwargs |= {"render_mode": render_mode} if render_mode else {}
+        makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
+        vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
+        simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+        return (simulators and simulators.accelerate(vector)) or vector
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(args.gym_id, error) from None
+    except (TypeError, ValueError, gym.error.Error) as error:
+        if not json.loads(args.env_kwargs).keys() & re.findall(r"\w+", str(error.__context__ or error)):
+            raise  # a fault in the environment, which keeps its traceback
+        raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
+
+
+def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
+    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+    settings: dict[str, Any] = {
+        "repeat_action_probability": sticky,
+        "full_action_space": registered.get("full_action_space", False),
+        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
+        "noop_max": args.noop_max,
+        "num_threads": min(args.num_envs, args.threads or usable_cores()),
+        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
+        "stack_num": 1,
+        "reward_clipping": False,
+    }
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+
+
+def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
+    if suite == "vizdoom":  # 4 tics a step, on a small grey screen of which every other row and column is kept
+        doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
+        doom |= {"doom_config_path": os.devnull} | kwargs
+        game: Any = gym.make(spec, args.max_episode_steps, **doom)
+        screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
+        space = spaces.Dict({**game.observation_space, "screen": screen})
+        return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
+    if suite != "minigrid":
+        return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
+    view = args.agent_view_size
+    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
+    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
+    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
+    # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
+    env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
+    view = env.unwrapped.agent_view_size
+    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
+        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
+    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
+    return gym.wrappers.TransformObservation(
+        env,
+        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
+        spaces.Box(0, 255, (84, 84, 3), np.uint8),
+    )
+
+
+def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
+    """An id's registration, and the suite that this shows it to be from."""
+    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
+            importlib.import_module("triton")
+    module, _, name = gym_id.rpartition(":")
+    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
+    try:
+        if module:
+            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+            importlib.import_module(module)
+        entry_point: Any = find_registration(name, gym_id).entry_point
+        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(gym_id, error) from None
+    ancestors = [ancestor.__name__ for ancestor in getattr(creator, "__mro__", [object])]
+    kwargs = gym.registry[name].kwargs  # ALE's batched games have no other modes, and show only the screen
+    plain_game = not (kwargs.get("mode") or kwargs.get("difficulty") or kwargs.get("obs_type") == "ram")
+    suites = {
+        "atari": ancestors[0] == "AtariEnv" and plain_game,
+        "mujoco": "MujocoEnv" in ancestors,
+        "minigrid": "MiniGridEnv" in ancestors,
+        "vizdoom": "VizdoomEnv" in ancestors,
+    }
+    return gym.registry[name], next((suite for suite, found in suites.items() if found), "other")
+
+
+def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
+    absent = []
+    for package, beginnings in (  # extras, whose tasks are known by their names
+        ("popgym", "popgym-"),
+        ("vizdoom.gymnasium_wrapper", "Vizdoom"),
+        ("gymnasium_robotics", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze")),
+    ):
+        if name not in gym.registry and name.startswith(beginnings):
+            importlib.import_module(package)
+    if name not in gym.registry and not import_companion("envs"):
+        absent.append("rightnet's own tasks need its envs/ folder")
+    for package in ("ale_py", "minigrid"):  # importing these registers their tasks
+        try:
+            if name not in gym.registry:
+                importlib.import_module(package)
+        except ModuleNotFoundError:
+            absent.append(f"for the tasks of {package}: pip install {package}")
+    if name not in gym.registry:
+        namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
+        namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest
+        nearest = namesakes or difflib.get_close_matches(name, gym.registry)
+        fix = f"did you mean {nearest[0]}?" if nearest else "name a task of your own as my_module:MyEnv-v0"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
+    return gym.registry[name]
+
+
+def missing_package(gym_id: str, error: Exception) -> UsageError:
+    cause = error.__cause__ or error
+    name = (cause.name or "").split(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
+    fix = f"; pip install {name.lower()}" if name else ""
+    if gym_id.startswith((f"{name}:", f"{name}.")):
+        fix = f"; run from the folder that holds {name}, or install it"
+    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}{fix}")
+
+
+def import_companion(name: str) -> ModuleType | None:
+    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
+    here = Path(__file__).resolve().parent
+    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
+        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
+        sys.modules["rightnet"].__path__ = [str(here)]
+    try:
+        return importlib.import_module(f"rightnet.{name}")
+    except ImportError:
+        return None
+
+
+# -------------------------------------------------- The run folder --------------------------------------------------
+
+FORMAT_VERSION = 1
+
+
+class Stopwatch:
+    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.seconds, self.calls = device, 0.0, 0
+
+    def now(self) -> float:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    def __enter__(self) -> None:
+        self.began = self.now()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
+
+
+class Meters:
+    """A run's counters, clocks and peaks. They add up over resumes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.acting, self.updating = device, Stopwatch(device), Stopwatch(device)
+        self.global_step, self.updates, self.acts, self.act_seconds, self.train_seconds = 0, 0, 0, 0.0, 0.0
+        self.peaks: dict[str, float] = {}
+
+    def advance(self, steps: int, seconds: float, drift: float | None) -> dict[str, float]:
+        """Count the work since the last call, and return its tags."""
+        acting, updating = self.acting, self.updating
+        self.acting, self.updating = Stopwatch(self.device), Stopwatch(self.device)
+        self.global_step += steps
+        self.updates += updating.calls
+        self.acts += acting.calls
+        self.act_seconds += acting.seconds
+        self.train_seconds += seconds
+        memory = peak_memory(self.device)
+        for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
+            self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
+        clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
+        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
+        return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "global_step": self.global_step,
+            "sps": self.global_step / self.train_seconds if self.global_step else None,
+            "train_seconds": self.train_seconds,
+            "inference_latency_ms": 1000 * self.act_seconds / self.acts if self.acts else None,
+            "peak_rss_gb": self.peaks.get("metrics/peak_rss_GB"),
+            "gpu_allocated_gb": self.peaks.get("metrics/GPU_memory_allocated_GB"),
+            "gpu_reserved_gb": self.peaks.get("metrics/GPU_memory_reserved_GB"),
+            "max_logprob_drift": self.peaks.get("losses/logprob_drift"),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, (int, float, dict))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update({name: saved[name] for name in self.state_dict()})
+
+
+def peak_memory(device: torch.device) -> dict[str, float]:
+    peaks = {}
+    with suppress(ImportError):  # Windows has no such meter
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
+        peaks["metrics/peak_rss_GB"] = (
+            int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024e-9
+        )
+    if device.type == "cuda":
+        peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
+        peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
+    return peaks
+
+
+class Logger:
+    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
+        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
+        path = folder / "metrics.jsonl"
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        rows = []
+        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
+            for line in lines:
+                if (row := json.loads(line))["global_step"] <= step:
+                    rows.append(row)
+        self.file = closing.enter_context(path.open("ab"))
+        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
+        for events in folder.glob("events.out.tfevents.*"):
+            events.unlink()
+        # SummaryWriter would write from a thread, where a full disk cannot be caught.
+        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
+        self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
+        for row in rows:
+            self.plot(row)
+        self.wandb = None
+        if args.track:
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=folder, resume="allow")
+            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
+            self.wandb.config.update(asdict(args), allow_val_change=True)
+        self.total, self.printed_at = args.total_timesteps, -math.inf
+        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
+        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        self.bar = closing.enter_context(bar)
+
+    def say(self, text: str, file: Any = None) -> None:
+        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
+            print(text, file=file, flush=True)
+
+    def plot(self, row: dict[str, Any]) -> None:
+        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
+        for tag in row.keys() - {"global_step"}:
+            event.summary.value.add(tag=tag, simple_value=row[tag])
+        RecordWriter(self.board).write(event.SerializeToString())
+        self.board.flush()
+
+    def write(self, row: dict[str, Any], recent_return: float | None) -> None:
+        step, speed = row["global_step"], row["charts/SPS"]
+        self.file.write(json.dumps(row).encode() + b"\n")
+        self.file.flush()
+        self.plot(row)
+        if self.wandb:
+            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
+        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
+        if not self.bar.disable:
+            self.bar.set_description_str(score, refresh=False)
+            self.bar.update(step - self.bar.n)
+        elif time.monotonic() > self.printed_at + 10:
+            left = tqdm.format_interval((self.total - step) / speed)
+            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
+            self.printed_at = time.monotonic()
+
+
+class Run:
+    """Owns the run folder during a `with` block: restores, logs, saves, stops on a signal, and says how it ended."""
+
+    def __init__(self, args: Args, envs: Envs, agent: nn.Module, backend: str, **parts: Any) -> None:
+        self.args, self.envs, self.agent, self.meters = args, envs, agent, Meters(envs.device)
+        self.parts = {"agent": agent, "envs": envs, "meters": self.meters, **parts}  # each has a state_dict
+        self.config = describe_run(args, envs, backend)
+        self.recorder = make_recorder(args) if args.capture_video else None
+        if args.track:
+            project = args.wandb_project_name
+            require(not re.search(r"[/\\#?%:]", project), f"--wandb-project-name {project} must hold none of /\\#?%:")
+            check_wandb()
+        name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
+        self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
+
+    def __enter__(self) -> Run:
+        with ExitStack() as closing:
+            closing.callback(self.envs.vector.close)
+            closing.enter_context(claim_folder(self.folder, self.args))
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
+            if self.args.resume:
+                self.restore(load_checkpoint(self.folder))
+            (self.folder / "summary.json").unlink(missing_ok=True)
+            self.save()
+            write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
+            self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
+            closing.push(self.conclude)
+            self.envs.reset(self.meters.global_step)
+            self.closing = closing.pop_all()
+        self.logged_at = time.perf_counter()
+        return self
+
+    def on_signal(self, number: int, _: object) -> None:
+        """Ask `log` to stop between two updates, where all is consistent. A second Ctrl-C stops at once."""
+        if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
+            raise SystemExit(128 + number)
+        self.stop_signal = number
+        with suppress(OSError):
+            os.write(2, b"\nStopping after this update. Ctrl-C now would stop at once, without saving.\n")
+
+    def log(self, steps: int, stats: dict[str, Any]) -> None:
+        """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
+        tags = {tag: float(value) for tag, value in stats.items()}
+        if broken := [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]:
+            raise UsageError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
+        drift = tags.get("losses/logprob_drift")
+        if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
+            tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
+        seconds, save = time.perf_counter() - self.logged_at, self.save_is_due()
+        self.logged_at += seconds
+        tags |= self.meters.advance(steps, seconds, drift)
+        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
+        self.envs.ended.clear()
+        self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
+        if save or self.stop_signal:
+            self.save()
+        if self.stop_signal:
+            raise SystemExit(128 + self.stop_signal)
+        if self.recorder:
+            self.logged_at += self.recorder.record_if_due(self)  # filming is not training time
+
+    def save_is_due(self) -> bool:
+        """Whether --save-interval has run out, or waiting as long again as since the last log would near 5 minutes."""
+        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
+        next_chance = time.monotonic() + time.perf_counter() - self.logged_at
+        return self.args.save_model and (updates >= self.args.save_interval or next_chance > self.saved_at + 270)
+
+    def recent_return(self) -> float | None:
+        return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
+
+    def save(self) -> None:
+        self.saved_at = time.monotonic()
+        if not self.args.save_model:
+            return
+        if self.saved_step >= 0:
+            os.fsync(self.logger.file.fileno())  # the metrics must never be behind the checkpoint
+        device = self.envs.device
+        rng = {"cpu": torch.get_rng_state()}
+        if device.type != "cpu":
+            rng[device.type] = torch.get_device_module(device).get_rng_state(device)
+        checkpoint = {name: self.config[name] for name in ("format_version", "script", "args")}
+        checkpoint |= {name: part.state_dict() for name, part in self.parts.items()}
+        torch.save(checkpoint | {"run_id": self.run_id, "rng": rng}, buffer := io.BytesIO())
+        write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
+        self.saved_step = self.meters.global_step
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint[name])
+        self.run_id, device = checkpoint["run_id"], self.envs.device
+        torch.set_rng_state(checkpoint["rng"]["cpu"])
+        if device.type != "cpu" and device.type in checkpoint["rng"]:
+            torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
+            before = json.loads((self.folder / "config.json").read_text())
+            machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
+            self.config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error:
+            self.closing.__exit__(kind, error, traceback)
+            return
+        with self.closing:
+            self.save()
+            if self.recorder:
+                self.recorder.record(self)
+
+    def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        interrupted = self.stop_signal and isinstance(error, SystemExit)
+        status = "interrupted" if interrupted else "failed" if error else "finished"
+        self.summary = {"status": status, "final_return": self.recent_return(), "episodes": self.envs.episodes}
+        self.summary |= self.meters.summary() | {"parameters": sum(p.numel() for p in self.agent.parameters())}
+        self.summary |= {"error": f"{type(error).__name__}: {error}"} if status == "failed" else {}
+        self.logger.bar.close()
+        score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
+        self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
+        if error and self.saved_step >= 0:
+            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            command = shlex.join([*program, "--resume", str(self.folder.resolve())])
+            self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
+        with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
+            write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
+
+
+def claim_folder(folder: Path, args: Args) -> Any:
+    """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
+    try:
+        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
+        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
+        folder.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is training in {folder}: stop it, or choose another folder") from None
+    except OSError as error:
+        raise UsageError(f"--run-dir {folder} cannot be written ({error.strerror}): choose another folder") from None
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoint.pt"
+    require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
+    except Exception:  # each kind of damage raises an error of its own
+        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
+    return checkpoint
+
+
+def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
+    versions, commit, cpu = {"python": platform.python_version()}, None, platform.processor()
+    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    with suppress(OSError):
+        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+    with suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
+    return {
+        "format_version": FORMAT_VERSION,
+        "script": Path(__file__).stem,
+        "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
+        "versions": versions,
+        "git_commit": commit,
+        "hardware": {"system": platform.platform(), "cpu": cpu, "cores": usable_cores(), "gpu": gpu},
+        "device": str(envs.device),
+        "threads": torch.get_num_threads(),
+        "backend": {"network": backend, "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
+    }
+
+
+def make_recorder(args: Args) -> Any:
+    if video := import_companion("scripts.video"):
+        return video.Recorder(sys.modules[__name__], args)
+    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
+
+
+def check_wandb() -> None:
+    try:
+        import wandb
+    except ImportError:
+        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
+    with suppress(wandb.Error):
+        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
+            return
+    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
+
+
+# --------------------------------------------------- Command line ---------------------------------------------------
+
+
+class UsageError(Exception):
+    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def check_ranges(args: Args) -> None:
+    for field in fields(args):
+        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
+        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
+        if isinstance(value, (int, float)) and not low <= value <= high:
+            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
+            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pick_device(args: Args) -> torch.device:
+    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if args.device == "auto" or not args.cuda:
+        return torch.device(present[0] if args.cuda else "cpu")
+    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(args.device)
+
+
+def set_up(args: Args) -> Envs:
+    """Make the environments, and set torch up for the run."""
+    envs = Envs(args, pick_device(args))
+    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
+    return envs
+
+
+def speed_up(network: nn.Module, args: Args, backend: str) -> str:
+    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
+    fast = import_companion("fast.networks")
+    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+
+
+def respell(argv: list[str]) -> list[str]:
+    """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
+    kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
+    words, name = [], ""
+    for word in argv:
+        if word.startswith("--"):
+            name, has_value, word = word[2:].partition("=")
+            name = ALIASES.get(name.replace("_", "-"), name.replace("_", "-"))
+            words.append(f"--{name}")
+            if not has_value:
+                continue
+        kind = kinds.get(name, "")
+        if kind == "bool" and word != "-h":
+            yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+            require(word.lower() in yes + no, f"--{name} {word} is not understood: give true or false")
+            words[-1] = f"--{name}" if word.lower() in yes else f"--no-{name}"
+        elif kind.startswith(("int", "Count")) and re.fullmatch(r"-?[\d_]*\d(\.\d*)?(e\+?\d\d?)?", word, re.I):
+            words.append(str(int(float(word))) if re.search("[.eE]", word) and float(word).is_integer() else word)
+        elif kind.startswith("tuple"):
+            words += word.strip("[]()").replace(",", " ").split()
+        elif words[-1:] == [f"--{name}"] and word != "-h":
+            words[-1] += f"={word}"  # so that a value may begin with a dash
+        else:
+            words.append(word)
+    return words
+
+
+def parse_args(argv: list[str]) -> Args:
+    """Flags override the defaults, which are the suite's preset or, with --resume, the run's own settings."""
+    argv = respell(argv)
+    flags = [word for word in argv if word not in ("-h", "--help")]
+    first = tyro.cli(Args, args=flags)
+    if first.resume is None:
+        suite = find_task(first.gym_id)[1]
+        first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
+        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+    checkpoint = load_checkpoint(Path(first.resume))
+    script = checkpoint["script"]
+    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    saved = saved_args(checkpoint)
+    args = tyro.cli(Args, args=argv, default=saved)
+    check_resumable(args, saved)
+    return args
+
+
+def saved_args(checkpoint: dict[str, Any]) -> Args:
+    unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
+    require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
+    return Args(**checkpoint["args"])
+
+
+def check_resumable(args: Args, saved: Args) -> None:
+    """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
+    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend", "ray_address"}
+    free |= {"save_interval", "save_replay", "capture_video", "track"}
+    free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
+    free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
+    free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
+    for name, value in asdict(args).items():
+        require(
+            name in free or value == getattr(saved, name),
+            f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has "
+            f"{getattr(saved, name)}: drop the flag, or start a new run",
+        )
+
+
+def is_finished(args: Args) -> bool:
+    """Whether --resume names a run that has used up this very budget."""
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        args = parse_args(sys.argv[1:] if argv is None else argv)
+        if args.resume and is_finished(args):
+            print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
+        else:
+            train(args)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
+
+
+if __name__ == "__main__":
+    main()

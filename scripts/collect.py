@@ -1,0 +1,174 @@
+"""Make a Minari dataset for cql.py, from a trained agent's play or from random play.
+
+    python scripts/collect.py RUN_DIR --dataset-id mine/hopper/medium-v0
+    python scripts/collect.py --gym-id Hopper-v5 --dataset-id mine/hopper/random-v0
+
+It holds the task's own observations, actions and rewards, before any masking, stacking or scaling.
+"""
+
+from __future__ import annotations
+
+if not __package__:
+    import cli
+
+    cli.run_file(__file__)
+
+import argparse
+import copy
+import json
+import shutil
+import sys
+import warnings
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector.utils import concatenate, create_empty_array
+from tqdm import tqdm
+
+from .cli import load_script
+from .policy import Policy, make_single_env, portable, read_run
+from .usage import UsageError, count, require, translated_errors
+
+
+class RandomPolicy:
+    def __init__(self, space: gym.Space, seed: int) -> None:
+        self.space = copy.deepcopy(space)
+        self.space.seed(seed)
+
+    def reset(self) -> None:
+        """It has nothing to forget."""
+
+    def act(self, obs: Any, info: dict[str, Any], *, greedy: bool) -> Any:
+        return self.space.sample()
+
+
+def stacked(space: gym.Space, items: list[Any]) -> Any:
+    out: Any = create_empty_array(space, len(items))
+    return concatenate(space, items, out)
+
+
+def play_episode(env: gym.Env, policy: Policy | RandomPolicy, seed: int, options: argparse.Namespace) -> dict[str, Any]:
+    """The fields of a Minari episode. One that would outlast the whole dataset is cut off."""
+    obs, info = env.reset(seed=seed)
+    policy.reset()
+    observations, steps, over = [copy.deepcopy(obs)], list[Any](), False  # a task may reuse its buffer
+    while not over:
+        action = policy.act(obs, info, greedy=options.greedy)
+        obs, reward, terminated, truncated, info = env.step(action)
+        truncated = truncated or len(steps) + 1 >= options.steps
+        observations.append(copy.deepcopy(obs))
+        steps.append((action, float(reward), bool(terminated), bool(truncated)))
+        over = terminated or truncated
+    actions, *results = map(list, zip(*steps))
+    episode = {"observations": stacked(env.observation_space, observations), "seed": seed}
+    episode["actions"] = stacked(env.action_space, actions)
+    return episode | dict(zip(("rewards", "terminations", "truncations"), results))
+
+
+def play(env: gym.Env, policy: Policy | RandomPolicy, options: argparse.Namespace) -> list[dict[str, Any]]:
+    torch.manual_seed(options.seed)
+    seeds, episodes, steps = np.random.default_rng(options.seed), [], 0
+    with tqdm(total=options.steps, unit=" steps", unit_scale=True, disable=None, leave=False) as bar:
+        while steps < options.steps:
+            episodes.append(play_episode(env, policy, int(seeds.integers(2**31)), options))
+            steps += len(episodes[-1]["rewards"])
+            bar.update(min(steps, options.steps) - bar.n)
+    return episodes
+
+
+def describe_task(env: gym.Env, script: Any, args: Any) -> gym.Env:
+    """A stand-in from which Minari reads the spaces, and a registration that can be written as JSON."""
+    spec, described = script.find_task(args.gym_id)[0], gym.Env[Any, Any]()
+    creator = spec.entry_point
+    described.spec = replace(
+        spec,
+        entry_point=creator if isinstance(creator, str) else f"{creator.__module__}:{creator.__name__}",
+        kwargs=spec.kwargs | json.loads(args.env_kwargs),
+        max_episode_steps=args.max_episode_steps or spec.max_episode_steps,
+        vector_entry_point=None,
+    )
+    described.observation_space, described.action_space = env.observation_space, env.action_space
+    return described
+
+
+def new_folder(dataset_id: str) -> Path:
+    try:
+        import h5py  # noqa: F401
+        from minari.dataset.minari_dataset import parse_dataset_id
+        from minari.storage import get_dataset_path
+    except ImportError:
+        raise UsageError("collecting needs Minari: pip install 'minari[hdf5]'") from None
+    try:
+        parse_dataset_id(dataset_id)
+    except (ValueError, TypeError):
+        raise UsageError(f"--dataset-id {dataset_id} is malformed: write it like mine/hopper/medium-v0") from None
+    folder = get_dataset_path(dataset_id)
+    require(not folder.exists(), f"--dataset-id {dataset_id} exists, in {folder}: choose another name or version")
+    return folder
+
+
+def save(episodes: list[dict[str, Any]], task: gym.Env, player: str, dataset_id: str) -> Path:
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
+    folder, buffers = new_folder(dataset_id), [EpisodeBuffer(**episode) for episode in episodes]
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of each field that a published dataset ought to have
+            minari.create_dataset_from_buffers(dataset_id, buffers, task, algorithm_name=player, jpeg_encoding=False)
+    except BaseException as error:
+        shutil.rmtree(folder, ignore_errors=True)  # a part of a dataset would pass for the whole
+        if isinstance(error, OSError):
+            raise UsageError(f"{folder} cannot be written ({error}): make room, or set MINARI_DATASETS_PATH") from None
+        raise
+    return folder
+
+
+def collect(options: argparse.Namespace) -> str:
+    require(options.run_dir or options.gym_id, "there is no player: give a run's folder, or --gym-id for random play")
+    require(0 <= options.seed < 2**63, f"--seed {options.seed} is out of range: give a whole number from 0 up")
+    new_folder(options.dataset_id)
+    torch.set_num_threads(1)
+    changes = {"gym_id": options.gym_id, "env_kwargs": options.env_kwargs}
+    run = read_run(options.run_dir, options.script, **changes) if options.run_dir else None
+    script = run.script if run else load_script("ppo")
+    args = run.args if run else portable(script.Args(), **{name: x for name, x in changes.items() if x})
+    with translated_errors(script), closing(make_single_env(script, args, None)) as env:
+        task = describe_task(env, script, args)
+        episodes = play(env, Policy(run) if run else RandomPolicy(env.action_space, options.seed), options)
+    folder = save(episodes, task, str(run.checkpoint["script"]) if run else "random", options.dataset_id)
+    rewards = [episode["rewards"] for episode in episodes]
+    size = f"{sum(map(len, rewards)):,} steps in {len(rewards):,} episodes"
+    return f"{options.dataset_id}: {size}, mean return {np.mean(list(map(sum, rewards))):.2f}, in {folder}"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add = parser.add_argument
+    add("run_dir", type=Path, nargs="?", metavar="RUN_DIR", help="a run of any script; without one, play is random")
+    add("--dataset-id", required=True, metavar="ID", help="the new dataset's name, such as mine/hopper/medium-v0")
+    add("--steps", type=count, default=1_000_000, metavar="N", help="rounded up to a whole episode (1e6)")
+    add("--greedy", action="store_true", help="take the agent's best action instead of drawing one")
+    add("--seed", type=int, default=0, help="fixes the episodes and the drawn actions (0)")
+    add("--gym-id", "--env-id", help="the task; a run's of the form my_module:MyEnv-v0 must be repeated")
+    add("--env-kwargs", metavar="JSON", help="keyword arguments for the environment, in place of a run's")
+    add("--script", type=Path, metavar="PATH", help="the modified script that made the run; it will be run")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        print(collect(make_parser().parse_args(argv)))
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted: no dataset was made", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""A2C, IMPALA, Ape-X, SAC and CQL behave as every script does. Here their actors play without Ray."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from test_suites import ALONE, TASKS
+from tiny_runs import checkpoint, logged, read, same_weights, spawn
+
+import a2c
+import apex_dqn
+import cql
+import impala
+import sac
+from scripts import collect, evaluate
+
+TINY = "--num-envs 2 --hidden-dim 8 --total-timesteps 32 --log-interval 8 --max-episode-steps 3 --no-cuda --threads 1"
+REPLAY = "--batch-size 4 --learning-starts 8 --buffer-size 40 --train-frequency 2"
+FLAGS = {
+    a2c: "--gym-id CartPole-v1 --num-steps 4",
+    impala: "--gym-id CartPole-v1 --num-steps 4 --num-actors 0 --rnn-type lstm",
+    apex_dqn: f"--gym-id CartPole-v1 --num-steps 4 --num-actors 0 {REPLAY}",
+    sac: f"--gym-id Pendulum-v1 {REPLAY}",
+    cql: "--dataset-id random-v0 --batch-size 4 --bc-iters 8 --eval-interval 16 --lagrange-threshold 1",
+}
+
+
+@pytest.fixture(params=FLAGS, ids=lambda script: script.__name__)
+def script(request):
+    if request.param is cql:
+        collect.main(["--gym-id", "Pendulum-v1", "--dataset-id", "random-v0", "--steps", "20"])
+    return request.param
+
+
+def train(script, *flags, folder="run"):
+    script.main([*f"{TINY} {FLAGS[script]}".split(), "--run-dir", folder, *flags])
+
+
+def test_a_seed_fixes_the_run(script):
+    for folder, seed in (("run", "1"), ("same", "1"), ("other", "2")):
+        train(script, "--seed", seed, folder=folder)
+    assert same_weights("run", "same") and not same_weights("run", "other")
+
+
+def test_a_run_resumes_and_is_evaluated(script, capsys):
+    train(script)
+    first = checkpoint()
+    script.main(["--resume", "run", "--total-timesteps", "64"])
+    second = checkpoint()
+    assert logged("global_step") == list(range(8, 65, 8))
+    assert read("summary")["episodes"] == 2 * first["envs"]["episodes"] > 0
+    updates = second["meters"]["updates"]
+    assert updates == 2 * first["meters"]["updates"] + 4 * (script in (sac, apex_dqn))  # the replay is back
+    assert second.get("optimizer", second.get("critic_optimizer"))["state"][0]["step"] == updates
+    capsys.readouterr()
+    evaluate.main(["run", "--episodes", "2", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert (result["script"], result["global_step"], result["lengths"]) == (script.__name__, 64, [3, 3])
+
+
+@pytest.mark.parametrize("script", [sac, apex_dqn], ids=["sac", "apex"])
+def test_without_a_saved_replay_a_resumed_run_fills_it_first(script):
+    train(script, "--no-save-replay")
+    before = checkpoint()["meters"]["updates"]
+    script.main(["--resume", "run", "--total-timesteps", "64"])
+    assert checkpoint()["meters"]["updates"] == 2 * before
+
+
+def test_a_script_trains_alone(script):
+    copy = Path(shutil.copy(script.__file__, ".")).name
+    tasks = {sac: ["Hopper-v5"], cql: ["Pendulum-v1"], apex_dqn: [task for task in TASKS if "Hopper" not in task]}
+    tasks = tasks.get(script, TASKS)
+    program = [sys.executable, "-c", ALONE, copy, " ".join(tasks)]
+    process = spawn(*f"{TINY} {FLAGS[script]}".split(), program=program)
+    _, err = process.communicate()
+    assert process.returncode == 0, err
+    for number, task in enumerate(tasks):
+        assert read("config", str(number))["args"]["gym_id"] == task
+        assert read("summary", str(number))["global_step"] == 32
+
+
+@pytest.mark.parametrize("script", [a2c, impala, apex_dqn], ids=["a2c", "impala", "apex"])
+@pytest.mark.parametrize(
+    ("fault", "message", "status"), [("SIGTERM", "143", "interrupted"), ("reward", "non-finite reward", "failed")]
+)
+def test_a_stopped_run_goes_on(script, fault, message, status):
+    kwargs = json.dumps({"fault": fault, "at": 6})
+    with pytest.raises(SystemExit, match=message):
+        train(script, "--gym-id", "toy_envs:Faulty-v0", "--env-kwargs", kwargs, "--log-interval", "1000")
+    assert (read("summary")["status"], checkpoint()["meters"]["global_step"]) == (status, 16 * (fault == "SIGTERM"))
+    script.main(["--resume", "run"])
+    assert (read("summary")["status"], read("summary")["global_step"]) == ("finished", 32)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "message"),
+    [
+        (a2c, "--total-timesteps 7", "give at least 8"),
+        (impala, "--c-clip 2", "above --rho-clip"),
+        (impala, "--ray-address auto", "no use with --num-actors 0"),
+        (apex_dqn, "--gym-id Pendulum-v1", "not in a Discrete space"),
+        (apex_dqn, "--frame-stack 5", "--num-steps 4 is less than --frame-stack"),
+        (apex_dqn, "--buffer-size 1e13", "give at most"),
+        (sac, "--gym-id CartPole-v1", "not in a Box with finite bounds"),
+        (sac, "--gym-id CarRacing-v3", "shows images"),
+        (sac, "--buffer-size 1e13", "give at most"),
+        (sac, "--alpha 0", "no logarithm"),
+    ],
+)
+def test_bad_input_is_refused_before_a_folder_is_made(script, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        train(script, *flags.split())
+    assert not Path("run").exists()
+
+
+def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
+    """On meta tensors, as in test_devices.py. Ape-X does wait, for its priorities."""
+    args, meta = script.parse_args(f"{TINY} {FLAGS[script]}".split()), torch.device("meta")
+    envs = script.set_up(args)
+    envs.reset()
+    agent, clock = script.Agent(args, envs), script.Stopwatch(envs.device)
+    if script is a2c:
+        rollout = a2c.collect_rollout(agent, envs, args, a2c.Meters(envs.device))
+        batch = a2c.Rollout(*(impala.join([x], meta) for x in rollout))
+        stats = a2c.a2c_loss(agent.to(meta), batch, args)[1]
+    elif script is impala:
+        batch = impala.Rollout(*(impala.join([x], meta) for x in impala.Actor(agent, envs, 0).play(clock)))
+        monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.zeros(x.shape, dtype=x.dtype))  # the LSTM's starts
+        stats = impala.impala_loss(agent.to(meta), batch, args)[1]
+    elif script is apex_dqn:
+        replay = apex_dqn.PrioritizedReplay(args, envs)
+        replay.extend(apex_dqn.Actor(agent, envs, 0).play(clock))
+        replay.device, replay.reprioritize = meta, lambda *_: None
+        stats = apex_dqn.learn(agent.to(meta), agent, torch.optim.Adam(agent.parameters()), replay)
+    else:
+        batch, agent = script.draw(torch.empty(9, 9, device=meta), 4, 3), agent.to(meta)
+        optimizers = {f"{name}_optimizer": torch.optim.Adam(agent.parameters()) for name in ("critic", "actor")}
+        if script is sac:
+            stats = sac.learn(agent, agent.critics, optimizers, batch, args)
+        else:
+            stats = cql.learn(agent, agent.critics, cql.GapWeight(args).to(meta), optimizers, batch, 9, args)
+    assert all(value.is_meta for value in stats.values())
+
+
+def test_a_diverging_run_names_the_rate_and_keeps_its_checkpoint(script):
+    flags = ["--gym-id", "Pendulum-v1"] * (script is impala)  # on CartPole its bounded layers survive any rate
+    with pytest.raises(SystemExit, match=r"non-finite .*: lower --learning-rate"):
+        train(script, "--learning-rate", "1e18", "--log-interval", "1000", "--total-timesteps", "200", *flags)
+    assert all(weight.isfinite().all() for weight in checkpoint()["agent"].values())
