@@ -23,6 +23,9 @@ case "${1:-}" in
     part=(--base-flags "--total-timesteps 4e5" --task HalfCheetah-v4 --task Hopper-v4
       --task "Walker2d-v4 --total-timesteps 3e5")
     ;;
+  mlp) # ppo.py as it comes, for a fifth of the paper's steps.
+    part=(--gym-id HalfCheetah-v4 Hopper-v4 --archs ppo-1 --no-match-params)
+    ;;
   breakout) # Far too short to learn: these runs measure costs.
     part=(--task "ALE/Breakout-v5 --total-timesteps 10240 --threads 1" --seeds 1)
     ;;
@@ -39,7 +42,7 @@ case "${1:-}" in
       --update-epochs 3 --learning-rate 4e-4 --total-timesteps 7e5 --threads 1")
     ;;
   *)
-    echo "error: name a part of the study: cartpole, lunarlander, memory, doorkey, tmaze, mujoco, breakout or pong" >&2
+    echo "error: name a part of the study: cartpole, lunarlander, memory, doorkey, tmaze, mujoco, mlp, breakout or pong" >&2
     exit 1
     ;;
 esac

@@ -59,7 +59,7 @@ def local():
     assert max(logged("charts/policy_lag")) == 2  # it ran ahead, and no further than its queue
     wait_until(lambda: not processes())
 
-    os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"  # how long an orphan of Ray's lingers; by default 60
+    os.environ.update(RAY_gcs_rpc_server_reconnect_timeout_s="10")  # how long an orphan lingers; by default 60
     for number in (signal.SIGTERM, signal.SIGKILL):
         step, process = latest("global_step"), start("impala.py", "--resume run")
         wait_until(lambda step=step: latest("global_step") > step)
