@@ -1142,7 +1142,8 @@ class Logger:
         self.wandb = None
         if args.track:
             names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            self.wandb = run = importlib.import_module("wandb").init(**names, dir=folder, resume="allow")
+            where = folder.resolve()  # W&B's service may have started in another working directory
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
             closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
             self.wandb.config.update(asdict(args), allow_val_change=True)
         self.total, self.printed_at = args.total_timesteps, -math.inf
