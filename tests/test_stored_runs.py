@@ -7,7 +7,7 @@ import shutil
 import pytest
 from tiny_runs import ROOT, checkpoint, plotted, read, rows
 
-from scripts import evaluate
+from scripts import collect, evaluate
 
 FIXTURES = sorted(path.parent for path in (ROOT / "tests" / "fixtures").glob("format-*/*/checkpoint.pt"))
 each_fixture = pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -31,6 +31,8 @@ def test_it_resumes_with_its_history_and_its_optimiser(fixture):
     shutil.copytree(fixture, "run")
     config, before = read("config"), rows()
     assert read("summary")["status"] == "interrupted"
+    if config["script"] == "cql":
+        collect.main(["--gym-id", "Pendulum-v1", "--dataset-id", "random-v0", "--steps", "20"])
     importlib.import_module(config["script"]).main(["--resume", "run", "--device", "cpu"])
     assert (read("summary")["status"], read("summary")["global_step"]) == (
         "finished",
@@ -39,5 +41,6 @@ def test_it_resumes_with_its_history_and_its_optimiser(fixture):
     assert rows()[: len(before)] == before
     steps = list(range(before[0]["global_step"], config["args"]["total_timesteps"] + 1, before[0]["global_step"]))
     assert [row["global_step"] for row in rows()] == [step for step, _ in plotted("charts/SPS")] == steps
-    stored, resumed = (checkpoint(folder)["optimizer"]["state"][0]["step"] for folder in (fixture, "run"))
+    optimizer = "critic_optimizer" if config["script"] in ("sac", "cql") else "optimizer"
+    stored, resumed = (checkpoint(folder)[optimizer]["state"][0]["step"] for folder in (fixture, "run"))
     assert resumed > stored > 0
