@@ -586,7 +586,7 @@ class Actors:
         version = run.meters.updates + run.meters.updating.calls
         weights = convert(run.agent.state_dict(), lambda x: x.cpu().numpy())
         while report is None:
-            if run.stop_signal:  # no rollout may ever come, and the signal may have ended Ray too
+            if run.stop_signal:  # no rollout may ever come
                 progress.log() if progress.step > run.meters.global_step else run.save()
                 raise SystemExit(128 + run.stop_signal)
             report = (self.fetch if self.ray else self.play_here)(run, weights, version)
@@ -701,6 +701,8 @@ def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
 
     class RemoteWorker:
         def __init__(self, source: str, path: str, *settings: Any) -> None:
+            if sys.platform != "win32":  # the task may need it, to end processes of its own
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
             script = sys.modules["rightnet_actor"] = ModuleType("rightnet_actor")
             script.__file__ = path
             exec(compile(source, path, "exec"), vars(script))
@@ -723,13 +725,24 @@ def running_ray(args: Args) -> Iterator[Any]:
             check_address(args.ray_address)
             closing.callback(ray.shutdown)
             try:
-                ray.init(args.ray_address or "local", logging_level="error", log_to_driver=False, **own)
+                with sigterm_blocked():
+                    ray.init(args.ray_address or "local", logging_level="error", log_to_driver=False, **own)
             except (ConnectionError, RuntimeError) as error:
                 fix = "check --ray-address, and that the cluster has this Ray and Python" if args.ray_address else None
                 raise UsageError(f"Ray did not start ({error}): {fix or '--num-actors 0 does without it'}") from None
         if (cpus := ray.cluster_resources().get("CPU", 0)) < args.num_actors:
             print(f"warning: the cluster has CPUs for {cpus:g} of --num-actors {args.num_actors}", file=sys.stderr)
         yield ray
+
+
+@contextmanager
+def sigterm_blocked() -> Iterator[None]:
+    """Processes that start meanwhile stay deaf to it. A scheduler signals them all, and a dead Ray ends the learner."""
+    with ExitStack() as closing:
+        if sys.platform != "win32":
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+            closing.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
 
 
 def check_address(address: str | None) -> None:

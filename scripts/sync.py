@@ -37,7 +37,7 @@ COMMON = [
     (("ppo_lstm.py", "impala.py"), "Core"),
     (("a2c.py", *RAY, *SOFT), "Progress"),
     (("a2c.py", *RAY), "learning_rate"),
-    (RAY, "ActorArgs Actors Worker convert start_worker running_ray check_address check_actors"),
+    (RAY, "ActorArgs Actors Worker convert start_worker running_ray sigterm_blocked check_address check_actors"),
     (REPLAYS, "ATARI Batch Replay SumTree td_loss ReplayFiles"),
     ((*REPLAYS, "sac.py"), "check_memory"),
     (SOFT, "SACArgs Actor squash sample Critics Agent Batch draw"),

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def latest(tag):
 def stop(process, number):
     os.killpg(process.pid, number)  # as a terminal does, to the whole group
     _, err = process.communicate(timeout=60)
-    assert process.returncode == 128 + number, err
+    assert process.returncode == 128 + number, f"exit status {process.returncode}: {err}"
     assert read("summary")["status"] == "interrupted"
     return err
 
@@ -63,7 +64,13 @@ def local():
     for number in (signal.SIGTERM, signal.SIGKILL):
         step, process = latest("global_step"), start("impala.py", "--resume run")
         wait_until(lambda step=step: latest("global_step") > step)
-        if number == signal.SIGTERM:  # as a job scheduler sends it, which ends the local Ray too
+        if number == signal.SIGTERM:  # as a job scheduler sends it, to Ray too, which must outlast the learner
+            spared = ("ray::RemoteWorker", "ray::IDLE", f"{sys.executable}\0{ROOT / 'impala.py'}")
+            rays = {pid for pid, line in processes().items() if not line.startswith(spared)}
+            for pid in rays:
+                os.kill(pid, number)
+            time.sleep(3)
+            assert len(rays) > 2 and rays <= processes().keys()
             stop(process, number)
             assert checkpoint()["meters"]["global_step"] == latest("global_step")
         else:
