@@ -42,6 +42,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from ctypes.util import find_library
 from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from itertools import pairwise
@@ -574,6 +575,7 @@ class Envs:
     def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
         self.args, self.device = args, device
         self.deliver_to = device  # where observations and rewards are wanted
+        self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
         self.vector = make_vector_env(args, render_mode)
         self.action_space = self.vector.single_action_space
         require(
@@ -613,7 +615,7 @@ class Envs:
             terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
         done, cut_off = terminated | truncated, truncated & ~terminated
         final_obs = None
-        if np.count_nonzero(cut_off):
+        if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
         self.keep_score(reward, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
@@ -859,9 +861,7 @@ def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs
 
 def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     """An id's registration, and the suite that this shows it to be from."""
-    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
-        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
-            importlib.import_module("triton")
+    prepare_opengl(gym_id)
     module, _, name = gym_id.rpartition(":")
     require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
     try:
@@ -880,14 +880,27 @@ def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
         "mujoco": "MujocoEnv" in ancestors,
         "minigrid": "MiniGridEnv" in ancestors,
         "vizdoom": "VizdoomEnv" in ancestors,
+        "dm_control": gym.registry[name].namespace == "dm_control",
     }
     return gym.registry[name], next((suite for suite, found in suites.items() if found), "other")
+
+
+def prepare_opengl(gym_id: str) -> None:
+    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
+    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
+        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
+    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
+            importlib.import_module("triton")
 
 
 def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
     absent = []
     for package, beginnings in (  # extras, whose tasks are known by their names
         ("popgym", "popgym-"),
+        ("dm_control", "dm_control/"),  # without this, shimmy would silently register nothing
+        ("shimmy", "dm_control/"),
         ("vizdoom.gymnasium_wrapper", "Vizdoom"),
         ("gymnasium_robotics", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze")),
     ):

@@ -32,6 +32,9 @@ OTHER_ALGORITHMS = {  # swept only when named, and at their own sizes
     "sac": Architecture("sac"),
     "cql": Architecture("cql"),
     "bc": Architecture("cql", ("--bc-iters", "1e15")),
+    "maml": Architecture("maml"),
+    "mbmpo": Architecture("mbmpo"),
+    "dreamer": Architecture("dreamer"),
 }
 KNOWN = ARCHITECTURES | OTHER_ALGORITHMS
 MEMORY_CORES = [name for name, architecture in ARCHITECTURES.items() if architecture.script != "ppo"]

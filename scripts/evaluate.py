@@ -3,7 +3,7 @@
     python scripts/evaluate.py RUN_DIR --episodes 100
 
 Each environment owes a number of episodes that is fixed beforehand. Taking the first episodes to end instead would
-favour the short ones.
+favour the short ones. An agent of maml.py is scored on held-out tasks instead, after it has adapted to each.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ SUSPICIOUS_LENGTH = 30_000  # beyond the time limit of Atari, the longest of the
 
 class Episode(NamedTuple):
     score: float
-    length: int
+    length: float
     cut_off: bool  # by --max-steps, not by the task
 
 
@@ -80,6 +80,31 @@ def play_episodes(run: SavedRun, count: int, greedy: bool, max_steps: int | None
     return referee.episodes
 
 
+def play_new_tasks(run: SavedRun, options: argparse.Namespace) -> tuple[list[Episode], list[Episode]]:
+    """For each held-out task, the mean of its episodes before adapting, and of new ones after."""
+    if options.max_steps:
+        raise UsageError("--max-steps has no use for maml.py, whose episodes all have a time limit: drop the flag")
+    script, settings = run.script, run.checkpoint["args"]
+    args = replace(run.args, num_envs=settings["num_envs"], num_tasks=min(settings["num_tasks"], options.episodes))
+    world, before, after = script.make_world(args), list[Episode](), list[Episode]()
+    with closing(world.envs.vector):
+        agent = Player(run, world.envs).agent
+        while len(after) < options.episodes:
+            script.draw_tasks(world, options.seed, len(after), held_out=True)
+            first, *_, last = script.adapt(agent, world, args)[0]
+            for weights, scores in ((first, before), (last, after)):
+                played = script.run_episodes(agent, weights, world, args, options.greedy)
+                means = played.returns.mean(1).tolist(), played.lengths.float().mean(1).tolist()
+                scores += [Episode(score, length, False) for score, length in zip(*means)]
+    return before[: options.episodes], after[: options.episodes]
+
+
+def summarise_adaptation(before: list[Episode], after: list[Episode]) -> dict[str, Any]:
+    gains = summarise([new._replace(score=new.score - old.score) for old, new in zip(before, after)])
+    delta = {"adaptation_delta": gains["mean_return"], "adaptation_delta_ci95": gains["ci95"]}
+    return summarise(after) | {"unadapted": summarise(before)} | delta
+
+
 def summarise(episodes: list[Episode]) -> dict[str, Any]:
     returns, lengths, cut_off = map(list, zip(*episodes))
     count, mean, deviation, interval = len(returns), float(np.mean(returns)), None, None
@@ -118,9 +143,12 @@ def evaluate(options: argparse.Namespace) -> dict[str, Any]:
         run.script.find_task(run.args.gym_id)  # an unknown task is no fault of the renderer's
         step = saved_step(run)
         video = record_video(run, step, options) if options.video else None  # first, as it may fail
-        episodes = play_episodes(run, options.episodes, options.greedy, options.max_steps)
+        if hasattr(run.script, "draw_tasks"):
+            scores = summarise_adaptation(*play_new_tasks(run, options))
+        else:
+            scores = summarise(play_episodes(run, options.episodes, options.greedy, options.max_steps))
     about = {"gym_id": run.args.gym_id, "script": str(run.checkpoint["script"]), "global_step": step}
-    return about | {"seed": options.seed, "greedy": options.greedy, "video": video} | summarise(episodes)
+    return about | {"seed": options.seed, "greedy": options.greedy, "video": video} | scores
 
 
 def saved_step(run: SavedRun) -> int:
@@ -130,13 +158,20 @@ def saved_step(run: SavedRun) -> int:
         raise UsageError("checkpoint.pt is incomplete, for it has no step count: restore it from a copy") from None
 
 
+def describe_interval(bounds: list[float] | None) -> str:
+    return "95% interval {:.2f} to {:.2f}".format(*bounds) if bounds else "no interval"
+
+
 def describe(result: dict[str, Any]) -> str:
-    interval = "95% interval {:.2f} to {:.2f}".format(*result["ci95"]) if result["ci95"] else "no interval"
+    interval, unit = describe_interval(result["ci95"]), "held-out tasks" if "unadapted" in result else "episodes"
     lines = [
         f"{result['gym_id']}, {result['script']} at step {result['global_step']:,}{', greedy' * result['greedy']}",
-        f"mean_return {result['mean_return']:.2f} ({interval}), episodes {result['episodes']}, "
+        f"mean_return {result['mean_return']:.2f} ({interval}), {unit} {result['episodes']}, "
         f"mean_length {result['mean_length']:.1f}",
     ]
+    if "unadapted" in result:
+        gain = f"{result['adaptation_delta']:.2f} ({describe_interval(result['adaptation_delta_ci95'])})"
+        lines += [f"before adapting {result['unadapted']['mean_return']:.2f}, adaptation_delta {gain}"]
     lines += [f"--max-steps cut off {result['cut_off']} of them"] if result["cut_off"] else []
     lines += [f"video: {result['video']}"] if result["video"] else []
     return "\n".join(lines)
@@ -146,7 +181,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
     add("run_dir", type=Path, metavar="RUN_DIR", help="the folder of a run of any script")
-    add("--episodes", type=count, default=10, metavar="N", help="whole episodes, or Atari games, to play (10)")
+    add("--episodes", type=count, default=10, metavar="N", help="whole episodes, Atari games or MAML tasks (10)")
     add("--greedy", action="store_true", help="take the best action instead of drawing one")
     add("--max-steps", type=count, metavar="N", help="cut an episode off after N steps; it counts with its score")
     add("--seed", type=int, default=0, help="fixes the episodes and the drawn actions (0)")

@@ -28,6 +28,7 @@ FAMILIES = {
     "#009E73": ["mamba", "mamba2"],
     "#CC79A7": ["dqn", "dueling-ddqn", "c51", "rainbow", "apex"],
     "#D55E00": ["a2c", "impala", "sac", "cql", "bc"],
+    "#882255": ["maml", "mbmpo", "dreamer"],
 }
 OTHERS = "#56B4E9"
 DASHES = ["-", (0, (4, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (9, 3)), (0, (4, 1.5, 1, 1.5, 1, 1.5))]

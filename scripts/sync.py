@@ -16,17 +16,20 @@ PPO = ("ppo.py", *MEMORY)
 RAY = ("impala.py", "apex_dqn.py")
 REPLAYS = ("dqn_atari.py", "apex_dqn.py")
 SOFT = ("sac.py", "cql.py")
-EVERY = (*PPO, "dqn_atari.py", "a2c.py", *RAY, *SOFT)
+META = ("maml.py", "mbmpo.py")
+EVERY = (*PPO, "dqn_atari.py", "a2c.py", *RAY, *SOFT, *META, "dreamer.py")
 
 # The scripts, and the top-level functions, classes and constants that they have in common.
 COMMON = [
     (EVERY, "Tensors Count Fraction Signed CommonArgs speed_up to_device"),
     (EVERY, "Envs Observer RunningStats split_observations leaves discrete_range to_env_actions check_finite"),
-    (EVERY, "make_vector_env make_atari make_env find_task find_registration missing_package import_companion"),
+    (EVERY, "make_vector_env make_atari find_task prepare_opengl find_registration missing_package import_companion"),
+    (EVERY[:-1], "make_env"),  # Dreamer has its own, for pixels and repeated actions
     (EVERY, "FORMAT_VERSION Stopwatch Meters peak_memory Logger Run claim_folder write_atomically load_checkpoint"),
     (EVERY, "describe_run make_recorder check_wandb UsageError require check_ranges usable_cores pick_device set_up"),
     (EVERY, "respell parse_args saved_args check_resumable is_finished main"),
-    ((*PPO, "dqn_atari.py", "a2c.py", *RAY), "orthogonal descend"),
+    ((*PPO, "dqn_atari.py", "a2c.py", *RAY), "orthogonal"),
+    ((*PPO, "dqn_atari.py", "a2c.py", *RAY, *META), "descend"),
     ((*PPO, "a2c.py", *REPLAYS), "ConvNet"),
     ((*PPO, "a2c.py", "impala.py"), "Encoder Categorical Gaussian make_distribution make_head stack_steps"),
     ((*PPO, "a2c.py"), "estimate_advantages"),
@@ -35,13 +38,15 @@ COMMON = [
     (MEMORY, "Agent Rollout collect_rollout update make_optimizer train check_args"),
     (("ppo.py", "a2c.py"), "Agent"),
     (("ppo_lstm.py", "impala.py"), "Core"),
-    (("a2c.py", *RAY, *SOFT), "Progress"),
+    (("a2c.py", *RAY, *SOFT, "dreamer.py"), "Progress"),
     (("a2c.py", *RAY), "learning_rate"),
     (RAY, "ActorArgs Actors Worker convert start_worker running_ray sigterm_blocked check_address check_actors"),
     (REPLAYS, "ATARI Batch Replay SumTree td_loss ReplayFiles"),
-    ((*REPLAYS, "sac.py"), "check_memory"),
+    ((*REPLAYS, "sac.py", "dreamer.py"), "check_memory"),
     (SOFT, "SACArgs Actor squash sample Critics Agent Batch draw"),
     (SOFT, "soft_targets critic_loss actor_loss make_optimizers improve follow"),
+    (META, "MetaArgs Weights mean_actions log_probabilities Agent World Episodes run_episodes advantages_of"),
+    (META, "discounted_sums fit_baseline inner_step adapt outer_loss meta_update adaptation_tags time_limit"),
 ]
 
 

@@ -1,0 +1,1502 @@
+"""Dreamer: learn a world model, and learn to act from its imagination alone.
+
+    python dreamer.py --gym-id Pendulum-v1
+    python dreamer.py --gym-id dm_control/walker-walk-v0
+
+The world model's state has a deterministic part h and a random part z. From h, the prior guesses z before the
+observation is seen, and the posterior after. Replayed sequences teach it to explain what happened:
+
+    hₜ = GRU(hₜ₋₁, zₜ₋₁, aₜ₋₁),    prior p(zₜ | hₜ),    posterior q(zₜ | hₜ, oₜ),    sₜ = (hₜ, zₜ)
+    model loss = -log p(oₜ | sₜ) - log p(rₜ | sₜ) - log p(cₜ | sₜ) + β max(KL(q ‖ p), free nats)
+
+Here rₜ is the reward on reaching sₜ, and cₜ whether the episode goes on from there. From each replayed state the actor
+then plays H steps in the prior. The critic v regresses on their λ-returns, and the actor climbs those by gradients that
+flow back through the critic, the rewards and the dynamics:
+
+    Vₜ = rₜ₊₁ + γ cₜ₊₁ ((1 - λ) v(sₜ₊₁) + λ Vₜ₊₁),    V_H = v(s_H)
+
+Actions lie in [-1, 1] everywhere but on their way to the environment.
+
+Papers: arXiv 1912.01603, and 1811.04551 for the model.
+Shapes: B sequences or environments, T steps, H imagined steps, S entries of a state (h and z), A of an action.
+"""
+
+from __future__ import annotations
+
+import difflib
+import errno
+import importlib
+import importlib.metadata
+import io
+import json
+import math
+import os
+import platform
+import random
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from ctypes.util import find_library
+from dataclasses import asdict, dataclass, fields, replace
+from datetime import datetime
+from itertools import pairwise
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from gymnasium import spaces
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor, nn
+from tqdm import tqdm
+
+Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, each with the environments first
+Count = int  # a setting that must be at least 1; no other may be negative
+Fraction = float  # a setting that must be at most 1
+Signed = float  # a setting that may be negative
+
+# ---------------------------------------------------- Arguments ----------------------------------------------------
+
+
+@dataclass
+class CommonArgs:
+    """The settings of every rightnet script."""
+
+    gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
+    seed: int = 1  # fixes the whole run, unless it has actors on Ray
+    exp_name: str = Path(__file__).stem  # names the run
+    cuda: bool = True  # --no-cuda keeps the run on the CPU
+    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
+    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
+    torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
+    run_dir: str | None = None  # a new folder for the run; by default one under runs/
+    resume: str | None = None  # the folder of a run to go on with; needs no other flag
+    save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
+    track: bool = False  # mirror the metrics to Weights & Biases
+    wandb_project_name: str = "rightnet"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
+
+    env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
+    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
+    max_episode_steps: Count | None = None  # replaces the task's time limit
+    frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
+    masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
+    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
+    norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
+    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
+    clip_rewards: bool = False  # learn from the sign of each reward
+    sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
+    noop_max: int = 30  # Atari: a game begins with a random number of idle frames, fewer than this
+    episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
+    agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
+    minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
+
+
+@dataclass
+class Args(CommonArgs):
+    """Train Dreamer. The defaults follow --gym-id and --obs-type: give them before --help to see theirs."""
+
+    gym_id: str = "Pendulum-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
+    obs_type: Literal["auto", "pixels", "state"] = "auto"  # auto is 64×64 pixels for DeepMind Control, else the state
+    total_timesteps: Count = 1_000_000  # environment steps, with each repeat of an action counted, as in all periods
+    num_envs: Count = 1  # environments that are stepped together
+    action_repeat: Count = 2  # environment steps for each of the agent's
+    learning_starts: int = 5000  # steps of random play before the first update
+    train_frequency: Count = 10  # steps for each update
+    exploration_noise: float = 0.3  # the deviation of the noise on actions in training
+    buffer_size: Count = 250_000  # observations in the replay
+    batch_size: Count = 50  # B: sequences in an update
+    batch_length: Count = 50  # T: their length
+    horizon: Count = 15  # H: imagined steps
+    learning_rate: float = 6e-4  # Adam's rate for the world model
+    actor_lr: float = 8e-5  # its rate for the actor
+    critic_lr: float = 8e-5  # its rate for the critic
+    max_grad_norm: float = 100.0  # clip each of the three gradients to this norm; 0 turns clipping off
+    gamma: Fraction = 0.99  # the discount γ
+    return_lambda: Fraction = 0.95  # λ
+    free_nats: float = 3.0  # a mean KL below this costs nothing
+    kl_scale: float = 1.0  # β
+    deter_dim: Count = 200  # the size of h, and the width of the layers around it
+    stoch_dim: Count = 30  # the size of z
+    hidden_dim: Count = 300  # the width of the actor, the critic and the other MLPs
+    num_layers: Count = 3  # their hidden layers
+    cnn_depth: Count = 32  # the channels of the first convolution; each later one doubles them
+    norm_obs: bool = False  # standardise each entry of the observation vector by its running statistics
+    norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
+    open_loop_interval: Count = 25_000  # steps between trials of the model's predictions; there is also one at the end
+    open_loop_steps: Count = 45  # the agent's steps that a trial predicts
+    log_interval: Count = 1000  # steps between rows of metrics
+    save_interval: Count = 10_000  # updates between checkpoints; there is also one every five minutes
+    save_replay: bool = True  # keep the replay in the checkpoint, so that a resumed run has it back
+
+    def sees_pixels(self, suite: str) -> bool:
+        return self.obs_type == "pixels" or (self.obs_type == "auto" and suite == "dm_control")
+
+    def defaults(self, suite: str) -> Args:
+        """The settings that this command line starts from."""
+        return Args() if self.sees_pixels(suite) else Args(**VECTORS)
+
+
+VECTORS: dict[str, Any] = {  # small enough for a CPU
+    "total_timesteps": 50_000,
+    "learning_starts": 2000,
+    "batch_size": 16,
+    "batch_length": 16,
+    "learning_rate": 2e-3,
+    "actor_lr": 5e-4,
+    "critic_lr": 1e-3,
+    "free_nats": 0.0,  # a few numbers need fewer than 3 nats, and under the floor the prior learns nothing
+    "kl_scale": 0.1,
+    "deter_dim": 64,
+    "stoch_dim": 16,
+    "hidden_dim": 64,
+    "num_layers": 2,
+    "open_loop_interval": 5000,
+    "open_loop_steps": 15,
+}
+ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
+
+# -------------------------------------------------- The world model --------------------------------------------------
+
+
+def mlp(inputs: int, width: int, layers: int, outputs: int) -> nn.Sequential:
+    network = nn.Sequential()
+    for size in [inputs] + [width] * (layers - 1):
+        network.extend([nn.Linear(size, width), nn.ELU()])
+    return network.append(nn.Linear(width, outputs))
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    std: Tensor
+
+    def sample(self) -> Tensor:
+        return torch.addcmul(self.mean, self.std, torch.randn_like(self.mean))
+
+    def kl(self, other: Gaussian) -> Tensor:
+        ratio, distance = self.std / other.std, (self.mean - other.mean) / other.std
+        return ((ratio.square() + distance.square() - 1) / 2 - ratio.log()).sum(-1)
+
+
+def as_gaussian(x: Tensor) -> Gaussian:
+    mean, spread = x.chunk(2, -1)
+    return Gaussian(mean, F.softplus(spread) + 0.1)
+
+
+class RSSM(nn.Module):
+    """The recurrent state-space model."""
+
+    def __init__(self, args: Args, embedding: int, actions: int) -> None:
+        super().__init__()
+        width, self.sizes = args.deter_dim, {"h": args.deter_dim, "z": args.stoch_dim, "action": actions}
+        self.inputs, self.gru = nn.Linear(args.stoch_dim + actions, width), nn.GRUCell(width, width)
+        self.prior = mlp(width, width, 1, 2 * args.stoch_dim)
+        self.posterior = mlp(width + embedding, width, 1, 2 * args.stoch_dim)
+
+    def initial_state(self, batch: int) -> Tensors:
+        return {name: self.inputs.weight.new_zeros(batch, size) for name, size in self.sizes.items()}
+
+    def advance(self, h: Tensor, z: Tensor, action: Tensor) -> Tensor:
+        return self.gru(F.elu(self.inputs(torch.cat([z, action], 1))), h)
+
+    def observe_step(self, state: Tensors, embedding: Tensor, starts: Tensor) -> tuple[Tensor, Gaussian]:
+        """hₜ and the posterior. Nothing is left of the episode before."""
+        going_on = ~starts[:, None]
+        h = self.advance(state["h"] * going_on, state["z"] * going_on, state["action"] * going_on)
+        return h, as_gaussian(self.posterior(torch.cat([h, embedding], 1)))
+
+    def forward(self, embeddings: Tensor, actions: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """Follow sequences [T, B, ...] from a blank state. Returns their states [T, B, S] and KL(q ‖ p) [T, B]."""
+        state, steps = self.initial_state(starts.shape[1]), []
+        for embedding, action, start in zip(embeddings, actions, starts):
+            h, posterior = self.observe_step(state | {"action": action}, embedding, start)
+            state = {"h": h, "z": posterior.sample()}
+            steps.append((h, state["z"], *posterior))
+        h, z, mean, std = map(torch.stack, zip(*steps))
+        return torch.cat([h, z], 2), Gaussian(mean, std).kl(as_gaussian(self.prior(h)))
+
+    def imagine_step(self, state: Tensor, action: Tensor) -> Tensor:
+        """[B, S] → [B, S], with z from the prior."""
+        h, z = state.split([self.sizes["h"], self.sizes["z"]], 1)
+        h = self.advance(h, z, action)
+        return torch.cat([h, as_gaussian(self.prior(h)).sample()], 1)
+
+
+class ImageEncoder(nn.Module):
+    """[..., 64, 64, channels] → [..., 32 × depth]"""
+
+    def __init__(self, channels: int, depth: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        for before, after in pairwise([channels, depth, 2 * depth, 4 * depth, 8 * depth]):  # sides 31, 14, 6, 2
+            self.layers.extend([nn.Conv2d(before, after, 4, 2), nn.ReLU(True)])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images.flatten(0, -4).permute(0, 3, 1, 2)).reshape(*images.shape[:-3], -1)
+
+
+class ImageDecoder(nn.Module):
+    """[..., S] → [..., 64, 64, channels]"""
+
+    def __init__(self, inputs: int, channels: int, depth: int) -> None:
+        super().__init__()
+        self.linear, self.layers = nn.Linear(inputs, 32 * depth), nn.Sequential()
+        sizes = pairwise([32 * depth, 4 * depth, 2 * depth, depth, channels])
+        for (before, after), kernel in zip(sizes, (5, 5, 6, 6)):  # sides 5, 13, 30, 64
+            self.layers.extend([nn.ConvTranspose2d(before, after, kernel, 2), nn.ReLU(True)])
+        del self.layers[-1]
+
+    def forward(self, states: Tensor) -> Tensor:
+        x = self.layers(self.linear(states.flatten(0, -2))[..., None, None])
+        return x.permute(0, 2, 3, 1).unflatten(0, states.shape[:-1])
+
+
+def as_floats(obs: Tensor) -> Tensor:
+    """Pixels go to [-0.5, 0.5]."""
+    return obs / 255 - 0.5 if obs.dtype == torch.uint8 else obs
+
+
+class WorldModel(nn.Module):
+    """The RSSM, and what leads from observations to its states and back."""
+
+    def __init__(self, args: Args, shape: tuple[int, ...], actions: int) -> None:
+        super().__init__()
+        size, layers, pixels = args.deter_dim + args.stoch_dim, (args.hidden_dim, args.num_layers), len(shape) > 1
+        self.encoder = ImageEncoder(shape[2], args.cnn_depth) if pixels else mlp(shape[0], *layers, args.hidden_dim)
+        self.rssm = RSSM(args, 32 * args.cnn_depth if pixels else args.hidden_dim, actions)
+        self.decoder = ImageDecoder(size, shape[2], args.cnn_depth) if pixels else mlp(size, *layers, shape[0])
+        self.outcome = mlp(size, *layers, 2)  # the reward r, and the logit of c
+
+    def forward(self, batch: Steps) -> tuple[Tensor, Tensor]:
+        """The posterior states [T, B, S], and their KL from the prior."""
+        return self.rssm(self.encoder(as_floats(batch.obs)), batch.actions, batch.starts)
+
+
+# ------------------------------------------------------- Agent -------------------------------------------------------
+
+
+class Actor(nn.Module):
+    """A Gaussian whose samples are squashed by tanh. It starts wide, with a deviation near 5."""
+
+    def __init__(self, args: Args, actions: int) -> None:
+        super().__init__()
+        self.layers = mlp(args.deter_dim + args.stoch_dim, args.hidden_dim, args.num_layers, 2 * actions)
+
+    def forward(self, states: Tensor, greedy: bool = False) -> Tensor:
+        mean, spread = self.layers(states).chunk(2, -1)
+        policy = Gaussian(5 * (mean / 5).tanh(), F.softplus(spread + 5) + 1e-4)
+        return (policy.mean if greedy else policy.sample()).tanh()
+
+
+class Agent(nn.Module):
+    """The world model, the actor and the critic."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        space = envs.action_space
+        require(
+            isinstance(space, spaces.Box) and space.is_bounded(),
+            f"--gym-id {args.gym_id} acts in {space}, not in a Box with finite bounds: use ppo.py",
+        )
+        (name, shape), *others = envs.shapes.items()
+        require(
+            not others and (name == "vector" or shape[:2] == (64, 64)),
+            f"--gym-id {args.gym_id} shows neither one vector nor one 64×64 image: give --obs-type pixels",
+        )
+        self.model, self.actor = WorldModel(args, shape, space.low.size), Actor(args, space.low.size)
+        self.critic = mlp(args.deter_dim + args.stoch_dim, args.hidden_dim, args.num_layers, 1)
+        for name, bound in (("low", space.low), ("high", space.high)):
+            self.register_buffer(name, torch.tensor(bound.ravel().tolist(), dtype=torch.float32), persistent=False)
+
+    @property
+    def core(self) -> RSSM:
+        """The agent's memory."""
+        return self.model.rssm
+
+    def forward(self, state: Tensor) -> Tensor:
+        """One imagined step by the actor. Gradients reach it through its actions, not through what it sees."""
+        return self.core.imagine_step(state, self.actor(state.detach()))
+
+    def think(self, obs: Tensors, state: Tensors, starts: Tensor, greedy: bool = False) -> Tensors:
+        """The next h and z, and the action for them."""
+        h, posterior = self.core.observe_step(state, self.model.encoder(as_floats(*obs.values())), starts)
+        z = posterior.mean if greedy else posterior.sample()
+        return {"h": h, "z": z, "action": self.actor(torch.cat([h, z], 1), greedy)}
+
+    def stretch(self, actions: Tensor) -> Tensor:
+        """From [-1, 1] to the task's bounds."""
+        return torch.lerp(self.low, self.high, (actions + 1) / 2)
+
+    def act(self, obs: Tensors, state: Tensors, starts: Tensor, greedy: bool = False) -> tuple[Tensor, Tensors]:
+        """Actions and the next state, for playing a trained agent."""
+        state = self.think(obs, state, starts, greedy)
+        return self.stretch(state["action"]), state
+
+
+# ------------------------------------------------------- Replay ------------------------------------------------------
+
+
+class Steps(NamedTuple):
+    """Observations, each with what led to it. An episode of n actions has n + 1."""
+
+    obs: Tensor
+    actions: Tensor  # 0 at a start
+    rewards: Tensor  # 0 at a start
+    continues: Tensor  # 0 if the episode terminated here; a time limit is no termination
+    starts: Tensor
+
+
+class Replay:
+    """A ring of Steps for each environment, on the host. Episodes follow one another, and `starts` parts them."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        self.args, self.device, self.size = args, envs.device, args.buffer_size // args.num_envs
+        self.written = torch.zeros(args.num_envs, dtype=torch.int64)
+        obs = next(iter(envs.observer.stacks.values()))
+        check_memory(args, obs[0].nbytes * (3 if args.save_replay else 1))  # a save holds two more copies
+        example = first_steps(torch.from_numpy(obs), math.prod(envs.action_space.shape))
+        self.rings = Steps(*(x.new_empty(self.size, *x.shape) for x in example))  # [slots, environments, ...]
+
+    def add(self, steps: Steps, wanted: Tensor) -> None:
+        """Append a step to the rings of the `wanted` environments."""
+        envs = wanted.cpu().nonzero()[:, 0]
+        for ring, x in zip(self.rings, steps):
+            ring[self.written[envs] % self.size, envs] = x.cpu()[envs]
+        self.written[envs] += 1
+
+    def read(self, envs: Tensor, firsts: Tensor, length: int) -> Steps:
+        """Sequences [T, B, ...] that begin with those environments' steps of these numbers."""
+        slots = (firsts + torch.arange(length)[:, None]) % self.size
+        return Steps(*(ring[slots, envs].to(self.device) for ring in self.rings))
+
+    def sample(self) -> Steps:
+        """No sequence crosses from the newest step to the oldest."""
+        envs, length = torch.randint(len(self.written), (self.args.batch_size,)), self.args.batch_length
+        written = self.written[envs]
+        choices = written.clamp(max=self.size) - length + 1
+        return self.read(envs, written - length - torch.randint(2**62, envs.shape) % choices, length)
+
+    def is_ready(self) -> bool:
+        enough = int(self.written.sum()) * self.args.action_repeat > self.args.learning_starts
+        return enough and int(self.written.min()) >= self.args.batch_length
+
+    def state_dict(self) -> dict[str, Any]:
+        written = self.written * self.args.save_replay
+        return {"rings": [ring[: int(written.max())].clone() for ring in self.rings], "written": written}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Without a saved replay the run goes on with an empty one, and fills it for --learning-starts steps."""
+        self.written = saved["written"]
+        for ring, x in zip(self.rings, saved["rings"]):
+            ring[: len(x)] = x
+
+
+def first_steps(obs: Tensor, actions: int) -> Steps:
+    zeros = torch.zeros(len(obs))
+    return Steps(obs, torch.zeros(len(obs), actions), zeros, zeros + 1, zeros == 0)
+
+
+@torch.no_grad()
+def play(agent: Agent, envs: Envs, state: Tensors, replay: Replay, at_random: bool, acting: Stopwatch) -> Tensors:
+    """Step every environment once, into the replay. Returns the agent's next state."""
+    replay.add(first_steps(next(iter(envs.obs.values())), len(agent.low)), envs.starts)
+    with acting:
+        state = agent.think(envs.obs, state, envs.starts)
+    noisy = state["action"] + envs.args.exploration_noise * torch.randn_like(state["action"])
+    action = noisy.uniform_(-1, 1) if at_random else noisy.clamp(-1, 1)
+    rewards, done, cut_off, final_obs = envs.step(agent.stretch(action))
+    (obs,) = (final_obs or envs.obs).values()  # where an episode ended, envs.obs is already the next one's
+    replay.add(Steps(obs, action, rewards, (cut_off | ~done).float(), torch.zeros_like(done)), torch.ones_like(done))
+    return state | {"action": action}
+
+
+# ------------------------------------------------------ Learning -----------------------------------------------------
+
+
+def model_loss(model: WorldModel, batch: Steps, args: Args) -> tuple[Tensor, Tensor, Tensors]:
+    """The loss, the posterior states and the diagnostics. Observations and rewards are Gaussians of deviation 1."""
+    states, kl = model(batch)
+    rewards, logits = model.outcome(states).unbind(2)
+    losses = {
+        "observation": F.mse_loss(model.decoder(states), as_floats(batch.obs), reduction="sum") / (2 * kl.numel()),
+        "reward": F.mse_loss(rewards, batch.rewards) / 2,
+        "continue": F.binary_cross_entropy_with_logits(logits, batch.continues),
+    }
+    loss = sum(losses.values(), args.kl_scale * kl.mean().clamp(min=args.free_nats))
+    stats = {f"losses/{name}_loss": x.detach() for name, x in losses.items()}
+    return loss, states.detach(), stats | {"losses/kl": kl.detach().mean()}
+
+
+def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, lam: float) -> Tensor:
+    """V₀ ... V_H₋₁, from the rewards, discounts and values of the states 1 ... H. All are [H, B]."""
+    returns = [values[-1]]
+    for known, decay in zip(reversed(rewards + discounts * (1 - lam) * values), reversed(discounts * lam)):
+        returns.append(known + decay * returns[-1])
+    return torch.stack(returns[:0:-1])
+
+
+def behaviour_losses(agent: Agent, first: Tensor, continues: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensors]:
+    """The actor's loss and the critic's, on what is imagined from the states `first` [B, S], and the diagnostics."""
+    path = [first]
+    for _ in range(args.horizon):
+        path.append(agent(path[-1]))
+    states = torch.stack(path)  # [H + 1, B, S]
+    rewards, logits = agent.model.outcome(states[1:]).unbind(2)
+    discounts = args.gamma * logits.sigmoid()
+    returns = lambda_returns(rewards, discounts, agent.critic(states[1:])[..., 0], args.return_lambda)
+    weights = torch.cat([continues[None], discounts[:-1].detach()]).cumprod(0)  # how much each state still matters
+    values = agent.critic(states[:-1].detach())[..., 0]
+    actor_loss, critic_loss = -(weights * returns).mean(), (weights * (values - returns.detach()).square()).mean() / 2
+    stats = {"losses/actor_loss": actor_loss, "losses/value_loss": critic_loss, "charts/mean_value": values.mean()}
+    return actor_loss, critic_loss, {tag: x.detach() for tag, x in stats.items()}
+
+
+def improve(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
+    """Take one gradient step, and compute no other weights' gradients. Returns the norm before clipping."""
+    parameters = optimizer.param_groups[0]["params"]
+    optimizer.zero_grad()
+    loss.backward(inputs=parameters)
+    norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
+    optimizer.step()
+    return norm
+
+
+def learn(agent: Agent, optimizers: dict[str, Any], batch: Steps, args: Args) -> Tensors:
+    """One update. Returns its diagnostics."""
+    loss, states, stats = model_loss(agent.model, batch, args)
+    stats["losses/grad_norm"] = improve(optimizers["optimizer"], loss, args.max_grad_norm)
+    actor_loss, critic_loss, more = behaviour_losses(agent, states.flatten(0, 1), batch.continues.flatten(), args)
+    improve(optimizers["actor_optimizer"], actor_loss, args.max_grad_norm)
+    improve(optimizers["critic_optimizer"], critic_loss, args.max_grad_norm)
+    return stats | more
+
+
+def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
+    return {
+        "optimizer": torch.optim.Adam(agent.model.parameters(), args.learning_rate, fused=True),
+        "actor_optimizer": torch.optim.Adam(agent.actor.parameters(), args.actor_lr, fused=True),
+        "critic_optimizer": torch.optim.Adam(agent.critic.parameters(), args.critic_lr, fused=True),
+    }
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Run Dreamer, and return the run's summary."""
+    check_args(args)
+    envs = set_up(args)
+    envs.shows_true_ends = True
+    agent = Agent(args, envs).to(envs.device)
+    optimizers, replay, stride = make_optimizers(agent, args), Replay(args, envs), args.num_envs * args.action_repeat
+    with Run(args, envs, agent, speed_up(agent, args, "torch"), replay=replay, **optimizers) as run:
+        progress, state = Progress(run, stride), agent.core.initial_state(args.num_envs)
+        for step in progress:
+            state = play(agent, envs, state, replay, step < args.learning_starts, run.meters.acting)
+            due = (step + stride) // args.train_frequency - step // args.train_frequency
+            for _ in range(due if replay.is_ready() else 0):
+                with run.meters.updating:
+                    progress.record(learn(agent, optimizers, replay.sample(), args))
+            if (step + stride) % args.open_loop_interval < stride or step + 2 * stride > args.total_timesteps:
+                progress.record(try_model(agent, run, step + stride))
+                progress.log_now = True
+            progress.record({"charts/learning_rate": args.learning_rate})
+    return run.summary
+
+
+def check_args(args: Args) -> None:
+    check_ranges(args)
+    for flag, value, least, what in (
+        ("total-timesteps", args.total_timesteps, args.action_repeat, "--action-repeat"),
+        ("buffer-size", args.buffer_size, args.batch_length, "--batch-length"),
+    ):
+        least *= args.num_envs
+        require(value >= least, f"--{flag} {value} is less than --num-envs × {what}: give at least {least}")
+    if args.learning_starts >= args.total_timesteps:
+        print(f"warning: nothing is learned before --learning-starts {args.learning_starts}: lower it", file=sys.stderr)
+
+
+# The algorithm ends here. What follows is plumbing: Dreamer's own, and then that of every rightnet script.
+
+# ---------------------------------------------- Open-loop predictions ------------------------------------------------
+
+CONTEXT, TRIALS = 5, 6  # the observations that the model sees before it predicts, and the sequences of a trial
+
+
+@torch.no_grad()
+def try_model(agent: Agent, run: Run, step: int) -> Tensors:
+    """How well the model predicts new play from its actions alone, beside two guesses that know no dynamics."""
+    batch = play_unseen(agent, run.envs, step)
+    states = [agent.model(Steps(*(x[:CONTEXT] for x in batch)))[0]]
+    for action in batch.actions[CONTEXT:]:
+        states.append(agent.core.imagine_step(states[-1][-1], action)[None])
+    truth, imagined = as_floats(batch.obs), agent.model.decoder(torch.cat(states))
+    if batch.obs.dtype == torch.uint8:
+        save_video(truth, imagined, run, step)
+    counts = batch.starts[CONTEXT:].cumsum(0) == 0  # nothing foretells the next episode
+    guesses = {"open_loop": imagined[CONTEXT:], "last_frame": truth[CONTEXT - 1], "mean_frame": truth.mean((0, 1))}
+    errors = {name: (x - truth[CONTEXT:])[counts].square().mean() for name, x in guesses.items()}
+    return {f"charts/{name}_error": x for name, x in errors.items()} if counts.any() else {}
+
+
+def play_unseen(agent: Agent, trained_on: Envs, step: int) -> Steps:
+    """Sequences that follow one another in an environment of their own. Nothing is learned from them."""
+    length = CONTEXT + trained_on.args.open_loop_steps
+    envs = Envs(replace(trained_on.args, num_envs=1, buffer_size=TRIALS * length + 1), trained_on.device)
+    with closing(envs.vector):
+        envs.load_state_dict(trained_on.state_dict())
+        envs.shows_true_ends = envs.observer.frozen = True
+        envs.reset(2**61 + step)  # a step that no run reaches, and so other episodes
+        replay, state = Replay(envs.args, envs), agent.core.initial_state(1)
+        while replay.written[0] < TRIALS * length:
+            state = play(agent, envs, state, replay, False, Stopwatch(envs.device))
+    return replay.read(torch.zeros(TRIALS, dtype=torch.int64), torch.arange(TRIALS) * length, length)
+
+
+def save_video(truth: Tensor, imagined: Tensor, run: Run, step: int) -> None:
+    """A column for each sequence, and rows for the truth, the imagination and their difference."""
+    rows = torch.cat([truth, imagined, (imagined - truth) / 2], 2)  # [T, B, 3 × 64, 64, channels]
+    colours = rows.shape[4] // run.args.frame_stack
+    frames = (rows[..., -colours:].transpose(1, 2).flatten(2, 3) + 0.5).clamp(0, 1).mul(255).round().byte().cpu()
+    pictures = [Image.fromarray(frame.numpy() if colours == 3 else frame[..., -1].numpy()) for frame in frames]
+    pictures[0].save(buffer := io.BytesIO(), "GIF", save_all=True, append_images=pictures[1:], duration=100, loop=0)
+    path = run.folder / "videos" / f"open-loop-{step:09d}.gif"
+    path.parent.mkdir(exist_ok=True)
+    write_atomically(path, buffer.getbuffer())
+    if run.logger.wandb:  # uncommitted, so that W&B's step stays behind the next row's
+        run.logger.wandb.log(
+            {"open_loop": importlib.import_module("wandb").Video(str(path), format="gif")}, commit=False
+        )
+
+
+# ----------------------------------------------- Pixels and repeats --------------------------------------------------
+
+
+def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
+    pixels = args.sees_pixels(suite)
+    drawing: dict[str, Any] = {"render_mode": "rgb_array"} if pixels else {}
+    if pixels and suite == "dm_control":
+        drawing["render_kwargs"] = {"height": 64, "width": 64, "camera_id": 2 if "quadruped" in spec.name else 0}
+    env = gym.wrappers.RepeatAction(gym.make(spec, args.max_episode_steps, **drawing | kwargs), args.action_repeat)
+    if not pixels:
+        return env
+    return gym.wrappers.TransformObservation(env, lambda _: draw(env), spaces.Box(0, 255, (64, 64, 3), np.uint8))
+
+
+def draw(env: gym.Env) -> np.ndarray:
+    try:
+        frame: Any = env.render()
+        return np.asarray(Image.fromarray(frame).resize((64, 64), Image.Resampling.BOX))
+    except Exception as error:  # each renderer fails in a way of its own
+        raise UsageError(
+            f"the task cannot be drawn ({type(error).__name__}: {error}): give --obs-type state. Without a display, "
+            "MuJoCo needs MUJOCO_GL=egl, or MUJOCO_GL=osmesa and apt-get install libosmesa6"
+        ) from None
+
+
+# ------------------------------------------------ Progress and memory ------------------------------------------------
+
+
+class Progress:
+    """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
+
+    def __init__(self, run: Run, stride: int) -> None:
+        self.run, self.stride, self.step, self.log_now = run, stride, run.meters.global_step, False
+        self.recorded: dict[str, list[Any]] = {}
+
+    def record(self, stats: dict[str, Any]) -> None:
+        for tag, value in stats.items():
+            self.recorded.setdefault(tag, []).append(value)
+
+    def __iter__(self) -> Iterator[int]:
+        """The steps that have been taken before each stride."""
+        run, interval = self.run, self.run.args.log_interval
+        last = run.args.total_timesteps // self.stride * self.stride
+        while (before := self.step) < last:
+            yield before
+            self.step += self.stride
+            due = self.log_now or self.step // interval > before // interval or self.step == last
+            if due or run.stop_signal or run.save_is_due():
+                self.log()
+
+    def log(self) -> None:
+        """Like Run.log, this also saves, or stops the run, if that is due."""
+        means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
+        self.recorded, self.log_now = {}, False
+        self.run.log(self.step - self.run.meters.global_step, means)
+
+
+def check_memory(args: Args, frame_bytes: int) -> None:
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf, but refuses too large an array by itself
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(container_limit).read_text()))
+    slot_bytes, room = frame_bytes + 128, min(limits) - 1e9  # with links and priorities, and 1 GB for all the rest
+    if args.buffer_size * slot_bytes > room:
+        raise UsageError(
+            f"--buffer-size {args.buffer_size} needs {args.buffer_size * slot_bytes / 1e9 + 1:.1f} GB, and this "
+            f"machine has {min(limits) / 1e9:.1f} GB: give at most {max(0, int(room // slot_bytes))}"
+        )
+
+
+# --------------------------------------------------- Environments ---------------------------------------------------
+
+
+class Envs:
+    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
+
+    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
+        self.args, self.device = args, device
+        self.deliver_to = device  # where observations and rewards are wanted
+        self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
+        self.vector = make_vector_env(args, render_mode)
+        self.action_space = self.vector.single_action_space
+        require(
+            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
+            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
+            "or Box actions",
+        )
+        self.observer = Observer(args, self.vector)
+        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
+        self.atari = find_task(args.gym_id)[1] == "atari"
+        self.return_stats = RunningStats(())
+        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
+        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
+
+    def reset(self, step: int = 0) -> None:
+        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
+        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
+        random.seed(int(seeds[0]))  # for environments that draw from the global generators
+        np.random.seed(seeds[0])
+        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
+        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
+        self.observe(raw, np.ones(len(seeds), bool))
+
+    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
+        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
+        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
+        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
+        self.starts = self.obs.pop("starts")
+        return [self.obs.pop(name) for name in results]
+
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
+        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
+        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
+        check_finite(reward, "reward")
+        over = terminated | truncated
+        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
+            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
+        done, cut_off = terminated | truncated, truncated & ~terminated
+        final_obs = None
+        if np.count_nonzero(over if self.shows_true_ends else cut_off):
+            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
+        self.keep_score(reward, over, done)
+        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
+            raw, info = self.vector.reset(options={"reset_mask": over})
+        self.info = info
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        return rewards, self.starts, cuts, final_obs
+
+    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        reward = np.sign(reward) if self.args.clip_rewards else reward
+        if self.args.norm_reward:
+            self.discounted = self.args.gamma * self.discounted + reward
+            self.return_stats.update(self.discounted)
+            self.discounted[done] = 0
+            reward = self.return_stats.scale(reward)
+        return reward.astype(np.float32)
+
+    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
+        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
+        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        if self.args.clip_rewards:
+            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
+        if self.atari and self.args.episodic_life:
+            totals.append(("life_return", self.life_score, reward, done))
+        for _, total, gain, _ in totals:
+            total += gain
+        if np.count_nonzero(done):
+            self.episodes += int(np.count_nonzero(over))
+            self.recent_returns.extend(self.score[over].tolist())
+            for tag, total, _, ended in totals:
+                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
+                total[ended] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
+        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
+        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.observer.stats.load_state_dict(saved["obs_stats"])
+        for name, image in self.observer.image_stats.items():
+            image.load_state_dict(saved[f"{name}_stats"])
+        self.return_stats.load_state_dict(saved["return_stats"])
+        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+
+
+class Observer:
+    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
+
+    def __init__(self, args: Args, vector: gym.vector.VectorEnv) -> None:
+        self.args, self.space = args, vector.single_observation_space
+        parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
+        size = parts["vector"].shape[1] if "vector" in parts else 0
+        fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
+        for index in args.masked_indices:
+            require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
+        self.stats, self.frozen = RunningStats((size,)), False
+        images = [name for name in parts if name != "vector" and args.norm_images]
+        self.image_stats = {name: RunningStats(parts[name].shape[1:]) for name in images}
+        parts |= {name: parts[name].astype(np.float32) for name in images}
+        self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
+
+    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
+        """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
+        parts = split_observations(self.space, raw, self.args.gym_id)
+        if self.args.masked_indices:
+            parts["vector"][:, self.args.masked_indices] = 0
+        for name, x in parts.items():
+            check_finite(x, "observation")
+            if stats := self.stats if name == "vector" and self.args.norm_obs else self.image_stats.get(name):
+                if keep and not self.frozen:
+                    stats.update(x)
+                x = stats.scale(x - stats.mean).astype(np.float32)
+            if self.args.frame_stack > 1:
+                frame, newest = x, x.shape[-1]
+                x = np.roll(self.stacks[name], -newest)  # as one flat array, which is far faster than along the axis
+                x[starts], x[..., -newest:] = 0, frame
+            parts[name] = x
+        if keep:
+            self.stacks = parts
+        return {name: torch.from_numpy(x) for name, x in parts.items()}
+
+
+class RunningStats:
+    """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
+
+    def scale(self, x: np.ndarray) -> np.ndarray:
+        """Divide by the deviation, and clip to ±10. An image's pixels share one, as most hardly ever change."""
+        var = self.var.mean() if self.var.ndim > 1 else self.var
+        return np.minimum(np.maximum(x / np.sqrt(var + 1e-8), -10), 10)
+
+    def update(self, batch: np.ndarray) -> None:
+        total, deviations = self.count + len(batch), batch - self.mean
+        shift = deviations.sum(0) / total
+        self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
+        self.mean, self.count = self.mean + shift, total
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+
+
+def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, np.ndarray]:
+    """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
+    parts: dict[str, np.ndarray] = {}
+    vector = []
+    for leaf, x in leaves(space, batch):
+        pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
+        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
+            x = np.concatenate(x.swapaxes(0, 1), -1)
+        if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
+            image = x[..., None] if x.ndim == 3 else x
+            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
+            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
+            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else np.float32, order="C")
+        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
+            vector.append(x.reshape(len(x), -1))
+        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
+            first, options = discrete_range(leaf)
+            vector.append(np.zeros((len(x), options.sum()), np.float32))
+            np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
+        else:
+            raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
+    return parts | ({"vector": np.concatenate(vector, 1, dtype=np.float32)} if vector else {})
+
+
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
+    else:
+        yield space, batch
+
+
+def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
+    options = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
+
+
+def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
+    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
+    if isinstance(space, spaces.Box):
+        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
+        batch = batch if space.dtype.kind == "f" else batch.round()
+        return batch.clip(space.low, space.high).astype(space.dtype)
+    return (batch + getattr(space, "start", 0)).astype(space.dtype)
+
+
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
+    if device.type == "cpu":
+        return tensors
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
+    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
+    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
+    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+
+
+def check_finite(batch: np.ndarray, what: str) -> None:
+    if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
+        where = np.argwhere(~np.isfinite(batch))[0]
+        entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
+        raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
+
+
+def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
+    """The raw environments. They never reset by themselves: Envs.step does that."""
+    spec, suite = find_task(args.gym_id)
+    kwargs: Any = None
+    with suppress(ValueError):
+        kwargs = json.loads(args.env_kwargs)
+    require(isinstance(kwargs, dict), f"""--env-kwargs {args.env_kwargs} is no JSON object: write '{{"length": 8}}'""")
+    try:
+        if suite == "atari":
+            return make_atari(args, spec.kwargs, kwargs)
+        kwargs |= {"render_mode": render_mode} if render_mode else {}
+        makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
+        vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
+        simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+        return (simulators and simulators.accelerate(vector)) or vector
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(args.gym_id, error) from None
+    except (TypeError, ValueError, gym.error.Error) as error:
+        if not json.loads(args.env_kwargs).keys() & re.findall(r"\w+", str(error.__context__ or error)):
+            raise  # a fault in the environment, which keeps its traceback
+        raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
+
+
+def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
+    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+    settings: dict[str, Any] = {
+        "repeat_action_probability": sticky,
+        "full_action_space": registered.get("full_action_space", False),
+        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
+        "noop_max": args.noop_max,
+        "num_threads": min(args.num_envs, args.threads or usable_cores()),
+        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
+        "stack_num": 1,
+        "reward_clipping": False,
+    }
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+
+
+def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
+    """An id's registration, and the suite that this shows it to be from."""
+    prepare_opengl(gym_id)
+    module, _, name = gym_id.rpartition(":")
+    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
+    try:
+        if module:
+            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+            importlib.import_module(module)
+        entry_point: Any = find_registration(name, gym_id).entry_point
+        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(gym_id, error) from None
+    ancestors = [ancestor.__name__ for ancestor in getattr(creator, "__mro__", [object])]
+    kwargs = gym.registry[name].kwargs  # ALE's batched games have no other modes, and show only the screen
+    plain_game = not (kwargs.get("mode") or kwargs.get("difficulty") or kwargs.get("obs_type") == "ram")
+    suites = {
+        "atari": ancestors[0] == "AtariEnv" and plain_game,
+        "mujoco": "MujocoEnv" in ancestors,
+        "minigrid": "MiniGridEnv" in ancestors,
+        "vizdoom": "VizdoomEnv" in ancestors,
+        "dm_control": gym.registry[name].namespace == "dm_control",
+    }
+    return gym.registry[name], next((suite for suite, found in suites.items() if found), "other")
+
+
+def prepare_opengl(gym_id: str) -> None:
+    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
+    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
+        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
+    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
+            importlib.import_module("triton")
+
+
+def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
+    absent = []
+    for package, beginnings in (  # extras, whose tasks are known by their names
+        ("popgym", "popgym-"),
+        ("dm_control", "dm_control/"),  # without this, shimmy would silently register nothing
+        ("shimmy", "dm_control/"),
+        ("vizdoom.gymnasium_wrapper", "Vizdoom"),
+        ("gymnasium_robotics", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze")),
+    ):
+        if name not in gym.registry and name.startswith(beginnings):
+            importlib.import_module(package)
+    if name not in gym.registry and not import_companion("envs"):
+        absent.append("rightnet's own tasks need its envs/ folder")
+    for package in ("ale_py", "minigrid"):  # importing these registers their tasks
+        try:
+            if name not in gym.registry:
+                importlib.import_module(package)
+        except ModuleNotFoundError:
+            absent.append(f"for the tasks of {package}: pip install {package}")
+    if name not in gym.registry:
+        namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
+        namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest
+        nearest = namesakes or difflib.get_close_matches(name, gym.registry)
+        fix = f"did you mean {nearest[0]}?" if nearest else "name a task of your own as my_module:MyEnv-v0"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
+    return gym.registry[name]
+
+
+def missing_package(gym_id: str, error: Exception) -> UsageError:
+    cause = error.__cause__ or error
+    name = (cause.name or "").split(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
+    fix = f"; pip install {name.lower()}" if name else ""
+    if gym_id.startswith((f"{name}:", f"{name}.")):
+        fix = f"; run from the folder that holds {name}, or install it"
+    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}{fix}")
+
+
+def import_companion(name: str) -> ModuleType | None:
+    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
+    here = Path(__file__).resolve().parent
+    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
+        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
+        sys.modules["rightnet"].__path__ = [str(here)]
+    try:
+        return importlib.import_module(f"rightnet.{name}")
+    except ImportError:
+        return None
+
+
+# -------------------------------------------------- The run folder --------------------------------------------------
+
+FORMAT_VERSION = 1
+
+
+class Stopwatch:
+    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.seconds, self.calls = device, 0.0, 0
+
+    def now(self) -> float:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    def __enter__(self) -> None:
+        self.began = self.now()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
+
+
+class Meters:
+    """A run's counters, clocks and peaks. They add up over resumes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.acting, self.updating = device, Stopwatch(device), Stopwatch(device)
+        self.global_step, self.updates, self.acts, self.act_seconds, self.train_seconds = 0, 0, 0, 0.0, 0.0
+        self.peaks: dict[str, float] = {}
+
+    def advance(self, steps: int, seconds: float, drift: float | None) -> dict[str, float]:
+        """Count the work since the last call, and return its tags."""
+        acting, updating = self.acting, self.updating
+        self.acting, self.updating = Stopwatch(self.device), Stopwatch(self.device)
+        self.global_step += steps
+        self.updates += updating.calls
+        self.acts += acting.calls
+        self.act_seconds += acting.seconds
+        self.train_seconds += seconds
+        memory = peak_memory(self.device)
+        for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
+            self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
+        clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
+        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
+        return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "global_step": self.global_step,
+            "sps": self.global_step / self.train_seconds if self.global_step else None,
+            "train_seconds": self.train_seconds,
+            "inference_latency_ms": 1000 * self.act_seconds / self.acts if self.acts else None,
+            "peak_rss_gb": self.peaks.get("metrics/peak_rss_GB"),
+            "gpu_allocated_gb": self.peaks.get("metrics/GPU_memory_allocated_GB"),
+            "gpu_reserved_gb": self.peaks.get("metrics/GPU_memory_reserved_GB"),
+            "max_logprob_drift": self.peaks.get("losses/logprob_drift"),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, (int, float, dict))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update({name: saved[name] for name in self.state_dict()})
+
+
+def peak_memory(device: torch.device) -> dict[str, float]:
+    peaks = {}
+    with suppress(ImportError):  # Windows has no such meter
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
+        peaks["metrics/peak_rss_GB"] = (
+            int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024e-9
+        )
+    if device.type == "cuda":
+        peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
+        peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
+    return peaks
+
+
+class Logger:
+    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
+        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
+        path = folder / "metrics.jsonl"
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        rows = []
+        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
+            for line in lines:
+                if (row := json.loads(line))["global_step"] <= step:
+                    rows.append(row)
+        self.file = closing.enter_context(path.open("ab"))
+        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
+        for events in folder.glob("events.out.tfevents.*"):
+            events.unlink()
+        # SummaryWriter would write from a thread, where a full disk cannot be caught.
+        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
+        self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
+        for row in rows:
+            self.plot(row)
+        self.wandb = None
+        if args.track:
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
+            where = folder.resolve()  # W&B's service may have started in another working directory
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
+            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
+            self.wandb.config.update(asdict(args), allow_val_change=True)
+        self.total, self.printed_at = args.total_timesteps, -math.inf
+        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
+        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        self.bar = closing.enter_context(bar)
+
+    def say(self, text: str, file: Any = None) -> None:
+        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
+            print(text, file=file, flush=True)
+
+    def plot(self, row: dict[str, Any]) -> None:
+        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
+        for tag in row.keys() - {"global_step"}:
+            event.summary.value.add(tag=tag, simple_value=row[tag])
+        RecordWriter(self.board).write(event.SerializeToString())
+        self.board.flush()
+
+    def write(self, row: dict[str, Any], recent_return: float | None) -> None:
+        step, speed = row["global_step"], row["charts/SPS"]
+        self.file.write(json.dumps(row).encode() + b"\n")
+        self.file.flush()
+        self.plot(row)
+        if self.wandb:
+            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
+        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
+        if not self.bar.disable:
+            self.bar.set_description_str(score, refresh=False)
+            self.bar.update(step - self.bar.n)
+        elif time.monotonic() > self.printed_at + 10:
+            left = tqdm.format_interval((self.total - step) / speed)
+            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
+            self.printed_at = time.monotonic()
+
+
+class Run:
+    """Owns the run folder during a `with` block: restores, logs, saves, stops on a signal, and says how it ended."""
+
+    def __init__(self, args: Args, envs: Envs, agent: nn.Module, backend: str, **parts: Any) -> None:
+        self.args, self.envs, self.agent, self.meters = args, envs, agent, Meters(envs.device)
+        self.parts = {"agent": agent, "envs": envs, "meters": self.meters, **parts}  # each has a state_dict
+        self.config = describe_run(args, envs, backend)
+        self.recorder = make_recorder(args) if args.capture_video else None
+        if args.track:
+            project = args.wandb_project_name
+            require(not re.search(r"[/\\#?%:]", project), f"--wandb-project-name {project} must hold none of /\\#?%:")
+            check_wandb()
+        name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
+        self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
+
+    def __enter__(self) -> Run:
+        with ExitStack() as closing:
+            closing.callback(self.envs.vector.close)
+            closing.enter_context(claim_folder(self.folder, self.args))
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
+            if self.args.resume:
+                self.restore(load_checkpoint(self.folder))
+            (self.folder / "summary.json").unlink(missing_ok=True)
+            self.save()
+            write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
+            self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
+            closing.push(self.conclude)
+            self.envs.reset(self.meters.global_step)
+            self.closing = closing.pop_all()
+        self.logged_at = time.perf_counter()
+        return self
+
+    def on_signal(self, number: int, _: object) -> None:
+        """Ask `log` to stop between two updates, where all is consistent. A second Ctrl-C stops at once."""
+        if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
+            raise SystemExit(128 + number)
+        self.stop_signal = number
+        with suppress(OSError):
+            os.write(2, b"\nStopping after this update. Ctrl-C now would stop at once, without saving.\n")
+
+    def log(self, steps: int, stats: dict[str, Any]) -> None:
+        """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
+        tags = {tag: float(value) for tag, value in stats.items()}
+        if broken := [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]:
+            raise UsageError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
+        drift = tags.get("losses/logprob_drift")
+        if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
+            tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
+        seconds, save = time.perf_counter() - self.logged_at, self.save_is_due()
+        self.logged_at += seconds
+        tags |= self.meters.advance(steps, seconds, drift)
+        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
+        self.envs.ended.clear()
+        self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
+        if save or self.stop_signal:
+            self.save()
+        if self.stop_signal:
+            raise SystemExit(128 + self.stop_signal)
+        if self.recorder:
+            self.logged_at += self.recorder.record_if_due(self)  # filming is not training time
+
+    def save_is_due(self) -> bool:
+        """Whether --save-interval has run out, or waiting as long again as since the last log would near 5 minutes."""
+        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
+        next_chance = time.monotonic() + time.perf_counter() - self.logged_at
+        return self.args.save_model and (updates >= self.args.save_interval or next_chance > self.saved_at + 270)
+
+    def recent_return(self) -> float | None:
+        return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
+
+    def save(self) -> None:
+        self.saved_at = time.monotonic()
+        if not self.args.save_model:
+            return
+        if self.saved_step >= 0:
+            os.fsync(self.logger.file.fileno())  # the metrics must never be behind the checkpoint
+        device = self.envs.device
+        rng = {"cpu": torch.get_rng_state()}
+        if device.type != "cpu":
+            rng[device.type] = torch.get_device_module(device).get_rng_state(device)
+        checkpoint = {name: self.config[name] for name in ("format_version", "script", "args")}
+        checkpoint |= {name: part.state_dict() for name, part in self.parts.items()}
+        torch.save(checkpoint | {"run_id": self.run_id, "rng": rng}, buffer := io.BytesIO())
+        write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
+        self.saved_step = self.meters.global_step
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint[name])
+        self.run_id, device = checkpoint["run_id"], self.envs.device
+        torch.set_rng_state(checkpoint["rng"]["cpu"])
+        if device.type != "cpu" and device.type in checkpoint["rng"]:
+            torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
+            before = json.loads((self.folder / "config.json").read_text())
+            machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
+            self.config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error:
+            self.closing.__exit__(kind, error, traceback)
+            return
+        with self.closing:
+            self.save()
+            if self.recorder:
+                self.recorder.record(self)
+
+    def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        interrupted = self.stop_signal and isinstance(error, SystemExit)
+        status = "interrupted" if interrupted else "failed" if error else "finished"
+        self.summary = {"status": status, "final_return": self.recent_return(), "episodes": self.envs.episodes}
+        self.summary |= self.meters.summary() | {"parameters": sum(p.numel() for p in self.agent.parameters())}
+        self.summary |= {"error": f"{type(error).__name__}: {error}"} if status == "failed" else {}
+        self.logger.bar.close()
+        score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
+        self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
+        if error and self.saved_step >= 0:
+            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            command = shlex.join([*program, "--resume", str(self.folder.resolve())])
+            self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
+        with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
+            write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
+
+
+def claim_folder(folder: Path, args: Args) -> Any:
+    """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
+    try:
+        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
+        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
+        folder.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is training in {folder}: stop it, or choose another folder") from None
+    except OSError as error:
+        raise UsageError(f"--run-dir {folder} cannot be written ({error.strerror}): choose another folder") from None
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoint.pt"
+    require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
+    except Exception:  # each kind of damage raises an error of its own
+        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
+    return checkpoint
+
+
+def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
+    versions, commit, cpu = {"python": platform.python_version()}, None, platform.processor()
+    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    with suppress(OSError):
+        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+    with suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
+    return {
+        "format_version": FORMAT_VERSION,
+        "script": Path(__file__).stem,
+        "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
+        "versions": versions,
+        "git_commit": commit,
+        "hardware": {"system": platform.platform(), "cpu": cpu, "cores": usable_cores(), "gpu": gpu},
+        "device": str(envs.device),
+        "threads": torch.get_num_threads(),
+        "backend": {"network": backend, "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
+    }
+
+
+def make_recorder(args: Args) -> Any:
+    if video := import_companion("scripts.video"):
+        return video.Recorder(sys.modules[__name__], args)
+    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
+
+
+def check_wandb() -> None:
+    try:
+        import wandb
+    except ImportError:
+        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
+    with suppress(wandb.Error):
+        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
+            return
+    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
+
+
+# --------------------------------------------------- Command line ---------------------------------------------------
+
+
+class UsageError(Exception):
+    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def check_ranges(args: Args) -> None:
+    for field in fields(args):
+        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
+        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
+        if isinstance(value, (int, float)) and not low <= value <= high:
+            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
+            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pick_device(args: Args) -> torch.device:
+    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if args.device == "auto" or not args.cuda:
+        return torch.device(present[0] if args.cuda else "cpu")
+    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(args.device)
+
+
+def set_up(args: Args) -> Envs:
+    """Make the environments, and set torch up for the run."""
+    envs = Envs(args, pick_device(args))
+    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
+    return envs
+
+
+def speed_up(network: nn.Module, args: Args, backend: str) -> str:
+    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
+    fast = import_companion("fast.networks")
+    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+
+
+def respell(argv: list[str]) -> list[str]:
+    """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
+    kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
+    words, name = [], ""
+    for word in argv:
+        if word.startswith("--"):
+            name, has_value, word = word[2:].partition("=")
+            name = ALIASES.get(name.replace("_", "-"), name.replace("_", "-"))
+            words.append(f"--{name}")
+            if not has_value:
+                continue
+        kind = kinds.get(name, "")
+        if kind == "bool" and word != "-h":
+            yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+            require(word.lower() in yes + no, f"--{name} {word} is not understood: give true or false")
+            words[-1] = f"--{name}" if word.lower() in yes else f"--no-{name}"
+        elif kind.startswith(("int", "Count")) and re.fullmatch(r"-?[\d_]*\d(\.\d*)?(e\+?\d\d?)?", word, re.I):
+            words.append(str(int(float(word))) if re.search("[.eE]", word) and float(word).is_integer() else word)
+        elif kind.startswith("tuple"):
+            words += word.strip("[]()").replace(",", " ").split()
+        elif words[-1:] == [f"--{name}"] and word != "-h":
+            words[-1] += f"={word}"  # so that a value may begin with a dash
+        else:
+            words.append(word)
+    return words
+
+
+def parse_args(argv: list[str]) -> Args:
+    """Flags override the defaults, which are the suite's preset or, with --resume, the run's own settings."""
+    argv = respell(argv)
+    flags = [word for word in argv if word not in ("-h", "--help")]
+    first = tyro.cli(Args, args=flags)
+    if first.resume is None:
+        suite = find_task(first.gym_id)[1]
+        first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
+        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+    checkpoint = load_checkpoint(Path(first.resume))
+    script = checkpoint["script"]
+    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    saved = saved_args(checkpoint)
+    args = tyro.cli(Args, args=argv, default=saved)
+    check_resumable(args, saved)
+    return args
+
+
+def saved_args(checkpoint: dict[str, Any]) -> Args:
+    unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
+    require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
+    return Args(**checkpoint["args"])
+
+
+def check_resumable(args: Args, saved: Args) -> None:
+    """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
+    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend", "ray_address"}
+    free |= {"save_interval", "save_replay", "capture_video", "track"}
+    free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
+    free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
+    free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
+    for name, value in asdict(args).items():
+        require(
+            name in free or value == getattr(saved, name),
+            f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has "
+            f"{getattr(saved, name)}: drop the flag, or start a new run",
+        )
+
+
+def is_finished(args: Args) -> bool:
+    """Whether --resume names a run that has used up this very budget."""
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        args = parse_args(sys.argv[1:] if argv is None else argv)
+        if args.resume and is_finished(args):
+            print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
+        else:
+            train(args)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
+
+
+if __name__ == "__main__":
+    main()
