@@ -596,6 +596,8 @@ def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs
     env = gym.wrappers.RepeatAction(gym.make(spec, args.max_episode_steps, **drawing | kwargs), args.action_repeat)
     if not pixels:
         return env
+    env.reset(seed=0)
+    draw(env)  # if this fails, it does so before a run folder is made
     return gym.wrappers.TransformObservation(env, lambda _: draw(env), spaces.Box(0, 255, (64, 64, 3), np.uint8))
 
 

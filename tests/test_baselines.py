@@ -35,10 +35,14 @@ BUDGETS = {
     **{name: dict.fromkeys(GAMES, 1e7) for name in ("a2c", "impala", "apex")},
     "sac": {"HalfCheetah-v4": 3e6, "Hopper-v4": 1e6, "Walker2d-v4": 1e6},
     "cql": {f"{gym_id} (data {dataset_id})": 1e6 for dataset_id, gym_id in DATASETS.items()},
+    "maml": {"HalfCheetahDirection-v0": 6.2e7, "AntGoal-v0": 1.24e8, "PendulumMass-v0": 1.24e8},
+    "mbmpo": {"HalfCheetah-v4 (limit 200)": 1e5, "Hopper-v4 (limit 200)": 1e5},
+    "dreamer": {"dm_control/walker-walk-v0": 1e6, "dm_control/cheetah-run-v0": 1e6},
     "vizdoom": {"VizdoomBasic-v1": 2e6},
 }
 TINY = "--num-envs 2 --total-timesteps 32 --max-episode-steps 5 --hidden-dim 32"
 PPO, REPLAY = "--num-steps 8 --num-minibatches 2", "--buffer-size 100 --learning-starts 24"
+DREAM = "--batch-size 2 --batch-length 4 --open-loop-steps 1"
 TINY_SWEEPS = {  # each with more flags for its scripts, and the rows that its report has
     "atari": ("--gym-id ALE/Pong-v5 --archs mamba2", PPO, 1),
     "mujoco": ("--gym-id Walker2d-v4 --archs gtrxl", PPO, 1),
@@ -51,6 +55,9 @@ TINY_SWEEPS = {  # each with more flags for its scripts, and the rows that its r
     "apex": (f"--gym-id {GAMES[0]}", f"--num-steps 8 --num-actors 0 {REPLAY}", 1),
     "sac": ("--gym-id Hopper-v4", REPLAY, 1),
     "cql": ("--gym-id Hopper-v5 --archs bc", "--batch-size 4", 2),
+    "maml": ("--gym-id AntGoal-v0", "--num-tasks 1", 1),
+    "mbmpo": ("--gym-id Hopper-v4", "--num-models 2 --meta-steps 1 --model-hidden-dim 8", 1),
+    "dreamer": ("--gym-id dm_control/cheetah-run-v0", f"{REPLAY} {DREAM} --cnn-depth 1", 1),
     "vizdoom": ("", PPO, 1),
 }
 OF_ALL_EIGHT = ["atari", "mujoco", "minigrid", "classic_control", "memory"]

@@ -1,8 +1,9 @@
-"""A2C, IMPALA, Ape-X, SAC and CQL behave as every script does. Here their actors play without Ray."""
+"""The further algorithms behave as every script does. Here actors play without Ray."""
 
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ from tiny_runs import checkpoint, logged, read, same_weights, spawn
 import a2c
 import apex_dqn
 import cql
+import dreamer
 import impala
+import maml
+import mbmpo
 import sac
 from scripts import collect, evaluate
 
@@ -25,6 +29,9 @@ FLAGS = {
     apex_dqn: f"--gym-id CartPole-v1 --num-steps 4 --num-actors 0 {REPLAY}",
     sac: f"--gym-id Pendulum-v1 {REPLAY}",
     cql: "--dataset-id random-v0 --batch-size 4 --bc-iters 8 --eval-interval 16 --lagrange-threshold 1",
+    maml: "--num-tasks 1 --max-episode-steps 2",
+    mbmpo: "--num-tasks 2 --max-episode-steps 2 --imagined-envs 2 --meta-steps 1 --model-hidden-dim 8 --model-epochs 2",
+    dreamer: f"{REPLAY} --action-repeat 1 --batch-length 2 --horizon 2 --deter-dim 8 --open-loop-steps 1",
 }
 
 
@@ -35,8 +42,13 @@ def script(request):
     return request.param
 
 
+def tiny(script):
+    """The meta-learners log every update, and have no --log-interval."""
+    return f"{TINY.replace('--log-interval 8', '') if script in (maml, mbmpo) else TINY} {FLAGS[script]}".split()
+
+
 def train(script, *flags, folder="run"):
-    script.main([*f"{TINY} {FLAGS[script]}".split(), "--run-dir", folder, *flags])
+    script.main([*tiny(script), "--run-dir", folder, *flags])
 
 
 def test_a_seed_fixes_the_run(script):
@@ -53,15 +65,19 @@ def test_a_run_resumes_and_is_evaluated(script, capsys):
     assert logged("global_step") == list(range(8, 65, 8))
     assert read("summary")["episodes"] == 2 * first["envs"]["episodes"] > 0
     updates = second["meters"]["updates"]
-    assert updates == 2 * first["meters"]["updates"] + 4 * (script in (sac, apex_dqn))  # the replay is back
-    assert second.get("optimizer", second.get("critic_optimizer"))["state"][0]["step"] == updates
+    unspent = {sac: 4, apex_dqn: 4, dreamer: 3}.get(script, 0)  # by the first half, to fill the replay, which is back
+    assert updates == 2 * first["meters"]["updates"] + unspent
+    epochs = 5 if script in (maml, mbmpo) else 1
+    assert second.get("optimizer", second.get("critic_optimizer"))["state"][0]["step"] == epochs * updates
+    assert script is not mbmpo or len(second["data"]["inputs"]) == 64
     capsys.readouterr()
     evaluate.main(["run", "--episodes", "2", "--json"])
     result = json.loads(capsys.readouterr().out)
-    assert (result["script"], result["global_step"], result["lengths"]) == (script.__name__, 64, [3, 3])
+    lengths = [first["args"]["max_episode_steps"]] * 2
+    assert (result["script"], result["global_step"], result["lengths"]) == (script.__name__, 64, lengths)
 
 
-@pytest.mark.parametrize("script", [sac, apex_dqn], ids=["sac", "apex"])
+@pytest.mark.parametrize("script", [sac, apex_dqn, dreamer], ids=["sac", "apex", "dreamer"])
 def test_without_a_saved_replay_a_resumed_run_fills_it_first(script):
     train(script, "--no-save-replay")
     before = checkpoint()["meters"]["updates"]
@@ -72,9 +88,10 @@ def test_without_a_saved_replay_a_resumed_run_fills_it_first(script):
 def test_a_script_trains_alone(script):
     copy = Path(shutil.copy(script.__file__, ".")).name
     tasks = {sac: ["Hopper-v5"], cql: ["Pendulum-v1"], apex_dqn: [task for task in TASKS if "Hopper" not in task]}
+    tasks |= {maml: ["toy_envs:Drift-v0"], mbmpo: ["Hopper-v5"], dreamer: ["Hopper-v5"]}
     tasks = tasks.get(script, TASKS)
     program = [sys.executable, "-c", ALONE, copy, " ".join(tasks)]
-    process = spawn(*f"{TINY} {FLAGS[script]}".split(), program=program)
+    process = spawn(*tiny(script), program=program)
     _, err = process.communicate()
     assert process.returncode == 0, err
     for number, task in enumerate(tasks):
@@ -108,6 +125,19 @@ def test_a_stopped_run_goes_on(script, fault, message, status):
         (sac, "--gym-id CarRacing-v3", "shows images"),
         (sac, "--buffer-size 1e13", "give at most"),
         (sac, "--alpha 0", "no logarithm"),
+        (maml, "--gym-id Pendulum-v1", "is no family of tasks"),
+        (maml, "--gym-id ALE/Pong-v5", "is no family of tasks"),
+        (maml, "--total-timesteps 7", "give at least 8"),
+        (maml, "--norm-reward", "drop the flag"),
+        (mbmpo, "--gym-id Walker2d-v5", "reward_and_end"),
+        (mbmpo, "--gym-id CartPole-v1", "not in a Box"),
+        (mbmpo, '--gym-id Hopper-v5 --env-kwargs {"healthy_reward":2}', r"\(healthy_reward\): drop"),
+        (mbmpo, "--masked-indices 1", "drop the flag"),
+        (mbmpo, "--validation-share 1", "nothing to learn from"),
+        (dreamer, "--gym-id CartPole-v1", "not in a Box with finite bounds"),
+        (dreamer, "--gym-id CarRacing-v3", "give --obs-type pixels"),
+        (dreamer, "--buffer-size 3", "give at least 4"),
+        (dreamer, "--buffer-size 1e13", "give at most"),
     ],
 )
 def test_bad_input_is_refused_before_a_folder_is_made(script, flags, message):
@@ -118,8 +148,8 @@ def test_bad_input_is_refused_before_a_folder_is_made(script, flags, message):
 
 def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
     """On meta tensors, as in test_devices.py. Ape-X does wait, for its priorities."""
-    args, meta = script.parse_args(f"{TINY} {FLAGS[script]}".split()), torch.device("meta")
-    envs = script.set_up(args)
+    args, meta = script.parse_args(tiny(script)), torch.device("meta")
+    envs = script.set_up(replace(args, num_envs=4) if script is mbmpo else args)
     envs.reset()
     agent, clock = script.Agent(args, envs), script.Stopwatch(envs.device)
     if script is a2c:
@@ -135,6 +165,16 @@ def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
         replay.extend(apex_dqn.Actor(agent, envs, 0).play(clock))
         replay.device, replay.reprioritize = meta, lambda *_: None
         stats = apex_dqn.learn(agent.to(meta), agent, torch.optim.Adam(agent.parameters()), replay)
+    elif script in (maml, mbmpo):
+        played = script.run_episodes(agent, dict(agent.weights), script.World(envs, args), args)
+        rollouts, agent = [script.Episodes(*(x.to(meta) for x in played))] * 2, agent.to(meta)
+        stats = script.meta_update(agent, torch.optim.Adam(agent.parameters()), rollouts, args)
+    elif script is dreamer:
+        replay, agent = dreamer.Replay(args, envs), agent.to(meta)
+        replay.device, replay.written = meta, replay.written + 9
+        parts = {"optimizer": agent.model, "actor_optimizer": agent.actor, "critic_optimizer": agent.critic}
+        optimizers = {name: torch.optim.Adam(part.parameters()) for name, part in parts.items()}
+        stats = dreamer.learn(agent, optimizers, replay.sample(), args)
     else:
         batch, agent = script.draw(torch.empty(9, 9, device=meta), 4, 3), agent.to(meta)
         optimizers = {f"{name}_optimizer": torch.optim.Adam(agent.parameters()) for name in ("critic", "actor")}
@@ -147,6 +187,7 @@ def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
 
 def test_a_diverging_run_names_the_rate_and_keeps_its_checkpoint(script):
     flags = ["--gym-id", "Pendulum-v1"] * (script is impala)  # on CartPole its bounded layers survive any rate
+    flags += ["--log-interval", "1000"] * (script not in (maml, mbmpo))
     with pytest.raises(SystemExit, match=r"non-finite .*: lower --learning-rate"):
-        train(script, "--learning-rate", "1e18", "--log-interval", "1000", "--total-timesteps", "200", *flags)
+        train(script, "--learning-rate", "1e18", "--total-timesteps", "200", *flags)
     assert all(weight.isfinite().all() for weight in checkpoint()["agent"].values())

@@ -64,7 +64,10 @@ def test_a_users_envs_package_and_ours_work_together():
     assert_trained("1")
 
 
-@pytest.mark.parametrize("gym_id", ["popgym-RepeatPreviousEasy-v0", "popgym-BattleshipEasy-v0", "VizdoomBasic-v1"])
+@pytest.mark.parametrize(
+    "gym_id",
+    ["popgym-RepeatPreviousEasy-v0", "popgym-BattleshipEasy-v0", "VizdoomBasic-v1", "dm_control/reacher-easy-v0"],
+)
 def test_an_extra_trains_from_its_id_alone(gym_id):
     script, flags = ARCHITECTURES["gtrxl"]
     train("--gym-id", gym_id, *SHORT_EPISODES, *flags, script=script)

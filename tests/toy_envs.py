@@ -91,7 +91,19 @@ class GlobalDice(Counter):
         return super().step(action)
 
 
-for toy in (Counter, Faulty, GlobalDice):
+class Drift(Counter):
+    """A user's own family of tasks, where a task is the reward of every step."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def sample_task(self, rng):
+        return rng.random()
+
+    def set_task(self, task):
+        self.reward = task
+
+
+for toy in (Counter, Faulty, GlobalDice, Drift):
     gym.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)  # which would warn of the reused buffer
 
 

@@ -1,0 +1,220 @@
+"""dreamer.py against the equations of arXiv 1912.01603, transcribed a state at a time on torch.distributions."""
+
+import sys
+from contextlib import closing
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from test_cores import randomise
+from test_learning import Homing
+from tiny_runs import ROOT, logged, read, spawn
+from torch.distributions import Bernoulli, Normal, kl_divergence
+from toy_envs import Counter, register
+
+import dreamer
+from scripts import evaluate
+
+TINY = "--deter-dim 5 --stoch-dim 2 --hidden-dim 6 --num-layers 1 --cnn-depth 1 --horizon 3 --batch-size 2 "
+TINY += "--batch-length 4 --buffer-size 100 --open-loop-steps 2 --device cpu --threads 1"
+
+
+def set_up(flags=""):
+    args = dreamer.parse_args(f"{TINY} {flags}".split())
+    envs = dreamer.set_up(args)
+    envs.shows_true_ends = True
+    envs.reset()
+    return args, envs, dreamer.Agent(args, envs)
+
+
+@pytest.fixture
+def fixed_noise(monkeypatch):
+    """Every draw is 0.7 deviations above its mean, in whatever order they are made."""
+    monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.7))
+
+
+def normal(x):
+    return Normal(x[:2], F.softplus(x[2:]) + 0.1)
+
+
+def drawn(distribution):
+    return distribution.loc + 0.7 * distribution.scale
+
+
+def transition(rssm, h, z, action):
+    h = rssm.gru(F.elu(rssm.inputs(torch.cat([z, action]))), h)
+    return h, normal(rssm.prior(h))
+
+
+def assert_same_gradients(ours, theirs, module):
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, module.parameters(), retain_graph=True) for x in (ours, theirs))
+    )
+
+
+@pytest.mark.parametrize("free_nats", [0, 99])
+def test_the_models_loss_is_equation_10(fixed_noise, free_nats):
+    args, _, agent = set_up(f"--free-nats {free_nats} --kl-scale 0.3")
+    model, starts = randomise(agent.model).double(), torch.tensor([[True, False], [False] * 2, [False, True]])
+    columns = (torch.randn(3, 2, 3), torch.randn(3, 2, 1), torch.randn(3, 2), torch.tensor([[1, 1], [1, 0], [1, 1]]))
+    batch, fit, kl = dreamer.Steps(*(x.double() for x in columns), starts), 0, 0
+    for sequence in range(2):
+        h, z = torch.zeros(5).double(), torch.zeros(2).double()
+        for obs, action, reward, goes_on, start in zip(*(x[:, sequence] for x in batch)):
+            h, prior = transition(model.rssm, *(torch.zeros_like(x) if start else x for x in (h, z, action)))
+            posterior = normal(model.rssm.posterior(torch.cat([h, model.encoder(obs)])))
+            state = torch.cat([h, z := drawn(posterior)])
+            fit += Normal(model.decoder(state), 1).log_prob(obs).sum() / 6
+            fit += Normal(model.outcome(state)[0], 1).log_prob(reward) / 6
+            fit += Bernoulli(logits=model.outcome(state)[1]).log_prob(goes_on) / 6
+            kl += kl_divergence(posterior, prior).sum() / 6
+    theirs, ours = 0.3 * kl.clamp(min=free_nats) - fit, dreamer.model_loss(model, batch, args)[0]
+    assert ours.item() == pytest.approx(theirs.item() - 4 * np.log(2 * np.pi) / 2)  # four Gaussians' constants
+    assert_same_gradients(ours, theirs, model)
+
+
+def papers_return(rewards, discounts, values, lam):
+    """Equations 5 and 6: a weighted mean of the k-step returns."""
+
+    def k_step(k):
+        weights = [torch.stack([torch.ones(()), *discounts[:n]]).prod() for n in range(k + 1)]
+        return sum(w * r for w, r in zip(weights, rewards[:k])) + weights[k] * values[k - 1]
+
+    last = len(rewards)
+    return (1 - lam) * sum(lam ** (k - 1) * k_step(k) for k in range(1, last)) + lam ** (last - 1) * k_step(last)
+
+
+def test_the_actors_and_the_critics_losses_are_equations_7_and_8(fixed_noise):
+    args, _, agent = set_up("--gamma 0.9 --return-lambda 0.8")
+    agent, first, continues = randomise(agent).double(), torch.randn(3, 7).double(), torch.tensor([1.0, 0, 1]).double()
+    actor_loss = critic_loss = 0
+    for state, weight in zip(first, continues):
+        states = [state]
+        for _ in range(3):
+            mean, spread = agent.actor.layers(states[-1].detach())
+            action = drawn(Normal(5 * (mean / 5).tanh(), F.softplus(spread + 5) + 1e-4)).tanh()
+            h, prior = transition(agent.core, states[-1][:5], states[-1][5:], action[None])
+            states.append(torch.cat([h, drawn(prior)]))
+        rewards, logits = zip(*map(agent.model.outcome, states[1:]))
+        discounts, values = [0.9 * x.sigmoid() for x in logits], [agent.critic(x)[0] for x in states[1:]]
+        for t in range(3):
+            target = papers_return(rewards[t:], discounts[t:], values[t:], 0.8)
+            actor_loss -= weight * target / 9
+            critic_loss += weight * (agent.critic(states[t].detach())[0] - target.detach()) ** 2 / 2 / 9
+            weight = weight * discounts[t].detach()
+    ours = dreamer.behaviour_losses(agent, first, continues, args)
+    torch.testing.assert_close(ours[:2], (actor_loss, critic_loss))
+    assert_same_gradients(ours[0], actor_loss, agent.actor)
+    assert_same_gradients(ours[1], critic_loss, agent.critic)
+
+
+def gathered(flags, steps):
+    args, envs, agent = set_up(flags)
+    replay, state = dreamer.Replay(args, envs), agent.core.initial_state(args.num_envs)
+    for _ in range(steps):
+        state = dreamer.play(agent, envs, state, replay, False, dreamer.Stopwatch(envs.device))
+    return args, agent, replay, state
+
+
+def test_the_actors_loss_does_not_reach_the_model_or_the_critic(fixed_noise):
+    args, agent, replay, _ = gathered("--learning-rate 0 --actor-lr 0 --critic-lr 0 --max-grad-norm 0", 6)
+    dreamer.learn(agent, dreamer.make_optimizers(agent, args), batch := replay.sample(), args)
+    loss, states, _ = dreamer.model_loss(agent.model, batch, args)
+    losses = loss, *dreamer.behaviour_losses(agent, states.flatten(0, 1), batch.continues.flatten(), args)[:2]
+    for own_loss, part in zip(losses, (agent.model, agent.actor, agent.critic)):
+        torch.testing.assert_close(
+            [x.grad for x in part.parameters()], torch.autograd.grad(own_loss, part.parameters())
+        )
+
+
+def test_acting_and_training_follow_the_same_states(fixed_noise):
+    _, agent, replay, state = gathered("--max-episode-steps 6", 5)  # four rows of one episode, and three of the next
+    states, _ = agent.model(replay.read(torch.tensor([0]), torch.tensor([0]), 6))
+    torch.testing.assert_close(states[-1], torch.cat([state["h"], state["z"]], 1))
+
+
+class Clock(Counter):
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+
+@pytest.mark.parametrize(("flags", "goes_on"), [("", 0), ("--max-episode-steps 5", 1)], ids=["terminated", "cut off"])
+def test_an_episode_is_stored_whole_with_its_repeats_summed(monkeypatch, flags, goes_on):
+    gym_id = register(monkeypatch, Clock, length=5 + goes_on)
+    steps = gathered(f"--gym-id {gym_id} {flags}", 4)[2].read(torch.tensor([0]), torch.tensor([0]), 6)
+    assert steps.obs[:, 0, 0].tolist() == [0, 2, 4, 5, 0, 2]
+    assert steps.rewards[:, 0].tolist() == [0, 2, 2, 1, 0, 2]
+    assert steps.continues[:, 0].tolist() == [1, 1, 1, goes_on, 1, 1]
+    assert steps.starts[:, 0].tolist() == steps.actions[:, 0, 0].eq(0).tolist() == [1, 0, 0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(("steps", "firsts"), [(5, {0, 1, 2}), (20, {13, 14, 15, 16, 17})])
+def test_every_sequence_is_drawn_but_none_across_the_write_head(monkeypatch, steps, firsts):
+    flags = "--action-repeat 1 --num-envs 2 --buffer-size 16 --batch-size 200"
+    times = gathered(f"--gym-id {register(monkeypatch, Clock, length=99)} {flags}", steps)[2].sample().obs[..., 0]
+    assert times.diff(dim=0).eq(1).all() and set(times[0].tolist()) == firsts
+
+
+def test_the_open_loop_errors_and_that_the_model_is_not_shown_the_future(monkeypatch):
+    _, envs, agent = set_up(f"--gym-id {register(monkeypatch, Clock, length=999)} --action-repeat 1")
+    run, seen = dreamer.Run(envs.args, envs, agent, ""), []
+    agent.model.register_forward_pre_hook(lambda _, x: seen.append(x[0].obs[:, 1, 0].tolist()))
+    tags = dreamer.try_model(agent, run, 0)
+    times = np.arange(42).reshape(6, 7)
+    assert seen == [[7, 8, 9, 10, 11]] and tags["charts/last_frame_error"] == (1 + 4) / 2
+    assert tags["charts/mean_frame_error"].item() == pytest.approx(np.square(times[:, 5:] - 20.5).mean())
+
+
+def test_the_video_shows_truth_imagination_and_difference():
+    _, envs, agent = set_up()
+    truth, imagined = torch.full((2, 6, 64, 64, 3), 0.5), torch.full((2, 6, 64, 64, 3), -0.5)
+    truth[1, 5] = -0.5
+    with dreamer.Run(envs.args, envs, agent, "") as run:
+        dreamer.save_video(truth, imagined, run, 7)
+    with Image.open(run.folder / "videos/open-loop-000000007.gif") as video:
+        video.seek(1)
+        corners = np.asarray(video.convert("L"))[::64, ::64]
+    assert corners.tolist() == [[255] * 5 + [0], [0] * 6, [0] * 5 + [128]]
+
+
+SHORT = "--total-timesteps 24 --learning-starts 8 --train-frequency 4 --max-episode-steps 20 --run-dir run"
+
+
+@pytest.mark.skipif(sys.platform == "linux" and not dreamer.find_library("OSMesa"), reason="needs OSMesa")
+def test_a_control_task_is_learned_from_pixels_with_no_display(monkeypatch):
+    for name in ("DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM"):
+        monkeypatch.delenv(name, raising=False)
+    flags = f"--gym-id dm_control/walker-walk-v0 {TINY} {SHORT}"
+    process = spawn(*flags.split(), program=[sys.executable, ROOT / "dreamer.py"])
+    _, err = process.communicate()
+    assert process.returncode == 0 and "GLFW" not in err, err
+    assert logged("losses/observation_loss")[0] > 100 and logged("charts/last_frame_error")[0] > 1e-4  # it moves
+    with Image.open("run/videos/open-loop-000000024.gif") as video:
+        assert (video.size, video.n_frames) == ((384, 192), 7)
+
+
+def test_a_control_task_without_a_renderer_has_its_state_and_says_so():
+    def error(*flags):
+        program = ["env", "MUJOCO_GL=disable", sys.executable, ROOT / "dreamer.py", *f"{TINY} {SHORT}".split()]
+        return spawn("--gym-id", "dm_control/cartpole-swingup-v0", *flags, program=program).communicate()[1]
+
+    assert "give --obs-type state" in error() and "Traceback" not in error("--obs-type", "state")
+    assert read("summary")["status"] == "finished" and read("config")["args"]["free_nats"] == 0
+
+
+def test_any_task_that_draws_itself_has_pixels(monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    _, envs, _ = set_up("--obs-type pixels --frame-stack 2")
+    with closing(envs.vector):
+        assert envs.shapes == {"image0": (64, 64, 6)} and len(envs.obs["image0"][..., 3:].unique()) > 2
+
+
+def test_it_finds_its_way_home_in_imagination(monkeypatch):
+    flags = "--action-repeat 1 --total-timesteps 1400 --learning-starts 600 --train-frequency 2 --horizon 10"
+    flags += " --deter-dim 32 --stoch-dim 4 --hidden-dim 32 --batch-size 12 --batch-length 11 --kl-scale 0.01"
+    flags += " --learning-rate 6e-3 --actor-lr 3e-3 --critic-lr 3e-3 --device cpu --run-dir run"
+    dreamer.main(["--gym-id", register(monkeypatch, Homing), *flags.split()])
+    result = evaluate.evaluate(evaluate.make_parser().parse_args(["run", "--episodes", "50", "--greedy"]))
+    assert result["mean_return"] > -0.4  # random play scores -0.85
