@@ -128,6 +128,7 @@ class Args(CommonArgs):
     actor_lr: float = 8e-5  # its rate for the actor
     critic_lr: float = 8e-5  # its rate for the critic
     max_grad_norm: float = 100.0  # clip each of the three gradients to this norm; 0 turns clipping off
+    reward_scale: float = 1.0  # multiplies the rewards that are learned; the other defaults suit a size near 1
     gamma: Fraction = 0.99  # the discount γ
     return_lambda: Fraction = 0.95  # λ
     free_nats: float = 3.0  # a mean KL below this costs nothing
@@ -150,17 +151,20 @@ class Args(CommonArgs):
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        return Args() if self.sees_pixels(suite) else Args(**VECTORS)
+        rewards = {} if suite == "dm_control" else {"reward_scale": 0.1}
+        return Args(**({} if self.sees_pixels(suite) else VECTORS) | rewards)
 
 
 VECTORS: dict[str, Any] = {  # small enough for a CPU
-    "total_timesteps": 50_000,
-    "learning_starts": 2000,
+    "total_timesteps": 40_000,
+    "learning_starts": 4000,
+    "train_frequency": 8,
     "batch_size": 16,
-    "batch_length": 16,
+    "batch_length": 10,
     "learning_rate": 2e-3,
-    "actor_lr": 5e-4,
-    "critic_lr": 1e-3,
+    "actor_lr": 8e-4,
+    "critic_lr": 3e-3,
+    "gamma": 0.96,
     "free_nats": 0.0,  # a few numbers need fewer than 3 nats, and under the floor the prior learns nothing
     "kl_scale": 0.1,
     "deter_dim": 64,
@@ -275,6 +279,8 @@ def as_floats(obs: Tensor) -> Tensor:
 class WorldModel(nn.Module):
     """The RSSM, and what leads from observations to its states and back."""
 
+    has_seen_an_end: Tensor  # until then c is 1; an actor whose rewards are costs would seek out imagined ends
+
     def __init__(self, args: Args, shape: tuple[int, ...], actions: int) -> None:
         super().__init__()
         size, layers, pixels = args.deter_dim + args.stoch_dim, (args.hidden_dim, args.num_layers), len(shape) > 1
@@ -282,6 +288,7 @@ class WorldModel(nn.Module):
         self.rssm = RSSM(args, 32 * args.cnn_depth if pixels else args.hidden_dim, actions)
         self.decoder = ImageDecoder(size, shape[2], args.cnn_depth) if pixels else mlp(size, *layers, shape[0])
         self.outcome = mlp(size, *layers, 2)  # the reward r, and the logit of c
+        self.register_buffer("has_seen_an_end", torch.tensor(False))
 
     def forward(self, batch: Steps) -> tuple[Tensor, Tensor]:
         """The posterior states [T, B, S], and their KL from the prior."""
@@ -332,9 +339,12 @@ class Agent(nn.Module):
         """The agent's memory."""
         return self.model.rssm
 
-    def forward(self, state: Tensor) -> Tensor:
-        """One imagined step by the actor. Gradients reach it through its actions, not through what it sees."""
-        return self.core.imagine_step(state, self.actor(state.detach()))
+    def forward(self, first: Tensor, horizon: int) -> Tensor:
+        """Imagine, [B, S] → [H + 1, B, S]. Gradients reach the actor through its actions, not through what it sees."""
+        path = [first]
+        for _ in range(horizon):
+            path.append(self.core.imagine_step(path[-1], self.actor(path[-1].detach())))
+        return torch.stack(path)
 
     def think(self, obs: Tensors, state: Tensors, starts: Tensor, greedy: bool = False) -> Tensors:
         """The next h and z, and the action for them."""
@@ -438,7 +448,7 @@ def model_loss(model: WorldModel, batch: Steps, args: Args) -> tuple[Tensor, Ten
     rewards, logits = model.outcome(states).unbind(2)
     losses = {
         "observation": F.mse_loss(model.decoder(states), as_floats(batch.obs), reduction="sum") / (2 * kl.numel()),
-        "reward": F.mse_loss(rewards, batch.rewards) / 2,
+        "reward": F.mse_loss(rewards, args.reward_scale * batch.rewards) / 2,
         "continue": F.binary_cross_entropy_with_logits(logits, batch.continues),
     }
     loss = sum(losses.values(), args.kl_scale * kl.mean().clamp(min=args.free_nats))
@@ -456,12 +466,9 @@ def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, lam: floa
 
 def behaviour_losses(agent: Agent, first: Tensor, continues: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensors]:
     """The actor's loss and the critic's, on what is imagined from the states `first` [B, S], and the diagnostics."""
-    path = [first]
-    for _ in range(args.horizon):
-        path.append(agent(path[-1]))
-    states = torch.stack(path)  # [H + 1, B, S]
+    states = agent(first, args.horizon)
     rewards, logits = agent.model.outcome(states[1:]).unbind(2)
-    discounts = args.gamma * logits.sigmoid()
+    discounts = args.gamma * torch.where(agent.model.has_seen_an_end, logits.sigmoid(), 1)
     returns = lambda_returns(rewards, discounts, agent.critic(states[1:])[..., 0], args.return_lambda)
     weights = torch.cat([continues[None], discounts[:-1].detach()]).cumprod(0)  # how much each state still matters
     values = agent.critic(states[:-1].detach())[..., 0]
@@ -482,6 +489,7 @@ def improve(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> 
 
 def learn(agent: Agent, optimizers: dict[str, Any], batch: Steps, args: Args) -> Tensors:
     """One update. Returns its diagnostics."""
+    agent.model.has_seen_an_end |= (batch.continues == 0).any()
     loss, states, stats = model_loss(agent.model, batch, args)
     stats["losses/grad_norm"] = improve(optimizers["optimizer"], loss, args.max_grad_norm)
     actor_loss, critic_loss, more = behaviour_losses(agent, states.flatten(0, 1), batch.continues.flatten(), args)
@@ -528,6 +536,7 @@ def check_args(args: Args) -> None:
     ):
         least *= args.num_envs
         require(value >= least, f"--{flag} {value} is less than --num-envs × {what}: give at least {least}")
+    require(not args.norm_images, "--norm-images hides the pixels that the model learns to draw: drop the flag")
     if args.learning_starts >= args.total_timesteps:
         print(f"warning: nothing is learned before --learning-starts {args.learning_starts}: lower it", file=sys.stderr)
 

@@ -13,7 +13,7 @@ the inner step, second derivatives and all:
 With the ratio ρ in both, the same episodes serve for several outer steps. The code is written for one task, and
 torch.func.vmap runs it for all.
 
-Papers: arXiv 1703.03400, and 1810.06784 for the clipped outer objective.
+Papers: arXiv 1703.03400, and 1810.06784 for the clipped outer objective, without its KL penalty on θ.
 Shapes: M tasks, E episodes of each, T steps, N = E × T, O entries of an observation, A entries of an action.
 """
 

@@ -126,9 +126,10 @@ class Args(MetaArgs):
     """Train MB-MPO. The defaults follow --gym-id: give it before --help to see a task's."""
 
     gym_id: str = "Pendulum-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
-    total_timesteps: Count = 10_000  # real steps, rounded down to whole rounds
+    total_timesteps: Count = 10_000  # real steps to learn from, rounded down to whole rounds
     num_tasks: Count = 5  # M: models (also --num-models)
     num_envs: Count = 1  # real environments of each adapted policy; a round plays them for one time limit
+    trial_envs: int = 2  # more of them, played only to log real returns by inner step; their steps are not counted
     imagined_envs: Count = 20  # E: episodes in each model, before each inner step and after the last
     meta_steps: Count = 20  # MAML updates in a round
     inner_lr: float = 0.01  # α
@@ -552,8 +553,6 @@ def train(args: Args) -> dict[str, Any]:
     check_args(args)
     envs = set_up(replace(args, num_envs=args.num_tasks * args.num_envs, norm_obs=False))  # models need raw states
     envs.shows_true_ends = True
-    trial = World(Envs(replace(envs.args, norm_obs=args.norm_obs), envs.device), args)  # for scores; never learned from
-    trial.envs.observer.stats, trial.envs.observer.frozen = envs.observer.stats, True
     agent, rules, data = Agent(args, envs).to(envs.device), find_rules(args, envs), Data(args, envs.device)
     models = Models(args, envs.shapes["vector"][0], math.prod(envs.action_space.shape)).to(envs.device)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate)
@@ -564,7 +563,7 @@ def train(args: Args) -> dict[str, Any]:
         return ImaginedWorld(models, rules, data.tables["first_obs"], Senses(envs, args), args)
 
     with Run(args, envs, agent, speed_up(agent, args, "torch"), **parts) as run:
-        run.closing.callback(trial.envs.vector.close)
+        trial = make_trial(run) if args.trial_envs else None
         while (step := run.meters.global_step) + steps_per_round(args) <= args.total_timesteps:
             weights = adapt(agent, imagine(), args)[0][-1] if step else dict(agent.weights)
             tags = gather(agent, weights, envs, rules, data, run)
@@ -585,13 +584,21 @@ def meta_train(agent: Agent, optimizer: torch.optim.Optimizer, dream: ImaginedWo
     return stats
 
 
-def compare(agent: Agent, dream: ImaginedWorld, trial: World, args: Args) -> Tensors:
+def make_trial(run: Run) -> World:
+    """Real environments that nothing is learned from, the normaliser included."""
+    args = run.args
+    envs = Envs(replace(args, num_envs=args.num_tasks * args.trial_envs), run.envs.device)
+    envs.observer.stats, envs.observer.frozen = run.envs.observer.stats, True
+    run.closing.callback(envs.vector.close)
+    return World(envs, replace(args, num_envs=args.trial_envs))
+
+
+def compare(agent: Agent, dream: ImaginedWorld, trial: World | None, args: Args) -> Tensors:
     """The returns of the same policies, before and after each inner step, in the models and in the real task."""
     policies, imagined = adapt(agent, dream, args)
     imagined.append(run_episodes(agent, policies[-1], dream, args))
-    real = [run_episodes(agent, weights, trial, args) for weights in policies]
-    trial.envs.ended.clear()
-    return adaptation_tags(imagined, "imagined_") | adaptation_tags(real)
+    real = adaptation_tags([run_episodes(agent, weights, trial, args) for weights in policies]) if trial else {}
+    return adaptation_tags(imagined, "imagined_") | real
 
 
 def steps_per_round(args: Args) -> int:

@@ -188,7 +188,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print one JSON object and nothing else")
     add("--video", action="store_true", help="also film the agent, into videos/ in the run folder")
     add("--video-seconds", type=count, default=300, metavar="N", help="the longest that the film may last (300)")
-    add("--num-envs", type=count, default=16, metavar="N", help="environments that are stepped together (16)")
+    add("--num-envs", type=count, default=16, metavar="N", help="environments at a time; MAML keeps its own (16)")
     add("--device", default="cpu", help="cpu, mps, cuda, cuda:N or auto (cpu)")
     add("--threads", type=count, metavar="N", help="CPU threads (one for vectors, up to eight for images)")
     add("--gym-id", "--env-id", help="replaces the run's task; one of the form my_module:MyEnv-v0 must be repeated")

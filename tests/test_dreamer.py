@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from test_cores import randomise
 from test_learning import Homing
-from tiny_runs import ROOT, logged, read, spawn
+from tiny_runs import ROOT, checkpoint, logged, read, spawn
 from torch.distributions import Bernoulli, Normal, kl_divergence
 from toy_envs import Counter, register
 
@@ -57,7 +57,7 @@ def assert_same_gradients(ours, theirs, module):
 
 @pytest.mark.parametrize("free_nats", [0, 99])
 def test_the_models_loss_is_equation_10(fixed_noise, free_nats):
-    args, _, agent = set_up(f"--free-nats {free_nats} --kl-scale 0.3")
+    args, _, agent = set_up(f"--free-nats {free_nats} --kl-scale 0.3 --reward-scale 2")
     model, starts = randomise(agent.model).double(), torch.tensor([[True, False], [False] * 2, [False, True]])
     columns = (torch.randn(3, 2, 3), torch.randn(3, 2, 1), torch.randn(3, 2), torch.tensor([[1, 1], [1, 0], [1, 1]]))
     batch, fit, kl = dreamer.Steps(*(x.double() for x in columns), starts), 0, 0
@@ -68,7 +68,7 @@ def test_the_models_loss_is_equation_10(fixed_noise, free_nats):
             posterior = normal(model.rssm.posterior(torch.cat([h, model.encoder(obs)])))
             state = torch.cat([h, z := drawn(posterior)])
             fit += Normal(model.decoder(state), 1).log_prob(obs).sum() / 6
-            fit += Normal(model.outcome(state)[0], 1).log_prob(reward) / 6
+            fit += Normal(model.outcome(state)[0], 1).log_prob(2 * reward) / 6
             fit += Bernoulli(logits=model.outcome(state)[1]).log_prob(goes_on) / 6
             kl += kl_divergence(posterior, prior).sum() / 6
     theirs, ours = 0.3 * kl.clamp(min=free_nats) - fit, dreamer.model_loss(model, batch, args)[0]
@@ -87,8 +87,10 @@ def papers_return(rewards, discounts, values, lam):
     return (1 - lam) * sum(lam ** (k - 1) * k_step(k) for k in range(1, last)) + lam ** (last - 1) * k_step(last)
 
 
-def test_the_actors_and_the_critics_losses_are_equations_7_and_8(fixed_noise):
+@pytest.mark.parametrize("ends", [False, True])
+def test_the_actors_and_the_critics_losses_are_equations_7_and_8(fixed_noise, ends):
     args, _, agent = set_up("--gamma 0.9 --return-lambda 0.8")
+    agent.model.has_seen_an_end.fill_(ends)
     agent, first, continues = randomise(agent).double(), torch.randn(3, 7).double(), torch.tensor([1.0, 0, 1]).double()
     actor_loss = critic_loss = 0
     for state, weight in zip(first, continues):
@@ -99,7 +101,7 @@ def test_the_actors_and_the_critics_losses_are_equations_7_and_8(fixed_noise):
             h, prior = transition(agent.core, states[-1][:5], states[-1][5:], action[None])
             states.append(torch.cat([h, drawn(prior)]))
         rewards, logits = zip(*map(agent.model.outcome, states[1:]))
-        discounts, values = [0.9 * x.sigmoid() for x in logits], [agent.critic(x)[0] for x in states[1:]]
+        discounts, values = [0.9 * x.sigmoid() ** ends for x in logits], [agent.critic(x)[0] for x in states[1:]]
         for t in range(3):
             target = papers_return(rewards[t:], discounts[t:], values[t:], 0.8)
             actor_loss -= weight * target / 9
@@ -167,6 +169,21 @@ def test_the_open_loop_errors_and_that_the_model_is_not_shown_the_future(monkeyp
     assert tags["charts/mean_frame_error"].item() == pytest.approx(np.square(times[:, 5:] - 20.5).mean())
 
 
+def test_the_open_loop_error_is_that_of_the_prior_under_the_actions_taken(monkeypatch, fixed_noise):
+    _, envs, agent = set_up()
+    batch, errors = dreamer.play_unseen(randomise(agent), envs, 0), []
+    batch.actions.uniform_(-1, 1)
+    batch.starts[6, 0] = True  # which leaves the first sequence one step to predict
+    for sequence, state in enumerate(agent.model(batch)[0][4]):
+        h, z = state[:5], state[5:]
+        for t in (5, 6) if sequence else (5,):
+            h, prior = transition(agent.core, h, z, batch.actions[t, sequence])
+            errors.append(agent.model.decoder(torch.cat([h, z := drawn(prior)])) - batch.obs[t, sequence])
+    monkeypatch.setattr(dreamer, "play_unseen", lambda *_: batch)
+    tags = dreamer.try_model(agent, dreamer.Run(envs.args, envs, agent, ""), 0)
+    torch.testing.assert_close(tags["charts/open_loop_error"], torch.cat(errors).square().mean())
+
+
 def test_the_video_shows_truth_imagination_and_difference():
     _, envs, agent = set_up()
     truth, imagined = torch.full((2, 6, 64, 64, 3), 0.5), torch.full((2, 6, 64, 64, 3), -0.5)
@@ -183,7 +200,7 @@ SHORT = "--total-timesteps 24 --learning-starts 8 --train-frequency 4 --max-epis
 
 
 @pytest.mark.skipif(sys.platform == "linux" and not dreamer.find_library("OSMesa"), reason="needs OSMesa")
-def test_a_control_task_is_learned_from_pixels_with_no_display(monkeypatch):
+def test_a_control_task_is_seen_in_pixels_with_no_display(monkeypatch):
     for name in ("DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM"):
         monkeypatch.delenv(name, raising=False)
     flags = f"--gym-id dm_control/walker-walk-v0 {TINY} {SHORT}"
@@ -214,7 +231,8 @@ def test_any_task_that_draws_itself_has_pixels(monkeypatch):
 def test_it_finds_its_way_home_in_imagination(monkeypatch):
     flags = "--action-repeat 1 --total-timesteps 1400 --learning-starts 600 --train-frequency 2 --horizon 10"
     flags += " --deter-dim 32 --stoch-dim 4 --hidden-dim 32 --batch-size 12 --batch-length 11 --kl-scale 0.01"
-    flags += " --learning-rate 6e-3 --actor-lr 3e-3 --critic-lr 3e-3 --device cpu --run-dir run"
+    flags += " --learning-rate 6e-3 --actor-lr 3e-3 --reward-scale 1 --device cpu --run-dir run"
     dreamer.main(["--gym-id", register(monkeypatch, Homing), *flags.split()])
     result = evaluate.evaluate(evaluate.make_parser().parse_args(["run", "--episodes", "50", "--greedy"]))
+    assert checkpoint()["agent"]["model.has_seen_an_end"]
     assert result["mean_return"] > -0.4  # random play scores -0.85

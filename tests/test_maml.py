@@ -74,10 +74,17 @@ def test_the_meta_gradient_equals_finite_differences(inner_steps):
     assert ours == pytest.approx(differences, rel=1e-4)
 
 
-def test_without_second_derivatives_it_does_not():
+def test_without_second_derivatives_it_is_the_gradient_at_the_adapted_weights():
     args, agent, rollouts = made_up("--first-order")
     ours, differences = slopes(agent, rollouts, args)
     assert ours != pytest.approx(differences, rel=0.05)
+    gradients = []
+    for task in range(2):
+        first, last = (maml.Episodes(*(x[task] for x in episodes)) for episodes in rollouts)
+        adapted = {name: x.detach() for name, x in maml.inner_step(dict(agent.weights), first, args).items()}
+        gradients.append(torch.func.grad(maml.outer_loss, has_aux=True)(adapted, [last], args)[0])
+    for name, weight in agent.weights.items():
+        torch.testing.assert_close(weight.grad, (gradients[0][name] + gradients[1][name]) / 2)
 
 
 class Scripted:

@@ -130,12 +130,13 @@ def test_real_steps_are_taken_by_each_models_adapted_policy(monkeypatch):
     honest = mbmpo.adapt
     monkeypatch.setattr(mbmpo, "adapt", adapt)
     monkeypatch.setattr(mbmpo, "meta_train", lambda *_: {})
-    train("Pendulum-v1", "--max-episode-steps 3 --total-timesteps 12")
+    train("Pendulum-v1", "--max-episode-steps 3 --total-timesteps 12 --trial-envs 0")
+    assert logged("charts/imagined_return_step_1") and not logged("charts/return_step_1")
     assert checkpoint()["data"]["inputs"][6:, 3].tolist() == [-2, 2] * 3
 
 
 def test_it_finds_its_way_home_in_imagination(monkeypatch):
-    flags = "--num-envs 10 --imagined-envs 30 --meta-steps 15 --model-epochs 30 --model-hidden-dim 32 --inner-steps 2"
+    flags = "--num-envs 10 --trial-envs 10 --imagined-envs 30 --meta-steps 15 --model-epochs 30 --model-hidden-dim 32 --inner-steps 2"
     flags += " --model-lr 0.01 --model-batch-size 32 --max-episode-steps 12 --init-log-std -1 --total-timesteps 720"
     train(register(monkeypatch, KnownHoming), flags)
     last = rows()[-1]
