@@ -131,6 +131,7 @@ class Args(CommonArgs):
     reward_scale: float = 1.0  # multiplies the rewards that are learned; the other defaults suit a size near 1
     gamma: Fraction = 0.99  # the discount γ
     return_lambda: Fraction = 0.95  # λ
+    ent_coef: float = 0.0  # the weight of a bonus for the actor's entropy, which the paper does not have
     free_nats: float = 3.0  # a mean KL below this costs nothing
     kl_scale: float = 1.0  # β
     deter_dim: Count = 200  # the size of h, and the width of the layers around it
@@ -156,7 +157,7 @@ class Args(CommonArgs):
 
 
 VECTORS: dict[str, Any] = {  # small enough for a CPU
-    "total_timesteps": 40_000,
+    "total_timesteps": 30_000,
     "learning_starts": 4000,
     "train_frequency": 8,
     "batch_size": 16,
@@ -165,6 +166,7 @@ VECTORS: dict[str, Any] = {  # small enough for a CPU
     "actor_lr": 8e-4,
     "critic_lr": 3e-3,
     "gamma": 0.96,
+    "ent_coef": 0.1,  # at these rates the actor would otherwise saturate tanh, and lose its gradient for good
     "free_nats": 0.0,  # a few numbers need fewer than 3 nats, and under the floor the prior learns nothing
     "kl_scale": 0.1,
     "deter_dim": 64,
@@ -305,10 +307,20 @@ class Actor(nn.Module):
         super().__init__()
         self.layers = mlp(args.deter_dim + args.stoch_dim, args.hidden_dim, args.num_layers, 2 * actions)
 
-    def forward(self, states: Tensor, greedy: bool = False) -> Tensor:
+    def unsquashed(self, states: Tensor) -> Gaussian:
         mean, spread = self.layers(states).chunk(2, -1)
-        policy = Gaussian(5 * (mean / 5).tanh(), F.softplus(spread + 5) + 1e-4)
+        return Gaussian(5 * (mean / 5).tanh(), F.softplus(spread + 5) + 1e-4)
+
+    def forward(self, states: Tensor, greedy: bool = False) -> Tensor:
+        policy = self.unsquashed(states)
         return (policy.mean if greedy else policy.sample()).tanh()
+
+    def entropy(self, states: Tensor) -> Tensor:
+        """From one draw u for each state: the Gaussian's, plus log(1 - tanh² u) in a form that stays finite."""
+        policy = self.unsquashed(states)
+        u = policy.sample()
+        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))
+        return (policy.std.log() + math.log(2 * math.pi * math.e) / 2 + log_slope).sum(-1)
 
 
 class Agent(nn.Module):
@@ -473,8 +485,10 @@ def behaviour_losses(agent: Agent, first: Tensor, continues: Tensor, args: Args)
     weights = torch.cat([continues[None], discounts[:-1].detach()]).cumprod(0)  # how much each state still matters
     values = agent.critic(states[:-1].detach())[..., 0]
     actor_loss, critic_loss = -(weights * returns).mean(), (weights * (values - returns.detach()).square()).mean() / 2
-    stats = {"losses/actor_loss": actor_loss, "losses/value_loss": critic_loss, "charts/mean_value": values.mean()}
-    return actor_loss, critic_loss, {tag: x.detach() for tag, x in stats.items()}
+    entropy = agent.actor.entropy(first).mean()
+    stats = {"losses/actor_loss": actor_loss, "losses/value_loss": critic_loss, "losses/entropy": entropy}
+    stats["charts/mean_value"] = values.mean()
+    return actor_loss - args.ent_coef * entropy, critic_loss, {tag: x.detach() for tag, x in stats.items()}
 
 
 def improve(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:

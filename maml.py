@@ -134,9 +134,16 @@ class Args(MetaArgs):
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        return Args(total_timesteps=10_000_000, num_tasks=10) if suite == "mujoco" else Args()
+        return Args(**MUJOCO) if suite == "mujoco" else Args()
 
 
+MUJOCO: dict[str, Any] = {  # a short horizon, as ten episodes give too noisy an inner gradient for a long one
+    "total_timesteps": 2_000_000,
+    "num_tasks": 10,
+    "gamma": 0.9,
+    "inner_lr": 0.5,
+    "learning_rate": 2e-3,
+}
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
 
 # ------------------------------------------------------- Agent -------------------------------------------------------

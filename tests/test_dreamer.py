@@ -12,7 +12,7 @@ from PIL import Image
 from test_cores import randomise
 from test_learning import Homing
 from tiny_runs import ROOT, checkpoint, logged, read, spawn
-from torch.distributions import Bernoulli, Normal, kl_divergence
+from torch.distributions import Bernoulli, Normal, TanhTransform, kl_divergence
 from toy_envs import Counter, register
 
 import dreamer
@@ -76,6 +76,11 @@ def test_the_models_loss_is_equation_10(fixed_noise, free_nats):
     assert_same_gradients(ours, theirs, model)
 
 
+def unsquashed(agent, state):
+    mean, spread = agent.actor.layers(state)
+    return Normal(5 * (mean / 5).tanh(), F.softplus(spread + 5) + 1e-4)
+
+
 def papers_return(rewards, discounts, values, lam):
     """Equations 5 and 6: a weighted mean of the k-step returns."""
 
@@ -89,15 +94,16 @@ def papers_return(rewards, discounts, values, lam):
 
 @pytest.mark.parametrize("ends", [False, True])
 def test_the_actors_and_the_critics_losses_are_equations_7_and_8(fixed_noise, ends):
-    args, _, agent = set_up("--gamma 0.9 --return-lambda 0.8")
+    args, _, agent = set_up("--gamma 0.9 --return-lambda 0.8 --ent-coef 0.4")
     agent.model.has_seen_an_end.fill_(ends)
     agent, first, continues = randomise(agent).double(), torch.randn(3, 7).double(), torch.tensor([1.0, 0, 1]).double()
     actor_loss = critic_loss = 0
     for state, weight in zip(first, continues):
-        states = [state]
+        states, policy = [state], unsquashed(agent, state)
+        slope = TanhTransform().log_abs_det_jacobian(drawn(policy), drawn(policy).tanh())
+        actor_loss -= 0.4 * (policy.entropy() + slope) / 3  # the bonus is not the paper's
         for _ in range(3):
-            mean, spread = agent.actor.layers(states[-1].detach())
-            action = drawn(Normal(5 * (mean / 5).tanh(), F.softplus(spread + 5) + 1e-4)).tanh()
+            action = drawn(unsquashed(agent, states[-1].detach())).tanh()
             h, prior = transition(agent.core, states[-1][:5], states[-1][5:], action[None])
             states.append(torch.cat([h, drawn(prior)]))
         rewards, logits = zip(*map(agent.model.outcome, states[1:]))
@@ -231,7 +237,7 @@ def test_any_task_that_draws_itself_has_pixels(monkeypatch):
 def test_it_finds_its_way_home_in_imagination(monkeypatch):
     flags = "--action-repeat 1 --total-timesteps 1400 --learning-starts 600 --train-frequency 2 --horizon 10"
     flags += " --deter-dim 32 --stoch-dim 4 --hidden-dim 32 --batch-size 12 --batch-length 11 --kl-scale 0.01"
-    flags += " --learning-rate 6e-3 --actor-lr 3e-3 --reward-scale 1 --device cpu --run-dir run"
+    flags += " --learning-rate 6e-3 --actor-lr 3e-3 --reward-scale 1 --ent-coef 0.003 --device cpu --run-dir run"
     dreamer.main(["--gym-id", register(monkeypatch, Homing), *flags.split()])
     result = evaluate.evaluate(evaluate.make_parser().parse_args(["run", "--episodes", "50", "--greedy"]))
     assert checkpoint()["agent"]["model.has_seen_an_end"]

@@ -136,7 +136,8 @@ def test_real_steps_are_taken_by_each_models_adapted_policy(monkeypatch):
 
 
 def test_it_finds_its_way_home_in_imagination(monkeypatch):
-    flags = "--num-envs 10 --trial-envs 10 --imagined-envs 30 --meta-steps 15 --model-epochs 30 --model-hidden-dim 32 --inner-steps 2"
+    flags = "--num-envs 10 --trial-envs 10 --imagined-envs 30 --meta-steps 15 --inner-steps 2"
+    flags += " --model-epochs 30 --model-hidden-dim 32"
     flags += " --model-lr 0.01 --model-batch-size 32 --max-episode-steps 12 --init-log-std -1 --total-timesteps 720"
     train(register(monkeypatch, KnownHoming), flags)
     last = rows()[-1]
