@@ -985,6 +985,7 @@ def prepare_opengl(gym_id: str) -> None:
     if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
         libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
         os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
+        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
     if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
         with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
             importlib.import_module("triton")
