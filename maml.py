@@ -675,15 +675,22 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
 
 
 def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
-    if suite == "vizdoom":  # 4 tics a step, on a small grey screen of which every other row and column is kept
-        doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
-        doom |= {"doom_config_path": os.devnull} | kwargs
-        game: Any = gym.make(spec, args.max_episode_steps, **doom)
-        screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
-        space = spaces.Dict({**game.observation_space, "screen": screen})
-        return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
-    if suite != "minigrid":
-        return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
+    if maker := {"minigrid": make_minigrid, "vizdoom": make_doom}.get(suite):
+        return maker(args, spec, kwargs)
+    return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
+
+
+def make_doom(args: Args, spec: gym.envs.registration.EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    """4 tics a step, on a small grey screen of which every other row and column is kept."""
+    doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
+    doom |= {"doom_config_path": os.devnull} | kwargs
+    game: Any = gym.make(spec, args.max_episode_steps, **doom)
+    screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
+    space = spaces.Dict({**game.observation_space, "screen": screen})
+    return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
+
+
+def make_minigrid(args: Args, spec: gym.envs.registration.EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     view = args.agent_view_size
     require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
     settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}

@@ -209,3 +209,11 @@ def test_collecting_refuses_bad_input_and_loses_nothing(flags, message):
     with pytest.raises(SystemExit, match=message):
         collect.main(flags.split())
     assert list(minari.list_local_datasets()) == ["mine-v0"] and minari.load_dataset("mine-v0").total_steps == 4
+
+
+def test_scoring_on_another_variant_of_the_task_is_warned_of(capsys):
+    store(env=gym.make("Pendulum-v1", g=3.0))
+    transitions()
+    assert "warning" not in capsys.readouterr().err
+    transitions("--env-kwargs", "{}")
+    assert "other --env-kwargs than scoring: {'g': 3.0" in capsys.readouterr().err
