@@ -112,6 +112,8 @@ class MetaArgs(CommonArgs):
     learning_rate: float = 1e-3  # Adam's rate for the outer objective
     update_epochs: Count = 5  # outer steps on the same episodes
     clip_coef: float = 0.3  # ε
+    target_kl: float | None = None  # end an update's outer steps once the adapted policies have moved this far
+    ent_coef: float = 0.0  # the weight of a bonus for their entropy
     max_grad_norm: float = 0.0  # clip the outer gradient to this norm; 0 turns clipping off
     gamma: Fraction = 0.99  # the discount γ
     gae_lambda: Fraction = 1.0  # λ of the advantages
@@ -302,11 +304,12 @@ def outer_loss(weights: Weights, rollouts: list[Episodes], args: Args) -> tuple[
     ratios = log_ratios.exp()
     clipped = ratios.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     loss = -(last.shares * torch.minimum(ratios * last.advantages, clipped * last.advantages)).sum()
-    return loss, {
+    entropy = (weights["log_std"] + math.log(2 * math.pi * math.e) / 2).sum()
+    return loss - args.ent_coef * entropy, {
         "losses/policy_loss": loss,
         "losses/approx_kl": (last.shares * (ratios - 1 - log_ratios)).sum(),
         "losses/clipfrac": (last.shares * (ratios != clipped)).sum(),
-        "losses/entropy": (weights["log_std"] + math.log(2 * math.pi * math.e) / 2).sum(),
+        "losses/entropy": entropy,
         "losses/logprob_drift": log_ratios.abs().amax(),
     }
 
@@ -316,6 +319,8 @@ def meta_update(agent: Agent, optimizer: torch.optim.Optimizer, rollouts: list[E
     drifts = []
     for _ in range(args.update_epochs):
         losses, stats = torch.func.vmap(outer_loss, in_dims=(None, 0))(dict(agent.weights), rollouts, args=args)
+        if drifts and args.target_kl is not None and stats["losses/approx_kl"].mean() > args.target_kl:
+            break
         grad_norm = descend(optimizer, losses.mean(), args.max_grad_norm)
         drifts.append(stats["losses/logprob_drift"].detach().amax())
     means = {tag: x.detach().mean() for tag, x in stats.items()}

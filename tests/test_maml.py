@@ -37,7 +37,7 @@ def ratios(weights, episodes, task):
         yield (Normal(x, weights["log_std"][0].exp()).log_prob(action).sum() - logprob).exp()
 
 
-def papers_loss(agent, rollouts, args):
+def papers_loss(agent, rollouts, args, ent_coef=0):
     """With first derivatives only, and no graph through them."""
     total = 0.0
     for task in range(args.num_tasks):
@@ -48,6 +48,7 @@ def papers_loss(agent, rollouts, args):
             weights = {name: x + args.inner_lr * step for (name, x), step in zip(weights.items(), steps)}
         for r, a in zip(ratios(weights, rollouts[-1], task), rollouts[-1].advantages[task]):
             total -= min(r.item() * a.item(), np.clip(r.item(), 0.9, 1.1) * a.item()) / 12
+        total -= ent_coef * Normal(0, weights["log_std"].exp()).entropy().sum().item()
     return total / args.num_tasks
 
 
@@ -61,7 +62,7 @@ def slopes(agent, rollouts, args):
         direction, start, losses = torch.randn_like(weight), weight.detach().clone(), []
         for shift in (1e-6, -1e-6, 0):
             weight.data = start + shift * direction
-            losses += [papers_loss(agent, rollouts, args)] if shift else []
+            losses += [papers_loss(agent, rollouts, args, args.ent_coef)] if shift else []
         ours.append((weight.grad * direction).sum().item())
         differences.append((losses[0] - losses[1]) / 2e-6)
     return ours, differences
@@ -69,7 +70,7 @@ def slopes(agent, rollouts, args):
 
 @pytest.mark.parametrize("inner_steps", [1, 2])
 def test_the_meta_gradient_equals_finite_differences(inner_steps):
-    args, agent, rollouts = made_up(f"--inner-steps={inner_steps}")
+    args, agent, rollouts = made_up(f"--inner-steps={inner_steps}", f"--ent-coef={0.1 * (inner_steps - 1)}")
     ours, differences = slopes(agent, rollouts, args)
     assert ours == pytest.approx(differences, rel=1e-4)
 
@@ -85,6 +86,13 @@ def test_without_second_derivatives_it_is_the_gradient_at_the_adapted_weights():
         gradients.append(torch.func.grad(maml.outer_loss, has_aux=True)(adapted, [last], args)[0])
     for name, weight in agent.weights.items():
         torch.testing.assert_close(weight.grad, (gradients[0][name] + gradients[1][name]) / 2)
+
+
+@pytest.mark.parametrize(("target_kl", "steps"), [(1e-9, 1), (99, 5)])
+def test_the_outer_steps_end_at_the_target_kl(target_kl, steps):
+    args, agent, rollouts = made_up(f"--target-kl={target_kl}")
+    maml.meta_update(agent, optimizer := torch.optim.Adam(agent.parameters()), rollouts, args)
+    assert optimizer.state_dict()["state"][0]["step"] == steps
 
 
 class Scripted:
