@@ -135,7 +135,9 @@ class Args(MetaArgs):
     imagined_envs: Count = 20  # E: episodes in each model, before each inner step and after the last
     meta_steps: Count = 20  # MAML updates in a round
     inner_lr: float = 0.01  # α
-    learning_rate: float = 3e-3  # Adam's rate for the outer objective
+    learning_rate: float = 2e-3  # Adam's rate for the outer objective
+    target_kl: float | None = 0.02  # end an update's outer steps once the adapted policies have moved this far
+    ent_coef: float = 0.01  # the weight of a bonus for their entropy
     gae_lambda: Fraction = 0.95  # λ of the advantages
     hidden_dim: Count = 32  # the policy's width
     model_hidden_dim: Count = 128  # each model's width
@@ -148,10 +150,12 @@ class Args(MetaArgs):
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        return Args(**MUJOCO) if suite == "mujoco" else Args()
+        settings = MUJOCO | (HOPPER if RULES.get(self.gym_id) is hopper_rules else {})
+        return Args(**settings) if suite == "mujoco" else Args()
 
 
 MUJOCO: dict[str, Any] = {"total_timesteps": 100_000, "num_envs": 4, "max_episode_steps": 200, "init_log_std": -0.5}
+HOPPER: dict[str, Any] = {"gamma": 0.995, "gae_lambda": 1.0, "ent_coef": 0.003, "learning_rate": 3e-3}  # or it dives
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "num-models": "num-tasks"}
 
 # ------------------------------------------------ The rules of a task ------------------------------------------------

@@ -30,7 +30,7 @@ FLAGS = {
     sac: f"--gym-id Pendulum-v1 {REPLAY}",
     cql: "--dataset-id random-v0 --batch-size 4 --bc-iters 8 --eval-interval 16 --lagrange-threshold 1",
     maml: "--num-tasks 1 --max-episode-steps 2",
-    mbmpo: "--num-tasks 2 --max-episode-steps 2 --imagined-envs 2 --meta-steps 1 --model-hidden-dim 8 --model-epochs 2",
+    mbmpo: "--num-tasks 2 --max-episode-steps 2 --imagined-envs 2 --meta-steps 1 --model-hidden-dim 8 --target-kl 1e9",
     dreamer: f"{REPLAY} --action-repeat 1 --batch-length 2 --horizon 2 --deter-dim 8 --open-loop-steps 1",
 }
 
