@@ -237,11 +237,11 @@ class RSSM(nn.Module):
         h, z, mean, std = map(torch.stack, zip(*steps))
         return torch.cat([h, z], 2), Gaussian(mean, std).kl(as_gaussian(self.prior(h)))
 
-    def imagine_step(self, state: Tensor, action: Tensor) -> Tensor:
-        """[B, S] → [B, S], with z from the prior."""
+    def imagine_step(self, state: Tensor, action: Tensor, greedy: bool = False) -> Tensor:
+        """[B, S] → [B, S], with z drawn from the prior, or if `greedy`, its mean."""
         h, z = state.split([self.sizes["h"], self.sizes["z"]], 1)
-        h = self.advance(h, z, action)
-        return torch.cat([h, as_gaussian(self.prior(h)).sample()], 1)
+        prior = as_gaussian(self.prior(h := self.advance(h, z, action)))
+        return torch.cat([h, prior.mean if greedy else prior.sample()], 1)
 
 
 class ImageEncoder(nn.Module):
@@ -568,7 +568,7 @@ def try_model(agent: Agent, run: Run, step: int) -> Tensors:
     batch = play_unseen(agent, run.envs, step)
     states = [agent.model(Steps(*(x[:CONTEXT] for x in batch)))[0]]
     for action in batch.actions[CONTEXT:]:
-        states.append(agent.core.imagine_step(states[-1][-1], action)[None])
+        states.append(agent.core.imagine_step(states[-1][-1], action, greedy=True)[None])
     truth, imagined = as_floats(batch.obs), agent.model.decoder(torch.cat(states))
     if batch.obs.dtype == torch.uint8:
         save_video(truth, imagined, run, step)

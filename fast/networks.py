@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import linear_onednn
+from . import deconv, linear_onednn
 
 
 def speed_up(network: nn.Module, compiled: bool) -> list[str]:
@@ -20,7 +20,7 @@ def speed_up(network: nn.Module, compiled: bool) -> list[str]:
         for module in network.modules():
             if type(module) is nn.Tanh:
                 module.__class__ = Tanh
-    return ["onednn"] if linear_onednn.convert(network) else []
+    return [name for name, module in (("onednn", linear_onednn), ("deconv", deconv)) if module.convert(network)]
 
 
 class Tanh(nn.Tanh):

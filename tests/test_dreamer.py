@@ -175,7 +175,7 @@ def test_the_open_loop_errors_and_that_the_model_is_not_shown_the_future(monkeyp
     assert tags["charts/mean_frame_error"].item() == pytest.approx(np.square(times[:, 5:] - 20.5).mean())
 
 
-def test_the_open_loop_error_is_that_of_the_prior_under_the_actions_taken(monkeypatch, fixed_noise):
+def test_the_open_loop_error_is_that_of_the_priors_means_under_the_actions_taken(monkeypatch, fixed_noise):
     _, envs, agent = set_up()
     batch, errors = dreamer.play_unseen(randomise(agent), envs, 0), []
     batch.actions.uniform_(-1, 1)
@@ -184,7 +184,7 @@ def test_the_open_loop_error_is_that_of_the_prior_under_the_actions_taken(monkey
         h, z = state[:5], state[5:]
         for t in (5, 6) if sequence else (5,):
             h, prior = transition(agent.core, h, z, batch.actions[t, sequence])
-            errors.append(agent.model.decoder(torch.cat([h, z := drawn(prior)])) - batch.obs[t, sequence])
+            errors.append(agent.model.decoder(torch.cat([h, z := prior.loc])) - batch.obs[t, sequence])
     monkeypatch.setattr(dreamer, "play_unseen", lambda *_: batch)
     tags = dreamer.try_model(agent, dreamer.Run(envs.args, envs, agent, ""), 0)
     torch.testing.assert_close(tags["charts/open_loop_error"], torch.cat(errors).square().mean())
