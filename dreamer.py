@@ -152,7 +152,7 @@ class Args(CommonArgs):
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        rewards = {} if suite == "dm_control" else {"reward_scale": 0.1}
+        rewards: dict[str, Any] = {} if suite == "dm_control" else {"reward_scale": 0.1}
         return Args(**({} if self.sees_pixels(suite) else VECTORS) | rewards)
 
 

@@ -316,7 +316,7 @@ def outer_loss(weights: Weights, rollouts: list[Episodes], args: Args) -> tuple[
 
 def meta_update(agent: Agent, optimizer: torch.optim.Optimizer, rollouts: list[Episodes], args: Args) -> Tensors:
     """The outer steps. Returns the last one's diagnostics."""
-    drifts = []
+    drifts: list[Tensor] = []
     for _ in range(args.update_epochs):
         losses, stats = torch.func.vmap(outer_loss, in_dims=(None, 0))(dict(agent.weights), rollouts, args=args)
         if drifts and args.target_kl is not None and stats["losses/approx_kl"].mean() > args.target_kl:

@@ -13,7 +13,8 @@ from fast import deconv
 @pytest.mark.parametrize("sides", [(1, 1), (1, 3), (5, 4)])
 def test_outputs_and_gradients_are_the_librarys(kernel, sides):
     plain, x = nn.ConvTranspose2d(3, 2, kernel, 2).double(), torch.randn(4, 3, *sides).double().requires_grad_()
-    assert deconv.convert(fast := copy.deepcopy(plain)) and type(fast) is deconv.ConvTranspose2d
+    fast = copy.deepcopy(plain)
+    assert deconv.convert(fast) and type(fast) is deconv.ConvTranspose2d
     results = [(y := layer(x), torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])) for layer in (fast, plain)]
     torch.testing.assert_close(*results)
 
