@@ -42,6 +42,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from ctypes.util import find_library
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import datetime
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
@@ -857,6 +858,8 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     """The raw environments. They never reset by themselves: Envs.step does that."""
     spec, suite = find_task(args.gym_id)
+    if suite == "mujoco":
+        quieten_mujoco()
     kwargs: Any = None
     with suppress(ValueError):
         kwargs = json.loads(args.env_kwargs)
@@ -966,6 +969,13 @@ def prepare_opengl(gym_id: str) -> None:
     if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
         with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
             importlib.import_module("triton")
+
+
+def quieten_mujoco() -> None:
+    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
+    mujoco = sys.modules["mujoco"]
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(cache(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr)))
 
 
 def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:

@@ -23,7 +23,8 @@ EVERY = (*PPO, "dqn_atari.py", "a2c.py", *RAY, *SOFT, *META, "dreamer.py")
 COMMON = [
     (EVERY, "Tensors Count Fraction Signed CommonArgs speed_up to_device"),
     (EVERY, "Envs Observer RunningStats split_observations leaves discrete_range to_env_actions check_finite"),
-    (EVERY, "make_vector_env make_atari find_task prepare_opengl find_registration missing_package import_companion"),
+    (EVERY, "make_vector_env make_atari find_task find_registration missing_package import_companion"),
+    (EVERY, "prepare_opengl quieten_mujoco"),
     (EVERY[:-1], "make_env make_doom make_minigrid"),  # Dreamer has its own make_env, for pixels and repeats
     (EVERY, "FORMAT_VERSION Stopwatch Meters peak_memory Logger Run claim_folder write_atomically load_checkpoint"),
     (EVERY, "describe_run make_recorder check_wandb UsageError require check_ranges usable_cores pick_device set_up"),

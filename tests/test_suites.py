@@ -81,6 +81,13 @@ def test_doom_is_seen_small_and_four_tics_at_a_time():
         assert envs.step(torch.zeros(1, 1))[0].item() == -4  # standing still costs 1 a tic
 
 
+def test_mujoco_warns_once_for_all_environments_and_leaves_no_log():
+    process = spawn("--gym-id", "HalfCheetah-v5", *SHORT_EPISODES)
+    _, err = process.communicate()
+    assert process.returncode == 0 and err.count("settotalmass") == 1, err
+    assert not Path("MUJOCO_LOG.TXT").exists()
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium_robotics", None)
     with pytest.raises(SystemExit, match="pip install gymnasium_robotics"):
