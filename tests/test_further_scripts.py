@@ -147,7 +147,7 @@ def test_bad_input_is_refused_before_a_folder_is_made(script, flags, message):
 
 
 def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
-    """On meta tensors, as in test_devices.py. Ape-X does wait, for its priorities."""
+    """On meta tensors, as in test_devices.py. Ape-X does wait for its priorities, and so does --target-kl."""
     args, meta = script.parse_args(tiny(script)), torch.device("meta")
     envs = script.set_up(replace(args, num_envs=4) if script is mbmpo else args)
     envs.reset()
@@ -168,7 +168,7 @@ def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
     elif script in (maml, mbmpo):
         played = script.run_episodes(agent, dict(agent.weights), script.World(envs, args), args)
         rollouts, agent = [script.Episodes(*(x.to(meta) for x in played))] * 2, agent.to(meta)
-        stats = script.meta_update(agent, torch.optim.Adam(agent.parameters()), rollouts, args)
+        stats = script.meta_update(agent, torch.optim.Adam(agent.parameters()), rollouts, replace(args, target_kl=None))
     elif script is dreamer:
         replay, agent = dreamer.Replay(args, envs), agent.to(meta)
         replay.device, replay.written = meta, replay.written + 9

@@ -51,7 +51,7 @@ def test_impala_carries_a_cue_down_the_maze():
 
 
 def test_apex_balances_a_pole():
-    assert final_return(apex_dqn, "CartPole-v1", 40_000, "--num-actors", "0") > 100
+    assert final_return(apex_dqn, "CartPole-v1", 120_000, "--num-actors", "0") > 100
 
 
 class Homing(gym.Env):

@@ -105,7 +105,7 @@ def test_sides_take_turns_and_the_peer_keeps_its_better_thread_count(monkeypatch
 @pytest.mark.parametrize("case", WITH_PEERS.values(), ids=WITH_PEERS)
 def test_a_peer_is_given_our_settings(case):
     ours, theirs = settings(case.job), settings(case.baseline)
-    for name in ours.keys() & theirs.keys() - {"exp_name", "rnn_type"}:
+    for name in ours.keys() & theirs.keys() - {"exp_name", "rnn_type", "threads"}:  # a peer tries several threads
         assert ours[name] == theirs[name], name
 
 
