@@ -156,7 +156,13 @@ class Args(MetaArgs):
 
 
 MUJOCO: dict[str, Any] = {"total_timesteps": 100_000, "num_envs": 4, "max_episode_steps": 200, "init_log_std": -0.5}
-HOPPER: dict[str, Any] = {"gamma": 0.995, "gae_lambda": 1.0, "ent_coef": 0.003, "learning_rate": 3e-3}  # or it dives
+HOPPER: dict[str, Any] = {
+    "gamma": 0.995,  # with a shorter horizon, it learns to dive forwards
+    "gae_lambda": 1.0,
+    "ent_coef": 0.003,
+    "learning_rate": 3e-3,
+    "init_log_std": 0.0,
+}
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "num-models": "num-tasks"}
 
 # ------------------------------------------------ The rules of a task ------------------------------------------------
