@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from isolation import two_nodes
-from sweeps import finish, held, is_alive, run_folders, start, sweep_command, wait_until
+from sweeps import finish, held, is_alive, run_folders, start, starts, sweep_command, wait_until
 from tiny_runs import logged, read
 
 
@@ -43,7 +43,7 @@ def scenario(cluster, doomed):
     for path in Path().glob("held-*"):
         path.unlink()
     process = start(sweep_command(where))
-    wait_until(lambda: len(held()) == 2)
+    wait_until(lambda: len(held()) == 2 and len(starts()) == 4)  # output not yet sent would die with the node
     cluster.remove_node(doomed, allow_graceful=False)
     Path("hold").unlink()
     Path("output.json").write_text(json.dumps(finish(process)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -78,3 +79,9 @@ def is_alive(pid):
 
 def run_folders(root="runs"):
     return sorted(path.parent for path in Path(root).glob("*/*/config.json"))
+
+
+def starts():
+    """The step from which each process trained, by the logs in the sweep's folder."""
+    logs = [Path(f"{folder}.log").read_text() for folder in run_folders()]
+    return [int(step) for log in logs for step in re.findall(r"from step (\d+)", log)]

@@ -1,13 +1,12 @@
 """Sweeps on Ray."""
 
-import re
 import socket
 from pathlib import Path
 
 import pytest
 from isolation import needs_isolation, run_isolated
 from made_up_runs import results
-from sweeps import run_folders
+from sweeps import run_folders, starts
 from tiny_runs import ROOT, logged, read
 
 from scripts import sweep_ray
@@ -20,15 +19,13 @@ def test_a_sweep_survives_the_loss_of_a_node():
     run_isolated(ROOT / "tests/ray_scenario.py")
     assert read("output", ".").count("its node was lost") == 1
     assert results()[0]["seeds"] == "2"
-    starts = []
     for folder in run_folders():
         assert logged("global_step", folder) == list(range(8, 401, 8))
         assert (folder / "checkpoint.pt").exists()
         log = Path(f"{folder}.log").read_text()
         assert str(Path.cwd()) not in log  # the nodes never saw the driver's folder
-        starts += map(int, re.findall(r"from step (\d+)", log))
-    assert starts.count(0) == 2  # no run began anew
-    assert len(starts) == 5
+    assert starts().count(0) == 2  # no run began anew
+    assert len(starts()) == 5
 
 
 def test_a_snapshot_replaces_the_folders_files():
