@@ -56,6 +56,7 @@ def local():
     os.kill(victim, signal.SIGKILL)
     wait_until(lambda: latest("charts/actor_restarts") == 1)  # the mean over a row, so all of it is the new actor's
     assert len(actors() - {victim}) == 1
+    wait_until(lambda: latest("charts/policy_lag") >= 2)  # a new actor's first row has less, as its queue fills
     assert stop(process, signal.SIGINT).count("actor 0 was lost") == 1
     assert max(logged("charts/policy_lag")) == 2  # it ran ahead, and no further than its queue
     wait_until(lambda: not processes())
