@@ -1,4 +1,4 @@
-"""Every test runs on one thread, offline, in an empty working folder."""
+"""Every test runs on one thread, offline, from one seed, in an empty working folder."""
 
 import os
 
@@ -14,3 +14,4 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     torch.set_num_threads(1)  # again, since training on images raises it
+    torch.manual_seed(0)  # or its draws would depend on the process, and on the tests before it
