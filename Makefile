@@ -20,7 +20,7 @@ test: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'error: torch finds no CUDA device: use make test')"
-	$(BIN)/pytest -q -rs tests/test_gpu.py tests/test_scan_triton.py tests/test_scans.py
+	$(BIN)/pytest -q -rs tests/plumbing/test_gpu.py tests/fast/test_scan_triton.py tests/fast/test_scans.py
 	$(BIN)/python scripts/speed.py cartpole breakout dqn scan compile --device cuda
 
 .venv/installed: requirements.txt pyproject.toml

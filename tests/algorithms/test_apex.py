@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from test_cores import randomise
+from core_cases import randomise
 
 import apex_dqn
 import dqn_atari

@@ -4,13 +4,13 @@ import json
 import subprocess
 import sys
 from collections import Counter, deque
-from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from minigrid.envs import DoorKeyEnv, MemoryEnv
+from tiny_runs import ROOT
 
 import ppo_lstm
 from fast.simulators import accelerate
@@ -278,5 +278,5 @@ def test_other_tasks_import_no_simulator():
         "accelerate(gym.vector.SyncVectorEnv([lambda: gym.make('CartPole-v1')], autoreset_mode='Disabled'))\n"
         "print(json.dumps(list(sys.modules)))"
     )
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1])
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)
     assert not {"numba", "mujoco", "minigrid", "torch"} & set(json.loads(output))

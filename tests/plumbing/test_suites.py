@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from architectures import ARCHITECTURES, ONE_PER_SCRIPT
-from tiny_runs import ROOT, TINY, make_envs, read, spawn, train
+from tiny_runs import ALONE, ROOT, TASKS, TINY, make_envs, read, spawn, train
 
-TASKS = ["ALE/Breakout-v5", "Hopper-v5", "MiniGrid-MemoryS11-v0", "CartPole-v1"]
 SHORT_EPISODES = ["--max-episode-steps", "3"]  # so that they end inside rollouts and reach across them
 
 
@@ -26,17 +25,6 @@ def test_every_architecture_on_every_suite(name, gym_id):
     script, flags = ARCHITECTURES[name]
     train("--gym-id", gym_id, *SHORT_EPISODES, *flags, script=script)
     assert_trained()
-
-
-# Runs a script as __main__ once for each task, in a process that can find no installed rightnet.
-ALONE = """
-import runpy, sys
-sys.modules["rightnet"] = None
-script, tasks, *flags = sys.argv[1:]
-for number, task in enumerate(tasks.split()):
-    sys.argv = [script, *flags, "--gym-id", task, "--run-dir", str(number)]
-    runpy.run_path(script, run_name="__main__")
-"""
 
 
 @pytest.mark.parametrize("name", ONE_PER_SCRIPT)

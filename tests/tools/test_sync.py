@@ -9,7 +9,7 @@ import pytest
 
 from scripts import sync
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def read(folder):

@@ -13,12 +13,12 @@ import pytest
 import tiny_runs
 import torch
 from architectures import ARCHITECTURES, ONE_PER_SCRIPT, WITH_MEMORY
+from core_cases import WIDTH, assert_same, assert_same_with_gradients, make_args, randomise
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from test_cores import WIDTH, assert_same, assert_same_with_gradients, make_args, randomise
 from torch import nn
 
 SMALL = {"num_envs": 4, "num_steps": 9, "num_minibatches": 1, "update_epochs": 1, "max_episode_steps": 7}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from test_cores import (
+from core_cases import (
     assert_same,
     episodes,
     flatten,

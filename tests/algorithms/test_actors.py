@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from isolation import needs_isolation, run_isolated
-from tiny_runs import ROOT, logged
+from tiny_runs import SUPPORT, logged
 
 import impala
 
@@ -13,7 +13,7 @@ import impala
 @needs_isolation
 @pytest.mark.parametrize("where", ["local", "cluster"])
 def test_a_lost_actor_is_replaced_and_nothing_outlives_the_run(where):
-    run_isolated(ROOT / "tests/actors_scenario.py", where)
+    run_isolated(SUPPORT / "actors_scenario.py", where)
     steps = logged("global_step")
     assert steps == sorted(set(steps)) and max(logged("charts/actor_restarts")) == 1
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_suites import ALONE, TASKS
-from tiny_runs import checkpoint, logged, read, same_weights, spawn
+from tiny_runs import ALONE, TASKS, checkpoint, logged, read, same_weights, spawn
 
 import a2c
 import apex_dqn

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_cores import WIDTH, assert_same_with_gradients, episodes, make_core, make_inputs, new_core, used_state
+from core_cases import WIDTH, assert_same_with_gradients, episodes, make_core, make_inputs, new_core, used_state
 from torch import nn
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_cores import randomise
+from core_cases import randomise
 from tiny_runs import checkpoint
 
 import a2c

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from test_cores import randomise
+from core_cases import randomise
 from tiny_runs import logged, read
 from torch.distributions import Normal
 

@@ -7,7 +7,7 @@ import pytest
 from isolation import needs_isolation, run_isolated
 from made_up_runs import results
 from sweeps import run_folders, starts
-from tiny_runs import ROOT, logged, read
+from tiny_runs import SUPPORT, logged, read
 
 from scripts import sweep_ray
 from scripts.sweep_host import Snapshot
@@ -16,7 +16,7 @@ from scripts.usage import UsageError
 
 @needs_isolation
 def test_a_sweep_survives_the_loss_of_a_node():
-    run_isolated(ROOT / "tests/ray_scenario.py")
+    run_isolated(SUPPORT / "ray_scenario.py")
     assert read("output", ".").count("its node was lost") == 1
     assert results()[0]["seeds"] == "2"
     for folder in run_folders():

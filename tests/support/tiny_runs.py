@@ -11,12 +11,23 @@ import torch
 
 import ppo_lstm
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
+SUPPORT = ROOT / "tests" / "support"
 # Eight steps an update, and two updates unless a later flag says otherwise.
 TINY = shlex.split(
     "--num-envs 2 --num-steps 4 --num-minibatches 2 --update-epochs 1 --hidden-dim 8 --total-timesteps 16 "
     "--device cpu --threads 1"
 )
+TASKS = ["ALE/Breakout-v5", "Hopper-v5", "MiniGrid-MemoryS11-v0", "CartPole-v1"]
+# Runs a script as __main__ once for each task, in a process that can find no installed rightnet.
+ALONE = """
+import runpy, sys
+sys.modules["rightnet"] = None
+script, tasks, *flags = sys.argv[1:]
+for number, task in enumerate(tasks.split()):
+    sys.argv = [script, *flags, "--gym-id", task, "--run-dir", str(number)]
+    runpy.run_path(script, run_name="__main__")
+"""
 
 
 def make_envs(*flags):
@@ -42,7 +53,7 @@ def faulty(fault, update):
 def spawn(*flags, program=(sys.executable, ROOT / "ppo_lstm.py", *TINY, "--run-dir", "run"), **options):
     """Start a real process, by default a tiny run, which can import the toy environments."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    environment = os.environ | {"PYTHONPATH": str(SUPPORT)}
     return subprocess.Popen([*program, *flags], env=environment, text=True, **pipes | options)
 
 

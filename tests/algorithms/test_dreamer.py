@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from core_cases import randomise
 from PIL import Image
-from test_cores import randomise
-from test_learning import Homing
 from tiny_runs import ROOT, checkpoint, logged, read, spawn
 from torch.distributions import Bernoulli, Normal, TanhTransform, kl_divergence
-from toy_envs import Counter, register
+from toy_envs import Counter, Homing, register
 
 import dreamer
 from scripts import evaluate

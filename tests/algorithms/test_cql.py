@@ -13,7 +13,7 @@ import pytest
 import tiny_runs
 import torch
 from minari.data_collector import EpisodeBuffer
-from test_sac import bellman_loss, descend, descenders, draw, follow, improve_actor, made_up, policy, q_value
+from sac_paper import bellman_loss, descend, descenders, draw, follow, improve_actor, made_up, policy, q_value
 
 import cql
 from scripts import collect

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from test_cores import (
+from core_cases import (
     WIDTH,
     assert_same,
     assert_same_with_gradients,

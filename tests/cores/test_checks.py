@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_cores import new_core
+from core_cases import new_core
 
 import ppo_lstm
 import ppo_mamba

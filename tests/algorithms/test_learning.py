@@ -1,10 +1,8 @@
 """Each algorithm learns, within a short budget."""
 
-import gymnasium as gym
-import numpy as np
 import pytest
 from architectures import ARCHITECTURES, WITH_MEMORY
-from toy_envs import register
+from toy_envs import Homing, register
 
 import a2c
 import apex_dqn
@@ -52,22 +50,6 @@ def test_impala_carries_a_cue_down_the_maze():
 
 def test_apex_balances_a_pole():
     assert final_return(apex_dqn, "CartPole-v1", 120_000, "--num-actors", "0") > 100
-
-
-class Homing(gym.Env):
-    """Ten steps on a line. Only the last pays: minus the distance from 0, about 0.85 after random play."""
-
-    observation_space, action_space = gym.spaces.Box(-9, 9, (2,)), gym.spaces.Box(-0.3, 0.3, (1,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.state = np.float32([self.np_random.uniform(-1.5, 1.5), 0])
-        return self.state, {}
-
-    def step(self, action):
-        self.state = self.state + np.float32([action[0], 0.1])
-        over = bool(self.state[1] > 0.95)
-        return self.state, -abs(float(self.state[0])) * over, over, False, {}
 
 
 SMALL = ["--hidden-dim=32", "--batch-size=64", "--learning-rate=3e-3", "--tau=0.05", "--alpha=0.1"]

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_dqn import TINY, spy, train
-from test_replay import make
+from replay_games import make
+from tiny_dqn import TINY, spy, train
 from tiny_runs import ROOT, checkpoint, contents, logged, read, same_weights, spawn
 
 import dqn_atari as dqn

@@ -26,10 +26,10 @@ needs_isolation = pytest.mark.skipif(not can_isolate(), reason="needs unshare, i
 
 def run_isolated(file, *words, timeout=600):
     """Run a Python file, which must call `enter` before it starts Ray."""
-    tests = Path(__file__).resolve().parent
+    support = Path(__file__).resolve().parent
     with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, for the sockets in it
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        variables = {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": f"{tests.parent}:{tests}"}
+        variables = {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": f"{support.parents[1]}:{support}"}
         variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
         variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_health_check_period_ms": "500"}
         command = [*ISOLATED, sys.executable, file, *words]

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from test_learning import Homing
 from tiny_runs import checkpoint, logged, rows
-from toy_envs import register
+from toy_envs import Homing, register
 
 import mbmpo
 

@@ -103,6 +103,22 @@ class Drift(Counter):
         self.reward = task
 
 
+class Homing(gym.Env):
+    """Ten steps on a line. Only the last pays: minus the distance from 0, about 0.85 after random play."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (2,)), spaces.Box(-0.3, 0.3, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.float32([self.np_random.uniform(-1.5, 1.5), 0])
+        return self.state, {}
+
+    def step(self, action):
+        self.state = self.state + np.float32([action[0], 0.1])
+        over = bool(self.state[1] > 0.95)
+        return self.state, -abs(float(self.state[0])) * over, over, False, {}
+
+
 for toy in (Counter, Faulty, GlobalDice, Drift):
     gym.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)  # which would warn of the reused buffer
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from test_cores import randomise
+from core_cases import randomise
 
 import impala
 
