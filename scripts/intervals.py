@@ -10,6 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit  # the quantiles of Student's t; scipy.stats takes far longer to import
 
 RESAMPLES = 2000
 
@@ -24,10 +25,8 @@ class Estimate(NamedTuple):
 
 @cache
 def student_t(degrees: float, coverage: float = 0.95) -> float:
-    """The t with P(|T| < t) = coverage. In the angle θ = atan(t / √ν), the density is proportional to cos(θ)^(ν-1)."""
-    edges = np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(np.interp(coverage * mass[-1], mass, edges[1:]))
+    """The t with P(|T| < t) = coverage."""
+    return float(stdtrit(degrees, (1 + coverage) / 2))
 
 
 def welch(first: np.ndarray, second: np.ndarray, coverage: float = 0.95) -> tuple[float, float, float]:
