@@ -22,93 +22,23 @@ Shapes: B environments or transitions, O entries of an observation, A entries of
 from __future__ import annotations
 
 import copy
-import difflib
-import errno
-import importlib
-import importlib.metadata
-import io
-import json
 import math
-import os
-import platform
-import random
-import re
-import shlex
-import signal
-import subprocess
-import sys
-import threading
-import time
-from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from ctypes.util import find_library
-from dataclasses import asdict, dataclass, fields
-from datetime import datetime
-from functools import cache
+from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
-from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import filelock
-import gymnasium as gym
-import numpy as np
 import torch
 import torch.nn.functional as F
-import tyro
 from gymnasium import spaces
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
-from tqdm import tqdm
 
-Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, each with the environments first
-Count = int  # a setting that must be at least 1; no other may be negative
-Fraction = float  # a setting that must be at most 1
-Signed = float  # a setting that may be negative
+Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
 # ---------------------------------------------------- Arguments ----------------------------------------------------
 
 
 @dataclass
-class CommonArgs:
-    """The settings of every rightnet script."""
-
-    gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
-    seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
-    cuda: bool = True  # --no-cuda keeps the run on the CPU
-    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
-    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
-    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
-    torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
-    run_dir: str | None = None  # a new folder for the run; by default one under runs/
-    resume: str | None = None  # the folder of a run to go on with; needs no other flag
-    save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
-    track: bool = False  # mirror the metrics to Weights & Biases
-    wandb_project_name: str = "rightnet"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
-
-    env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
-    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
-    max_episode_steps: Count | None = None  # replaces the task's time limit
-    frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
-    masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
-    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
-    norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
-    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
-    clip_rewards: bool = False  # learn from the sign of each reward
-    sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
-    noop_max: int = 30  # Atari: a game begins with a random number of idle frames, fewer than this
-    episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
-    agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
-    minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
-
-
-@dataclass
-class SACArgs(CommonArgs):
+class SACSettings:
     """The settings that sac.py and cql.py have in common."""
 
     learning_rate: float = 3e-4  # Adam's rate for the critics (also --q-lr)
@@ -127,7 +57,7 @@ class SACArgs(CommonArgs):
 
 
 @dataclass
-class Args(SACArgs):
+class Settings(SACSettings):
     """Train CQL, or clone behaviour. The task is the dataset's, unless --gym-id is given."""
 
     dataset_id: str = ""  # a Minari dataset on this machine, such as D4RL/pen/expert-v2
@@ -142,7 +72,7 @@ class Args(SACArgs):
     num_envs: Count = 10  # the episodes of a scoring
     norm_obs: bool = True  # standardise each entry of the observation vector by the dataset's statistics
 
-    def defaults(self, suite: str) -> Args:
+    def defaults(self: Any, suite: str) -> Args:
         """The settings that this command line starts from."""
         return Args(**task_settings(self)) if self.dataset_id else Args()
 
@@ -406,6 +336,1043 @@ def train(args: Args) -> dict[str, Any]:
     return run.summary
 
 
+# The algorithm ends here. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.
+# ruff: noqa: E402
+
+import difflib
+import errno
+import hashlib
+import importlib
+import importlib.metadata
+import io
+import json
+import os
+import platform
+import random
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from ctypes.util import find_library
+from dataclasses import asdict, fields
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Literal
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import tyro
+from gymnasium.envs.registration import EnvSpec
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tqdm import tqdm
+
+
+# -------------------------------------------- Settings --------------------------------------------
+class UsageError(Exception):
+    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+Count = int  # a setting that must be at least 1; no other may be negative
+Fraction = float  # a setting that must be at most 1
+Signed = float  # a setting that may be negative
+
+
+@dataclass
+class CommonArgs:
+    """The settings of every rightnet script."""
+
+    gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
+    seed: int = 1  # fixes the whole run, unless it has actors on Ray
+    exp_name: str = Path(__file__).stem  # names the run
+    cuda: bool = True  # --no-cuda keeps the run on the CPU
+    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
+    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
+    torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
+    run_dir: str | None = None  # a new folder for the run; by default one under runs/
+    resume: str | None = None  # the folder of a run to go on with; needs no other flag
+    save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
+    track: bool = False  # mirror the metrics to Weights & Biases
+    wandb_project_name: str = "rightnet"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
+
+    env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
+    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
+    max_episode_steps: Count | None = None  # replaces the task's time limit
+    frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
+    masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
+    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
+    norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
+    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
+    clip_rewards: bool = False  # learn from the sign of each reward
+    sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
+    noop_max: int = 30  # Atari: a game begins with a random number of idle frames, fewer than this
+    episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
+    agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
+    minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
+
+
+# The settings that say where and by which code a run computes, with values that work on any machine.
+PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
+# All the settings that leave a run's result unchanged.
+INCIDENTAL = {
+    *PORTABLE,
+    *("ray_address", "torch_deterministic", "run_dir", "resume", "track", "wandb_project_name", "wandb_entity"),
+    *("save_model", "save_interval", "save_replay", "log_interval", "capture_video"),
+}
+
+
+def check_ranges(args: Any) -> None:
+    for field in fields(args):
+        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
+        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
+        if isinstance(value, (int, float)) and not low <= value <= high:
+            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
+            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
+
+
+@dataclass
+class SACArgs(SACSettings, CommonArgs):
+    __doc__ = SACSettings.__doc__
+
+
+@dataclass
+class Args(Settings, SACArgs):
+    __doc__ = Settings.__doc__
+
+
+# ------------------------------------------ Environments ------------------------------------------
+def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
+    options = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
+
+
+def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
+    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
+    if isinstance(space, spaces.Box):
+        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
+        batch = batch if space.dtype.kind == "f" else batch.round()
+        return batch.clip(space.low, space.high).astype(space.dtype)
+    return (batch + getattr(space, "start", 0)).astype(space.dtype)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pick_device(args: Any) -> torch.device:
+    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if args.device == "auto" or not args.cuda:
+        return torch.device(present[0] if args.cuda else "cpu")
+    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(args.device)
+
+
+class Observer:
+    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
+
+    def __init__(self, args: Args, vector: gym.vector.VectorEnv) -> None:
+        self.args, self.space = args, vector.single_observation_space
+        parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
+        size = parts["vector"].shape[1] if "vector" in parts else 0
+        fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
+        for index in args.masked_indices:
+            require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
+        self.stats, self.frozen = RunningStats((size,)), False
+        images = [name for name in parts if name != "vector" and args.norm_images]
+        self.image_stats = {name: RunningStats(parts[name].shape[1:]) for name in images}
+        parts |= {name: parts[name].astype(np.float32) for name in images}
+        self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
+
+    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
+        """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
+        parts = split_observations(self.space, raw, self.args.gym_id)
+        if self.args.masked_indices:
+            parts["vector"][:, self.args.masked_indices] = 0
+        for name, x in parts.items():
+            check_finite(x, "observation")
+            if stats := self.stats if name == "vector" and self.args.norm_obs else self.image_stats.get(name):
+                if keep and not self.frozen:
+                    stats.update(x)
+                x = stats.scale(x - stats.mean).astype(np.float32)
+            if self.args.frame_stack > 1:
+                frame, newest = x, x.shape[-1]
+                x = np.roll(self.stacks[name], -newest)  # as one flat array, which is far faster than along the axis
+                x[starts], x[..., -newest:] = 0, frame
+            parts[name] = x
+        if keep:
+            self.stacks = parts
+        return {name: torch.from_numpy(x) for name, x in parts.items()}
+
+
+class RunningStats:
+    """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
+
+    def scale(self, x: np.ndarray) -> np.ndarray:
+        """Divide by the deviation, and clip to ±10. An image's pixels share one, as most hardly ever change."""
+        var = self.var.mean() if self.var.ndim > 1 else self.var
+        return np.minimum(np.maximum(x / np.sqrt(var + 1e-8), -10), 10)
+
+    def update(self, batch: np.ndarray) -> None:
+        total, deviations = self.count + len(batch), batch - self.mean
+        shift = deviations.sum(0) / total
+        self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
+        self.mean, self.count = self.mean + shift, total
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+
+
+def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, np.ndarray]:
+    """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
+    parts: dict[str, np.ndarray] = {}
+    vector = []
+    for leaf, x in leaves(space, batch):
+        pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
+        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
+            x = np.concatenate(x.swapaxes(0, 1), -1)
+        if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
+            image = x[..., None] if x.ndim == 3 else x
+            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
+            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
+            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else np.float32, order="C")
+        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
+            vector.append(x.reshape(len(x), -1))
+        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
+            first, options = discrete_range(leaf)
+            vector.append(np.zeros((len(x), options.sum()), np.float32))
+            np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
+        else:
+            raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
+    return parts | ({"vector": np.concatenate(vector, 1, dtype=np.float32)} if vector else {})
+
+
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
+    else:
+        yield space, batch
+
+
+def check_finite(batch: np.ndarray, what: str) -> None:
+    if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
+        where = np.argwhere(~np.isfinite(batch))[0]
+        entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
+        raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
+
+
+def import_companion(name: str) -> ModuleType | None:
+    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
+    here = Path(__file__).resolve().parent
+    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
+        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
+        sys.modules["rightnet"].__path__ = [str(here)]
+    try:
+        return importlib.import_module(f"rightnet.{name}")
+    except ImportError:
+        return None
+
+
+def diagnose(check: str, *facts: Any) -> Any:
+    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    diagnoses = import_companion("scripts.diagnoses")
+    return diagnoses and getattr(diagnoses, check)(*facts)
+
+
+def speed_up(network: nn.Module, args: Any, backend: str) -> str:
+    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
+    fast = import_companion("fast.networks")
+    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+
+
+def make_recorder(args: Args) -> Any:
+    if video := import_companion("scripts.video"):
+        return video.Recorder(sys.modules[__name__], args)
+    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
+
+
+def is_plain_game(spec: EnvSpec, creator: Any) -> bool:
+    """Whether ALE's batched games can stand in for it. They have no other modes, and show only the screen."""
+    varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
+    return creator.__name__ == "AtariEnv" and not varied
+
+
+def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
+    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+    settings: dict[str, Any] = {
+        "repeat_action_probability": sticky,
+        "full_action_space": registered.get("full_action_space", False),
+        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
+        "noop_max": args.noop_max,
+        "num_threads": min(args.num_envs, args.threads or usable_cores()),
+        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
+        "stack_num": 1,
+        "reward_clipping": False,
+    }
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+
+
+def lost_life(before: np.ndarray, lives: np.ndarray) -> np.ndarray:
+    return (lives < before) & (lives > 0)  # some games linger on 0 lives before they are over
+
+
+def prepare_opengl(gym_id: str) -> None:
+    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
+    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
+        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
+        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
+    load_triton_first()
+
+
+def load_triton_first() -> None:
+    if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
+            importlib.import_module("triton")
+
+
+def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    view = args.agent_view_size
+    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
+    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
+    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
+    # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
+    env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
+    view = env.unwrapped.agent_view_size
+    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
+        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
+    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
+    return gym.wrappers.TransformObservation(
+        env,
+        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
+        spaces.Box(0, 255, (84, 84, 3), np.uint8),
+    )
+
+
+def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    """4 tics a step, on a small grey screen of which every other row and column is kept."""
+    doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
+    doom |= {"doom_config_path": os.devnull} | kwargs
+    game: Any = gym.make(spec, args.max_episode_steps, **doom)
+    screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
+    space = spaces.Dict({**game.observation_space, "screen": screen})
+    return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
+
+
+class Suite(NamedTuple):
+    mark: str  # a class that its tasks descend from, or their namespace
+    prefix: str | tuple[str, ...] = ()  # what their ids begin with, where that tells which packages to import
+    packages: tuple[str, ...] = ()  # importing these registers its tasks
+    make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
+
+
+SUITES = {
+    "atari": Suite("AtariEnv", packages=("ale_py",)),
+    "mujoco": Suite("MujocoEnv"),
+    "minigrid": Suite("MiniGridEnv", packages=("minigrid",), make=make_minigrid),
+    "vizdoom": Suite("VizdoomEnv", "Vizdoom", ("vizdoom.gymnasium_wrapper",), make_doom),
+    "dm_control": Suite("dm_control", "dm_control/", ("dm_control", "shimmy")),  # Shimmy alone registers nothing
+    "popgym": Suite("", "popgym-", ("popgym",)),
+    "robotics": Suite("", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze"), ("gymnasium_robotics",)),
+}
+
+
+def find_task(gym_id: str) -> tuple[EnvSpec, str]:
+    """An id's registration, and the suite that this shows it to be from."""
+    prepare_opengl(gym_id)
+    module, _, name = gym_id.rpartition(":")
+    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
+    try:
+        if module:
+            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+            importlib.import_module(module)
+        entry_point: Any = find_registration(name, gym_id).entry_point
+        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(gym_id, error) from None
+    spec = gym.registry[name]
+    marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
+    suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
+    return spec, "other" if suite == "atari" and not is_plain_game(spec, creator) else suite
+
+
+def find_registration(name: str, gym_id: str) -> EnvSpec:
+    for suite in SUITES.values():
+        for package in suite.packages if name not in gym.registry and name.startswith(suite.prefix) else ():
+            importlib.import_module(package)
+    absent = [] if name in gym.registry or import_companion("envs") else ["rightnet's own tasks need its envs/ folder"]
+    for package in (package for suite in SUITES.values() if not suite.prefix for package in suite.packages):
+        try:
+            if name not in gym.registry:
+                importlib.import_module(package)
+        except ModuleNotFoundError:
+            absent.append(f"for the tasks of {package}: pip install {package}")
+    if name not in gym.registry:
+        fix = diagnose("suggest_task", name) or "name a task of your own as my_module:MyEnv-v0"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
+    return gym.registry[name]
+
+
+def missing_package(gym_id: str, error: Exception) -> UsageError:
+    fix = diagnose("suggest_package", gym_id, error) or "install what it needs"
+    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}; {fix}")
+
+
+def quieten_mujoco() -> None:
+    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
+    mujoco = sys.modules["mujoco"]
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(cache(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr)))
+
+
+def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
+    """The raw environments. They never reset by themselves: Envs.step does that."""
+    spec, suite = find_task(args.gym_id)
+    if suite == "mujoco":
+        quieten_mujoco()
+    kwargs: Any = None
+    with suppress(ValueError):
+        kwargs = json.loads(args.env_kwargs)
+    require(isinstance(kwargs, dict), f"""--env-kwargs {args.env_kwargs} is no JSON object: write '{{"length": 8}}'""")
+    try:
+        if suite == "atari":
+            return make_atari(args, spec.kwargs, kwargs)
+        kwargs |= {"render_mode": render_mode} if render_mode else {}
+        makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
+        vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
+        simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+        return (simulators and simulators.accelerate(vector)) or vector
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(args.gym_id, error) from None
+    except (TypeError, ValueError, gym.error.Error) as error:
+        if not json.loads(args.env_kwargs).keys() & re.findall(r"\w+", str(error.__context__ or error)):
+            raise  # a fault in the environment, which keeps its traceback
+        raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
+
+
+def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
+    if suite in SUITES and (make := SUITES[suite].make):
+        return make(args, spec, kwargs)
+    return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
+
+
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
+    if device.type == "cpu":
+        return tensors
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
+    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
+    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
+    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+
+
+class Envs:
+    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
+
+    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
+        self.args, self.device = args, device
+        self.deliver_to = device  # where observations and rewards are wanted
+        self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
+        self.vector = make_vector_env(args, render_mode)
+        self.action_space = self.vector.single_action_space
+        require(
+            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
+            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
+            "or Box actions",
+        )
+        self.observer = Observer(args, self.vector)
+        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
+        self.atari = find_task(args.gym_id)[1] == "atari"
+        self.return_stats = RunningStats(())
+        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
+        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
+
+    def reset(self, step: int = 0) -> None:
+        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
+        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
+        random.seed(int(seeds[0]))  # for environments that draw from the global generators
+        np.random.seed(seeds[0])
+        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
+        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
+        self.observe(raw, np.ones(len(seeds), bool))
+
+    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
+        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
+        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
+        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
+        self.starts = self.obs.pop("starts")
+        return [self.obs.pop(name) for name in results]
+
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
+        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
+        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
+        check_finite(reward, "reward")
+        over = terminated | truncated
+        if self.atari and self.args.episodic_life:
+            terminated = terminated | lost_life(self.info["lives"], info["lives"])
+        done, cut_off = terminated | truncated, truncated & ~terminated
+        final_obs = None
+        if np.count_nonzero(over if self.shows_true_ends else cut_off):
+            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
+        self.keep_score(reward, over, done)
+        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
+            raw, info = self.vector.reset(options={"reset_mask": over})
+        self.info = info
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        return rewards, self.starts, cuts, final_obs
+
+    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        reward = np.sign(reward) if self.args.clip_rewards else reward
+        if self.args.norm_reward:
+            self.discounted = self.args.gamma * self.discounted + reward
+            self.return_stats.update(self.discounted)
+            self.discounted[done] = 0
+            reward = self.return_stats.scale(reward)
+        return reward.astype(np.float32)
+
+    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
+        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
+        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        if self.args.clip_rewards:
+            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
+        if self.atari and self.args.episodic_life:
+            totals.append(("life_return", self.life_score, reward, done))
+        for _, total, gain, _ in totals:
+            total += gain
+        if np.count_nonzero(done):
+            self.episodes += int(np.count_nonzero(over))
+            self.recent_returns.extend(self.score[over].tolist())
+            for tag, total, _, ended in totals:
+                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
+                total[ended] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
+        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
+        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.observer.stats.load_state_dict(saved["obs_stats"])
+        for name, image in self.observer.image_stats.items():
+            image.load_state_dict(saved[f"{name}_stats"])
+        self.return_stats.load_state_dict(saved["return_stats"])
+        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+
+
+def set_up(args: Args) -> Envs:
+    """Make the environments, and set torch up for the run."""
+    envs = Envs(args, pick_device(args))
+    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
+    return envs
+
+
+# ----------------------------------------- The run folder -----------------------------------------
+FORMAT_VERSION = 1
+
+
+def claim_folder(folder: Path, args: Args) -> Any:
+    """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
+    try:
+        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
+        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
+        folder.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is training in {folder}: stop it, or choose another folder") from None
+    except OSError as error:
+        raise UsageError(f"--run-dir {folder} cannot be written ({error.strerror}): choose another folder") from None
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoint.pt"
+    require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
+    except Exception:  # each kind of damage raises an error of its own
+        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
+    return checkpoint
+
+
+class Logger:
+    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
+        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
+        path = folder / "metrics.jsonl"
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        rows = []
+        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
+            for line in lines:
+                if (row := json.loads(line))["global_step"] <= step:
+                    rows.append(row)
+        self.file = closing.enter_context(path.open("ab"))
+        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
+        for events in folder.glob("events.out.tfevents.*"):
+            events.unlink()
+        # SummaryWriter would write from a thread, where a full disk cannot be caught.
+        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
+        self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
+        for row in rows:
+            self.plot(row)
+        self.wandb = None
+        if args.track:
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
+            where = folder.resolve()  # W&B's service may have started in another working directory
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
+            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
+            self.wandb.config.update(asdict(args), allow_val_change=True)
+        self.total, self.printed_at = args.total_timesteps, -math.inf
+        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
+        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        self.bar = closing.enter_context(bar)
+
+    def say(self, text: str, file: Any = None) -> None:
+        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
+            print(text, file=file, flush=True)
+
+    def plot(self, row: dict[str, Any]) -> None:
+        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
+        for tag in row.keys() - {"global_step"}:
+            event.summary.value.add(tag=tag, simple_value=row[tag])
+        RecordWriter(self.board).write(event.SerializeToString())
+        self.board.flush()
+
+    def write(self, row: dict[str, Any], recent_return: float | None) -> None:
+        step, speed = row["global_step"], row["charts/SPS"]
+        self.file.write(json.dumps(row).encode() + b"\n")
+        self.file.flush()
+        self.plot(row)
+        if self.wandb:
+            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
+        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
+        if not self.bar.disable:
+            self.bar.set_description_str(score, refresh=False)
+            self.bar.update(step - self.bar.n)
+        elif time.monotonic() > self.printed_at + 10:
+            left = tqdm.format_interval((self.total - step) / speed)
+            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
+            self.printed_at = time.monotonic()
+
+
+def check_wandb() -> None:
+    try:
+        import wandb
+    except ImportError:
+        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
+    with suppress(wandb.Error):
+        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
+            return
+    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
+
+
+class Stopwatch:
+    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.seconds, self.calls = device, 0.0, 0
+
+    def now(self) -> float:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    def __enter__(self) -> None:
+        self.began = self.now()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
+
+
+class Meters:
+    """A run's counters, clocks and peaks. They add up over resumes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.acting, self.updating = device, Stopwatch(device), Stopwatch(device)
+        self.global_step, self.updates, self.acts, self.act_seconds, self.train_seconds = 0, 0, 0, 0.0, 0.0
+        self.peaks: dict[str, float] = {}
+
+    def advance(self, steps: int, seconds: float, drift: float | None) -> dict[str, float]:
+        """Count the work since the last call, and return its tags."""
+        acting, updating = self.acting, self.updating
+        self.acting, self.updating = Stopwatch(self.device), Stopwatch(self.device)
+        self.global_step += steps
+        self.updates += updating.calls
+        self.acts += acting.calls
+        self.act_seconds += acting.seconds
+        self.train_seconds += seconds
+        memory = peak_memory(self.device)
+        for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
+            self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
+        clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
+        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
+        return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "global_step": self.global_step,
+            "sps": self.global_step / self.train_seconds if self.global_step else None,
+            "train_seconds": self.train_seconds,
+            "inference_latency_ms": 1000 * self.act_seconds / self.acts if self.acts else None,
+            "peak_rss_gb": self.peaks.get("metrics/peak_rss_GB"),
+            "gpu_allocated_gb": self.peaks.get("metrics/GPU_memory_allocated_GB"),
+            "gpu_reserved_gb": self.peaks.get("metrics/GPU_memory_reserved_GB"),
+            "max_logprob_drift": self.peaks.get("losses/logprob_drift"),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, (int, float, dict))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update({name: saved[name] for name in self.state_dict()})
+
+
+def peak_memory(device: torch.device) -> dict[str, float]:
+    peaks = {}
+    with suppress(ImportError):  # Windows has no such meter
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
+        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
+    if device.type == "cuda":
+        peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
+        peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
+    return peaks
+
+
+SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "2d0ecc58b0ed5ffe"  # this script's digest as scripts/sync.py left it
+
+
+def source_digest(text: str) -> str:
+    """A fingerprint of a script's code, without its comments, its blank lines and its STOCK_DIGEST."""
+    lines = re.sub(r"^STOCK_DIGEST = .*|(^|  )#.*", "", text, flags=re.MULTILINE).splitlines()
+    return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()[:16]
+
+
+def describe_source() -> dict[str, Any]:
+    return {"digest": source_digest(SOURCE), "edited": source_digest(SOURCE) != STOCK_DIGEST}
+
+
+def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
+    """Refuse to go on with an edited script's run in stock code. Returns whether this is an edit that is new to it."""
+    ours, theirs = describe_source(), checkpoint.get("source", {})
+    differs = ours["digest"] != theirs.get("digest")
+    if differs and theirs.get("edited") and not ours["edited"]:
+        stored = folder / f"{Path(checkpoint['script']).name}.py"
+        command = shlex.join([sys.executable, "-P", str(stored), "--resume", str(folder)])
+        raise UsageError(f"an edited script made the run in {folder}: if you trust the copy there, run {command}")
+    return differs and ours["edited"]
+
+
+def store_source(folder: Path) -> None:
+    """A version that the run used before this one stays too, under its digest."""
+    path = folder / Path(__file__).name
+    if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
+        path.replace(path.with_suffix(f".{before}.py"))
+    write_atomically(path, SOURCE.encode())
+
+
+class Run:
+    """Owns the run folder during a `with` block: restores, logs, saves, stops on a signal, and says how it ended."""
+
+    def __init__(self, args: Args, envs: Envs, agent: nn.Module, backend: str, **parts: Any) -> None:
+        self.args, self.envs, self.agent, self.meters = args, envs, agent, Meters(envs.device)
+        self.parts = {"agent": agent, "envs": envs, "meters": self.meters, **parts}  # each has a state_dict
+        self.config = describe_run(args, envs, backend)
+        self.recorder = make_recorder(args) if args.capture_video else None
+        if args.track:
+            project = args.wandb_project_name
+            require(not re.search(r"[/\\#?%:]", project), f"--wandb-project-name {project} must hold none of /\\#?%:")
+            check_wandb()
+        name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
+        self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
+
+    def __enter__(self) -> Run:
+        with ExitStack() as closing:
+            closing.callback(self.envs.vector.close)
+            closing.enter_context(claim_folder(self.folder, self.args))
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
+            if self.args.resume:
+                self.restore(load_checkpoint(self.folder))
+            (self.folder / "summary.json").unlink(missing_ok=True)
+            self.save()
+            store_source(self.folder)
+            write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
+            self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
+            closing.push(self.conclude)
+            self.envs.reset(self.meters.global_step)
+            self.closing = closing.pop_all()
+        self.logged_at = time.perf_counter()
+        return self
+
+    def on_signal(self, number: int, _: object) -> None:
+        """Ask `log` to stop between two updates, where all is consistent. A second Ctrl-C stops at once."""
+        if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
+            raise SystemExit(128 + number)
+        self.stop_signal = number
+        with suppress(OSError):
+            os.write(2, b"\nStopping after this update. Ctrl-C now would stop at once, without saving.\n")
+
+    def log(self, steps: int, stats: dict[str, Any]) -> None:
+        """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
+        tags = {tag: float(value) for tag, value in stats.items()}
+        if broken := [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]:
+            raise UsageError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
+        drift = tags.get("losses/logprob_drift")
+        if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
+            tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
+        seconds, save = time.perf_counter() - self.logged_at, self.save_is_due()
+        self.logged_at += seconds
+        tags |= self.meters.advance(steps, seconds, drift)
+        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
+        self.envs.ended.clear()
+        self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
+        if save or self.stop_signal:
+            self.save()
+        if self.stop_signal:
+            raise SystemExit(128 + self.stop_signal)
+        if self.recorder:
+            self.logged_at += self.recorder.record_if_due(self)  # filming is not training time
+
+    def save_is_due(self) -> bool:
+        """Whether --save-interval has run out, or waiting as long again as since the last log would near 5 minutes."""
+        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
+        next_chance = time.monotonic() + time.perf_counter() - self.logged_at
+        return self.args.save_model and (updates >= self.args.save_interval or next_chance > self.saved_at + 270)
+
+    def recent_return(self) -> float | None:
+        return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
+
+    def save(self) -> None:
+        self.saved_at = time.monotonic()
+        if not self.args.save_model:
+            return
+        if self.saved_step >= 0:
+            os.fsync(self.logger.file.fileno())  # the metrics must never be behind the checkpoint
+        device = self.envs.device
+        rng = {"cpu": torch.get_rng_state()}
+        if device.type != "cpu":
+            rng[device.type] = torch.get_device_module(device).get_rng_state(device)
+        checkpoint = {name: self.config[name] for name in ("format_version", "script", "source", "args")}
+        checkpoint |= {name: part.state_dict() for name, part in self.parts.items()}
+        torch.save(checkpoint | {"run_id": self.run_id, "rng": rng}, buffer := io.BytesIO())
+        write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
+        self.saved_step = self.meters.global_step
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        if check_source(checkpoint, self.folder):
+            print("warning: the run began with other code than this edited script's", file=sys.stderr)
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint[name])
+        self.run_id, device = checkpoint["run_id"], self.envs.device
+        torch.set_rng_state(checkpoint["rng"]["cpu"])
+        if device.type != "cpu" and device.type in checkpoint["rng"]:
+            torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
+            before = json.loads((self.folder / "config.json").read_text())
+            machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
+            self.config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error:
+            self.closing.__exit__(kind, error, traceback)
+            return
+        with self.closing:
+            self.save()
+            if self.recorder:
+                self.recorder.record(self)
+
+    def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        interrupted = self.stop_signal and isinstance(error, SystemExit)
+        status = "interrupted" if interrupted else "failed" if error else "finished"
+        self.summary = {"status": status, "final_return": self.recent_return(), "episodes": self.envs.episodes}
+        self.summary |= self.meters.summary() | {"parameters": sum(p.numel() for p in self.agent.parameters())}
+        self.summary |= {"error": f"{type(error).__name__}: {error}"} if status == "failed" else {}
+        self.logger.bar.close()
+        score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
+        self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
+        if error and self.saved_step >= 0:
+            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            command = shlex.join([*program, "--resume", str(self.folder.resolve())])
+            self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
+        with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
+            write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
+
+
+def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
+    versions, commit, cpu = {"python": platform.python_version()}, None, platform.processor()
+    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    with suppress(OSError):
+        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+    with suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
+    return {
+        "format_version": FORMAT_VERSION,
+        "script": Path(__file__).stem,
+        "source": describe_source(),
+        "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
+        "versions": versions,
+        "git_commit": commit,
+        "hardware": {"system": platform.platform(), "cpu": cpu, "cores": usable_cores(), "gpu": gpu},
+        "device": str(envs.device),
+        "threads": torch.get_num_threads(),
+        "backend": {"network": backend, "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
+    }
+
+
+# ------------------------------------------ Command line ------------------------------------------
+def respell(argv: list[str]) -> list[str]:
+    """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
+    kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
+    words, name = [], ""
+    for word in argv:
+        if word.startswith("--"):
+            name, has_value, word = word[2:].partition("=")
+            name = ALIASES.get(name.replace("_", "-"), name.replace("_", "-"))
+            words.append(f"--{name}")
+            if not has_value:
+                continue
+        kind = kinds.get(name, "")
+        if kind == "bool" and word != "-h":
+            yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+            require(word.lower() in yes + no, f"--{name} {word} is not understood: give true or false")
+            words[-1] = f"--{name}" if word.lower() in yes else f"--no-{name}"
+        elif kind.startswith(("int", "Count")) and re.fullmatch(r"-?[\d_]*\d(\.\d*)?(e\+?\d\d?)?", word, re.I):
+            words.append(str(int(float(word))) if re.search("[.eE]", word) and float(word).is_integer() else word)
+        elif kind.startswith("tuple"):
+            words += word.strip("[]()").replace(",", " ").split()
+        elif words[-1:] == [f"--{name}"] and word != "-h":
+            words[-1] += f"={word}"  # so that a value may begin with a dash
+        else:
+            words.append(word)
+    return words
+
+
+def parse_args(argv: list[str]) -> Args:
+    """Flags override the defaults, which are the suite's preset or, with --resume, the run's own settings."""
+    argv = respell(argv)
+    flags = [word for word in argv if word not in ("-h", "--help")]
+    first = tyro.cli(Args, args=flags)
+    if first.resume is None:
+        suite = find_task(first.gym_id)[1]
+        first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
+        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+    checkpoint = load_checkpoint(Path(first.resume))
+    check_source(checkpoint, Path(first.resume))
+    script = checkpoint["script"]
+    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    saved = saved_args(checkpoint)
+    args = tyro.cli(Args, args=argv, default=saved)
+    check_resumable(args, saved)
+    return args
+
+
+def saved_args(checkpoint: dict[str, Any]) -> Args:
+    unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
+    require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
+    return Args(**checkpoint["args"])
+
+
+def check_resumable(args: Args, saved: Args) -> None:
+    """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
+    free = INCIDENTAL - {"run_dir", "torch_deterministic", "save_model", "log_interval"}
+    free -= {"wandb_project_name", "wandb_entity"} if saved.track else set()
+    free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
+    free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
+    for name, value in asdict(args).items():
+        require(
+            name in free or value == getattr(saved, name),
+            f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has "
+            f"{getattr(saved, name)}: drop the flag, or start a new run",
+        )
+
+
+def is_finished(args: Args) -> bool:
+    """Whether --resume names a run that has used up this very budget."""
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        args = parse_args(sys.argv[1:] if argv is None else argv)
+        if args.resume and is_finished(args):
+            print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
+        else:
+            train(args)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
+
+
+# --------------------------------------- For this algorithm ---------------------------------------
 def check_args(args: Args) -> None:
     check_ranges(args)
     require(bool(args.dataset_id), "there is no data to learn from: give --dataset-id; scripts/collect.py makes one")
@@ -417,11 +1384,6 @@ def check_args(args: Args) -> None:
             f"the run in {args.resume} only cloned, so it has no critics to go past --bc-iters {args.bc_iters} with: "
             "give at most that many --total-timesteps, or start a new run",
         )
-
-
-# The algorithm ends here. What follows is plumbing: the dataset's, and then that of every rightnet script.
-
-# ---------------------------------------------------- The dataset ----------------------------------------------------
 
 
 def open_dataset(dataset_id: str) -> Any:
@@ -539,9 +1501,6 @@ def read_transitions(args: Args, envs: Envs) -> tuple[Tensor, float]:
     return torch.cat(rows).to(envs.device), float(np.mean([episode["reward"].sum() for episode in episodes]))
 
 
-# ------------------------------------------------------ Progress -----------------------------------------------------
-
-
 class Progress:
     """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
 
@@ -569,892 +1528,6 @@ class Progress:
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
         self.recorded, self.log_now = {}, False
         self.run.log(self.step - self.run.meters.global_step, means)
-
-
-# --------------------------------------------------- Environments ---------------------------------------------------
-
-
-class Envs:
-    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
-
-    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
-        self.args, self.device = args, device
-        self.deliver_to = device  # where observations and rewards are wanted
-        self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
-        self.vector = make_vector_env(args, render_mode)
-        self.action_space = self.vector.single_action_space
-        require(
-            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
-            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
-            "or Box actions",
-        )
-        self.observer = Observer(args, self.vector)
-        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
-        self.atari = find_task(args.gym_id)[1] == "atari"
-        self.return_stats = RunningStats(())
-        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
-        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
-
-    def reset(self, step: int = 0) -> None:
-        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
-        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
-        random.seed(int(seeds[0]))  # for environments that draw from the global generators
-        np.random.seed(seeds[0])
-        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
-        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
-        self.observe(raw, np.ones(len(seeds), bool))
-
-    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
-        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
-        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
-        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
-        self.starts = self.obs.pop("starts")
-        return [self.obs.pop(name) for name in results]
-
-    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
-        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
-        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
-        check_finite(reward, "reward")
-        over = terminated | truncated
-        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
-            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
-        done, cut_off = terminated | truncated, truncated & ~terminated
-        final_obs = None
-        if np.count_nonzero(over if self.shows_true_ends else cut_off):
-            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        self.keep_score(reward, over, done)
-        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
-            raw, info = self.vector.reset(options={"reset_mask": over})
-        self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
-        return rewards, self.starts, cuts, final_obs
-
-    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
-        reward = np.sign(reward) if self.args.clip_rewards else reward
-        if self.args.norm_reward:
-            self.discounted = self.args.gamma * self.discounted + reward
-            self.return_stats.update(self.discounted)
-            self.discounted[done] = 0
-            reward = self.return_stats.scale(reward)
-        return reward.astype(np.float32)
-
-    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
-        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
-        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
-        if self.args.clip_rewards:
-            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
-        if self.atari and self.args.episodic_life:
-            totals.append(("life_return", self.life_score, reward, done))
-        for _, total, gain, _ in totals:
-            total += gain
-        if np.count_nonzero(done):
-            self.episodes += int(np.count_nonzero(over))
-            self.recent_returns.extend(self.score[over].tolist())
-            for tag, total, _, ended in totals:
-                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
-                total[ended] = 0
-
-    def state_dict(self) -> dict[str, Any]:
-        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
-        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
-        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.observer.stats.load_state_dict(saved["obs_stats"])
-        for name, image in self.observer.image_stats.items():
-            image.load_state_dict(saved[f"{name}_stats"])
-        self.return_stats.load_state_dict(saved["return_stats"])
-        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
-
-
-class Observer:
-    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
-
-    def __init__(self, args: Args, vector: gym.vector.VectorEnv) -> None:
-        self.args, self.space = args, vector.single_observation_space
-        parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
-        size = parts["vector"].shape[1] if "vector" in parts else 0
-        fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
-        for index in args.masked_indices:
-            require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
-        self.stats, self.frozen = RunningStats((size,)), False
-        images = [name for name in parts if name != "vector" and args.norm_images]
-        self.image_stats = {name: RunningStats(parts[name].shape[1:]) for name in images}
-        parts |= {name: parts[name].astype(np.float32) for name in images}
-        self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
-
-    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
-        """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
-        parts = split_observations(self.space, raw, self.args.gym_id)
-        if self.args.masked_indices:
-            parts["vector"][:, self.args.masked_indices] = 0
-        for name, x in parts.items():
-            check_finite(x, "observation")
-            if stats := self.stats if name == "vector" and self.args.norm_obs else self.image_stats.get(name):
-                if keep and not self.frozen:
-                    stats.update(x)
-                x = stats.scale(x - stats.mean).astype(np.float32)
-            if self.args.frame_stack > 1:
-                frame, newest = x, x.shape[-1]
-                x = np.roll(self.stacks[name], -newest)  # as one flat array, which is far faster than along the axis
-                x[starts], x[..., -newest:] = 0, frame
-            parts[name] = x
-        if keep:
-            self.stacks = parts
-        return {name: torch.from_numpy(x) for name, x in parts.items()}
-
-
-class RunningStats:
-    """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
-
-    def scale(self, x: np.ndarray) -> np.ndarray:
-        """Divide by the deviation, and clip to ±10. An image's pixels share one, as most hardly ever change."""
-        var = self.var.mean() if self.var.ndim > 1 else self.var
-        return np.minimum(np.maximum(x / np.sqrt(var + 1e-8), -10), 10)
-
-    def update(self, batch: np.ndarray) -> None:
-        total, deviations = self.count + len(batch), batch - self.mean
-        shift = deviations.sum(0) / total
-        self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
-        self.mean, self.count = self.mean + shift, total
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
-
-
-def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, np.ndarray]:
-    """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
-    parts: dict[str, np.ndarray] = {}
-    vector = []
-    for leaf, x in leaves(space, batch):
-        pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
-        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
-            x = np.concatenate(x.swapaxes(0, 1), -1)
-        if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
-            image = x[..., None] if x.ndim == 3 else x
-            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
-            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
-            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else np.float32, order="C")
-        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
-            vector.append(x.reshape(len(x), -1))
-        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
-            first, options = discrete_range(leaf)
-            vector.append(np.zeros((len(x), options.sum()), np.float32))
-            np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
-        else:
-            raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
-    return parts | ({"vector": np.concatenate(vector, 1, dtype=np.float32)} if vector else {})
-
-
-def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from leaves(part, batch[key])
-    else:
-        yield space, batch
-
-
-def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
-    if isinstance(space, spaces.MultiBinary):
-        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
-    options = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
-
-
-def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
-    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
-    if isinstance(space, spaces.Box):
-        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
-        batch = batch if space.dtype.kind == "f" else batch.round()
-        return batch.clip(space.low, space.high).astype(space.dtype)
-    return (batch + getattr(space, "start", 0)).astype(space.dtype)
-
-
-def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
-    if device.type == "cpu":
-        return tensors
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
-    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
-    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
-    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
-
-
-def check_finite(batch: np.ndarray, what: str) -> None:
-    if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
-        where = np.argwhere(~np.isfinite(batch))[0]
-        entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
-        raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
-
-
-def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
-    """The raw environments. They never reset by themselves: Envs.step does that."""
-    spec, suite = find_task(args.gym_id)
-    if suite == "mujoco":
-        quieten_mujoco()
-    kwargs: Any = None
-    with suppress(ValueError):
-        kwargs = json.loads(args.env_kwargs)
-    require(isinstance(kwargs, dict), f"""--env-kwargs {args.env_kwargs} is no JSON object: write '{{"length": 8}}'""")
-    try:
-        if suite == "atari":
-            return make_atari(args, spec.kwargs, kwargs)
-        kwargs |= {"render_mode": render_mode} if render_mode else {}
-        makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
-        vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
-        vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
-        simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
-        return (simulators and simulators.accelerate(vector)) or vector
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise missing_package(args.gym_id, error) from None
-    except (TypeError, ValueError, gym.error.Error) as error:
-        if not json.loads(args.env_kwargs).keys() & re.findall(r"\w+", str(error.__context__ or error)):
-            raise  # a fault in the environment, which keeps its traceback
-        raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
-
-
-def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
-    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
-    settings: dict[str, Any] = {
-        "repeat_action_probability": sticky,
-        "full_action_space": registered.get("full_action_space", False),
-        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
-        "noop_max": args.noop_max,
-        "num_threads": min(args.num_envs, args.threads or usable_cores()),
-        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
-        "stack_num": 1,
-        "reward_clipping": False,
-    }
-    from ale_py.vector_env import AtariVectorEnv
-
-    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
-    if maker := {"minigrid": make_minigrid, "vizdoom": make_doom}.get(suite):
-        return maker(args, spec, kwargs)
-    return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
-
-
-def make_doom(args: Args, spec: gym.envs.registration.EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    """4 tics a step, on a small grey screen of which every other row and column is kept."""
-    doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
-    doom |= {"doom_config_path": os.devnull} | kwargs
-    game: Any = gym.make(spec, args.max_episode_steps, **doom)
-    screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
-    space = spaces.Dict({**game.observation_space, "screen": screen})
-    return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
-
-
-def make_minigrid(args: Args, spec: gym.envs.registration.EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    view = args.agent_view_size
-    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
-    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
-    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
-    # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
-    env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
-    view = env.unwrapped.agent_view_size
-    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
-        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
-        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
-    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
-    return gym.wrappers.TransformObservation(
-        env,
-        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
-        spaces.Box(0, 255, (84, 84, 3), np.uint8),
-    )
-
-
-def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
-    """An id's registration, and the suite that this shows it to be from."""
-    prepare_opengl(gym_id)
-    module, _, name = gym_id.rpartition(":")
-    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
-    try:
-        if module:
-            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
-            importlib.import_module(module)
-        entry_point: Any = find_registration(name, gym_id).entry_point
-        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise missing_package(gym_id, error) from None
-    ancestors = [ancestor.__name__ for ancestor in getattr(creator, "__mro__", [object])]
-    kwargs = gym.registry[name].kwargs  # ALE's batched games have no other modes, and show only the screen
-    plain_game = not (kwargs.get("mode") or kwargs.get("difficulty") or kwargs.get("obs_type") == "ram")
-    suites = {
-        "atari": ancestors[0] == "AtariEnv" and plain_game,
-        "mujoco": "MujocoEnv" in ancestors,
-        "minigrid": "MiniGridEnv" in ancestors,
-        "vizdoom": "VizdoomEnv" in ancestors,
-        "dm_control": gym.registry[name].namespace == "dm_control",
-    }
-    return gym.registry[name], next((suite for suite, found in suites.items() if found), "other")
-
-
-def prepare_opengl(gym_id: str) -> None:
-    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
-    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
-        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
-        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
-    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
-        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
-            importlib.import_module("triton")
-
-
-def quieten_mujoco() -> None:
-    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
-    mujoco = sys.modules["mujoco"]
-    if mujoco.get_mju_user_warning() is None:
-        mujoco.set_mju_user_warning(cache(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr)))
-
-
-def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
-    absent = []
-    for package, beginnings in (  # extras, whose tasks are known by their names
-        ("popgym", "popgym-"),
-        ("dm_control", "dm_control/"),  # without this, shimmy would silently register nothing
-        ("shimmy", "dm_control/"),
-        ("vizdoom.gymnasium_wrapper", "Vizdoom"),
-        ("gymnasium_robotics", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze")),
-    ):
-        if name not in gym.registry and name.startswith(beginnings):
-            importlib.import_module(package)
-    if name not in gym.registry and not import_companion("envs"):
-        absent.append("rightnet's own tasks need its envs/ folder")
-    for package in ("ale_py", "minigrid"):  # importing these registers their tasks
-        try:
-            if name not in gym.registry:
-                importlib.import_module(package)
-        except ModuleNotFoundError:
-            absent.append(f"for the tasks of {package}: pip install {package}")
-    if name not in gym.registry:
-        namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
-        namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest
-        nearest = namesakes or difflib.get_close_matches(name, gym.registry)
-        fix = f"did you mean {nearest[0]}?" if nearest else "name a task of your own as my_module:MyEnv-v0"
-        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
-    return gym.registry[name]
-
-
-def missing_package(gym_id: str, error: Exception) -> UsageError:
-    cause = error.__cause__ or error
-    name = (cause.name or "").split(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
-    fix = f"; pip install {name.lower()}" if name else ""
-    if gym_id.startswith((f"{name}:", f"{name}.")):
-        fix = f"; run from the folder that holds {name}, or install it"
-    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}{fix}")
-
-
-def import_companion(name: str) -> ModuleType | None:
-    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
-    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
-        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
-        sys.modules["rightnet"].__path__ = [str(here)]
-    try:
-        return importlib.import_module(f"rightnet.{name}")
-    except ImportError:
-        return None
-
-
-# -------------------------------------------------- The run folder --------------------------------------------------
-
-FORMAT_VERSION = 1
-
-
-class Stopwatch:
-    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.seconds, self.calls = device, 0.0, 0
-
-    def now(self) -> float:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        return time.perf_counter()
-
-    def __enter__(self) -> None:
-        self.began = self.now()
-
-    def __exit__(self, *_: object) -> None:
-        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
-
-
-class Meters:
-    """A run's counters, clocks and peaks. They add up over resumes."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.acting, self.updating = device, Stopwatch(device), Stopwatch(device)
-        self.global_step, self.updates, self.acts, self.act_seconds, self.train_seconds = 0, 0, 0, 0.0, 0.0
-        self.peaks: dict[str, float] = {}
-
-    def advance(self, steps: int, seconds: float, drift: float | None) -> dict[str, float]:
-        """Count the work since the last call, and return its tags."""
-        acting, updating = self.acting, self.updating
-        self.acting, self.updating = Stopwatch(self.device), Stopwatch(self.device)
-        self.global_step += steps
-        self.updates += updating.calls
-        self.acts += acting.calls
-        self.act_seconds += acting.seconds
-        self.train_seconds += seconds
-        memory = peak_memory(self.device)
-        for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
-            self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
-        clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
-        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
-        return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            "global_step": self.global_step,
-            "sps": self.global_step / self.train_seconds if self.global_step else None,
-            "train_seconds": self.train_seconds,
-            "inference_latency_ms": 1000 * self.act_seconds / self.acts if self.acts else None,
-            "peak_rss_gb": self.peaks.get("metrics/peak_rss_GB"),
-            "gpu_allocated_gb": self.peaks.get("metrics/GPU_memory_allocated_GB"),
-            "gpu_reserved_gb": self.peaks.get("metrics/GPU_memory_reserved_GB"),
-            "max_logprob_drift": self.peaks.get("losses/logprob_drift"),
-        }
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, (int, float, dict))}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update({name: saved[name] for name in self.state_dict()})
-
-
-def peak_memory(device: torch.device) -> dict[str, float]:
-    peaks = {}
-    with suppress(ImportError):  # Windows has no such meter
-        import resource
-
-        unit = 1 if sys.platform == "darwin" else 1024
-        peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
-        peaks["metrics/peak_rss_GB"] = (
-            int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024e-9
-        )
-    if device.type == "cuda":
-        peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
-        peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
-    return peaks
-
-
-class Logger:
-    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
-
-    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
-        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
-        path = folder / "metrics.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        rows = []
-        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
-            for line in lines:
-                if (row := json.loads(line))["global_step"] <= step:
-                    rows.append(row)
-        self.file = closing.enter_context(path.open("ab"))
-        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
-        for events in folder.glob("events.out.tfevents.*"):
-            events.unlink()
-        # SummaryWriter would write from a thread, where a full disk cannot be caught.
-        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
-        self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
-        for row in rows:
-            self.plot(row)
-        self.wandb = None
-        if args.track:
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            where = folder.resolve()  # W&B's service may have started in another working directory
-            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
-            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
-            self.wandb.config.update(asdict(args), allow_val_change=True)
-        self.total, self.printed_at = args.total_timesteps, -math.inf
-        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
-        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
-        self.bar = closing.enter_context(bar)
-
-    def say(self, text: str, file: Any = None) -> None:
-        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
-            print(text, file=file, flush=True)
-
-    def plot(self, row: dict[str, Any]) -> None:
-        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
-        for tag in row.keys() - {"global_step"}:
-            event.summary.value.add(tag=tag, simple_value=row[tag])
-        RecordWriter(self.board).write(event.SerializeToString())
-        self.board.flush()
-
-    def write(self, row: dict[str, Any], recent_return: float | None) -> None:
-        step, speed = row["global_step"], row["charts/SPS"]
-        self.file.write(json.dumps(row).encode() + b"\n")
-        self.file.flush()
-        self.plot(row)
-        if self.wandb:
-            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
-        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
-        if not self.bar.disable:
-            self.bar.set_description_str(score, refresh=False)
-            self.bar.update(step - self.bar.n)
-        elif time.monotonic() > self.printed_at + 10:
-            left = tqdm.format_interval((self.total - step) / speed)
-            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
-            self.printed_at = time.monotonic()
-
-
-class Run:
-    """Owns the run folder during a `with` block: restores, logs, saves, stops on a signal, and says how it ended."""
-
-    def __init__(self, args: Args, envs: Envs, agent: nn.Module, backend: str, **parts: Any) -> None:
-        self.args, self.envs, self.agent, self.meters = args, envs, agent, Meters(envs.device)
-        self.parts = {"agent": agent, "envs": envs, "meters": self.meters, **parts}  # each has a state_dict
-        self.config = describe_run(args, envs, backend)
-        self.recorder = make_recorder(args) if args.capture_video else None
-        if args.track:
-            project = args.wandb_project_name
-            require(not re.search(r"[/\\#?%:]", project), f"--wandb-project-name {project} must hold none of /\\#?%:")
-            check_wandb()
-        name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-        self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
-        self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
-
-    def __enter__(self) -> Run:
-        with ExitStack() as closing:
-            closing.callback(self.envs.vector.close)
-            closing.enter_context(claim_folder(self.folder, self.args))
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
-            if self.args.resume:
-                self.restore(load_checkpoint(self.folder))
-            (self.folder / "summary.json").unlink(missing_ok=True)
-            self.save()
-            write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
-            self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
-            closing.push(self.conclude)
-            self.envs.reset(self.meters.global_step)
-            self.closing = closing.pop_all()
-        self.logged_at = time.perf_counter()
-        return self
-
-    def on_signal(self, number: int, _: object) -> None:
-        """Ask `log` to stop between two updates, where all is consistent. A second Ctrl-C stops at once."""
-        if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
-            raise SystemExit(128 + number)
-        self.stop_signal = number
-        with suppress(OSError):
-            os.write(2, b"\nStopping after this update. Ctrl-C now would stop at once, without saving.\n")
-
-    def log(self, steps: int, stats: dict[str, Any]) -> None:
-        """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
-        tags = {tag: float(value) for tag, value in stats.items()}
-        if broken := [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]:
-            raise UsageError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
-        drift = tags.get("losses/logprob_drift")
-        if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
-            tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
-        seconds, save = time.perf_counter() - self.logged_at, self.save_is_due()
-        self.logged_at += seconds
-        tags |= self.meters.advance(steps, seconds, drift)
-        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
-        self.envs.ended.clear()
-        self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
-        if save or self.stop_signal:
-            self.save()
-        if self.stop_signal:
-            raise SystemExit(128 + self.stop_signal)
-        if self.recorder:
-            self.logged_at += self.recorder.record_if_due(self)  # filming is not training time
-
-    def save_is_due(self) -> bool:
-        """Whether --save-interval has run out, or waiting as long again as since the last log would near 5 minutes."""
-        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
-        next_chance = time.monotonic() + time.perf_counter() - self.logged_at
-        return self.args.save_model and (updates >= self.args.save_interval or next_chance > self.saved_at + 270)
-
-    def recent_return(self) -> float | None:
-        return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
-
-    def save(self) -> None:
-        self.saved_at = time.monotonic()
-        if not self.args.save_model:
-            return
-        if self.saved_step >= 0:
-            os.fsync(self.logger.file.fileno())  # the metrics must never be behind the checkpoint
-        device = self.envs.device
-        rng = {"cpu": torch.get_rng_state()}
-        if device.type != "cpu":
-            rng[device.type] = torch.get_device_module(device).get_rng_state(device)
-        checkpoint = {name: self.config[name] for name in ("format_version", "script", "args")}
-        checkpoint |= {name: part.state_dict() for name, part in self.parts.items()}
-        torch.save(checkpoint | {"run_id": self.run_id, "rng": rng}, buffer := io.BytesIO())
-        write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
-        self.saved_step = self.meters.global_step
-
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        for name, part in self.parts.items():
-            part.load_state_dict(checkpoint[name])
-        self.run_id, device = checkpoint["run_id"], self.envs.device
-        torch.set_rng_state(checkpoint["rng"]["cpu"])
-        if device.type != "cpu" and device.type in checkpoint["rng"]:
-            torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
-        with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
-            before = json.loads((self.folder / "config.json").read_text())
-            machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
-            self.config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error:
-            self.closing.__exit__(kind, error, traceback)
-            return
-        with self.closing:
-            self.save()
-            if self.recorder:
-                self.recorder.record(self)
-
-    def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        interrupted = self.stop_signal and isinstance(error, SystemExit)
-        status = "interrupted" if interrupted else "failed" if error else "finished"
-        self.summary = {"status": status, "final_return": self.recent_return(), "episodes": self.envs.episodes}
-        self.summary |= self.meters.summary() | {"parameters": sum(p.numel() for p in self.agent.parameters())}
-        self.summary |= {"error": f"{type(error).__name__}: {error}"} if status == "failed" else {}
-        self.logger.bar.close()
-        score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
-        self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
-        if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
-            command = shlex.join([*program, "--resume", str(self.folder.resolve())])
-            self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
-        with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
-            write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
-
-
-def claim_folder(folder: Path, args: Args) -> Any:
-    """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
-    try:
-        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
-        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
-        folder.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise UsageError(f"another process is training in {folder}: stop it, or choose another folder") from None
-    except OSError as error:
-        raise UsageError(f"--run-dir {folder} cannot be written ({error.strerror}): choose another folder") from None
-
-
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
-    temporary = path.with_name(path.name + ".tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def load_checkpoint(folder: Path) -> dict[str, Any]:
-    path = folder / "checkpoint.pt"
-    require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
-    except Exception:  # each kind of damage raises an error of its own
-        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
-    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
-    return checkpoint
-
-
-def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
-    versions, commit, cpu = {"python": platform.python_version()}, None, platform.processor()
-    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    with suppress(OSError):
-        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
-    with suppress(OSError, IndexError):
-        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
-    return {
-        "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
-        "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
-        "versions": versions,
-        "git_commit": commit,
-        "hardware": {"system": platform.platform(), "cpu": cpu, "cores": usable_cores(), "gpu": gpu},
-        "device": str(envs.device),
-        "threads": torch.get_num_threads(),
-        "backend": {"network": backend, "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
-    }
-
-
-def make_recorder(args: Args) -> Any:
-    if video := import_companion("scripts.video"):
-        return video.Recorder(sys.modules[__name__], args)
-    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
-
-
-def check_wandb() -> None:
-    try:
-        import wandb
-    except ImportError:
-        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
-    with suppress(wandb.Error):
-        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
-            return
-    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
-
-
-# --------------------------------------------------- Command line ---------------------------------------------------
-
-
-class UsageError(Exception):
-    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise UsageError(message)
-
-
-def check_ranges(args: Args) -> None:
-    for field in fields(args):
-        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
-        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
-        if isinstance(value, (int, float)) and not low <= value <= high:
-            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
-            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def pick_device(args: Args) -> torch.device:
-    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    if args.device == "auto" or not args.cuda:
-        return torch.device(present[0] if args.cuda else "cpu")
-    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
-    return torch.device(args.device)
-
-
-def set_up(args: Args) -> Envs:
-    """Make the environments, and set torch up for the run."""
-    envs = Envs(args, pick_device(args))
-    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
-    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
-    torch.manual_seed(args.seed)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
-    return envs
-
-
-def speed_up(network: nn.Module, args: Args, backend: str) -> str:
-    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
-    fast = import_companion("fast.networks")
-    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
-    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
-
-
-def respell(argv: list[str]) -> list[str]:
-    """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
-    kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
-    words, name = [], ""
-    for word in argv:
-        if word.startswith("--"):
-            name, has_value, word = word[2:].partition("=")
-            name = ALIASES.get(name.replace("_", "-"), name.replace("_", "-"))
-            words.append(f"--{name}")
-            if not has_value:
-                continue
-        kind = kinds.get(name, "")
-        if kind == "bool" and word != "-h":
-            yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-            require(word.lower() in yes + no, f"--{name} {word} is not understood: give true or false")
-            words[-1] = f"--{name}" if word.lower() in yes else f"--no-{name}"
-        elif kind.startswith(("int", "Count")) and re.fullmatch(r"-?[\d_]*\d(\.\d*)?(e\+?\d\d?)?", word, re.I):
-            words.append(str(int(float(word))) if re.search("[.eE]", word) and float(word).is_integer() else word)
-        elif kind.startswith("tuple"):
-            words += word.strip("[]()").replace(",", " ").split()
-        elif words[-1:] == [f"--{name}"] and word != "-h":
-            words[-1] += f"={word}"  # so that a value may begin with a dash
-        else:
-            words.append(word)
-    return words
-
-
-def parse_args(argv: list[str]) -> Args:
-    """Flags override the defaults, which are the suite's preset or, with --resume, the run's own settings."""
-    argv = respell(argv)
-    flags = [word for word in argv if word not in ("-h", "--help")]
-    first = tyro.cli(Args, args=flags)
-    if first.resume is None:
-        suite = find_task(first.gym_id)[1]
-        first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
-        return tyro.cli(Args, args=argv, default=first.defaults(suite))
-    checkpoint = load_checkpoint(Path(first.resume))
-    script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
-    saved = saved_args(checkpoint)
-    args = tyro.cli(Args, args=argv, default=saved)
-    check_resumable(args, saved)
-    return args
-
-
-def saved_args(checkpoint: dict[str, Any]) -> Args:
-    unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
-    require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
-    return Args(**checkpoint["args"])
-
-
-def check_resumable(args: Args, saved: Args) -> None:
-    """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend", "ray_address"}
-    free |= {"save_interval", "save_replay", "capture_video", "track"}
-    free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
-    free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
-    free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
-    for name, value in asdict(args).items():
-        require(
-            name in free or value == getattr(saved, name),
-            f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has "
-            f"{getattr(saved, name)}: drop the flag, or start a new run",
-        )
-
-
-def is_finished(args: Args) -> bool:
-    """Whether --resume names a run that has used up this very budget."""
-    with suppress(OSError, ValueError, LookupError):
-        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
-        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
-    return False
-
-
-def main(argv: list[str] | None = None) -> None:
-    try:
-        args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.resume and is_finished(args):
-            print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
-        else:
-            train(args)
-    except UsageError as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
 
 
 if __name__ == "__main__":

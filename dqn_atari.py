@@ -24,93 +24,24 @@ Shapes: B environments or transitions, A actions, Z atoms (1 in plain DQN), K fr
 from __future__ import annotations
 
 import copy
-import difflib
-import errno
-import importlib
-import importlib.metadata
-import io
-import json
 import math
-import os
-import platform
-import random
-import re
-import shlex
-import signal
-import subprocess
-import sys
-import threading
-import time
-import zlib
-from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from ctypes.util import find_library
-from dataclasses import asdict, dataclass, fields
-from datetime import datetime
-from functools import cache, partial
-from pathlib import Path
-from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
-import filelock
-import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-import tyro
 from gymnasium import spaces
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
-from tqdm import tqdm
 
-Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, each with the environments first
-Count = int  # a setting that must be at least 1; no other may be negative
-Fraction = float  # a setting that must be at most 1
-Signed = float  # a setting that may be negative
+Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
 # ---------------------------------------------------- Arguments ----------------------------------------------------
 
 
 @dataclass
-class CommonArgs:
-    """The settings of every rightnet script."""
-
-    gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
-    seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
-    cuda: bool = True  # --no-cuda keeps the run on the CPU
-    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
-    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
-    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
-    torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
-    run_dir: str | None = None  # a new folder for the run; by default one under runs/
-    resume: str | None = None  # the folder of a run to go on with; needs no other flag
-    save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
-    track: bool = False  # mirror the metrics to Weights & Biases
-    wandb_project_name: str = "rightnet"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
-
-    env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
-    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
-    max_episode_steps: Count | None = None  # replaces the task's time limit
-    frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
-    masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
-    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
-    norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
-    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
-    clip_rewards: bool = False  # learn from the sign of each reward
-    sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
-    noop_max: int = 30  # Atari: a game begins with a random number of idle frames, fewer than this
-    episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
-    agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
-    minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
-
-
-@dataclass
-class Args(CommonArgs):
+class Settings:
     """Train DQN or Rainbow. The defaults follow --gym-id and --rainbow: give them before --help to see theirs."""
 
     gym_id: str = "ALE/Breakout-v5"  # the task (also --env-id); your own is my_module:MyEnv-v0
@@ -193,20 +124,23 @@ def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
 
 
 class ConvNet(nn.Module):
-    """The convolutions of DQN (Mnih et al. 2015), or finer ones for images that are too small for those."""
+    """The convolutions of DQN (Mnih et al. 2015), or finer ones for images too small for those."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         *sides, channels = shape
-        nature, fine = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], [(16, 3, 1, 1), (32, 3, 2, 1)]
+        nature = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
+        fine = [(16, 3, 1, 1), (32, 3, 2, 1)]
         self.layers = nn.Sequential()
         for filters, kernel, stride, padding in nature if min(sides) >= 36 else fine:
-            self.layers.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)])
-            channels, sides = filters, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+            conv = nn.Conv2d(channels, filters, kernel, stride, padding)
+            self.layers.extend([orthogonal(conv), nn.ReLU(inplace=True)])
+            channels = filters
+            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
         self.size = channels * math.prod(sides)
 
     def forward(self, images: Tensor) -> Tensor:
-        """[..., height, width, channels] → [..., size]. Channels stay last in memory, which convolves faster."""
+        """[..., height, width, channels] → [..., size]. Channels stay last in memory, for speed."""
         x = images.flatten(0, -4).permute(0, 3, 1, 2).float()
         x = self.layers(x.div_(255) if images.dtype == torch.uint8 else x)
         return x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1)
@@ -558,191 +492,150 @@ def train(args: Args) -> dict[str, Any]:
     return run.summary
 
 
-def averages(history: list[Tensors]) -> Tensors:
-    return {tag: torch.stack([stats[tag] for stats in history]).mean() for tag in history[0]} if history else {}
+# The algorithm ends here. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.
+# ruff: noqa: E402
+
+import errno
+import hashlib
+import importlib
+import importlib.metadata
+import io
+import json
+import os
+import platform
+import random
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from ctypes.util import find_library
+from dataclasses import asdict, fields
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Literal
+
+import filelock
+import gymnasium as gym
+import tyro
+from gymnasium.envs.registration import EnvSpec
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tqdm import tqdm
 
 
-def check_args(args: Args) -> None:
-    check_ranges(args)
-    for flag, value, least in (("total-timesteps", args.total_timesteps, 1), ("buffer-size", args.buffer_size, 3)):
-        least *= args.num_envs
-        require(value >= least, f"--{flag} {value} is too small for --num-envs {args.num_envs}: give at least {least}")
-    require(args.v_min < args.v_max, f"--v-min {args.v_min} is not below --v-max {args.v_max}: widen the range")
-    require(args.adam_eps > 0, f"--adam-eps {args.adam_eps} would divide by zero: give a small positive number")
-    if args.learning_starts >= args.total_timesteps:
-        print(f"warning: nothing is learned before --learning-starts {args.learning_starts}: lower it", file=sys.stderr)
+# -------------------------------------------- Settings --------------------------------------------
+class UsageError(Exception):
+    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
 
 
-# The algorithm ends here. What follows is plumbing: the replay's, and then that of every rightnet script.
-
-# ------------------------------------------- The replay's memory and files -------------------------------------------
-
-
-def check_memory(args: Args, frame_bytes: int) -> None:
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError):  # Windows has no sysconf, but refuses too large an array by itself
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(container_limit).read_text()))
-    slot_bytes, room = frame_bytes + 128, min(limits) - 1e9  # with links and priorities, and 1 GB for all the rest
-    if args.buffer_size * slot_bytes > room:
-        raise UsageError(
-            f"--buffer-size {args.buffer_size} needs {args.buffer_size * slot_bytes / 1e9 + 1:.1f} GB, and this "
-            f"machine has {min(limits) / 1e9:.1f} GB: give at most {max(0, int(room // slot_bytes))}"
-        )
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
 
 
-class ReplayFiles:
-    """Saves a replay. Its small arrays go in the checkpoint; its frames go to files, each frame written only once.
-
-    A file holds a span of frames, compressed, and is never changed. It stays for as long as the checkpoint on disk
-    needs it, so that a kill at any moment leaves one whole replay.
-    """
-
-    def __init__(self, replay: Replay, folder: Path) -> None:
-        self.replay, self.folder = replay, folder
-        self.spans: list[tuple[int, int]] = []  # each file's first frame and the one after its last, counted from 0
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        arrays = {name: getattr(self.replay, name) for name in ("previous", "next", "actions", "rewards", "terminal")}
-        return arrays | ({"priorities": self.replay.tree.nodes} if isinstance(self.replay, PrioritizedReplay) else {})
-
-    def path(self, span: tuple[int, int]) -> Path:
-        return self.folder / f"{span[0]:012d}-{span[1]:012d}.zlib"
-
-    def state_dict(self) -> dict[str, Any]:
-        replay = self.replay
-        for path in set(self.folder.glob("*.zlib*")) - set(map(self.path, self.spans)):
-            path.unlink()
-        if not replay.args.save_replay:
-            self.spans = []
-            return {}
-        oldest = max(0, replay.written - replay.size)
-        self.spans = [span for span in self.spans if span[1] > oldest]
-        first, most = self.spans[-1][1] if self.spans else oldest, max(1, 2**24 // replay.frames.itemsize)
-        for start in range(first, replay.written, most):  # 16 MB at a time, so that there is no second copy
-            self.folder.mkdir(exist_ok=True)
-            self.spans.append((start, min(start + most, replay.written)))
-            frames = replay.frames[np.arange(*self.spans[-1]) % replay.size]
-            write_atomically(self.path(self.spans[-1]), zlib.compress(frames.tobytes(), 1))
-        counts = {name: getattr(replay, name) for name in ("written", "steps", "highest") if hasattr(replay, name)}
-        arrays = {name: torch.from_numpy(array) for name, array in self.arrays().items()}
-        return {"spans": self.spans, "counts": counts, "arrays": arrays}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Without a saved replay the run goes on with an empty one, and fills it for --learning-starts steps."""
-        replay = self.replay
-        if not saved:
-            return
-        for span in saved["spans"]:
-            try:
-                frames = np.frombuffer(zlib.decompress(self.path(span).read_bytes()), replay.frames.dtype)
-                replay.frames[np.arange(*span) % replay.size] = frames
-            except (OSError, ValueError, zlib.error):
-                message = f"{self.path(span)} is missing or damaged: restore it, or add --no-save-replay to do without"
-                require(not replay.args.save_replay, message)
-                return
-        for name, array in self.arrays().items():
-            array[:] = saved["arrays"][name].numpy()
-        vars(replay).update(saved["counts"])
-        self.spans = saved["spans"]
+Count = int  # a setting that must be at least 1; no other may be negative
+Fraction = float  # a setting that must be at most 1
+Signed = float  # a setting that may be negative
 
 
-# --------------------------------------------------- Environments ---------------------------------------------------
+@dataclass
+class CommonArgs:
+    """The settings of every rightnet script."""
+
+    gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
+    seed: int = 1  # fixes the whole run, unless it has actors on Ray
+    exp_name: str = Path(__file__).stem  # names the run
+    cuda: bool = True  # --no-cuda keeps the run on the CPU
+    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
+    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
+    torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
+    run_dir: str | None = None  # a new folder for the run; by default one under runs/
+    resume: str | None = None  # the folder of a run to go on with; needs no other flag
+    save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
+    track: bool = False  # mirror the metrics to Weights & Biases
+    wandb_project_name: str = "rightnet"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
+
+    env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
+    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
+    max_episode_steps: Count | None = None  # replaces the task's time limit
+    frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
+    masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
+    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
+    norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
+    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
+    clip_rewards: bool = False  # learn from the sign of each reward
+    sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
+    noop_max: int = 30  # Atari: a game begins with a random number of idle frames, fewer than this
+    episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
+    agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
+    minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
 
 
-class Envs:
-    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
+# The settings that say where and by which code a run computes, with values that work on any machine.
+PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
+# All the settings that leave a run's result unchanged.
+INCIDENTAL = {
+    *PORTABLE,
+    *("ray_address", "torch_deterministic", "run_dir", "resume", "track", "wandb_project_name", "wandb_entity"),
+    *("save_model", "save_interval", "save_replay", "log_interval", "capture_video"),
+}
 
-    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
-        self.args, self.device = args, device
-        self.deliver_to = device  # where observations and rewards are wanted
-        self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
-        self.vector = make_vector_env(args, render_mode)
-        self.action_space = self.vector.single_action_space
-        require(
-            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
-            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
-            "or Box actions",
-        )
-        self.observer = Observer(args, self.vector)
-        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
-        self.atari = find_task(args.gym_id)[1] == "atari"
-        self.return_stats = RunningStats(())
-        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
-        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
 
-    def reset(self, step: int = 0) -> None:
-        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
-        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
-        random.seed(int(seeds[0]))  # for environments that draw from the global generators
-        np.random.seed(seeds[0])
-        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
-        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
-        self.observe(raw, np.ones(len(seeds), bool))
+def check_ranges(args: Any) -> None:
+    for field in fields(args):
+        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
+        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
+        if isinstance(value, (int, float)) and not low <= value <= high:
+            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
+            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
 
-    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
-        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
-        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
-        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
-        self.starts = self.obs.pop("starts")
-        return [self.obs.pop(name) for name in results]
 
-    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
-        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
-        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
-        check_finite(reward, "reward")
-        over = terminated | truncated
-        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
-            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
-        done, cut_off = terminated | truncated, truncated & ~terminated
-        final_obs = None
-        if np.count_nonzero(over if self.shows_true_ends else cut_off):
-            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        self.keep_score(reward, over, done)
-        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
-            raw, info = self.vector.reset(options={"reset_mask": over})
-        self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
-        return rewards, self.starts, cuts, final_obs
+@dataclass
+class Args(Settings, CommonArgs):
+    __doc__ = Settings.__doc__
 
-    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
-        reward = np.sign(reward) if self.args.clip_rewards else reward
-        if self.args.norm_reward:
-            self.discounted = self.args.gamma * self.discounted + reward
-            self.return_stats.update(self.discounted)
-            self.discounted[done] = 0
-            reward = self.return_stats.scale(reward)
-        return reward.astype(np.float32)
 
-    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
-        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
-        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
-        if self.args.clip_rewards:
-            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
-        if self.atari and self.args.episodic_life:
-            totals.append(("life_return", self.life_score, reward, done))
-        for _, total, gain, _ in totals:
-            total += gain
-        if np.count_nonzero(done):
-            self.episodes += int(np.count_nonzero(over))
-            self.recent_returns.extend(self.score[over].tolist())
-            for tag, total, _, ended in totals:
-                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
-                total[ended] = 0
+# ------------------------------------------ Environments ------------------------------------------
+def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
+    options = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
 
-    def state_dict(self) -> dict[str, Any]:
-        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
-        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
-        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.observer.stats.load_state_dict(saved["obs_stats"])
-        for name, image in self.observer.image_stats.items():
-            image.load_state_dict(saved[f"{name}_stats"])
-        self.return_stats.load_state_dict(saved["return_stats"])
-        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
+    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
+    if isinstance(space, spaces.Box):
+        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
+        batch = batch if space.dtype.kind == "f" else batch.round()
+        return batch.clip(space.low, space.high).astype(space.dtype)
+    return (batch + getattr(space, "start", 0)).astype(space.dtype)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pick_device(args: Any) -> torch.device:
+    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if args.device == "auto" or not args.cuda:
+        return torch.device(present[0] if args.cuda else "cpu")
+    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(args.device)
 
 
 class Observer:
@@ -838,38 +731,180 @@ def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
         yield space, batch
 
 
-def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
-    if isinstance(space, spaces.MultiBinary):
-        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
-    options = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
-
-
-def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
-    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
-    if isinstance(space, spaces.Box):
-        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
-        batch = batch if space.dtype.kind == "f" else batch.round()
-        return batch.clip(space.low, space.high).astype(space.dtype)
-    return (batch + getattr(space, "start", 0)).astype(space.dtype)
-
-
-def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
-    if device.type == "cpu":
-        return tensors
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
-    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
-    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
-    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
-
-
 def check_finite(batch: np.ndarray, what: str) -> None:
     if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
         where = np.argwhere(~np.isfinite(batch))[0]
         entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
         raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
+
+
+def import_companion(name: str) -> ModuleType | None:
+    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
+    here = Path(__file__).resolve().parent
+    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
+        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
+        sys.modules["rightnet"].__path__ = [str(here)]
+    try:
+        return importlib.import_module(f"rightnet.{name}")
+    except ImportError:
+        return None
+
+
+def diagnose(check: str, *facts: Any) -> Any:
+    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    diagnoses = import_companion("scripts.diagnoses")
+    return diagnoses and getattr(diagnoses, check)(*facts)
+
+
+def speed_up(network: nn.Module, args: Any, backend: str) -> str:
+    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
+    fast = import_companion("fast.networks")
+    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+
+
+def make_recorder(args: Args) -> Any:
+    if video := import_companion("scripts.video"):
+        return video.Recorder(sys.modules[__name__], args)
+    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
+
+
+def is_plain_game(spec: EnvSpec, creator: Any) -> bool:
+    """Whether ALE's batched games can stand in for it. They have no other modes, and show only the screen."""
+    varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
+    return creator.__name__ == "AtariEnv" and not varied
+
+
+def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
+    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+    settings: dict[str, Any] = {
+        "repeat_action_probability": sticky,
+        "full_action_space": registered.get("full_action_space", False),
+        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
+        "noop_max": args.noop_max,
+        "num_threads": min(args.num_envs, args.threads or usable_cores()),
+        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
+        "stack_num": 1,
+        "reward_clipping": False,
+    }
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+
+
+def lost_life(before: np.ndarray, lives: np.ndarray) -> np.ndarray:
+    return (lives < before) & (lives > 0)  # some games linger on 0 lives before they are over
+
+
+def prepare_opengl(gym_id: str) -> None:
+    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
+    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
+        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
+        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
+    load_triton_first()
+
+
+def load_triton_first() -> None:
+    if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
+            importlib.import_module("triton")
+
+
+def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    view = args.agent_view_size
+    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
+    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
+    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
+    # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
+    env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
+    view = env.unwrapped.agent_view_size
+    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
+        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
+    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
+    return gym.wrappers.TransformObservation(
+        env,
+        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
+        spaces.Box(0, 255, (84, 84, 3), np.uint8),
+    )
+
+
+def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    """4 tics a step, on a small grey screen of which every other row and column is kept."""
+    doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
+    doom |= {"doom_config_path": os.devnull} | kwargs
+    game: Any = gym.make(spec, args.max_episode_steps, **doom)
+    screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
+    space = spaces.Dict({**game.observation_space, "screen": screen})
+    return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
+
+
+class Suite(NamedTuple):
+    mark: str  # a class that its tasks descend from, or their namespace
+    prefix: str | tuple[str, ...] = ()  # what their ids begin with, where that tells which packages to import
+    packages: tuple[str, ...] = ()  # importing these registers its tasks
+    make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
+
+
+SUITES = {
+    "atari": Suite("AtariEnv", packages=("ale_py",)),
+    "mujoco": Suite("MujocoEnv"),
+    "minigrid": Suite("MiniGridEnv", packages=("minigrid",), make=make_minigrid),
+    "vizdoom": Suite("VizdoomEnv", "Vizdoom", ("vizdoom.gymnasium_wrapper",), make_doom),
+    "dm_control": Suite("dm_control", "dm_control/", ("dm_control", "shimmy")),  # Shimmy alone registers nothing
+    "popgym": Suite("", "popgym-", ("popgym",)),
+    "robotics": Suite("", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze"), ("gymnasium_robotics",)),
+}
+
+
+def find_task(gym_id: str) -> tuple[EnvSpec, str]:
+    """An id's registration, and the suite that this shows it to be from."""
+    prepare_opengl(gym_id)
+    module, _, name = gym_id.rpartition(":")
+    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
+    try:
+        if module:
+            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+            importlib.import_module(module)
+        entry_point: Any = find_registration(name, gym_id).entry_point
+        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(gym_id, error) from None
+    spec = gym.registry[name]
+    marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
+    suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
+    return spec, "other" if suite == "atari" and not is_plain_game(spec, creator) else suite
+
+
+def find_registration(name: str, gym_id: str) -> EnvSpec:
+    for suite in SUITES.values():
+        for package in suite.packages if name not in gym.registry and name.startswith(suite.prefix) else ():
+            importlib.import_module(package)
+    absent = [] if name in gym.registry or import_companion("envs") else ["rightnet's own tasks need its envs/ folder"]
+    for package in (package for suite in SUITES.values() if not suite.prefix for package in suite.packages):
+        try:
+            if name not in gym.registry:
+                importlib.import_module(package)
+        except ModuleNotFoundError:
+            absent.append(f"for the tasks of {package}: pip install {package}")
+    if name not in gym.registry:
+        fix = diagnose("suggest_task", name) or "name a task of your own as my_module:MyEnv-v0"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
+    return gym.registry[name]
+
+
+def missing_package(gym_id: str, error: Exception) -> UsageError:
+    fix = diagnose("suggest_package", gym_id, error) or "install what it needs"
+    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}; {fix}")
+
+
+def quieten_mujoco() -> None:
+    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
+    mujoco = sys.modules["mujoco"]
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(cache(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr)))
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
@@ -898,155 +933,242 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
         raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
 
 
-def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
-    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
-    settings: dict[str, Any] = {
-        "repeat_action_probability": sticky,
-        "full_action_space": registered.get("full_action_space", False),
-        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
-        "noop_max": args.noop_max,
-        "num_threads": min(args.num_envs, args.threads or usable_cores()),
-        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
-        "stack_num": 1,
-        "reward_clipping": False,
-    }
-    from ale_py.vector_env import AtariVectorEnv
-
-    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
-    if maker := {"minigrid": make_minigrid, "vizdoom": make_doom}.get(suite):
-        return maker(args, spec, kwargs)
+def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
+    if suite in SUITES and (make := SUITES[suite].make):
+        return make(args, spec, kwargs)
     return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
 
 
-def make_doom(args: Args, spec: gym.envs.registration.EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    """4 tics a step, on a small grey screen of which every other row and column is kept."""
-    doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
-    doom |= {"doom_config_path": os.devnull} | kwargs
-    game: Any = gym.make(spec, args.max_episode_steps, **doom)
-    screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
-    space = spaces.Dict({**game.observation_space, "screen": screen})
-    return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
+    if device.type == "cpu":
+        return tensors
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
+    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
+    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
+    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
 
 
-def make_minigrid(args: Args, spec: gym.envs.registration.EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    view = args.agent_view_size
-    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
-    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
-    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
-    # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
-    env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
-    view = env.unwrapped.agent_view_size
-    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
-        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
-        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
-    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
-    return gym.wrappers.TransformObservation(
-        env,
-        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
-        spaces.Box(0, 255, (84, 84, 3), np.uint8),
-    )
+def averages(history: list[Tensors]) -> Tensors:
+    return {tag: torch.stack([stats[tag] for stats in history]).mean() for tag in history[0]} if history else {}
 
 
-def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
-    """An id's registration, and the suite that this shows it to be from."""
-    prepare_opengl(gym_id)
-    module, _, name = gym_id.rpartition(":")
-    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
-    try:
-        if module:
-            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
-            importlib.import_module(module)
-        entry_point: Any = find_registration(name, gym_id).entry_point
-        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise missing_package(gym_id, error) from None
-    ancestors = [ancestor.__name__ for ancestor in getattr(creator, "__mro__", [object])]
-    kwargs = gym.registry[name].kwargs  # ALE's batched games have no other modes, and show only the screen
-    plain_game = not (kwargs.get("mode") or kwargs.get("difficulty") or kwargs.get("obs_type") == "ram")
-    suites = {
-        "atari": ancestors[0] == "AtariEnv" and plain_game,
-        "mujoco": "MujocoEnv" in ancestors,
-        "minigrid": "MiniGridEnv" in ancestors,
-        "vizdoom": "VizdoomEnv" in ancestors,
-        "dm_control": gym.registry[name].namespace == "dm_control",
-    }
-    return gym.registry[name], next((suite for suite, found in suites.items() if found), "other")
+class Envs:
+    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
+
+    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
+        self.args, self.device = args, device
+        self.deliver_to = device  # where observations and rewards are wanted
+        self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
+        self.vector = make_vector_env(args, render_mode)
+        self.action_space = self.vector.single_action_space
+        require(
+            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
+            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
+            "or Box actions",
+        )
+        self.observer = Observer(args, self.vector)
+        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
+        self.atari = find_task(args.gym_id)[1] == "atari"
+        self.return_stats = RunningStats(())
+        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
+        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
+
+    def reset(self, step: int = 0) -> None:
+        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
+        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
+        random.seed(int(seeds[0]))  # for environments that draw from the global generators
+        np.random.seed(seeds[0])
+        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
+        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
+        self.observe(raw, np.ones(len(seeds), bool))
+
+    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
+        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
+        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
+        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
+        self.starts = self.obs.pop("starts")
+        return [self.obs.pop(name) for name in results]
+
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
+        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
+        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
+        check_finite(reward, "reward")
+        over = terminated | truncated
+        if self.atari and self.args.episodic_life:
+            terminated = terminated | lost_life(self.info["lives"], info["lives"])
+        done, cut_off = terminated | truncated, truncated & ~terminated
+        final_obs = None
+        if np.count_nonzero(over if self.shows_true_ends else cut_off):
+            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
+        self.keep_score(reward, over, done)
+        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
+            raw, info = self.vector.reset(options={"reset_mask": over})
+        self.info = info
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        return rewards, self.starts, cuts, final_obs
+
+    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        reward = np.sign(reward) if self.args.clip_rewards else reward
+        if self.args.norm_reward:
+            self.discounted = self.args.gamma * self.discounted + reward
+            self.return_stats.update(self.discounted)
+            self.discounted[done] = 0
+            reward = self.return_stats.scale(reward)
+        return reward.astype(np.float32)
+
+    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
+        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
+        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        if self.args.clip_rewards:
+            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
+        if self.atari and self.args.episodic_life:
+            totals.append(("life_return", self.life_score, reward, done))
+        for _, total, gain, _ in totals:
+            total += gain
+        if np.count_nonzero(done):
+            self.episodes += int(np.count_nonzero(over))
+            self.recent_returns.extend(self.score[over].tolist())
+            for tag, total, _, ended in totals:
+                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
+                total[ended] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
+        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
+        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.observer.stats.load_state_dict(saved["obs_stats"])
+        for name, image in self.observer.image_stats.items():
+            image.load_state_dict(saved[f"{name}_stats"])
+        self.return_stats.load_state_dict(saved["return_stats"])
+        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
 
 
-def prepare_opengl(gym_id: str) -> None:
-    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
-    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
-        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
-        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
-    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
-        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
-            importlib.import_module("triton")
+def set_up(args: Args) -> Envs:
+    """Make the environments, and set torch up for the run."""
+    envs = Envs(args, pick_device(args))
+    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
+    return envs
 
 
-def quieten_mujoco() -> None:
-    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
-    mujoco = sys.modules["mujoco"]
-    if mujoco.get_mju_user_warning() is None:
-        mujoco.set_mju_user_warning(cache(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr)))
-
-
-def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
-    absent = []
-    for package, beginnings in (  # extras, whose tasks are known by their names
-        ("popgym", "popgym-"),
-        ("dm_control", "dm_control/"),  # without this, shimmy would silently register nothing
-        ("shimmy", "dm_control/"),
-        ("vizdoom.gymnasium_wrapper", "Vizdoom"),
-        ("gymnasium_robotics", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze")),
-    ):
-        if name not in gym.registry and name.startswith(beginnings):
-            importlib.import_module(package)
-    if name not in gym.registry and not import_companion("envs"):
-        absent.append("rightnet's own tasks need its envs/ folder")
-    for package in ("ale_py", "minigrid"):  # importing these registers their tasks
-        try:
-            if name not in gym.registry:
-                importlib.import_module(package)
-        except ModuleNotFoundError:
-            absent.append(f"for the tasks of {package}: pip install {package}")
-    if name not in gym.registry:
-        namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
-        namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest
-        nearest = namesakes or difflib.get_close_matches(name, gym.registry)
-        fix = f"did you mean {nearest[0]}?" if nearest else "name a task of your own as my_module:MyEnv-v0"
-        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
-    return gym.registry[name]
-
-
-def missing_package(gym_id: str, error: Exception) -> UsageError:
-    cause = error.__cause__ or error
-    name = (cause.name or "").split(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
-    fix = f"; pip install {name.lower()}" if name else ""
-    if gym_id.startswith((f"{name}:", f"{name}.")):
-        fix = f"; run from the folder that holds {name}, or install it"
-    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}{fix}")
-
-
-def import_companion(name: str) -> ModuleType | None:
-    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
-    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
-        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
-        sys.modules["rightnet"].__path__ = [str(here)]
-    try:
-        return importlib.import_module(f"rightnet.{name}")
-    except ImportError:
-        return None
-
-
-# -------------------------------------------------- The run folder --------------------------------------------------
-
+# ----------------------------------------- The run folder -----------------------------------------
 FORMAT_VERSION = 1
+
+
+def claim_folder(folder: Path, args: Args) -> Any:
+    """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
+    try:
+        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
+        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
+        folder.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is training in {folder}: stop it, or choose another folder") from None
+    except OSError as error:
+        raise UsageError(f"--run-dir {folder} cannot be written ({error.strerror}): choose another folder") from None
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoint.pt"
+    require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
+    except Exception:  # each kind of damage raises an error of its own
+        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
+    return checkpoint
+
+
+class Logger:
+    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
+        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
+        path = folder / "metrics.jsonl"
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        rows = []
+        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
+            for line in lines:
+                if (row := json.loads(line))["global_step"] <= step:
+                    rows.append(row)
+        self.file = closing.enter_context(path.open("ab"))
+        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
+        for events in folder.glob("events.out.tfevents.*"):
+            events.unlink()
+        # SummaryWriter would write from a thread, where a full disk cannot be caught.
+        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
+        self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
+        for row in rows:
+            self.plot(row)
+        self.wandb = None
+        if args.track:
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
+            where = folder.resolve()  # W&B's service may have started in another working directory
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
+            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
+            self.wandb.config.update(asdict(args), allow_val_change=True)
+        self.total, self.printed_at = args.total_timesteps, -math.inf
+        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
+        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        self.bar = closing.enter_context(bar)
+
+    def say(self, text: str, file: Any = None) -> None:
+        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
+            print(text, file=file, flush=True)
+
+    def plot(self, row: dict[str, Any]) -> None:
+        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
+        for tag in row.keys() - {"global_step"}:
+            event.summary.value.add(tag=tag, simple_value=row[tag])
+        RecordWriter(self.board).write(event.SerializeToString())
+        self.board.flush()
+
+    def write(self, row: dict[str, Any], recent_return: float | None) -> None:
+        step, speed = row["global_step"], row["charts/SPS"]
+        self.file.write(json.dumps(row).encode() + b"\n")
+        self.file.flush()
+        self.plot(row)
+        if self.wandb:
+            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
+        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
+        if not self.bar.disable:
+            self.bar.set_description_str(score, refresh=False)
+            self.bar.update(step - self.bar.n)
+        elif time.monotonic() > self.printed_at + 10:
+            left = tqdm.format_interval((self.total - step) / speed)
+            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
+            self.printed_at = time.monotonic()
+
+
+def check_wandb() -> None:
+    try:
+        import wandb
+    except ImportError:
+        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
+    with suppress(wandb.Error):
+        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
+            return
+    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
 
 
 class Stopwatch:
@@ -1118,74 +1240,45 @@ def peak_memory(device: torch.device) -> dict[str, float]:
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
     with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
-        peaks["metrics/peak_rss_GB"] = (
-            int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024e-9
-        )
+        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
     return peaks
 
 
-class Logger:
-    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
+SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "c750d0f551f0c9ce"  # this script's digest as scripts/sync.py left it
 
-    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
-        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
-        path = folder / "metrics.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        rows = []
-        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
-            for line in lines:
-                if (row := json.loads(line))["global_step"] <= step:
-                    rows.append(row)
-        self.file = closing.enter_context(path.open("ab"))
-        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
-        for events in folder.glob("events.out.tfevents.*"):
-            events.unlink()
-        # SummaryWriter would write from a thread, where a full disk cannot be caught.
-        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
-        self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
-        for row in rows:
-            self.plot(row)
-        self.wandb = None
-        if args.track:
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            where = folder.resolve()  # W&B's service may have started in another working directory
-            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
-            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
-            self.wandb.config.update(asdict(args), allow_val_change=True)
-        self.total, self.printed_at = args.total_timesteps, -math.inf
-        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
-        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
-        self.bar = closing.enter_context(bar)
 
-    def say(self, text: str, file: Any = None) -> None:
-        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
-            print(text, file=file, flush=True)
+def source_digest(text: str) -> str:
+    """A fingerprint of a script's code, without its comments, its blank lines and its STOCK_DIGEST."""
+    lines = re.sub(r"^STOCK_DIGEST = .*|(^|  )#.*", "", text, flags=re.MULTILINE).splitlines()
+    return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()[:16]
 
-    def plot(self, row: dict[str, Any]) -> None:
-        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
-        for tag in row.keys() - {"global_step"}:
-            event.summary.value.add(tag=tag, simple_value=row[tag])
-        RecordWriter(self.board).write(event.SerializeToString())
-        self.board.flush()
 
-    def write(self, row: dict[str, Any], recent_return: float | None) -> None:
-        step, speed = row["global_step"], row["charts/SPS"]
-        self.file.write(json.dumps(row).encode() + b"\n")
-        self.file.flush()
-        self.plot(row)
-        if self.wandb:
-            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
-        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
-        if not self.bar.disable:
-            self.bar.set_description_str(score, refresh=False)
-            self.bar.update(step - self.bar.n)
-        elif time.monotonic() > self.printed_at + 10:
-            left = tqdm.format_interval((self.total - step) / speed)
-            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
-            self.printed_at = time.monotonic()
+def describe_source() -> dict[str, Any]:
+    return {"digest": source_digest(SOURCE), "edited": source_digest(SOURCE) != STOCK_DIGEST}
+
+
+def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
+    """Refuse to go on with an edited script's run in stock code. Returns whether this is an edit that is new to it."""
+    ours, theirs = describe_source(), checkpoint.get("source", {})
+    differs = ours["digest"] != theirs.get("digest")
+    if differs and theirs.get("edited") and not ours["edited"]:
+        stored = folder / f"{Path(checkpoint['script']).name}.py"
+        command = shlex.join([sys.executable, "-P", str(stored), "--resume", str(folder)])
+        raise UsageError(f"an edited script made the run in {folder}: if you trust the copy there, run {command}")
+    return differs and ours["edited"]
+
+
+def store_source(folder: Path) -> None:
+    """A version that the run used before this one stays too, under its digest."""
+    path = folder / Path(__file__).name
+    if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
+        path.replace(path.with_suffix(f".{before}.py"))
+    write_atomically(path, SOURCE.encode())
 
 
 class Run:
@@ -1215,6 +1308,7 @@ class Run:
                 self.restore(load_checkpoint(self.folder))
             (self.folder / "summary.json").unlink(missing_ok=True)
             self.save()
+            store_source(self.folder)
             write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
             self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
             closing.push(self.conclude)
@@ -1271,13 +1365,15 @@ class Run:
         rng = {"cpu": torch.get_rng_state()}
         if device.type != "cpu":
             rng[device.type] = torch.get_device_module(device).get_rng_state(device)
-        checkpoint = {name: self.config[name] for name in ("format_version", "script", "args")}
+        checkpoint = {name: self.config[name] for name in ("format_version", "script", "source", "args")}
         checkpoint |= {name: part.state_dict() for name, part in self.parts.items()}
         torch.save(checkpoint | {"run_id": self.run_id, "rng": rng}, buffer := io.BytesIO())
         write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
         self.saved_step = self.meters.global_step
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
+        if check_source(checkpoint, self.folder):
+            print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
         self.run_id, device = checkpoint["run_id"], self.envs.device
@@ -1315,44 +1411,6 @@ class Run:
             write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
 
 
-def claim_folder(folder: Path, args: Args) -> Any:
-    """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
-    try:
-        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
-        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
-        folder.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise UsageError(f"another process is training in {folder}: stop it, or choose another folder") from None
-    except OSError as error:
-        raise UsageError(f"--run-dir {folder} cannot be written ({error.strerror}): choose another folder") from None
-
-
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
-    temporary = path.with_name(path.name + ".tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def load_checkpoint(folder: Path) -> dict[str, Any]:
-    path = folder / "checkpoint.pt"
-    require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
-    except Exception:  # each kind of damage raises an error of its own
-        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
-    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
-    return checkpoint
-
-
 def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
     versions, commit, cpu = {"python": platform.python_version()}, None, platform.processor()
     for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
@@ -1367,6 +1425,7 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "script": Path(__file__).stem,
+        "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
         "git_commit": commit,
@@ -1377,75 +1436,7 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
     }
 
 
-def make_recorder(args: Args) -> Any:
-    if video := import_companion("scripts.video"):
-        return video.Recorder(sys.modules[__name__], args)
-    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
-
-
-def check_wandb() -> None:
-    try:
-        import wandb
-    except ImportError:
-        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
-    with suppress(wandb.Error):
-        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
-            return
-    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
-
-
-# --------------------------------------------------- Command line ---------------------------------------------------
-
-
-class UsageError(Exception):
-    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise UsageError(message)
-
-
-def check_ranges(args: Args) -> None:
-    for field in fields(args):
-        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
-        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
-        if isinstance(value, (int, float)) and not low <= value <= high:
-            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
-            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def pick_device(args: Args) -> torch.device:
-    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    if args.device == "auto" or not args.cuda:
-        return torch.device(present[0] if args.cuda else "cpu")
-    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
-    return torch.device(args.device)
-
-
-def set_up(args: Args) -> Envs:
-    """Make the environments, and set torch up for the run."""
-    envs = Envs(args, pick_device(args))
-    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
-    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
-    torch.manual_seed(args.seed)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
-    return envs
-
-
-def speed_up(network: nn.Module, args: Args, backend: str) -> str:
-    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
-    fast = import_companion("fast.networks")
-    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
-    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
-
-
+# ------------------------------------------ Command line ------------------------------------------
 def respell(argv: list[str]) -> list[str]:
     """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
     kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
@@ -1483,6 +1474,7 @@ def parse_args(argv: list[str]) -> Args:
         first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
         return tyro.cli(Args, args=argv, default=first.defaults(suite))
     checkpoint = load_checkpoint(Path(first.resume))
+    check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
     require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
@@ -1499,9 +1491,8 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend", "ray_address"}
-    free |= {"save_interval", "save_replay", "capture_video", "track"}
-    free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
+    free = INCIDENTAL - {"run_dir", "torch_deterministic", "save_model", "log_interval"}
+    free -= {"wandb_project_name", "wandb_entity"} if saved.track else set()
     free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
     free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():
@@ -1533,6 +1524,89 @@ def main(argv: list[str] | None = None) -> None:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
+
+
+# --------------------------------------- For this algorithm ---------------------------------------
+def check_args(args: Args) -> None:
+    check_ranges(args)
+    for flag, value, least in (("total-timesteps", args.total_timesteps, 1), ("buffer-size", args.buffer_size, 3)):
+        least *= args.num_envs
+        require(value >= least, f"--{flag} {value} is too small for --num-envs {args.num_envs}: give at least {least}")
+    require(args.v_min < args.v_max, f"--v-min {args.v_min} is not below --v-max {args.v_max}: widen the range")
+    require(args.adam_eps > 0, f"--adam-eps {args.adam_eps} would divide by zero: give a small positive number")
+    if args.learning_starts >= args.total_timesteps:
+        print(f"warning: nothing is learned before --learning-starts {args.learning_starts}: lower it", file=sys.stderr)
+
+
+def check_memory(args: Any, frame_bytes: int) -> None:
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf, but refuses too large an array by itself
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(container_limit).read_text()))
+    slot_bytes, room = frame_bytes + 128, min(limits) - 1e9  # with links and priorities, and 1 GB for all the rest
+    if args.buffer_size * slot_bytes > room:
+        raise UsageError(
+            f"--buffer-size {args.buffer_size} needs {args.buffer_size * slot_bytes / 1e9 + 1:.1f} GB, and this "
+            f"machine has {min(limits) / 1e9:.1f} GB: give at most {max(0, int(room // slot_bytes))}"
+        )
+
+
+class ReplayFiles:
+    """Saves a replay. Its small arrays go in the checkpoint; its frames go to files, each frame written only once.
+
+    A file holds a span of frames, compressed, and is never changed. It stays for as long as the checkpoint on disk
+    needs it, so that a kill at any moment leaves one whole replay.
+    """
+
+    def __init__(self, replay: Replay, folder: Path) -> None:
+        self.replay, self.folder = replay, folder
+        self.spans: list[tuple[int, int]] = []  # each file's first frame and the one after its last, counted from 0
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = {name: getattr(self.replay, name) for name in ("previous", "next", "actions", "rewards", "terminal")}
+        return arrays | ({"priorities": self.replay.tree.nodes} if isinstance(self.replay, PrioritizedReplay) else {})
+
+    def path(self, span: tuple[int, int]) -> Path:
+        return self.folder / f"{span[0]:012d}-{span[1]:012d}.zlib"
+
+    def state_dict(self) -> dict[str, Any]:
+        replay = self.replay
+        for path in set(self.folder.glob("*.zlib*")) - set(map(self.path, self.spans)):
+            path.unlink()
+        if not replay.args.save_replay:
+            self.spans = []
+            return {}
+        oldest = max(0, replay.written - replay.size)
+        self.spans = [span for span in self.spans if span[1] > oldest]
+        first, most = self.spans[-1][1] if self.spans else oldest, max(1, 2**24 // replay.frames.itemsize)
+        for start in range(first, replay.written, most):  # 16 MB at a time, so that there is no second copy
+            self.folder.mkdir(exist_ok=True)
+            self.spans.append((start, min(start + most, replay.written)))
+            frames = replay.frames[np.arange(*self.spans[-1]) % replay.size]
+            write_atomically(self.path(self.spans[-1]), zlib.compress(frames.tobytes(), 1))
+        counts = {name: getattr(replay, name) for name in ("written", "steps", "highest") if hasattr(replay, name)}
+        arrays = {name: torch.from_numpy(array) for name, array in self.arrays().items()}
+        return {"spans": self.spans, "counts": counts, "arrays": arrays}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Without a saved replay the run goes on with an empty one, and fills it for --learning-starts steps."""
+        replay = self.replay
+        if not saved:
+            return
+        for span in saved["spans"]:
+            try:
+                frames = np.frombuffer(zlib.decompress(self.path(span).read_bytes()), replay.frames.dtype)
+                replay.frames[np.arange(*span) % replay.size] = frames
+            except (OSError, ValueError, zlib.error):
+                message = f"{self.path(span)} is missing or damaged: restore it, or add --no-save-replay to do without"
+                require(not replay.args.save_replay, message)
+                return
+        for name, array in self.arrays().items():
+            array[:] = saved["arrays"][name].numpy()
+        vars(replay).update(saved["counts"])
+        self.spans = saved["spans"]
 
 
 if __name__ == "__main__":

@@ -3,33 +3,627 @@
     python ppo_mamba.py --gym-id CartPole-v1 --masked-indices 1,3
     python ppo_mamba.py --gym-id ALE/Breakout-v5 --mamba-version v2
 
-Each channel of a state-space model keeps a small state h that fades, is written to and is read:
+Each channel x of a state-space model keeps a small state h that fades, is written to and is read:
 
-    h ← exp(Δ A) ⊙ h + Δ B x,    y = C · h + D x
+    h ← exp(Δ A) ⊙ h + Δ B x,    y = C · h + D x        A < 0 and Δ > 0, so exp(Δ A) is below 1
 
-It is selective because the step Δ, the write B and the read C depend on the input: a small Δ holds the state, and a
-large one overwrites it. Mamba has a rate A for every channel and state. Mamba-2 has one for a whole head of channels,
-which turns the recurrence into matrix products. Both keep mamba-ssm's parameter names and shapes.
+It is selective because the step Δ, the write B and the read C depend on the input: a small Δ holds
+the state, and a large one overwrites it. Mamba has a rate A for every channel and state. Mamba-2
+has one for a whole head of channels, which turns the recurrence into matrix products.
 
-PPO itself is explained in ppo.py. Memory changes two things. A minibatch is a few environments' whole rollouts, in
-order. And training replays them from the state that the rollout began with, forgetting wherever an episode began, so
-that it starts from the very policy that acted; `losses/logprob_drift` checks this at every update. The state carries
-over from one rollout to the next, but no gradient does.
+PPO itself is explained in ppo.py. Memory changes two things. A minibatch is a few environments'
+whole rollouts, in order. And training replays them from the state that the rollout began with,
+forgetting wherever an episode began. So before the first gradient step it computes the very policy
+that acted, which `losses/logprob_drift` checks. The state carries over from one rollout to the
+next, but no gradient does.
 
-Papers: PPO, arXiv 1707.06347. Mamba, arXiv 2312.00752. Mamba-2, arXiv 2405.21060.
-Shapes: B environments, T steps, D features, E channels (D × --expand), N states (--d-state), K taps (--d-conv),
-H heads of P channels, Q steps in a chunk. In square brackets B and D are these sizes; elsewhere, the papers' symbols.
+`Args` is `Settings` plus the flags of every script, such as --gym-id. It and the other names that
+the lesson does not define (`Envs`, `Run`, `take`, ...) are in the plumbing, below `train`.
+
+Papers: PPO, arXiv 1707.06347. Mamba, 2312.00752. Mamba-2, 2405.21060. The weights have the names
+and shapes of the authors' package, mamba-ssm.
+Shapes, in square brackets: B environments, T steps, D features, E channels, N states, K taps of the
+convolution, H heads of P channels. Outside brackets, B and D are the symbols of the equation.
 """
 
 from __future__ import annotations
 
-import difflib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from torch import Tensor, einsum, nn
+
+Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
+
+# ------------------------------------------- Arguments --------------------------------------------
+
+
+@dataclass
+class PPOSettings:
+    """PPO's flags, the same for every architecture. PRESETS adapts them to the task's suite."""
+
+    total_timesteps: Count = 500_000  # environment steps, rounded down to whole rollouts
+    num_envs: Count = 16  # environments that are stepped together
+    num_steps: Count = 128  # steps of each environment in a rollout
+    num_minibatches: Count = 4  # gradient steps in an epoch
+    update_epochs: Count = 4  # passes over each rollout
+    learning_rate: float = 1e-3  # Adam's rate at the start
+    anneal_lr: bool = True  # move the rate linearly to --final-lr
+    final_lr: float = 0.0  # the rate at the end
+    gamma: Fraction = 0.99  # the discount γ
+    gae: bool = True  # use generalised advantage estimation; without it λ = 1
+    gae_lambda: Fraction = 0.95  # its λ
+    norm_adv: bool = True  # standardise the advantages of each minibatch
+    clip_coef: float = 0.2  # the clipping range ε
+    clip_vloss: bool = True  # clip the change of the value by ε too
+    ent_coef: float = 0.01  # the weight of the entropy bonus at the start (also --init-ent-coef)
+    final_ent_coef: float | None = None  # its weight at the end; by default it is constant
+    vf_coef: float = 0.5  # the weight of the value loss
+    max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
+    target_kl: float | None = None  # stop an update after an epoch that ends beyond this KL
+    hidden_dim: Count = 64  # the width of the encoder and the heads
+    init_log_std: Signed | None = None  # Box actions: the first log deviation; by default 0
+    save_interval: Count = 50  # updates between checkpoints; there is also one every five minutes
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+    def defaults(self, suite: str) -> Args:
+        """The settings that this command line starts from."""
+        return Args(**PRESETS.get(suite, {}))
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "atari": {
+        "total_timesteps": 10_000_000,
+        "num_minibatches": 8,
+        "learning_rate": 2.5e-4,
+        "clip_coef": 0.1,
+        "hidden_dim": 512,
+        "norm_reward": False,
+        "clip_rewards": True,
+    },
+    "mujoco": {"total_timesteps": 1_000_000, "num_steps": 64, "ent_coef": 0.0, "init_log_std": -0.7},
+    "minigrid": {
+        "total_timesteps": 2_000_000,
+        "num_envs": 64,
+        "num_steps": 64,
+        "learning_rate": 3e-3,
+        "ent_coef": 0.02,
+    },
+    "vizdoom": {"num_steps": 32, "learning_rate": 4e-4, "hidden_dim": 128, "norm_images": True},
+}
+
+
+@dataclass
+class Settings(PPOSettings):
+    """Train PPO with Mamba or Mamba-2. Give --gym-id before --help to see that task's defaults."""
+
+    mamba_version: Literal["v1", "v2"] = "v1"  # Mamba or Mamba-2
+    d_state: Count = 16  # N, the states of each channel
+    d_conv: Count = 4  # K, the steps that the convolution sees
+    expand: Count = 2  # channels for each feature of --hidden-dim
+    mamba_lr: float | None = None  # the core's own starting rate; by default --learning-rate
+    dt_init: Literal["random", "constant"] = "random"  # v1: how the weights that compute Δ start
+    dt_scale: float = 1.0  # v1: and their scale
+    scan: Literal["auto", "torch", "numba", "triton", "mamba-ssm"] = "auto"  # torch is this file's
+
+
+ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent-coef"}
+
+# ---------------------------------------------- Core ----------------------------------------------
+
+
+def selective_scan(
+    x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Mamba's recurrence, by its definition. Returns y [B, T, E], without D x, and the last h.
+
+    x and Δ are [B, T, E], A is [N, E], B and C are [B, T, N], and h is [B, N, E].
+    """
+    ys = []
+    for x_t, delta_t, B_t, C_t, start in each_step(x, delta, B, C, starts):
+        h = torch.where(start[:, None, None], 0, h)  # a new episode begins with a blank state
+        h = torch.exp(delta_t[:, None] * A) * h + B_t[..., None] * (delta_t * x_t)[:, None]
+        ys.append(einsum("bn,bne->be", C_t, h))
+    return stack_steps(ys), h
+
+
+def head_scan(
+    x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Mamba-2's recurrence, by its definition: the same, but a head's channels share Δ and A.
+
+    x is [B, T, H, P], Δ is [B, T, H], A is [H], B and C are [B, T, N], and h is [B, H, N, P].
+    """
+    ys = []
+    for x_t, delta_t, B_t, C_t, start in each_step(x, delta, B, C, starts):
+        decay = torch.where(start[:, None], 0, torch.exp(delta_t * A))  # [B, H]
+        h = decay[..., None, None] * h + einsum("bn,bhp->bhnp", B_t, delta_t[..., None] * x_t)
+        ys.append(einsum("bn,bhnp->bhp", C_t, h))
+    return stack_steps(ys), h
+
+
+def chunked_scan(
+    x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor, chunk: int = 32
+) -> tuple[Tensor, Tensor]:
+    """What `head_scan` computes, a chunk of steps at a time (Mamba-2's paper, section 6).
+
+    Unrolled, yₜ = Σₛ (Cₜ · Bₛ) decay(s → t) Δₛ xₛ: attention, with a decay in place of the softmax.
+    Within a chunk that is a few matrix products, and only the state passes between chunks.
+    In the einsums, c counts the chunks, t is the step that reads, and s the step that wrote.
+    """
+    length = x.shape[1]
+    if length == 1:  # acting
+        return head_scan(x, delta, A, B, C, h, starts)
+    written = into_chunks(delta[..., None] * x, chunk)  # [B, c, s, H, P]
+    log_decay = into_chunks(delta * A, chunk).transpose(2, 3)  # [B, c, H, t]
+    B, C, starts = (into_chunks(tensor, chunk) for tensor in (B, C, starts))
+
+    # decay(s → t) is the product of exp(Δ A) over steps s+1 .. t, or 0 if an episode begins there.
+    episode = starts.cumsum(2)[:, :, None]  # [B, c, 1, t]: the episodes begun so far in the chunk
+    linked = (episode[..., :, None] == episode[..., None, :]).tril()  # [t, s]: s ≤ t, one episode
+    after_s = log_decay[..., None] * linked.tril(-1)  # [t, s]: step t's term, where s < t
+    decay = after_s.cumsum(-2).exp() * linked  # [B, c, H, t, s]
+    from_start = log_decay.cumsum(-1).exp() * (episode == 0)  # [B, c, H, t]: of the entering state
+
+    # 1. What each step reads of its own chunk's writes.
+    scores = einsum("bctn,bcsn->bcts", C, B)[:, :, None] * decay
+    y = einsum("bchts,bcshp->bcthp", scores, written)
+    # 2. What is left of each chunk's writes at its last step.
+    left = einsum("bchs,bcshp->bcshp", decay[..., -1, :], written)
+    added = einsum("bcsn,bcshp->bchnp", B, left)
+    # 3. The state that enters each chunk: the recurrence again, with a whole chunk as its step.
+    entering = []
+    for chunk_decay, chunk_added in each_step(from_start[..., -1], added):
+        entering.append(h)
+        h = chunk_decay[..., None, None] * h + chunk_added
+    # 4. What each step reads of that state.
+    read = einsum("bctn,bchnp->bcthp", C, stack_steps(entering))
+    y = y + einsum("bcht,bcthp->bcthp", from_start, read)
+    return y.flatten(1, 2)[:, :length], h
+
+
+def into_chunks(x: Tensor, size: int) -> Tensor:
+    """[B, T, ...] → [B, chunks, size, ...]. The zeros that pad it neither decay nor write."""
+    if missing := -x.shape[1] % size:
+        x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, missing))
+    return x.unflatten(1, (-1, size))
+
+
+def causal_conv(conv: Any, x: Tensor, past: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """Convolve each channel of x [B, T, E] over its episode's last K steps, and apply SiLU.
+
+    `past` [B, K - 1, E] holds the inputs before x. Returns y, and the `past` for the next call.
+    """
+    length = x.shape[1]
+    taps = conv.weight[:, 0].T.contiguous()  # [K, E], the oldest step's first
+    x = torch.cat([past, x], 1)
+    episode = F.pad(starts.cumsum(1), (len(taps) - 1, 0))[..., None]  # a number for each step of x
+    y = conv.bias
+    for k, tap in enumerate(taps):
+        same_episode = episode[:, k : k + length] == episode[:, -length:]
+        y = torch.addcmul(y, x[:, k : k + length] * same_episode, tap)
+    in_last_episode = episode[:, length:] == episode[:, -1:]
+    return F.silu(y), x[:, length:] * in_last_episode
+
+
+def initial_delta_bias(size: int) -> nn.Parameter:
+    """Start Δ = softplus(bias) log-uniformly in [0.001, 0.1], for both long and short memories."""
+    delta = torch.empty(size).uniform_(math.log(0.001), math.log(0.1)).exp()
+    return nn.Parameter(delta.expm1().log())
+
+
+class Mamba(nn.Module):
+    """Mamba's mixer: widen, convolve, scan, gate, narrow."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        D, E, N = args.hidden_dim, args.hidden_dim * args.expand, args.d_state
+        rank = math.ceil(D / 16)  # Δ is computed through a bottleneck of this width
+        self.in_proj = nn.Linear(D, 2 * E, bias=False)
+        self.conv1d = nn.Conv1d(E, E, args.d_conv, groups=E)
+        self.x_proj = nn.Linear(E, rank + 2 * N, bias=False)
+        self.dt_proj = nn.Linear(rank, E)
+        bound = args.dt_scale / math.sqrt(rank)
+        if args.dt_init == "random":
+            nn.init.uniform_(self.dt_proj.weight, -bound, bound)
+        else:
+            nn.init.constant_(self.dt_proj.weight, bound)
+        self.dt_proj.bias = initial_delta_bias(E)
+        self.A_log = nn.Parameter(torch.arange(1.0, N + 1).log().repeat(E, 1))
+        self.D = nn.Parameter(torch.ones(E))
+        self.out_proj = nn.Linear(E, D, bias=False)
+        self.sizes = [rank, N, N]
+        self.shapes = {"conv": (args.d_conv - 1, E), "ssm": (N, E)}  # of one environment's state
+        # causal_conv and selective_scan, or kernels from fast/ that were checked against them
+        self.conv, self.scan, self.backend = pick_kernels(args, selective_scan)
+
+    def forward(self, u: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
+        x, gate = self.in_proj(u).chunk(2, -1)  # [B, T, E] each
+        x, past = self.conv(self.conv1d, x, state["conv"], starts)
+        delta, B, C = self.x_proj(x).split(self.sizes, -1)
+        delta = F.softplus(self.dt_proj(delta))
+        A = -self.A_log.exp().T
+        y, h = self.scan(x, delta, A, B, C, state["ssm"], starts)
+        y = (y + self.D * x) * F.silu(gate)
+        return self.out_proj(y), {"conv": past, "ssm": h}
+
+
+class Mamba2(nn.Module):
+    """Mamba-2's mixer. One projection gives x, B, C, Δ and the gate. A norm follows the gate."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        D, E, N = args.hidden_dim, args.hidden_dim * args.expand, args.d_state
+        divisors = [size for size in range(1, E + 1) if E % size == 0]
+        P = min(divisors, key=lambda size: abs(math.log(size / 64)))  # nearest to the paper's 64
+        H = E // P
+        self.in_proj = nn.Linear(D, 2 * E + 2 * N + H, bias=False)
+        self.conv1d = nn.Conv1d(E + 2 * N, E + 2 * N, args.d_conv, groups=E + 2 * N)
+        self.dt_bias = initial_delta_bias(H)
+        self.A_log = nn.Parameter(torch.empty(H).uniform_(1, 16).log())
+        self.D = nn.Parameter(torch.ones(H))
+        self.norm = nn.RMSNorm(E, eps=1e-5)
+        self.out_proj = nn.Linear(E, D, bias=False)
+        self.sizes = (E, N, H)
+        self.shapes = {"conv": (args.d_conv - 1, E + 2 * N), "ssm": (H, N, P)}
+        self.conv, self.scan, self.backend = pick_kernels(args, chunked_scan)
+
+    def forward(self, u: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
+        E, N, H = self.sizes
+        gate, xBC, delta = self.in_proj(u).split([E, E + 2 * N, H], -1)
+        xBC, past = self.conv(self.conv1d, xBC, state["conv"], starts)
+        x, B, C = xBC.split([E, N, N], -1)
+        x = x.unflatten(-1, (H, -1))  # [B, T, H, P]
+        delta = F.softplus(delta + self.dt_bias)
+        A = -self.A_log.exp()
+        y, h = self.scan(x, delta, A, B, C, state["ssm"], starts)
+        y = (y + self.D[:, None] * x).flatten(2) * F.silu(gate)
+        return self.out_proj(self.norm(y)), {"conv": past, "ssm": h}
+
+
+class Core(nn.Module):
+    """One residual Mamba block, without the papers' last norm, which would hide an input's size."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(args.hidden_dim, eps=1e-5)
+        self.mixer = Mamba(args) if args.mamba_version == "v1" else Mamba2(args)
+        self.output_dim = args.hidden_dim
+        self.backend = self.mixer.backend
+        self.lr_scale = relative_rate(args)  # --mamba-lr / --learning-rate
+
+    def initial_state(self, batch: int) -> Tensors:
+        zeros = self.norm.weight.new_zeros
+        return {name: zeros(batch, *shape) for name, shape in self.mixer.shapes.items()}
+
+    def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
+        """Map x [B, T, D] to [B, T, D] and the next state. `starts` [B, T] marks new episodes."""
+        y, state = self.mixer(self.norm(x), state, send_like(starts, x))
+        return x + y, state
+
+
+# --------------------------------------------- Agent ----------------------------------------------
+
+
+def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class ConvNet(nn.Module):
+    """The convolutions of DQN (Mnih et al. 2015), or finer ones for images too small for those."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        *sides, channels = shape
+        nature = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
+        fine = [(16, 3, 1, 1), (32, 3, 2, 1)]
+        self.layers = nn.Sequential()
+        for filters, kernel, stride, padding in nature if min(sides) >= 36 else fine:
+            conv = nn.Conv2d(channels, filters, kernel, stride, padding)
+            self.layers.extend([orthogonal(conv), nn.ReLU(inplace=True)])
+            channels = filters
+            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        self.size = channels * math.prod(sides)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[..., height, width, channels] → [..., size]. Channels stay last in memory, for speed."""
+        x = images.flatten(0, -4).permute(0, 3, 1, 2).float()
+        x = self.layers(x.div_(255) if images.dtype == torch.uint8 else x)
+        return x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1)
+
+
+class Encoder(nn.Module):
+    """Turns each part of an observation, a vector or an image, into D features, and adds them."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]], width: int) -> None:
+        super().__init__()
+        self.parts = nn.ModuleDict()
+        for name, shape in shapes.items():
+            if name == "vector":
+                self.parts[name] = orthogonal(nn.Linear(shape[0], width))
+            else:
+                convs = ConvNet(shape)
+                self.parts[name] = nn.Sequential(convs, orthogonal(nn.Linear(convs.size, width)))
+        self.activation = nn.ReLU() if "image0" in shapes else nn.Tanh()
+
+    def forward(self, obs: Tensors) -> Tensor:
+        first, *others = (part(obs[name]) for name, part in self.parts.items())
+        return self.activation(sum(others, first))
+
+
+class Categorical(nn.Module):
+    """The policy over independent choices: one for Discrete actions, several for MultiDiscrete."""
+
+    padding: Tensor  # [choices, most options]; it rules out the options that a choice lacks
+
+    def __init__(self, options: list[int]) -> None:
+        super().__init__()
+        self.size = len(options) * max(options)
+        absent = torch.arange(max(options)) >= torch.tensor(options)[:, None]
+        self.register_buffer("padding", -1e9 * absent, persistent=False)
+
+    def sample(self, logits: Tensor, greedy: bool = False) -> Tensor:
+        logits = logits.unflatten(-1, self.padding.shape) + self.padding
+        if greedy:
+            return logits.argmax(-1)
+        # With noise from Exp(1), the largest p / noise falls on each option with chance p.
+        return (logits.softmax(-1) / torch.empty_like(logits).exponential_()).argmax(-1)
+
+    def logprob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = (logits.unflatten(-1, self.padding.shape) + self.padding).log_softmax(-1)
+        logprob = logprobs.gather(-1, actions[..., None]).sum((-2, -1))
+        entropy = -(logprobs.exp() * logprobs).sum((-2, -1))
+        return logprob, entropy
+
+
+class Gaussian(nn.Module):
+    """The policy over Box actions. The network gives the mean; the deviation is a parameter."""
+
+    def __init__(self, size: int, log_std: float = 0.0) -> None:
+        super().__init__()
+        self.size = size
+        self.log_std = nn.Parameter(torch.zeros(size) + log_std)
+
+    def sample(self, mean: Tensor, greedy: bool = False) -> Tensor:
+        return mean if greedy else mean + self.log_std.exp() * torch.randn_like(mean)
+
+    def logprob_and_entropy(self, mean: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_norm = self.log_std.sum() + self.size * math.log(2 * math.pi) / 2
+        logprob = -((actions - mean) / self.log_std.exp()).square().sum(-1) / 2 - log_norm
+        entropy = (log_norm + self.size / 2).expand_as(logprob)
+        return logprob, entropy
+
+
+def make_distribution(space: gym.Space, log_std: float | None = None) -> Categorical | Gaussian:
+    if isinstance(space, spaces.Box):
+        return Gaussian(math.prod(space.shape), log_std or 0.0)
+    _, options = discrete_range(space)
+    return Categorical(options.tolist())
+
+
+def make_head(inputs: int, width: int, activation: nn.Module, outputs: int, gain: float) -> nn.Module:
+    hidden = orthogonal(nn.Linear(inputs, width))
+    return nn.Sequential(hidden, activation, orthogonal(nn.Linear(width, outputs), gain))
+
+
+class Agent(nn.Module):
+    """Encoder → memory core → actor and critic."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        self.encoder = Encoder(envs.shapes, args.hidden_dim)
+        self.core = Core(args)
+        self.distribution = make_distribution(envs.action_space, args.init_log_std)
+        head = (self.core.output_dim, args.hidden_dim, self.encoder.activation)
+        self.actor = make_head(*head, outputs=self.distribution.size, gain=0.01)
+        self.critic = make_head(*head, outputs=1, gain=1.0)
+
+    def forward(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
+        """For observations [B, T, ...]: logits or means [B, T, ·], values [B, T], the next state."""
+        features, state = self.core(self.encoder(obs), state, starts)
+        return self.actor(features), self.critic(features).squeeze(-1), state
+
+    def step(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
+        """The same call for a single step, [B, ...], as a sequence with T = 1."""
+        sequence = {name: part[:, None] for name, part in obs.items()}
+        policy, value, state = self(sequence, state, starts[:, None])
+        return policy[:, 0], value[:, 0], state
+
+    def act(self, obs: Tensors, state: Tensors, starts: Tensor, greedy: bool = False) -> tuple[Tensor, Tensors]:
+        """Actions and the next state, for playing a trained agent."""
+        policy, _, state = self.step(obs, state, starts)
+        return self.distribution.sample(policy, greedy), state
+
+
+# -------------------------------------------- Learning --------------------------------------------
+
+
+class Rollout(NamedTuple):
+    """What the agent saw and did, as [B, T, ...], and the state [B, ...] that it began with."""
+
+    obs: Tensors
+    actions: Tensor
+    logprobs: Tensor
+    values: Tensor
+    advantages: Tensor
+    starts: Tensor  # which steps begin an episode; on the CPU, so that reading it waits for no GPU
+    state: Tensors
+
+
+@torch.inference_mode()
+def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters: Meters) -> tuple[Rollout, Tensors]:
+    """Play --num-steps steps in every environment. Returns them, and the state to go on from."""
+    # A core may cache work in its state, as ppo_trxl.py's does. The last update made that stale.
+    state = {name: value for name, value in state.items() if not name.startswith("cache")}
+    first_state = state
+    steps = []
+    for _ in range(args.num_steps):
+        obs, start = envs.obs, envs.starts
+        with meters.acting:
+            policy, value, state = agent.step(obs, state, start)
+            action = agent.distribution.sample(policy)
+        reward, done, cut_off, final_obs = envs.step(action)  # also moves envs.obs on
+        if final_obs is not None:  # a time limit is no true end: add the value of what was to come
+            _, final_value, _ = agent.step(final_obs, state, torch.zeros_like(start))
+            reward = reward + args.gamma * cut_off * final_value
+        steps.append((obs, start, policy, action, value, reward, done))
+
+    obs, starts, policies, actions, values, rewards, dones = map(stack_steps, zip(*steps))
+    logprobs, _ = agent.distribution.logprob_and_entropy(policies, actions)
+    _, last_value, _ = agent.step(envs.obs, state, envs.starts)
+    lam = args.gae_lambda if args.gae else 1
+    advantages = estimate_advantages(rewards, values, dones, last_value, args.gamma, lam)
+    return Rollout(obs, actions, logprobs, values, advantages, starts.cpu(), first_state), state
+
+
+def estimate_advantages(
+    rewards: Tensor, values: Tensor, dones: Tensor, last_value: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """GAE (arXiv 1506.02438) over [B, T]: Aₜ = δₜ + γλ Aₜ₊₁, with δₜ = rₜ + γ Vₜ₊₁ - Vₜ."""
+    next_values = torch.cat([values[:, 1:], last_value[:, None]], 1)
+    discounts = gamma * ~dones  # nothing passes back across an episode's end
+    deltas = rewards + discounts * next_values - values
+    advantages = [torch.zeros_like(last_value)]
+    for delta, decay in reversed(each_step(deltas, lam * discounts)):
+        advantages.insert(0, delta + decay * advantages[0])
+    return stack_steps(advantages[:-1])
+
+
+def ppo_loss(
+    logprobs: Tensor, entropy: Tensor, values: Tensor, old: Rollout, ent_coef: float, args: Args
+) -> tuple[Tensor, Tensors]:
+    """The loss of the present policy and values on a minibatch, and its diagnostics."""
+    eps = args.clip_coef
+    returns = old.advantages + old.values
+    advantages = old.advantages
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+    log_ratio = logprobs - old.logprobs
+    ratio = log_ratio.exp()
+    policy_loss = -torch.min(ratio * advantages, ratio.clamp(1 - eps, 1 + eps) * advantages).mean()
+
+    errors = (values - returns).square()
+    if args.clip_vloss:
+        clipped_values = values.clamp(old.values - eps, old.values + eps)
+        errors = torch.max(errors, (clipped_values - returns).square())
+    value_loss = errors.mean() / 2
+
+    loss = policy_loss + args.vf_coef * value_loss - ent_coef * entropy.mean()
+    with torch.no_grad():
+        return loss, {
+            "policy_loss": policy_loss.detach(),
+            "value_loss": value_loss.detach(),
+            "entropy": entropy.mean(),
+            "old_approx_kl": -log_ratio.mean(),
+            "approx_kl": (ratio - 1 - log_ratio).mean(),
+            "clipfrac": ((ratio - 1).abs() > eps).float().mean(),
+            "logprob_drift": log_ratio.abs().max(),
+        }
+
+
+def minibatches(rollout: Rollout, count: int) -> Iterator[Rollout]:
+    """Deal the rollout's rows, shuffled, into `count` equal minibatches."""
+    for rows in torch.randperm(len(rollout.actions)).chunk(count):
+        yield Rollout(*(take(x, rows) for x in rollout))
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, ent_coef: float, args: Args) -> Tensors:
+    """Learn from one rollout. Each row is a whole sequence, replayed from its first state."""
+    history = []
+    for _ in range(args.update_epochs):
+        for batch in minibatches(rollout, args.num_minibatches):
+            policy, values, _ = agent(batch.obs, batch.state, batch.starts)
+            logprobs, entropy = agent.distribution.logprob_and_entropy(policy, batch.actions)
+            loss, stats = ppo_loss(logprobs, entropy, values, batch, ent_coef, args)
+            stats["grad_norm"] = descend(optimizer, loss, args.max_grad_norm)
+            history.append(stats)
+        if args.target_kl is not None and history[-1]["approx_kl"] > args.target_kl:
+            break
+    return summarise_update(history, rollout)
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
+    """Take one gradient step. Returns the gradient's norm before clipping."""
+    optimizer.zero_grad()
+    loss.backward()
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
+    optimizer.step()
+    return norm
+
+
+def summarise_update(history: list[Tensors], rollout: Rollout) -> Tensors:
+    """Means over the minibatches. Drift is the first one's, whose weights are those that acted."""
+    means = {f"losses/{name}": mean for name, mean in averages(history).items()}
+    returns = rollout.advantages + rollout.values
+    unexplained = rollout.advantages.var(correction=0) / (returns.var(correction=0) + 1e-8)
+    return means | {
+        "losses/logprob_drift": history[0]["logprob_drift"],
+        "losses/explained_variance": 1 - unexplained,
+        "charts/mean_value": rollout.values.mean(),
+    }
+
+
+def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
+    """The core is a group of its own, whose rate `anneal` multiplies by its `scale`."""
+    outside = [x for name, x in agent.named_parameters() if not name.startswith("core.")]
+    groups = [
+        {"params": outside, "scale": 1.0},
+        {"params": list(agent.core.parameters()), "scale": agent.core.lr_scale},
+    ]
+    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, fused=True)
+
+
+def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
+    """Set the rates for this part of the run. Returns the base rate and the entropy's weight."""
+    final_rate = args.final_lr if args.anneal_lr else args.learning_rate
+    rate = args.learning_rate + progress * (final_rate - args.learning_rate)
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group.get("scale", 1.0)
+    final_ent_coef = args.ent_coef if args.final_ent_coef is None else args.final_ent_coef
+    return rate, args.ent_coef + progress * (final_ent_coef - args.ent_coef)
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Run PPO, and return the run's summary. `Run` logs, saves and resumes."""
+    check_args(args)
+    envs = set_up(args)
+    agent = Agent(args, envs).to(envs.device)
+    optimizer = make_optimizer(agent, args)
+    state = agent.core.initial_state(args.num_envs)
+    backend = speed_up(agent, args, agent.core.backend)
+    with Run(args, envs, agent, backend, optimizer=optimizer) as run:
+        while run.meters.global_step + args.batch_size <= args.total_timesteps:
+            rate, ent_coef = anneal(optimizer, run.meters.global_step / args.total_timesteps, args)
+            rollout, state = collect_rollout(agent, envs, state, args, run.meters)
+            with run.meters.updating:
+                tags = update(agent, optimizer, rollout, ent_coef, args)
+            schedule = {"charts/learning_rate": rate, "charts/ent_coef": ent_coef}
+            run.log(args.batch_size, tags | schedule)
+    return run.summary
+
+
+# The algorithm ends here. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.
+# ruff: noqa: E402
+
 import errno
+import hashlib
 import importlib
 import importlib.metadata
 import io
 import json
-import math
 import os
 import platform
 import random
@@ -41,34 +635,37 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from ctypes.util import find_library
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from datetime import datetime
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, NamedTuple
 
 import filelock
-import gymnasium as gym
 import numpy as np
-import torch
-import torch.nn.functional as F
 import tyro
-from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch import Tensor, nn
 from tqdm import tqdm
 
-Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, each with the environments first
+
+# -------------------------------------------- Settings --------------------------------------------
+class UsageError(Exception):
+    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
-
-# ---------------------------------------------------- Arguments ----------------------------------------------------
 
 
 @dataclass
@@ -107,664 +704,64 @@ class CommonArgs:
     minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
 
 
-@dataclass
-class PPOArgs(CommonArgs):
-    """PPO's settings, which are the same for every architecture. PRESETS adapts them to the task's suite."""
-
-    total_timesteps: Count = 500_000  # environment steps, rounded down to whole rollouts
-    num_envs: Count = 16  # environments that are stepped together
-    num_steps: Count = 128  # steps of each environment in a rollout
-    num_minibatches: Count = 4  # gradient steps in an epoch
-    update_epochs: Count = 4  # passes over each rollout
-    learning_rate: float = 1e-3  # Adam's rate at the start
-    anneal_lr: bool = True  # move the rate linearly to --final-lr
-    final_lr: float = 0.0  # the rate at the end
-    gamma: Fraction = 0.99  # the discount γ
-    gae: bool = True  # use generalised advantage estimation; without it λ = 1
-    gae_lambda: Fraction = 0.95  # its λ
-    norm_adv: bool = True  # standardise the advantages of each minibatch
-    clip_coef: float = 0.2  # the clipping range ε
-    clip_vloss: bool = True  # clip the change of the value by ε too
-    ent_coef: float = 0.01  # the weight of the entropy bonus at the start (also --init-ent-coef)
-    final_ent_coef: float | None = None  # its weight at the end; by default it is constant
-    vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
-    target_kl: float | None = None  # stop an update after an epoch that ends beyond this KL divergence
-    hidden_dim: Count = 64  # the width of the encoder and the heads
-    init_log_std: Signed | None = None  # Box actions: the log of the policy's deviation at the start; by default 0
-    save_interval: Count = 50  # updates between checkpoints; there is also one every five minutes
-
-    @property
-    def batch_size(self) -> int:
-        return self.num_envs * self.num_steps
-
-    def defaults(self, suite: str) -> Args:
-        """The settings that this command line starts from."""
-        return Args(**PRESETS.get(suite, {}))
-
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "atari": {
-        "total_timesteps": 10_000_000,
-        "num_minibatches": 8,
-        "learning_rate": 2.5e-4,
-        "clip_coef": 0.1,
-        "hidden_dim": 512,
-        "norm_reward": False,
-        "clip_rewards": True,
-    },
-    "mujoco": {"total_timesteps": 1_000_000, "num_steps": 64, "ent_coef": 0.0, "init_log_std": -0.7},
-    "minigrid": {
-        "total_timesteps": 2_000_000,
-        "num_envs": 64,
-        "num_steps": 64,
-        "learning_rate": 3e-3,
-        "ent_coef": 0.02,
-    },
-    "vizdoom": {"num_steps": 32, "learning_rate": 4e-4, "hidden_dim": 128, "norm_images": True},
+# The settings that say where and by which code a run computes, with values that work on any machine.
+PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
+# All the settings that leave a run's result unchanged.
+INCIDENTAL = {
+    *PORTABLE,
+    *("ray_address", "torch_deterministic", "run_dir", "resume", "track", "wandb_project_name", "wandb_entity"),
+    *("save_model", "save_interval", "save_replay", "log_interval", "capture_video"),
 }
 
 
+def check_ranges(args: Any) -> None:
+    for field in fields(args):
+        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
+        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
+        if isinstance(value, (int, float)) and not low <= value <= high:
+            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
+            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
+
+
 @dataclass
-class Args(PPOArgs):
-    """Train PPO with Mamba or Mamba-2. The defaults follow --gym-id: give it before --help to see a task's."""
-
-    mamba_version: Literal["v1", "v2"] = "v1"  # Mamba or Mamba-2
-    d_state: Count = 16  # N, the states of each channel
-    d_conv: Count = 4  # K, the steps that the convolution sees
-    expand: Count = 2  # channels for each feature of --hidden-dim
-    mamba_lr: float | None = None  # the core's own starting rate, annealed in proportion; by default --learning-rate
-    dt_init: Literal["random", "constant"] = "random"  # v1: how the weights that compute Δ start
-    dt_scale: float = 1.0  # v1: and their scale
-    scan: Literal["auto", "torch", "numba", "triton", "mamba-ssm"] = "auto"  # the scan's backend; torch is this file's
+class PPOArgs(PPOSettings, CommonArgs):
+    __doc__ = PPOSettings.__doc__
 
 
-ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent-coef"}
-
-# ------------------------------------------------------- Core -------------------------------------------------------
-
-
-def selective_scan(
-    x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Mamba's recurrence, by its definition. x and Δ are [B, T, E], A is [N, E], B and C are [B, T, N], h is [B, N, E].
-
-    Returns y [B, T, E] and the last h. On the CPU, fast/scan_numba.py computes the same in one fused kernel.
-    """
-    ys = []
-    for x_t, delta_t, B_t, C_t, start in zip(*(tensor.unbind(1) for tensor in (x, delta, B, C, starts))):
-        h = h * ~start[:, None, None]
-        h = torch.exp(delta_t[:, None] * A) * h + B_t[..., None] * (delta_t * x_t)[:, None]
-        ys.append((C_t[:, None] @ h).squeeze(1))
-    return torch.stack(ys, 1), h
+@dataclass
+class Args(Settings, PPOArgs):
+    __doc__ = Settings.__doc__
 
 
-def chunked_scan(
-    x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor, chunk: int = 32
-) -> tuple[Tensor, Tensor]:
-    """Mamba-2's recurrence, a chunk at a time. x is [B, T, H, P], Δ is [B, T, H], A is [H], h is [B, H, N, P].
-
-    Unrolled, yₜ = Σₛ (Cₜ · Bₛ) decay(s → t) Δₛ xₛ: attention, with a decay in place of the softmax. Only the state
-    crosses from one chunk to the next, so the cost is linear in T. A decay across an episode's start is 0.
-    """
-    length, written = x.shape[1], delta[..., None] * x
-    if length == 1:  # acting: the recurrence itself
-        h = (torch.exp(delta * A)[:, 0] * ~starts)[..., None, None] * h + B[..., None] * written[:, 0, :, None]
-        return (C[:, None] @ h).transpose(1, 2), h
-    written, rates = (into_chunks(tensor, chunk).transpose(2, 3) for tensor in (written, delta * A))  # [B, ·, H, Q, ..]
-    B, C, starts = (into_chunks(tensor, chunk)[:, :, None] for tensor in (B, C, starts))  # [B, ·, 1, Q, ..]
-    episode = starts.cumsum(-1)
-    linked = (episode[..., :, None] == episode[..., None, :]).tril()  # [t, s]: s is no later than t, in t's episode
-    decay = (rates[..., None] * linked.tril(-1)).cumsum(-2).exp() * linked  # exp of the rates' sum over s+1 .. t
-    from_start = (rates.cumsum(-1).exp() * (episode == 0))[..., None]  # the decay of the state that enters the chunk
-
-    added = B.mT @ (decay[..., -1, :, None] * written)  # what each chunk adds to the state, [B, ·, H, N, P]
-    entering = []
-    for kept, new in zip(from_start[..., -1:, :].unbind(1), added.unbind(1)):
-        entering.append(h)
-        h = kept * h + new
-    y = (C @ B.mT * decay) @ written + from_start * (C @ torch.stack(entering, 1))
-    return y.transpose(2, 3).flatten(1, 2)[:, :length], h
+# ------------------------------------------ Environments ------------------------------------------
+def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
+    options = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
 
 
-def into_chunks(x: Tensor, size: int) -> Tensor:
-    """[B, T, ...] → [B, chunks, size, ...]. The zeros that fill the last chunk neither decay the state nor write."""
-    if missing := -x.shape[1] % size:
-        x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, missing))
-    return x.unflatten(1, (-1, size))
-
-
-def causal_conv(conv: Any, x: Tensor, past: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-    """SiLU of each channel of x [B, T, E], convolved over its episode's last K steps. `past` is the K - 1 before x."""
-    length, taps = x.shape[1], conv.weight[:, 0].T.contiguous()  # [K, E]
-    x = torch.cat([past, x], 1)
-    episode = F.pad(starts.cumsum(1), (len(taps) - 1, 0))[..., None]
-    y = conv.bias
-    for k, tap in enumerate(taps):
-        y = torch.addcmul(y, x[:, k : k + length] * (episode[:, k : k + length] == episode[:, -length:]), tap)
-    return F.silu(y), x[:, length:] * (episode[:, length:] == episode[:, -1:])
-
-
-def pick_kernels(args: Args, scan: Any) -> tuple[Any, Any, str]:
-    """The convolution, the scan and a name for them: those above, or fast/'s once it has checked them against those."""
-    if not (scans := import_companion("fast.scans")):
-        require(args.scan in ("auto", "torch"), f"--scan {args.scan} needs rightnet's fast/ folder: use --scan torch")
-        return causal_conv, scan, "torch"
-    device = pick_device(args)
-    try:
-        scan, backend = scans.pick(args.scan, args.mamba_version, device, scan)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    kernel = import_companion("fast.conv_numba") if device.type == "cpu" and args.scan != "torch" else None
-    return kernel.pick(causal_conv) if kernel else causal_conv, scan, backend
-
-
-def initial_delta_bias(size: int) -> nn.Parameter:
-    """Start Δ = softplus(bias) log-uniformly between 0.001 and 0.1, for a spread of long and short memories."""
-    delta = torch.empty(size).uniform_(math.log(0.001), math.log(0.1)).exp()
-    return nn.Parameter(delta.expm1().log())
-
-
-class Mamba(nn.Module):
-    """Mamba's mixer: widen, convolve, scan, gate, narrow."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        D, E, N, rank = args.hidden_dim, args.hidden_dim * args.expand, args.d_state, math.ceil(args.hidden_dim / 16)
-        self.in_proj = nn.Linear(D, 2 * E, bias=False)
-        self.conv1d = nn.Conv1d(E, E, args.d_conv, groups=E)
-        self.x_proj = nn.Linear(E, rank + 2 * N, bias=False)
-        self.dt_proj = nn.Linear(rank, E)
-        bound = args.dt_scale / math.sqrt(rank)
-        if args.dt_init == "random":
-            nn.init.uniform_(self.dt_proj.weight, -bound, bound)
-        else:
-            nn.init.constant_(self.dt_proj.weight, bound)
-        self.dt_proj.bias = initial_delta_bias(E)
-        self.A_log = nn.Parameter(torch.arange(1.0, N + 1).log().repeat(E, 1))
-        self.D = nn.Parameter(torch.ones(E))
-        self.out_proj = nn.Linear(E, D, bias=False)
-        self.sizes, self.shapes = [rank, N, N], {"conv": (args.d_conv - 1, E), "ssm": (N, E)}
-        self.conv, self.scan, self.backend = pick_kernels(args, selective_scan)
-
-    def forward(self, u: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
-        x, gate = self.in_proj(u).chunk(2, -1)  # [B, T, E] each
-        x, past = self.conv(self.conv1d, x, state["conv"], starts)
-        delta, B, C = self.x_proj(x).split(self.sizes, -1)
-        y, h = self.scan(x, F.softplus(self.dt_proj(delta)), -self.A_log.exp().T, B, C, state["ssm"], starts)
-        return self.out_proj((y + self.D * x) * F.silu(gate)), {"conv": past, "ssm": h}
-
-
-class Mamba2(nn.Module):
-    """Mamba-2's mixer. One projection gives x, B, C, Δ and the gate, and a norm follows the gate."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        D, E, N = args.hidden_dim, args.hidden_dim * args.expand, args.d_state
-        divisors = [size for size in range(1, E + 1) if E % size == 0]
-        P = min(divisors, key=lambda size: abs(math.log(size / 64)))  # as near as can be to the paper's 64
-        H = E // P
-        self.in_proj = nn.Linear(D, 2 * E + 2 * N + H, bias=False)
-        self.conv1d = nn.Conv1d(E + 2 * N, E + 2 * N, args.d_conv, groups=E + 2 * N)
-        self.dt_bias = initial_delta_bias(H)
-        self.A_log = nn.Parameter(torch.empty(H).uniform_(1, 16).log())
-        self.D = nn.Parameter(torch.ones(H))
-        self.norm = nn.RMSNorm(E, eps=1e-5)
-        self.out_proj = nn.Linear(E, D, bias=False)
-        self.sizes, self.shapes = (E, N, H), {"conv": (args.d_conv - 1, E + 2 * N), "ssm": (H, N, P)}
-        self.conv, self.scan, self.backend = pick_kernels(args, chunked_scan)
-
-    def forward(self, u: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
-        E, N, H = self.sizes
-        gate, xBC, delta = self.in_proj(u).split([E, E + 2 * N, H], -1)
-        xBC, past = self.conv(self.conv1d, xBC, state["conv"], starts)
-        x, B, C = xBC.split([E, N, N], -1)
-        x = x.unflatten(-1, (H, -1))  # [B, T, H, P]
-        y, h = self.scan(x, F.softplus(delta + self.dt_bias), -self.A_log.exp(), B, C, state["ssm"], starts)
-        y = (y + self.D[:, None] * x).flatten(2)
-        return self.out_proj(self.norm(y * F.silu(gate))), {"conv": past, "ssm": h}
-
-
-class Core(nn.Module):
-    """One residual Mamba block.
-
-    The papers' language models end in a second norm. Here it would hide the size of an observation from the heads.
-    """
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.norm = nn.RMSNorm(args.hidden_dim, eps=1e-5)
-        self.mixer = Mamba(args) if args.mamba_version == "v1" else Mamba2(args)
-        self.output_dim, self.backend = args.hidden_dim, self.mixer.backend
-        require(
-            args.learning_rate > 0 or not args.mamba_lr, f"--mamba-lr {args.mamba_lr} needs --learning-rate above 0"
-        )
-        self.lr_scale = 1.0 if args.mamba_lr is None else args.mamba_lr / (args.learning_rate or 1)
-
-    def initial_state(self, batch: int) -> Tensors:
-        return {name: self.norm.weight.new_zeros(batch, *shape) for name, shape in self.mixer.shapes.items()}
-
-    def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
-        """Map x [B, T, D] to [B, T, D] and the next state; starts [B, T] marks each episode's first step."""
-        y, state = self.mixer(self.norm(x), state, starts.to(x.device, non_blocking=x.is_cuda))
-        return x + y, state
-
-
-# ------------------------------------------------------ Agent ------------------------------------------------------
-
-
-def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
-class ConvNet(nn.Module):
-    """The convolutions of DQN (Mnih et al. 2015), or finer ones for images that are too small for those."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        *sides, channels = shape
-        nature, fine = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], [(16, 3, 1, 1), (32, 3, 2, 1)]
-        self.layers = nn.Sequential()
-        for filters, kernel, stride, padding in nature if min(sides) >= 36 else fine:
-            self.layers.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)])
-            channels, sides = filters, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
-        self.size = channels * math.prod(sides)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """[..., height, width, channels] → [..., size]. Channels stay last in memory, which convolves faster."""
-        x = images.flatten(0, -4).permute(0, 3, 1, 2).float()
-        x = self.layers(x.div_(255) if images.dtype == torch.uint8 else x)
-        return x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1)
-
-
-class Encoder(nn.Module):
-    """Turns an observation's images and vector into D features."""
-
-    def __init__(self, shapes: dict[str, tuple[int, ...]], width: int) -> None:
-        super().__init__()
-        self.parts = nn.ModuleDict()
-        for name, shape in shapes.items():
-            if name == "vector":
-                self.parts[name] = orthogonal(nn.Linear(shape[0], width))
-            else:
-                self.parts[name] = nn.Sequential(convs := ConvNet(shape), orthogonal(nn.Linear(convs.size, width)))
-        self.activation = nn.ReLU() if "image0" in shapes else nn.Tanh()
-
-    def forward(self, obs: Tensors) -> Tensor:
-        first, *others = (part(obs[name]) for name, part in self.parts.items())
-        return self.activation(sum(others, first))
-
-
-class Categorical(nn.Module):
-    """The policy over K independent choices: Discrete (K = 1), MultiDiscrete and MultiBinary actions."""
-
-    padding: Tensor
-
-    def __init__(self, options: list[int]) -> None:
-        super().__init__()
-        self.size = len(options) * max(options)
-        absent = torch.arange(max(options)) >= torch.tensor(options)[:, None]  # [K, most options]
-        self.register_buffer("padding", -1e9 * absent, persistent=False)
-
-    def sample(self, logits: Tensor, greedy: bool = False) -> Tensor:
-        logits = logits.unflatten(-1, self.padding.shape) + self.padding
-        if greedy:
-            return logits.argmax(-1)
-        # With E drawn from Exp(1), the largest p / E falls on each option with chance p.
-        return (logits.softmax(-1) / torch.empty_like(logits).exponential_()).argmax(-1)
-
-    def logprob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = (logits.unflatten(-1, self.padding.shape) + self.padding).log_softmax(-1)
-        return logprobs.gather(-1, actions[..., None]).sum((-2, -1)), -(logprobs.exp() * logprobs).sum((-2, -1))
-
-
-class Gaussian(nn.Module):
-    """The policy over Box actions: the network gives the mean, and the deviation is a free parameter."""
-
-    def __init__(self, size: int, log_std: float = 0.0) -> None:
-        super().__init__()
-        self.size = size
-        self.log_std = nn.Parameter(torch.zeros(size) + log_std)
-
-    def sample(self, mean: Tensor, greedy: bool = False) -> Tensor:
-        return mean if greedy else mean + self.log_std.exp() * torch.randn_like(mean)
-
-    def logprob_and_entropy(self, mean: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        log_norm = self.log_std.sum() + self.size * math.log(2 * math.pi) / 2
-        logprob = -((actions - mean) / self.log_std.exp()).square().sum(-1) / 2 - log_norm
-        return logprob, (log_norm + self.size / 2).expand_as(logprob)
-
-
-def make_distribution(space: gym.Space, log_std: float | None = None) -> Categorical | Gaussian:
+def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
+    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
     if isinstance(space, spaces.Box):
-        return Gaussian(math.prod(space.shape), log_std or 0.0)
-    return Categorical(discrete_range(space)[1].tolist())
+        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
+        batch = batch if space.dtype.kind == "f" else batch.round()
+        return batch.clip(space.low, space.high).astype(space.dtype)
+    return (batch + getattr(space, "start", 0)).astype(space.dtype)
 
 
-def make_head(inputs: int, width: int, activation: nn.Module, outputs: int, gain: float) -> nn.Module:
-    return nn.Sequential(orthogonal(nn.Linear(inputs, width)), activation, orthogonal(nn.Linear(width, outputs), gain))
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Agent(nn.Module):
-    """Encoder → memory core → actor and critic."""
-
-    def __init__(self, args: Args, envs: Envs) -> None:
-        super().__init__()
-        self.encoder = Encoder(envs.shapes, args.hidden_dim)
-        self.core = Core(args)
-        self.distribution = make_distribution(envs.action_space, args.init_log_std)
-        head = (self.core.output_dim, args.hidden_dim, self.encoder.activation)
-        self.actor = make_head(*head, outputs=self.distribution.size, gain=0.01)
-        self.critic = make_head(*head, outputs=1, gain=1.0)
-
-    def forward(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
-        """For observations [B, T, ...]: the policy's logits or means [B, T, ·], the values [B, T], the next state."""
-        features, state = self.core(self.encoder(obs), state, starts)
-        return self.actor(features), self.critic(features).squeeze(-1), state
-
-    def step(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
-        """The same call for a single step, [B, ...]."""
-        policy, value, state = self({name: part[:, None] for name, part in obs.items()}, state, starts[:, None])
-        return policy[:, 0], value[:, 0], state
-
-    def act(self, obs: Tensors, state: Tensors, starts: Tensor, greedy: bool = False) -> tuple[Tensor, Tensors]:
-        """Actions and the next state, for playing a trained agent."""
-        policy, _, state = self.step(obs, state, starts)
-        return self.distribution.sample(policy, greedy), state
-
-
-# ----------------------------------------------------- Learning -----------------------------------------------------
-
-
-class Rollout(NamedTuple):
-    """What the agent saw and did, as [B, T, ...], and the state [B, ...] that it began with."""
-
-    obs: Tensors
-    actions: Tensor
-    logprobs: Tensor
-    values: Tensor
-    advantages: Tensor
-    starts: Tensor  # on the host, where a core can read it without waiting for the device
-    state: Tensors
-
-
-@torch.inference_mode()
-def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters: Meters) -> tuple[Rollout, Tensors]:
-    """Play --num-steps steps in every environment. Returns them, and the state to go on from."""
-    # What a core has cached, as ppo_trxl.py's does, was computed by the weights from before the last update.
-    state = first_state = {name: value for name, value in state.items() if not name.startswith("cache")}
-    steps = []
-    for _ in range(args.num_steps):
-        obs, start = envs.obs, envs.starts
-        with meters.acting:
-            policy, value, state = agent.step(obs, state, start)
-            action = agent.distribution.sample(policy)
-        reward, done, cut_off, final_obs = envs.step(action)  # also moves envs.obs on
-        if final_obs is not None:  # a time limit is no true end: add the value of what would have followed
-            reward = reward + args.gamma * cut_off * agent.step(final_obs, state, torch.zeros_like(start))[1]
-        steps.append((obs, start, policy, action, value, reward, done))
-
-    obs, starts, policies, actions, values, rewards, dones = map(stack_steps, zip(*steps))
-    logprobs, _ = agent.distribution.logprob_and_entropy(policies, actions)
-    _, last_value, _ = agent.step(envs.obs, state, envs.starts)
-    advantages = estimate_advantages(rewards, values, dones, last_value, args.gamma, args.gae_lambda if args.gae else 1)
-    return Rollout(obs, actions, logprobs, values, advantages, starts.cpu(), first_state), state
-
-
-def stack_steps(steps: Any) -> Any:
-    """T tensors [B, ...], or T dicts of them → [B, T, ...]."""
-    if isinstance(steps[0], dict):
-        return {name: torch.stack([step[name] for step in steps], 1) for name in steps[0]}
-    return torch.stack(steps, 1)
-
-
-def estimate_advantages(
-    rewards: Tensor, values: Tensor, dones: Tensor, last_value: Tensor, gamma: float, lam: float
-) -> Tensor:
-    """GAE (arXiv 1506.02438) over [B, T]: Aₜ = δₜ + γλ Aₜ₊₁ with δₜ = rₜ + γ Vₜ₊₁ - Vₜ, within each episode."""
-    discounts = gamma * ~dones
-    advantages = rewards + discounts * torch.cat([values[:, 1:], last_value[:, None]], 1) - values
-    A, decay = advantages.unbind(1), (lam * discounts).unbind(1)  # views of each step's column
-    for t in reversed(range(len(A) - 1)):
-        A[t].addcmul_(decay[t], A[t + 1])
-    return advantages
-
-
-def ppo_loss(
-    logprobs: Tensor, entropy: Tensor, values: Tensor, old: Rollout, ent_coef: float, args: Args
-) -> tuple[Tensor, Tensors]:
-    """The loss of today's policy and values on a minibatch that the old policy played, and its diagnostics."""
-    advantages, returns, eps = old.advantages, old.advantages + old.values, args.clip_coef
-    if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-
-    log_ratio = logprobs - old.logprobs
-    ratio = log_ratio.exp()
-    policy_loss = -torch.min(ratio * advantages, ratio.clamp(1 - eps, 1 + eps) * advantages).mean()
-
-    errors = (values - returns).square()
-    if args.clip_vloss:
-        errors = torch.max(errors, (values.clamp(old.values - eps, old.values + eps) - returns).square())
-    value_loss = errors.mean() / 2
-
-    loss = policy_loss + args.vf_coef * value_loss - ent_coef * entropy.mean()
-    with torch.no_grad():
-        return loss, {
-            "policy_loss": policy_loss.detach(),
-            "value_loss": value_loss.detach(),
-            "entropy": entropy.mean(),
-            "old_approx_kl": -log_ratio.mean(),
-            "approx_kl": (ratio - 1 - log_ratio).mean(),
-            "clipfrac": ((ratio - 1).abs() > eps).float().mean(),
-            "logprob_drift": log_ratio.abs().max(),
-        }
-
-
-def take(x: Any, rows: Tensor) -> Any:
-    """These rows of a tensor, or of each tensor in a dict."""
-    if isinstance(x, dict):
-        return {name: take(part, rows) for name, part in x.items()}
-    return x.index_select(0, rows.to(x.device, non_blocking=x.is_cuda))
-
-
-def minibatches(rollout: Rollout, count: int) -> Iterator[Rollout]:
-    """Deal the rollout's rows, shuffled, into `count` equal minibatches."""
-    for rows in torch.randperm(len(rollout.actions)).chunk(count):
-        yield Rollout(*(take(x, rows) for x in rollout))
-
-
-def update(agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, ent_coef: float, args: Args) -> Tensors:
-    """Learn from one rollout. Its rows are whole sequences, replayed from the state that they began with."""
-    history = []
-    for _ in range(args.update_epochs):
-        for batch in minibatches(rollout, args.num_minibatches):
-            policy, values, _ = agent(batch.obs, batch.state, batch.starts)
-            logprobs, entropy = agent.distribution.logprob_and_entropy(policy, batch.actions)
-            loss, stats = ppo_loss(logprobs, entropy, values, batch, ent_coef, args)
-            history.append(stats | {"grad_norm": descend(optimizer, loss, args.max_grad_norm)})
-        if args.target_kl is not None and history[-1]["approx_kl"] > args.target_kl:
-            break
-    return summarise_update(history, rollout)
-
-
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
-    """Take one gradient step. Returns the gradient's norm before clipping."""
-    optimizer.zero_grad()
-    loss.backward()
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
-    optimizer.step()
-    return norm
-
-
-def summarise_update(history: list[Tensors], rollout: Rollout) -> Tensors:
-    """Means over the minibatches; but drift is the first one's, when the weights were still those that acted."""
-    tags = {f"losses/{name}": torch.stack([stats[name] for stats in history]).mean() for name in history[0]}
-    unexplained = rollout.advantages.var(correction=0) / (
-        (rollout.advantages + rollout.values).var(correction=0) + 1e-8
-    )
-    return tags | {
-        "losses/logprob_drift": history[0]["logprob_drift"],
-        "losses/explained_variance": 1 - unexplained,
-        "charts/mean_value": rollout.values.mean(),
-    }
-
-
-def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
-    outside = [parameter for name, parameter in agent.named_parameters() if not name.startswith("core.")]
-    groups = [
-        {"params": outside, "scale": 1.0},
-        {"params": list(agent.core.parameters()), "scale": agent.core.lr_scale},
-    ]
-    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, fused=True)
-
-
-def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
-    """Set every group's rate for this fraction of the run. Returns the base rate and the entropy bonus's weight."""
-    rate = args.learning_rate + (progress * (args.final_lr - args.learning_rate) if args.anneal_lr else 0)
-    for group in optimizer.param_groups:
-        group["lr"] = rate * group.get("scale", 1.0)
-    final_ent_coef = args.ent_coef if args.final_ent_coef is None else args.final_ent_coef
-    return rate, args.ent_coef + progress * (final_ent_coef - args.ent_coef)
-
-
-def train(args: Args) -> dict[str, Any]:
-    """Run PPO, and return the run's summary."""
-    check_args(args)
-    envs = set_up(args)
-    agent = Agent(args, envs).to(envs.device)
-    optimizer = make_optimizer(agent, args)
-    state = agent.core.initial_state(args.num_envs)
-    with Run(args, envs, agent, speed_up(agent, args, agent.core.backend), optimizer=optimizer) as run:
-        while run.meters.global_step + args.batch_size <= args.total_timesteps:
-            rate, ent_coef = anneal(optimizer, run.meters.global_step / args.total_timesteps, args)
-            rollout, state = collect_rollout(agent, envs, state, args, run.meters)
-            with run.meters.updating:
-                tags = update(agent, optimizer, rollout, ent_coef, args)
-            run.log(args.batch_size, tags | {"charts/learning_rate": rate, "charts/ent_coef": ent_coef})
-    return run.summary
-
-
-def check_args(args: Args) -> None:
-    check_ranges(args)
-    require(
-        args.num_envs % args.num_minibatches == 0,
-        f"--num-minibatches {args.num_minibatches} does not divide --num-envs {args.num_envs}: a minibatch holds whole "
-        f"sequences, so choose a divisor such as {math.gcd(args.num_envs, args.num_minibatches)}",
-    )
-    check_batch(args)
-
-
-def check_batch(args: Args) -> None:
-    require(
-        args.total_timesteps >= args.batch_size,
-        f"--total-timesteps {args.total_timesteps} is less than one rollout: give at least {args.batch_size} "
-        "(--num-envs × --num-steps)",
-    )
-    require(
-        args.batch_size > args.num_minibatches or not args.norm_adv,
-        f"--num-minibatches {args.num_minibatches} leaves a single advantage to normalise: use fewer, or --no-norm-adv",
-    )
-
-
-# The algorithm ends here. What follows is plumbing, the same in every rightnet script.
-
-# --------------------------------------------------- Environments ---------------------------------------------------
-
-
-class Envs:
-    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
-
-    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
-        self.args, self.device = args, device
-        self.deliver_to = device  # where observations and rewards are wanted
-        self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
-        self.vector = make_vector_env(args, render_mode)
-        self.action_space = self.vector.single_action_space
-        require(
-            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
-            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
-            "or Box actions",
-        )
-        self.observer = Observer(args, self.vector)
-        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
-        self.atari = find_task(args.gym_id)[1] == "atari"
-        self.return_stats = RunningStats(())
-        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
-        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
-
-    def reset(self, step: int = 0) -> None:
-        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
-        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
-        random.seed(int(seeds[0]))  # for environments that draw from the global generators
-        np.random.seed(seeds[0])
-        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
-        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
-        self.observe(raw, np.ones(len(seeds), bool))
-
-    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
-        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
-        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
-        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
-        self.starts = self.obs.pop("starts")
-        return [self.obs.pop(name) for name in results]
-
-    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
-        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
-        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
-        check_finite(reward, "reward")
-        over = terminated | truncated
-        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
-            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
-        done, cut_off = terminated | truncated, truncated & ~terminated
-        final_obs = None
-        if np.count_nonzero(over if self.shows_true_ends else cut_off):
-            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        self.keep_score(reward, over, done)
-        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
-            raw, info = self.vector.reset(options={"reset_mask": over})
-        self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
-        return rewards, self.starts, cuts, final_obs
-
-    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
-        reward = np.sign(reward) if self.args.clip_rewards else reward
-        if self.args.norm_reward:
-            self.discounted = self.args.gamma * self.discounted + reward
-            self.return_stats.update(self.discounted)
-            self.discounted[done] = 0
-            reward = self.return_stats.scale(reward)
-        return reward.astype(np.float32)
-
-    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
-        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
-        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
-        if self.args.clip_rewards:
-            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
-        if self.atari and self.args.episodic_life:
-            totals.append(("life_return", self.life_score, reward, done))
-        for _, total, gain, _ in totals:
-            total += gain
-        if np.count_nonzero(done):
-            self.episodes += int(np.count_nonzero(over))
-            self.recent_returns.extend(self.score[over].tolist())
-            for tag, total, _, ended in totals:
-                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
-                total[ended] = 0
-
-    def state_dict(self) -> dict[str, Any]:
-        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
-        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
-        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.observer.stats.load_state_dict(saved["obs_stats"])
-        for name, image in self.observer.image_stats.items():
-            image.load_state_dict(saved[f"{name}_stats"])
-        self.return_stats.load_state_dict(saved["return_stats"])
-        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+def pick_device(args: Any) -> torch.device:
+    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if args.device == "auto" or not args.cuda:
+        return torch.device(present[0] if args.cuda else "cpu")
+    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(args.device)
 
 
 class Observer:
@@ -860,38 +857,180 @@ def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
         yield space, batch
 
 
-def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
-    if isinstance(space, spaces.MultiBinary):
-        return np.zeros(math.prod(space.shape), int), np.full(math.prod(space.shape), 2)
-    options = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
-
-
-def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
-    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
-    if isinstance(space, spaces.Box):
-        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
-        batch = batch if space.dtype.kind == "f" else batch.round()
-        return batch.clip(space.low, space.high).astype(space.dtype)
-    return (batch + getattr(space, "start", 0)).astype(space.dtype)
-
-
-def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
-    if device.type == "cpu":
-        return tensors
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
-    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
-    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
-    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
-
-
 def check_finite(batch: np.ndarray, what: str) -> None:
     if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
         where = np.argwhere(~np.isfinite(batch))[0]
         entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
         raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
+
+
+def import_companion(name: str) -> ModuleType | None:
+    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
+    here = Path(__file__).resolve().parent
+    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
+        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
+        sys.modules["rightnet"].__path__ = [str(here)]
+    try:
+        return importlib.import_module(f"rightnet.{name}")
+    except ImportError:
+        return None
+
+
+def diagnose(check: str, *facts: Any) -> Any:
+    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    diagnoses = import_companion("scripts.diagnoses")
+    return diagnoses and getattr(diagnoses, check)(*facts)
+
+
+def speed_up(network: nn.Module, args: Any, backend: str) -> str:
+    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
+    fast = import_companion("fast.networks")
+    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+
+
+def make_recorder(args: Args) -> Any:
+    if video := import_companion("scripts.video"):
+        return video.Recorder(sys.modules[__name__], args)
+    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
+
+
+def is_plain_game(spec: EnvSpec, creator: Any) -> bool:
+    """Whether ALE's batched games can stand in for it. They have no other modes, and show only the screen."""
+    varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
+    return creator.__name__ == "AtariEnv" and not varied
+
+
+def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
+    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+    settings: dict[str, Any] = {
+        "repeat_action_probability": sticky,
+        "full_action_space": registered.get("full_action_space", False),
+        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
+        "noop_max": args.noop_max,
+        "num_threads": min(args.num_envs, args.threads or usable_cores()),
+        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
+        "stack_num": 1,
+        "reward_clipping": False,
+    }
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+
+
+def lost_life(before: np.ndarray, lives: np.ndarray) -> np.ndarray:
+    return (lives < before) & (lives > 0)  # some games linger on 0 lives before they are over
+
+
+def prepare_opengl(gym_id: str) -> None:
+    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
+    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
+        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
+        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
+    load_triton_first()
+
+
+def load_triton_first() -> None:
+    if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
+            importlib.import_module("triton")
+
+
+def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    view = args.agent_view_size
+    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
+    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
+    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
+    # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
+    env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
+    view = env.unwrapped.agent_view_size
+    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
+        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
+    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
+    return gym.wrappers.TransformObservation(
+        env,
+        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
+        spaces.Box(0, 255, (84, 84, 3), np.uint8),
+    )
+
+
+def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    """4 tics a step, on a small grey screen of which every other row and column is kept."""
+    doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
+    doom |= {"doom_config_path": os.devnull} | kwargs
+    game: Any = gym.make(spec, args.max_episode_steps, **doom)
+    screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
+    space = spaces.Dict({**game.observation_space, "screen": screen})
+    return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
+
+
+class Suite(NamedTuple):
+    mark: str  # a class that its tasks descend from, or their namespace
+    prefix: str | tuple[str, ...] = ()  # what their ids begin with, where that tells which packages to import
+    packages: tuple[str, ...] = ()  # importing these registers its tasks
+    make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
+
+
+SUITES = {
+    "atari": Suite("AtariEnv", packages=("ale_py",)),
+    "mujoco": Suite("MujocoEnv"),
+    "minigrid": Suite("MiniGridEnv", packages=("minigrid",), make=make_minigrid),
+    "vizdoom": Suite("VizdoomEnv", "Vizdoom", ("vizdoom.gymnasium_wrapper",), make_doom),
+    "dm_control": Suite("dm_control", "dm_control/", ("dm_control", "shimmy")),  # Shimmy alone registers nothing
+    "popgym": Suite("", "popgym-", ("popgym",)),
+    "robotics": Suite("", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze"), ("gymnasium_robotics",)),
+}
+
+
+def find_task(gym_id: str) -> tuple[EnvSpec, str]:
+    """An id's registration, and the suite that this shows it to be from."""
+    prepare_opengl(gym_id)
+    module, _, name = gym_id.rpartition(":")
+    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
+    try:
+        if module:
+            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+            importlib.import_module(module)
+        entry_point: Any = find_registration(name, gym_id).entry_point
+        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise missing_package(gym_id, error) from None
+    spec = gym.registry[name]
+    marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
+    suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
+    return spec, "other" if suite == "atari" and not is_plain_game(spec, creator) else suite
+
+
+def find_registration(name: str, gym_id: str) -> EnvSpec:
+    for suite in SUITES.values():
+        for package in suite.packages if name not in gym.registry and name.startswith(suite.prefix) else ():
+            importlib.import_module(package)
+    absent = [] if name in gym.registry or import_companion("envs") else ["rightnet's own tasks need its envs/ folder"]
+    for package in (package for suite in SUITES.values() if not suite.prefix for package in suite.packages):
+        try:
+            if name not in gym.registry:
+                importlib.import_module(package)
+        except ModuleNotFoundError:
+            absent.append(f"for the tasks of {package}: pip install {package}")
+    if name not in gym.registry:
+        fix = diagnose("suggest_task", name) or "name a task of your own as my_module:MyEnv-v0"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
+    return gym.registry[name]
+
+
+def missing_package(gym_id: str, error: Exception) -> UsageError:
+    fix = diagnose("suggest_package", gym_id, error) or "install what it needs"
+    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}; {fix}")
+
+
+def quieten_mujoco() -> None:
+    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
+    mujoco = sys.modules["mujoco"]
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(cache(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr)))
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
@@ -920,155 +1059,266 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
         raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
 
 
-def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
-    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
-    settings: dict[str, Any] = {
-        "repeat_action_probability": sticky,
-        "full_action_space": registered.get("full_action_space", False),
-        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
-        "noop_max": args.noop_max,
-        "num_threads": min(args.num_envs, args.threads or usable_cores()),
-        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
-        "stack_num": 1,
-        "reward_clipping": False,
-    }
-    from ale_py.vector_env import AtariVectorEnv
-
-    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def make_env(args: Args, spec: gym.envs.registration.EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
-    if maker := {"minigrid": make_minigrid, "vizdoom": make_doom}.get(suite):
-        return maker(args, spec, kwargs)
+def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
+    if suite in SUITES and (make := SUITES[suite].make):
+        return make(args, spec, kwargs)
     return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
 
 
-def make_doom(args: Args, spec: gym.envs.registration.EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    """4 tics a step, on a small grey screen of which every other row and column is kept."""
-    doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
-    doom |= {"doom_config_path": os.devnull} | kwargs
-    game: Any = gym.make(spec, args.max_episode_steps, **doom)
-    screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
-    space = spaces.Dict({**game.observation_space, "screen": screen})
-    return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
+    if device.type == "cpu":
+        return tensors
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
+    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
+    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
+    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
 
 
-def make_minigrid(args: Args, spec: gym.envs.registration.EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    view = args.agent_view_size
-    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
-    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
-    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
-    # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
-    env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
-    view = env.unwrapped.agent_view_size
-    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
-        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
-        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
-    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
-    return gym.wrappers.TransformObservation(
-        env,
-        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
-        spaces.Box(0, 255, (84, 84, 3), np.uint8),
-    )
+def send_like(x: Tensor, other: Tensor) -> Tensor:
+    """x on the device of `other`, without waiting for it."""
+    return x.to(other.device, non_blocking=other.is_cuda)
 
 
-def find_task(gym_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
-    """An id's registration, and the suite that this shows it to be from."""
-    prepare_opengl(gym_id)
-    module, _, name = gym_id.rpartition(":")
-    require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
-    try:
-        if module:
-            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
-            importlib.import_module(module)
-        entry_point: Any = find_registration(name, gym_id).entry_point
-        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise missing_package(gym_id, error) from None
-    ancestors = [ancestor.__name__ for ancestor in getattr(creator, "__mro__", [object])]
-    kwargs = gym.registry[name].kwargs  # ALE's batched games have no other modes, and show only the screen
-    plain_game = not (kwargs.get("mode") or kwargs.get("difficulty") or kwargs.get("obs_type") == "ram")
-    suites = {
-        "atari": ancestors[0] == "AtariEnv" and plain_game,
-        "mujoco": "MujocoEnv" in ancestors,
-        "minigrid": "MiniGridEnv" in ancestors,
-        "vizdoom": "VizdoomEnv" in ancestors,
-        "dm_control": gym.registry[name].namespace == "dm_control",
-    }
-    return gym.registry[name], next((suite for suite, found in suites.items() if found), "other")
+def each_step(*sequences: Tensor) -> list[tuple[Tensor, ...]]:
+    """Tensors [B, T, ...] → for each of the T steps, their parts [B, ...]."""
+    return list(zip(*(x.unbind(1) for x in sequences)))  # indexing by t would make the backward pass quadratic
 
 
-def prepare_opengl(gym_id: str) -> None:
-    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
-    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
-        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
-        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
-    if os.environ.get("MUJOCO_GL") == "osmesa" and "OpenGL" not in sys.modules:
-        with suppress(ImportError):  # torch imports Triton late, which crashes once MuJoCo has loaded OSMesa's LLVM
-            importlib.import_module("triton")
+def stack_steps(steps: Any) -> Any:
+    """T tensors [B, ...], or T dicts of them → [B, T, ...]."""
+    if isinstance(steps[0], dict):
+        return {name: torch.stack([step[name] for step in steps], 1) for name in steps[0]}
+    return torch.stack(steps, 1)
 
 
-def quieten_mujoco() -> None:
-    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
-    mujoco = sys.modules["mujoco"]
-    if mujoco.get_mju_user_warning() is None:
-        mujoco.set_mju_user_warning(cache(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr)))
+def take(x: Any, rows: Tensor) -> Any:
+    """These rows of a tensor, or of each tensor in a dict."""
+    if isinstance(x, dict):
+        return {name: take(part, rows) for name, part in x.items()}
+    return x.index_select(0, send_like(rows, x))
 
 
-def find_registration(name: str, gym_id: str) -> gym.envs.registration.EnvSpec:
-    absent = []
-    for package, beginnings in (  # extras, whose tasks are known by their names
-        ("popgym", "popgym-"),
-        ("dm_control", "dm_control/"),  # without this, shimmy would silently register nothing
-        ("shimmy", "dm_control/"),
-        ("vizdoom.gymnasium_wrapper", "Vizdoom"),
-        ("gymnasium_robotics", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze")),
-    ):
-        if name not in gym.registry and name.startswith(beginnings):
-            importlib.import_module(package)
-    if name not in gym.registry and not import_companion("envs"):
-        absent.append("rightnet's own tasks need its envs/ folder")
-    for package in ("ale_py", "minigrid"):  # importing these registers their tasks
-        try:
-            if name not in gym.registry:
-                importlib.import_module(package)
-        except ModuleNotFoundError:
-            absent.append(f"for the tasks of {package}: pip install {package}")
-    if name not in gym.registry:
-        namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
-        namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest
-        nearest = namesakes or difflib.get_close_matches(name, gym.registry)
-        fix = f"did you mean {nearest[0]}?" if nearest else "name a task of your own as my_module:MyEnv-v0"
-        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
-    return gym.registry[name]
+def averages(history: list[Tensors]) -> Tensors:
+    return {tag: torch.stack([stats[tag] for stats in history]).mean() for tag in history[0]} if history else {}
 
 
-def missing_package(gym_id: str, error: Exception) -> UsageError:
-    cause = error.__cause__ or error
-    name = (cause.name or "").split(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
-    fix = f"; pip install {name.lower()}" if name else ""
-    if gym_id.startswith((f"{name}:", f"{name}.")):
-        fix = f"; run from the folder that holds {name}, or install it"
-    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}{fix}")
+class Envs:
+    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
+
+    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
+        self.args, self.device = args, device
+        self.deliver_to = device  # where observations and rewards are wanted
+        self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
+        self.vector = make_vector_env(args, render_mode)
+        self.action_space = self.vector.single_action_space
+        require(
+            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
+            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
+            "or Box actions",
+        )
+        self.observer = Observer(args, self.vector)
+        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
+        self.atari = find_task(args.gym_id)[1] == "atari"
+        self.return_stats = RunningStats(())
+        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
+        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
+
+    def reset(self, step: int = 0) -> None:
+        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
+        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
+        random.seed(int(seeds[0]))  # for environments that draw from the global generators
+        np.random.seed(seeds[0])
+        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
+        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
+        self.observe(raw, np.ones(len(seeds), bool))
+
+    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
+        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
+        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
+        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
+        self.starts = self.obs.pop("starts")
+        return [self.obs.pop(name) for name in results]
+
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
+        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
+        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
+        check_finite(reward, "reward")
+        over = terminated | truncated
+        if self.atari and self.args.episodic_life:
+            terminated = terminated | lost_life(self.info["lives"], info["lives"])
+        done, cut_off = terminated | truncated, truncated & ~terminated
+        final_obs = None
+        if np.count_nonzero(over if self.shows_true_ends else cut_off):
+            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
+        self.keep_score(reward, over, done)
+        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
+            raw, info = self.vector.reset(options={"reset_mask": over})
+        self.info = info
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        return rewards, self.starts, cuts, final_obs
+
+    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        reward = np.sign(reward) if self.args.clip_rewards else reward
+        if self.args.norm_reward:
+            self.discounted = self.args.gamma * self.discounted + reward
+            self.return_stats.update(self.discounted)
+            self.discounted[done] = 0
+            reward = self.return_stats.scale(reward)
+        return reward.astype(np.float32)
+
+    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
+        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
+        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        if self.args.clip_rewards:
+            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
+        if self.atari and self.args.episodic_life:
+            totals.append(("life_return", self.life_score, reward, done))
+        for _, total, gain, _ in totals:
+            total += gain
+        if np.count_nonzero(done):
+            self.episodes += int(np.count_nonzero(over))
+            self.recent_returns.extend(self.score[over].tolist())
+            for tag, total, _, ended in totals:
+                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
+                total[ended] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
+        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
+        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.observer.stats.load_state_dict(saved["obs_stats"])
+        for name, image in self.observer.image_stats.items():
+            image.load_state_dict(saved[f"{name}_stats"])
+        self.return_stats.load_state_dict(saved["return_stats"])
+        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
 
 
-def import_companion(name: str) -> ModuleType | None:
-    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
-    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
-        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
-        sys.modules["rightnet"].__path__ = [str(here)]
-    try:
-        return importlib.import_module(f"rightnet.{name}")
-    except ImportError:
-        return None
+def set_up(args: Args) -> Envs:
+    """Make the environments, and set torch up for the run."""
+    envs = Envs(args, pick_device(args))
+    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
+    return envs
 
 
-# -------------------------------------------------- The run folder --------------------------------------------------
-
+# ----------------------------------------- The run folder -----------------------------------------
 FORMAT_VERSION = 1
+
+
+def claim_folder(folder: Path, args: Args) -> Any:
+    """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
+    try:
+        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
+        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
+        folder.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is training in {folder}: stop it, or choose another folder") from None
+    except OSError as error:
+        raise UsageError(f"--run-dir {folder} cannot be written ({error.strerror}): choose another folder") from None
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoint.pt"
+    require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
+    except Exception:  # each kind of damage raises an error of its own
+        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
+    return checkpoint
+
+
+class Logger:
+    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
+        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
+        path = folder / "metrics.jsonl"
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        rows = []
+        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
+            for line in lines:
+                if (row := json.loads(line))["global_step"] <= step:
+                    rows.append(row)
+        self.file = closing.enter_context(path.open("ab"))
+        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
+        for events in folder.glob("events.out.tfevents.*"):
+            events.unlink()
+        # SummaryWriter would write from a thread, where a full disk cannot be caught.
+        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
+        self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
+        for row in rows:
+            self.plot(row)
+        self.wandb = None
+        if args.track:
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
+            where = folder.resolve()  # W&B's service may have started in another working directory
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
+            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
+            self.wandb.config.update(asdict(args), allow_val_change=True)
+        self.total, self.printed_at = args.total_timesteps, -math.inf
+        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
+        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        self.bar = closing.enter_context(bar)
+
+    def say(self, text: str, file: Any = None) -> None:
+        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
+            print(text, file=file, flush=True)
+
+    def plot(self, row: dict[str, Any]) -> None:
+        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
+        for tag in row.keys() - {"global_step"}:
+            event.summary.value.add(tag=tag, simple_value=row[tag])
+        RecordWriter(self.board).write(event.SerializeToString())
+        self.board.flush()
+
+    def write(self, row: dict[str, Any], recent_return: float | None) -> None:
+        step, speed = row["global_step"], row["charts/SPS"]
+        self.file.write(json.dumps(row).encode() + b"\n")
+        self.file.flush()
+        self.plot(row)
+        if self.wandb:
+            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
+        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
+        if not self.bar.disable:
+            self.bar.set_description_str(score, refresh=False)
+            self.bar.update(step - self.bar.n)
+        elif time.monotonic() > self.printed_at + 10:
+            left = tqdm.format_interval((self.total - step) / speed)
+            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
+            self.printed_at = time.monotonic()
+
+
+def check_wandb() -> None:
+    try:
+        import wandb
+    except ImportError:
+        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
+    with suppress(wandb.Error):
+        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
+            return
+    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
 
 
 class Stopwatch:
@@ -1140,74 +1390,45 @@ def peak_memory(device: torch.device) -> dict[str, float]:
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
     with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
-        peaks["metrics/peak_rss_GB"] = (
-            int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024e-9
-        )
+        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
     return peaks
 
 
-class Logger:
-    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
+SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "60b133253664de7e"  # this script's digest as scripts/sync.py left it
 
-    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
-        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
-        path = folder / "metrics.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        rows = []
-        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
-            for line in lines:
-                if (row := json.loads(line))["global_step"] <= step:
-                    rows.append(row)
-        self.file = closing.enter_context(path.open("ab"))
-        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
-        for events in folder.glob("events.out.tfevents.*"):
-            events.unlink()
-        # SummaryWriter would write from a thread, where a full disk cannot be caught.
-        self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
-        self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
-        for row in rows:
-            self.plot(row)
-        self.wandb = None
-        if args.track:
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            where = folder.resolve()  # W&B's service may have started in another working directory
-            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
-            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
-            self.wandb.config.update(asdict(args), allow_val_change=True)
-        self.total, self.printed_at = args.total_timesteps, -math.inf
-        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
-        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
-        self.bar = closing.enter_context(bar)
 
-    def say(self, text: str, file: Any = None) -> None:
-        with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
-            print(text, file=file, flush=True)
+def source_digest(text: str) -> str:
+    """A fingerprint of a script's code, without its comments, its blank lines and its STOCK_DIGEST."""
+    lines = re.sub(r"^STOCK_DIGEST = .*|(^|  )#.*", "", text, flags=re.MULTILINE).splitlines()
+    return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()[:16]
 
-    def plot(self, row: dict[str, Any]) -> None:
-        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
-        for tag in row.keys() - {"global_step"}:
-            event.summary.value.add(tag=tag, simple_value=row[tag])
-        RecordWriter(self.board).write(event.SerializeToString())
-        self.board.flush()
 
-    def write(self, row: dict[str, Any], recent_return: float | None) -> None:
-        step, speed = row["global_step"], row["charts/SPS"]
-        self.file.write(json.dumps(row).encode() + b"\n")
-        self.file.flush()
-        self.plot(row)
-        if self.wandb:
-            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
-        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
-        if not self.bar.disable:
-            self.bar.set_description_str(score, refresh=False)
-            self.bar.update(step - self.bar.n)
-        elif time.monotonic() > self.printed_at + 10:
-            left = tqdm.format_interval((self.total - step) / speed)
-            self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
-            self.printed_at = time.monotonic()
+def describe_source() -> dict[str, Any]:
+    return {"digest": source_digest(SOURCE), "edited": source_digest(SOURCE) != STOCK_DIGEST}
+
+
+def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
+    """Refuse to go on with an edited script's run in stock code. Returns whether this is an edit that is new to it."""
+    ours, theirs = describe_source(), checkpoint.get("source", {})
+    differs = ours["digest"] != theirs.get("digest")
+    if differs and theirs.get("edited") and not ours["edited"]:
+        stored = folder / f"{Path(checkpoint['script']).name}.py"
+        command = shlex.join([sys.executable, "-P", str(stored), "--resume", str(folder)])
+        raise UsageError(f"an edited script made the run in {folder}: if you trust the copy there, run {command}")
+    return differs and ours["edited"]
+
+
+def store_source(folder: Path) -> None:
+    """A version that the run used before this one stays too, under its digest."""
+    path = folder / Path(__file__).name
+    if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
+        path.replace(path.with_suffix(f".{before}.py"))
+    write_atomically(path, SOURCE.encode())
 
 
 class Run:
@@ -1237,6 +1458,7 @@ class Run:
                 self.restore(load_checkpoint(self.folder))
             (self.folder / "summary.json").unlink(missing_ok=True)
             self.save()
+            store_source(self.folder)
             write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
             self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
             closing.push(self.conclude)
@@ -1293,13 +1515,15 @@ class Run:
         rng = {"cpu": torch.get_rng_state()}
         if device.type != "cpu":
             rng[device.type] = torch.get_device_module(device).get_rng_state(device)
-        checkpoint = {name: self.config[name] for name in ("format_version", "script", "args")}
+        checkpoint = {name: self.config[name] for name in ("format_version", "script", "source", "args")}
         checkpoint |= {name: part.state_dict() for name, part in self.parts.items()}
         torch.save(checkpoint | {"run_id": self.run_id, "rng": rng}, buffer := io.BytesIO())
         write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
         self.saved_step = self.meters.global_step
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
+        if check_source(checkpoint, self.folder):
+            print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
         self.run_id, device = checkpoint["run_id"], self.envs.device
@@ -1337,44 +1561,6 @@ class Run:
             write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
 
 
-def claim_folder(folder: Path, args: Args) -> Any:
-    """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
-    try:
-        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
-        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
-        folder.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise UsageError(f"another process is training in {folder}: stop it, or choose another folder") from None
-    except OSError as error:
-        raise UsageError(f"--run-dir {folder} cannot be written ({error.strerror}): choose another folder") from None
-
-
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    """Whatever happens meanwhile, `path` holds either its old contents or all of the new."""
-    temporary = path.with_name(path.name + ".tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def load_checkpoint(folder: Path) -> dict[str, Any]:
-    path = folder / "checkpoint.pt"
-    require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
-    except Exception:  # each kind of damage raises an error of its own
-        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
-    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
-    return checkpoint
-
-
 def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
     versions, commit, cpu = {"python": platform.python_version()}, None, platform.processor()
     for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
@@ -1389,6 +1575,7 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "script": Path(__file__).stem,
+        "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
         "git_commit": commit,
@@ -1399,75 +1586,7 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
     }
 
 
-def make_recorder(args: Args) -> Any:
-    if video := import_companion("scripts.video"):
-        return video.Recorder(sys.modules[__name__], args)
-    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
-
-
-def check_wandb() -> None:
-    try:
-        import wandb
-    except ImportError:
-        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
-    with suppress(wandb.Error):
-        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
-            return
-    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
-
-
-# --------------------------------------------------- Command line ---------------------------------------------------
-
-
-class UsageError(Exception):
-    """Bad input or a non-finite number. Its message names the cause and the fix, and is shown without a traceback."""
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise UsageError(message)
-
-
-def check_ranges(args: Args) -> None:
-    for field in fields(args):
-        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
-        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
-        if isinstance(value, (int, float)) and not low <= value <= high:
-            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
-            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def pick_device(args: Args) -> torch.device:
-    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    if args.device == "auto" or not args.cuda:
-        return torch.device(present[0] if args.cuda else "cpu")
-    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
-    return torch.device(args.device)
-
-
-def set_up(args: Args) -> Envs:
-    """Make the environments, and set torch up for the run."""
-    envs = Envs(args, pick_device(args))
-    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
-    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
-    torch.manual_seed(args.seed)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
-    return envs
-
-
-def speed_up(network: nn.Module, args: Args, backend: str) -> str:
-    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
-    fast = import_companion("fast.networks")
-    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
-    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
-
-
+# ------------------------------------------ Command line ------------------------------------------
 def respell(argv: list[str]) -> list[str]:
     """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
     kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
@@ -1505,6 +1624,7 @@ def parse_args(argv: list[str]) -> Args:
         first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
         return tyro.cli(Args, args=argv, default=first.defaults(suite))
     checkpoint = load_checkpoint(Path(first.resume))
+    check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
     require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
@@ -1521,9 +1641,8 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {"resume", "cuda", "device", "threads", "compile", "scan", "env_backend", "ray_address"}
-    free |= {"save_interval", "save_replay", "capture_video", "track"}
-    free |= {"wandb_project_name", "wandb_entity"} if not saved.track else set()
+    free = INCIDENTAL - {"run_dir", "torch_deterministic", "save_model", "log_interval"}
+    free -= {"wandb_project_name", "wandb_entity"} if saved.track else set()
     free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
     free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():
@@ -1555,6 +1674,45 @@ def main(argv: list[str] | None = None) -> None:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
+
+
+# --------------------------------------- For this algorithm ---------------------------------------
+def check_batch(args: Args) -> None:
+    require(
+        args.total_timesteps >= args.batch_size,
+        f"--total-timesteps {args.total_timesteps} is less than one rollout: give at least {args.batch_size} "
+        "(--num-envs × --num-steps)",
+    )
+    require(
+        args.batch_size > args.num_minibatches or not args.norm_adv,
+        f"--num-minibatches {args.num_minibatches} leaves a single advantage to normalise: use fewer, or --no-norm-adv",
+    )
+
+
+def relative_rate(args: Args) -> float:
+    require(args.learning_rate > 0 or not args.mamba_lr, f"--mamba-lr {args.mamba_lr} needs --learning-rate above 0")
+    return 1.0 if args.mamba_lr is None else args.mamba_lr / (args.learning_rate or 1)
+
+
+def check_args(args: Args) -> None:
+    check_ranges(args)
+    require(
+        args.num_envs % args.num_minibatches == 0,
+        f"--num-minibatches {args.num_minibatches} does not divide --num-envs {args.num_envs}: a minibatch holds whole "
+        f"sequences, so choose a divisor such as {math.gcd(args.num_envs, args.num_minibatches)}",
+    )
+    check_batch(args)
+
+
+def pick_kernels(args: Args, scan: Any) -> tuple[Any, Any, str]:
+    """The convolution, the scan and a name for them: those above, or fast/'s once it has checked them against those."""
+    if not (scans := import_companion("fast.scans")):
+        require(args.scan in ("auto", "torch"), f"--scan {args.scan} needs rightnet's fast/ folder: use --scan torch")
+        return causal_conv, scan, "torch"
+    try:
+        return scans.pick_for_mixer(args.scan, args.mamba_version, pick_device(args), causal_conv, scan)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,15 @@ BACKENDS = {
     "mamba-ssm": Backend("v2", "cuda", "mamba_ssm", "chunked_scan", "pip install --no-build-isolation mamba-ssm"),
 }
 RESULTS = ["y", "the last state", *(f"the gradient of {name}" for name in ("x", "delta", "A", "B", "C", "the state"))]
+
+
+def pick_for_mixer(name: str, version: str, device: torch.device, conv: Scan, scan: Scan) -> tuple[Scan, Scan, str]:
+    """The convolution and the scan to use in place of the script's own, and the name of the scan's backend."""
+    scan, backend = pick(name, version, device, scan)
+    if device.type == "cpu" and name != "torch":
+        with suppress(ImportError):
+            conv = importlib.import_module(".conv_numba", __package__).pick(conv)
+    return conv, scan, backend
 
 
 def pick(name: str, version: str, device: torch.device, plain: Scan) -> tuple[Scan, str]:

@@ -1,7 +1,8 @@
-"""Hold identical the code that the self-contained scripts repeat.
+"""Keep the self-contained scripts in step with plumbing/, and with each other.
 
-python scripts/sync.py                      check; exits with 1 and shows any difference
-python scripts/sync.py --from ppo_lstm.py   copy that script's common code to its siblings
+python scripts/sync.py                      check; exits with 1, shows what differs and says where to edit
+python scripts/sync.py --write              write each script's second half from plumbing/
+python scripts/sync.py --from ppo_lstm.py   the same, after copying what that lesson shares to its siblings
 """
 
 import argparse
@@ -11,6 +12,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+if not __package__:
+    import cli
+
+    cli.run_file(__file__)
+
+from .cli import ROOT, import_file
+from .sync_plumbing import MARKER, Module, index_names, read_plumbing, second_half
+
 MEMORY = ("ppo_lstm.py", "ppo_mamba.py", "ppo_trxl.py")
 PPO = ("ppo.py", *MEMORY)
 RAY = ("impala.py", "apex_dqn.py")
@@ -18,35 +27,27 @@ REPLAYS = ("dqn_atari.py", "apex_dqn.py")
 SOFT = ("sac.py", "cql.py")
 META = ("maml.py", "mbmpo.py")
 EVERY = (*PPO, "dqn_atari.py", "a2c.py", *RAY, *SOFT, *META, "dreamer.py")
+MAIN = (*PPO, "dqn_atari.py")
+LESSON_LINES, WHOLE_LINES = 700, 1750  # the main scripts stay under these
 
-# The scripts, and the top-level functions, classes and constants that they have in common.
+# The lessons, and the top-level functions, classes and constants that they have in common.
 COMMON = [
-    (EVERY, "Tensors Count Fraction Signed CommonArgs speed_up to_device"),
-    (EVERY, "Envs Observer RunningStats split_observations leaves discrete_range to_env_actions check_finite"),
-    (EVERY, "make_vector_env make_atari find_task find_registration missing_package import_companion"),
-    (EVERY, "prepare_opengl quieten_mujoco"),
-    (EVERY[:-1], "make_env make_doom make_minigrid"),  # Dreamer has its own make_env, for pixels and repeats
-    (EVERY, "FORMAT_VERSION Stopwatch Meters peak_memory Logger Run claim_folder write_atomically load_checkpoint"),
-    (EVERY, "describe_run make_recorder check_wandb UsageError require check_ranges usable_cores pick_device set_up"),
-    (EVERY, "respell parse_args saved_args check_resumable is_finished main"),
+    (EVERY, "Tensors"),
     ((*PPO, "dqn_atari.py", "a2c.py", *RAY), "orthogonal"),
     ((*PPO, "dqn_atari.py", "a2c.py", *RAY, *META), "descend"),
     ((*PPO, "a2c.py", *REPLAYS), "ConvNet"),
-    ((*PPO, "a2c.py", "impala.py"), "Encoder Categorical Gaussian make_distribution make_head stack_steps"),
+    ((*PPO, "a2c.py", "impala.py"), "Encoder Categorical Gaussian make_distribution make_head"),
     ((*PPO, "a2c.py"), "estimate_advantages"),
-    ((*PPO, "impala.py"), "take"),
-    (PPO, "PPOArgs PRESETS ppo_loss minibatches summarise_update anneal check_batch"),
-    (MEMORY, "Agent Rollout collect_rollout update make_optimizer train check_args"),
+    (PPO, "PPOSettings PRESETS ppo_loss minibatches summarise_update anneal"),
+    (MEMORY, "Agent Rollout collect_rollout update make_optimizer train"),
     (("ppo.py", "a2c.py"), "Agent"),
     (("ppo_lstm.py", "impala.py"), "Core"),
-    (("a2c.py", *RAY, *SOFT, "dreamer.py"), "Progress"),
     (("a2c.py", *RAY), "learning_rate"),
-    (RAY, "ActorArgs Actors Worker convert start_worker running_ray sigterm_blocked check_address check_actors"),
-    (REPLAYS, "ATARI Batch Replay SumTree td_loss ReplayFiles"),
-    ((*REPLAYS, "sac.py", "dreamer.py"), "check_memory"),
-    (SOFT, "SACArgs Actor squash sample Critics Agent Batch draw"),
+    (RAY, "ActorSettings"),
+    (REPLAYS, "ATARI Batch Replay SumTree td_loss"),
+    (SOFT, "SACSettings Actor squash sample Critics Agent Batch draw"),
     (SOFT, "soft_targets critic_loss actor_loss make_optimizers improve follow"),
-    (META, "MetaArgs Weights mean_actions log_probabilities Agent World Episodes run_episodes advantages_of"),
+    (META, "MetaSettings Weights mean_actions log_probabilities Agent World Episodes run_episodes advantages_of"),
     (META, "discounted_sums fit_baseline inner_step adapt outer_loss meta_update adaptation_tags time_limit"),
 ]
 
@@ -94,22 +95,99 @@ def differences(root: Path, source: str | None = None) -> Iterator[tuple[str, Sc
                         yield name, original, scripts[file]
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--from", dest="source", choices=EVERY, help="the script whose version wins")
-    parser.add_argument("--root", type=Path, default=Path(__file__).resolve().parents[1], help="the scripts' folder")
-    args = parser.parse_args(argv)
-    for name, original, copy in differences(args.root, args.source) if args.source else ():
-        copy.replace(name, original.text(name))
-        print(f"copied {name} to {copy.path.name}")
-    remaining = list(differences(args.root))
+def split_script(path: Path) -> tuple[str, str]:
+    """A script's lesson, and its second half."""
+    lesson, marker, rest = path.read_text(encoding="utf-8").partition(f"\n{MARKER}")
+    if not marker:
+        sys.exit(f"error: {path.name} has no line that begins with {MARKER!r}: put one below its lesson")
+    return lesson + "\n", MARKER + rest
+
+
+def stamp(text: str) -> str:
+    """Fill in the digest by which a script knows that it has not been edited."""
+    digest = import_file(ROOT / "plumbing" / "source.py").source_digest(text)
+    return text.replace('\nSTOCK_DIGEST = ""', f'\nSTOCK_DIGEST = "{digest}"')
+
+
+def stale_scripts(root: Path) -> Iterator[tuple[Path, str]]:
+    """The scripts whose second halves are not what plumbing/ gives, each with the text that it should have."""
+    plumbing = read_plumbing(root / "plumbing")
+    for path in (root / file for file in EVERY):
+        lesson, rest = split_script(path)
+        text = stamp(lesson + second_half(Module(path, lesson), plumbing, root))
+        if text != lesson + rest:
+            yield path, text
+
+
+def changed_definitions(path: Path, text: str) -> list[str]:
+    """The names whose definitions in a script's second half differ from those in `text`, the script as it should be."""
+    halves = (split_script(path)[1], text[text.index(f"\n{MARKER}") :])
+    have, want = ({min(d.names): d.text for d in Module(path, half).definitions} for half in halves)
+    return sorted(name for name in have.keys() & want.keys() - {"STOCK_DIGEST"} if have[name] != want[name])
+
+
+def explain_staleness(path: Path, text: str, root: Path) -> str:
+    """The difference, and the files of plumbing/ that are its source."""
+    homes = index_names(Module(path, split_script(path)[0]), read_plumbing(root / "plumbing"))
+    places = {
+        homes[name].path.relative_to(root).as_posix() for name in changed_definitions(path, text) if name in homes
+    }
+    have, want = path.read_text(encoding="utf-8").splitlines(keepends=True), text.splitlines(keepends=True)
+    shown = "".join(difflib.unified_diff(have, want, path.name, "from plumbing/", n=1))
+    return f"{shown}{path.name} is stale" + (
+        f": the place to edit is {', '.join(sorted(places))}\n" if places else "\n"
+    )
+
+
+def check_plumbing_unedited(root: Path, file: str) -> None:
+    """--from makes one script's code win, so it must not overwrite a change in that script's second half."""
+    for path, text in stale_scripts(root):
+        if path.name == file and (changed := changed_definitions(path, text)):
+            sys.exit(
+                f"error: {file} and plumbing/ differ in {', '.join(changed)}: make plumbing/ right, run "
+                "`python scripts/sync.py --write`, and then this command again"
+            )
+
+
+def check_sizes(root: Path) -> None:
+    for file in MAIN:
+        lesson, rest = (half.count("\n") for half in split_script(root / file))
+        if lesson >= LESSON_LINES or lesson + rest >= WHOLE_LINES:
+            sys.exit(
+                f"error: {file} has a lesson of {lesson} lines and {lesson + rest} in all, and must stay under "
+                f"{LESSON_LINES} and {WHOLE_LINES}: move what a lone copy can do without to fast/ or scripts/"
+            )
+
+
+def check(root: Path) -> None:
+    remaining = list(differences(root))
     for name, original, copy in remaining:
         before, after = (f"{script.path.name}: {name}" for script in (original, copy))
         sys.stdout.writelines(difflib.unified_diff(original.text(name), copy.text(name), before, after))
     if remaining:
         sys.exit("error: the scripts differ: run `python scripts/sync.py --from SCRIPT` with the one that is right")
+    if stale := [explain_staleness(path, text, root) for path, text in stale_scripts(root)]:
+        sys.stdout.writelines(stale)
+        sys.exit(
+            "error: the scripts are stale: run `python scripts/sync.py --write`. It overwrites all below the line "
+            f"{MARKER!r}, so first move any change that you made there to plumbing/"
+        )
+    check_sizes(root)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--write", action="store_true", help="write the scripts' second halves")
+    parser.add_argument("--from", dest="source", choices=EVERY, help="the script whose lesson wins; implies --write")
+    parser.add_argument("--root", type=Path, default=ROOT, help="the folder of the scripts and of plumbing/")
+    args = parser.parse_args(argv)
+    if args.source:
+        check_plumbing_unedited(args.root, args.source)
+    for name, original, copy in differences(args.root, args.source) if args.source else ():
+        copy.replace(name, original.text(name))
+        print(f"copied {name} to {copy.path.name}")
+    for path, text in stale_scripts(args.root) if args.write or args.source else ():
+        path.write_text(text, encoding="utf-8")
+        print(f"wrote {path.name}")
+    check(args.root)
     print("The scripts' common code is identical.")
-
-
-if __name__ == "__main__":
-    main()

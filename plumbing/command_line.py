@@ -1,0 +1,110 @@
+"""Reads the flags, and starts or resumes the run."""
+
+from __future__ import annotations
+
+import errno
+import json
+import re
+import sys
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from .errors import UsageError, require
+from .files import load_checkpoint
+from .lesson import ALIASES, Args, train
+from .registry import find_task
+from .settings import INCIDENTAL
+from .source import check_source
+
+
+def respell(argv: list[str]) -> list[str]:
+    """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
+    kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
+    words, name = [], ""
+    for word in argv:
+        if word.startswith("--"):
+            name, has_value, word = word[2:].partition("=")
+            name = ALIASES.get(name.replace("_", "-"), name.replace("_", "-"))
+            words.append(f"--{name}")
+            if not has_value:
+                continue
+        kind = kinds.get(name, "")
+        if kind == "bool" and word != "-h":
+            yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+            require(word.lower() in yes + no, f"--{name} {word} is not understood: give true or false")
+            words[-1] = f"--{name}" if word.lower() in yes else f"--no-{name}"
+        elif kind.startswith(("int", "Count")) and re.fullmatch(r"-?[\d_]*\d(\.\d*)?(e\+?\d\d?)?", word, re.I):
+            words.append(str(int(float(word))) if re.search("[.eE]", word) and float(word).is_integer() else word)
+        elif kind.startswith("tuple"):
+            words += word.strip("[]()").replace(",", " ").split()
+        elif words[-1:] == [f"--{name}"] and word != "-h":
+            words[-1] += f"={word}"  # so that a value may begin with a dash
+        else:
+            words.append(word)
+    return words
+
+
+def parse_args(argv: list[str]) -> Args:
+    """Flags override the defaults, which are the suite's preset or, with --resume, the run's own settings."""
+    argv = respell(argv)
+    flags = [word for word in argv if word not in ("-h", "--help")]
+    first = tyro.cli(Args, args=flags)
+    if first.resume is None:
+        suite = find_task(first.gym_id)[1]
+        first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
+        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+    checkpoint = load_checkpoint(Path(first.resume))
+    check_source(checkpoint, Path(first.resume))
+    script = checkpoint["script"]
+    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    saved = saved_args(checkpoint)
+    args = tyro.cli(Args, args=argv, default=saved)
+    check_resumable(args, saved)
+    return args
+
+
+def saved_args(checkpoint: dict[str, Any]) -> Args:
+    unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
+    require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
+    return Args(**checkpoint["args"])
+
+
+def check_resumable(args: Args, saved: Args) -> None:
+    """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
+    free = INCIDENTAL - {"run_dir", "torch_deterministic", "save_model", "log_interval"}
+    free -= {"wandb_project_name", "wandb_entity"} if saved.track else set()
+    free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
+    free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
+    for name, value in asdict(args).items():
+        require(
+            name in free or value == getattr(saved, name),
+            f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has "
+            f"{getattr(saved, name)}: drop the flag, or start a new run",
+        )
+
+
+def is_finished(args: Args) -> bool:
+    """Whether --resume names a run that has used up this very budget."""
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        args = parse_args(sys.argv[1:] if argv is None else argv)
+        if args.resume and is_finished(args):
+            print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
+        else:
+            train(args)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")

@@ -1,0 +1,45 @@
+"""What a script takes from rightnet's envs/, fast/ and scripts/ folders, where they are present."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from .errors import UsageError, require
+from .lesson import Args
+
+
+def import_companion(name: str) -> ModuleType | None:
+    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
+    here = Path(__file__).resolve().parent
+    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
+        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
+        sys.modules["rightnet"].__path__ = [str(here)]
+    try:
+        return importlib.import_module(f"rightnet.{name}")
+    except ImportError:
+        return None
+
+
+def diagnose(check: str, *facts: Any) -> Any:
+    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    diagnoses = import_companion("scripts.diagnoses")
+    return diagnoses and getattr(diagnoses, check)(*facts)
+
+
+def speed_up(network: nn.Module, args: Any, backend: str) -> str:
+    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
+    fast = import_companion("fast.networks")
+    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+
+
+def make_recorder(args: Args) -> Any:
+    if video := import_companion("scripts.video"):
+        return video.Recorder(sys.modules[__name__], args)
+    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")

@@ -1,0 +1,138 @@
+"""Reads a Minari dataset, and checks it against the task."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import shlex
+import sys
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from cql import Args, Batch, Envs
+
+from .errors import UsageError, require
+from .observations import split_observations
+from .registry import find_task
+
+SCRIPTS = ("cql",)
+
+
+def open_dataset(dataset_id: str) -> Any:
+    """Nothing is downloaded unasked."""
+    try:
+        import h5py  # noqa: F401
+        import minari
+    except ImportError:
+        raise UsageError("--dataset-id needs Minari: pip install 'minari[hdf5]'") from None
+    try:
+        return minari.load_dataset(dataset_id)
+    except FileNotFoundError:
+        near = difflib.get_close_matches(dataset_id, minari.list_local_datasets(), n=1, cutoff=0.8)
+        fix = f"`minari download {shlex.quote(dataset_id)}` fetches a published one, and scripts/collect.py makes one"
+        hint = f" (did you mean {near[0]}?)" if near else ""
+        raise UsageError(f"--dataset-id {dataset_id} is not on this machine{hint}: {fix}") from None
+    except Exception as error:  # each kind of damage raises an error of its own
+        raise UsageError(f"--dataset-id {dataset_id} cannot be read ({error}): fetch or collect it again") from None
+
+
+def described_task(dataset: Any) -> dict[str, Any]:
+    """The registration that the dataset is to be scored on, or else that it was made on; empty if it names none."""
+    metadata = dataset.storage.metadata
+    return json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "{}")
+
+
+def task_settings(args: Args) -> dict[str, Any]:
+    """The flags for the dataset's own task."""
+    task = described_task(open_dataset(args.dataset_id))
+    if not task:
+        require(args.gym_id != Args.gym_id, f"--dataset-id {args.dataset_id} names no task: give --gym-id")
+        return {}
+    if args.gym_id.rpartition(":")[2] != task["id"]:
+        return {"gym_id": task["id"].rpartition(":")[2]}  # only the user's own --gym-id may import a module
+    spec = find_task(args.gym_id)[0]
+    kwargs = {name: x for name, x in task["kwargs"].items() if name != "render_mode" and x != spec.kwargs.get(name)}
+    limit = None if task["max_episode_steps"] == spec.max_episode_steps else task["max_episode_steps"]
+    return {"gym_id": args.gym_id, "env_kwargs": json.dumps(kwargs), "max_episode_steps": limit}
+
+
+def check_match(dataset: Any, args: Args, envs: Envs) -> None:
+    def layout(space: Any) -> Any:
+        if isinstance(space, (spaces.Dict, spaces.Tuple)):
+            parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+            return {key: layout(part) for key, part in parts}
+        return space.shape if isinstance(space, spaces.Box) else space
+
+    ours = find_task(args.gym_id)[0]
+    made_for = described_task(dataset).get("id", ours.id)
+    for what, theirs, wanted in (
+        ("is for", gym.envs.registration.parse_env_id(made_for)[1], ours.name),
+        ("observes", layout(dataset.observation_space), layout(envs.observer.space)),
+        ("acts in", dataset.action_space, envs.action_space),
+    ):
+        require(
+            theirs == wanted,
+            f"--dataset-id {args.dataset_id} does not match --gym-id {args.gym_id}, for it {what} {theirs}, not "
+            f"{wanted}: give the task and the --env-kwargs that it was made with, or neither",
+        )
+    if made_for == ours.id and (task := described_task(dataset)):
+        given, unset = ours.kwargs | json.loads(args.env_kwargs), {"render_mode": None}
+        if (made_with := task["kwargs"] | unset) != json.loads(json.dumps(given | unset, default=str)):
+            print(f"warning: the dataset's task had other --env-kwargs than scoring: {made_with}", file=sys.stderr)
+    if wrappers := [wrapper["name"] for wrapper in described_task(dataset).get("additional_wrappers", [])]:
+        print(f"warning: the dataset's task had {', '.join(wrappers)}, and scoring does without", file=sys.stderr)
+
+
+def check_episode(parts: dict[str, np.ndarray], flag: str, number: int) -> None:
+    lengths = {name: len(x) for name, x in parts.items()}
+    require(
+        {length - (name == "observation") for name, length in lengths.items()} == {max(1, lengths["reward"])},
+        f"{flag} has the lengths {lengths} in episode {number}: it needs T + 1 observations, and T ≥ 1 of the rest",
+    )
+    for name, x in parts.items():
+        if not np.isfinite(x).all():
+            step = np.argwhere(~np.isfinite(x))[0, 0]
+            raise UsageError(f"{flag} has a non-finite {name} in episode {number}, at step {step}: mend or drop that")
+
+
+def read_episodes(args: Args, envs: Envs) -> list[dict[str, np.ndarray]]:
+    """Each episode's T + 1 observations, as masked vectors, and its T actions, rewards and terminations."""
+    dataset, episodes = open_dataset(args.dataset_id), []
+    check_match(dataset, args, envs)
+    try:
+        for episode in dataset.iterate_episodes():
+            obs = split_observations(envs.observer.space, episode.observations, args.gym_id)["vector"]
+            obs[:, args.masked_indices] = 0
+            terminal = np.asarray(episode.terminations, bool)
+            parts = {"observation": obs, "action": episode.actions, "reward": episode.rewards, "terminal": terminal}
+            check_episode(parts, f"--dataset-id {args.dataset_id}", episode.id)
+            episodes.append(parts)
+    except (OSError, KeyError) as error:
+        raise UsageError(f"--dataset-id {args.dataset_id} is damaged ({error}): fetch or collect it again") from None
+    require(bool(episodes), f"--dataset-id {args.dataset_id} is empty: choose another")
+    return episodes
+
+
+def read_transitions(args: Args, envs: Envs) -> tuple[Tensor, float]:
+    """The dataset as the agent would have met it, in rows for `draw`, and its mean return. Fixes the normaliser."""
+    episodes, stats, rows = read_episodes(args, envs), envs.observer.stats, []
+    for episode in episodes if args.norm_obs else ():
+        stats.update(episode["observation"])
+    envs.observer.frozen = True
+    low, high = envs.action_space.low.ravel(), envs.action_space.high.ravel()
+    if any(np.any((x := e["action"].reshape(-1, low.size)) < low - 1e-3) or np.any(x > high + 1e-3) for e in episodes):
+        print(f"warning: the dataset has actions beyond {envs.action_space}, which are clipped", file=sys.stderr)
+    for episode in episodes:
+        obs, rewards = episode["observation"], episode["reward"]
+        padded = np.pad(stats.scale(obs - stats.mean) if args.norm_obs else obs, ((args.frame_stack - 1, 0), (0, 0)))
+        obs = np.concatenate([padded[k : k + len(obs)] for k in range(args.frame_stack)], 1)
+        actions = (2 * (episode["action"].reshape(len(rewards), -1) - low) / (high - low) - 1).clip(-1, 1)
+        rewards = np.sign(rewards) if args.clip_rewards else rewards
+        columns = (obs[:-1], actions, rewards, args.gamma * ~episode["terminal"], obs[1:])
+        rows.append(Batch(*(torch.as_tensor(x, dtype=torch.float32) for x in columns)).as_rows())
+    return torch.cat(rows).to(envs.device), float(np.mean([episode["reward"].sum() for episode in episodes]))

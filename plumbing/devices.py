@@ -1,0 +1,23 @@
+"""Where a run computes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from .errors import require
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pick_device(args: Any) -> torch.device:
+    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if args.device == "auto" or not args.cuda:
+        return torch.device(present[0] if args.cuda else "cpu")
+    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(args.device)

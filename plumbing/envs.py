@@ -1,0 +1,126 @@
+"""The batch of environments that an agent plays in."""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from .actions import to_env_actions
+from .devices import pick_device, usable_cores
+from .errors import require
+from .lesson import Args, Tensors
+from .observations import Observer, RunningStats, check_finite
+from .registry import find_task
+from .suites.atari import lost_life
+from .tasks import make_vector_env
+from .tensors import to_device
+
+
+class Envs:
+    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
+
+    def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
+        self.args, self.device = args, device
+        self.deliver_to = device  # where observations and rewards are wanted
+        self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
+        self.vector = make_vector_env(args, render_mode)
+        self.action_space = self.vector.single_action_space
+        require(
+            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
+            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
+            "or Box actions",
+        )
+        self.observer = Observer(args, self.vector)
+        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
+        self.atari = find_task(args.gym_id)[1] == "atari"
+        self.return_stats = RunningStats(())
+        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
+        self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
+
+    def reset(self, step: int = 0) -> None:
+        """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
+        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
+        random.seed(int(seeds[0]))  # for environments that draw from the global generators
+        np.random.seed(seeds[0])
+        raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
+        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
+        self.observe(raw, np.ones(len(seeds), bool))
+
+    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
+        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
+        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
+        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
+        self.starts = self.obs.pop("starts")
+        return [self.obs.pop(name) for name in results]
+
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
+        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
+        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
+        check_finite(reward, "reward")
+        over = terminated | truncated
+        if self.atari and self.args.episodic_life:
+            terminated = terminated | lost_life(self.info["lives"], info["lives"])
+        done, cut_off = terminated | truncated, truncated & ~terminated
+        final_obs = None
+        if np.count_nonzero(over if self.shows_true_ends else cut_off):
+            final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
+        self.keep_score(reward, over, done)
+        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
+            raw, info = self.vector.reset(options={"reset_mask": over})
+        self.info = info
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        return rewards, self.starts, cuts, final_obs
+
+    def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        reward = np.sign(reward) if self.args.clip_rewards else reward
+        if self.args.norm_reward:
+            self.discounted = self.args.gamma * self.discounted + reward
+            self.return_stats.update(self.discounted)
+            self.discounted[done] = 0
+            reward = self.return_stats.scale(reward)
+        return reward.astype(np.float32)
+
+    def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
+        """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
+        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        if self.args.clip_rewards:
+            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
+        if self.atari and self.args.episodic_life:
+            totals.append(("life_return", self.life_score, reward, done))
+        for _, total, gain, _ in totals:
+            total += gain
+        if np.count_nonzero(done):
+            self.episodes += int(np.count_nonzero(over))
+            self.recent_returns.extend(self.score[over].tolist())
+            for tag, total, _, ended in totals:
+                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
+                total[ended] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
+        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
+        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.observer.stats.load_state_dict(saved["obs_stats"])
+        for name, image in self.observer.image_stats.items():
+            image.load_state_dict(saved[f"{name}_stats"])
+        self.return_stats.load_state_dict(saved["return_stats"])
+        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+
+
+def set_up(args: Args) -> Envs:
+    """Make the environments, and set torch up for the run."""
+    envs = Envs(args, pick_device(args))
+    # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
+    return envs

@@ -1,0 +1,89 @@
+"""A run's counters, clocks and memory peaks."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+class Stopwatch:
+    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.seconds, self.calls = device, 0.0, 0
+
+    def now(self) -> float:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    def __enter__(self) -> None:
+        self.began = self.now()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
+
+
+class Meters:
+    """A run's counters, clocks and peaks. They add up over resumes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.acting, self.updating = device, Stopwatch(device), Stopwatch(device)
+        self.global_step, self.updates, self.acts, self.act_seconds, self.train_seconds = 0, 0, 0, 0.0, 0.0
+        self.peaks: dict[str, float] = {}
+
+    def advance(self, steps: int, seconds: float, drift: float | None) -> dict[str, float]:
+        """Count the work since the last call, and return its tags."""
+        acting, updating = self.acting, self.updating
+        self.acting, self.updating = Stopwatch(self.device), Stopwatch(self.device)
+        self.global_step += steps
+        self.updates += updating.calls
+        self.acts += acting.calls
+        self.act_seconds += acting.seconds
+        self.train_seconds += seconds
+        memory = peak_memory(self.device)
+        for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
+            self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
+        clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
+        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
+        return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "global_step": self.global_step,
+            "sps": self.global_step / self.train_seconds if self.global_step else None,
+            "train_seconds": self.train_seconds,
+            "inference_latency_ms": 1000 * self.act_seconds / self.acts if self.acts else None,
+            "peak_rss_gb": self.peaks.get("metrics/peak_rss_GB"),
+            "gpu_allocated_gb": self.peaks.get("metrics/GPU_memory_allocated_GB"),
+            "gpu_reserved_gb": self.peaks.get("metrics/GPU_memory_reserved_GB"),
+            "max_logprob_drift": self.peaks.get("losses/logprob_drift"),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, (int, float, dict))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update({name: saved[name] for name in self.state_dict()})
+
+
+def peak_memory(device: torch.device) -> dict[str, float]:
+    peaks = {}
+    with suppress(ImportError):  # Windows has no such meter
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
+        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
+    if device.type == "cuda":
+        peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
+        peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
+    return peaks

@@ -1,0 +1,70 @@
+"""The settings of every script, and what is known about them. This imports only the standard library, for the tools."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from .errors import UsageError
+
+Count = int  # a setting that must be at least 1; no other may be negative
+Fraction = float  # a setting that must be at most 1
+Signed = float  # a setting that may be negative
+
+
+@dataclass
+class CommonArgs:
+    """The settings of every rightnet script."""
+
+    gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
+    seed: int = 1  # fixes the whole run, unless it has actors on Ray
+    exp_name: str = Path(__file__).stem  # names the run
+    cuda: bool = True  # --no-cuda keeps the run on the CPU
+    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
+    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
+    torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
+    run_dir: str | None = None  # a new folder for the run; by default one under runs/
+    resume: str | None = None  # the folder of a run to go on with; needs no other flag
+    save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
+    track: bool = False  # mirror the metrics to Weights & Biases
+    wandb_project_name: str = "rightnet"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    capture_video: bool = False  # record the policy a few times, into videos/ in the run folder
+
+    env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
+    env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
+    max_episode_steps: Count | None = None  # replaces the task's time limit
+    frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
+    masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
+    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
+    norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
+    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
+    clip_rewards: bool = False  # learn from the sign of each reward
+    sticky_actions: Fraction | None = None  # Atari: the chance that a frame keeps the last action; by default the id's
+    noop_max: int = 30  # Atari: a game begins with a random number of idle frames, fewer than this
+    episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
+    agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
+    minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
+
+
+# The settings that say where and by which code a run computes, with values that work on any machine.
+PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
+# All the settings that leave a run's result unchanged.
+INCIDENTAL = {
+    *PORTABLE,
+    *("ray_address", "torch_deterministic", "run_dir", "resume", "track", "wandb_project_name", "wandb_entity"),
+    *("save_model", "save_interval", "save_replay", "log_interval", "capture_video"),
+}
+# For each setting that was added after a release, the value that the runs from before it had.
+IF_ABSENT: dict[str, Any] = {"norm_images": False}
+
+
+def check_ranges(args: Any) -> None:
+    for field in fields(args):
+        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
+        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
+        if isinstance(value, (int, float)) and not low <= value <= high:
+            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
+            raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")

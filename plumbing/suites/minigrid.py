@@ -1,0 +1,33 @@
+"""MiniGrid's grid worlds."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from ..errors import require
+from ..lesson import Args
+
+
+def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    view = args.agent_view_size
+    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
+    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
+    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
+    # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
+    env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
+    view = env.unwrapped.agent_view_size
+    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
+        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
+    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
+    return gym.wrappers.TransformObservation(
+        env,
+        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
+        spaces.Box(0, 255, (84, 84, 3), np.uint8),
+    )
