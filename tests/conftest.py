@@ -1,12 +1,17 @@
 """Every test runs on one thread, offline, from one seed, in an empty working folder."""
 
 import os
+import signal
 
 import pytest
 import torch
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 torch.set_num_threads(1)
+
+# A shell starts its background jobs with Ctrl-C ignored. Every child process would inherit that, and the tests that
+# press Ctrl-C would wait in vain. A handler is not inherited, so with one the children start as from a terminal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
