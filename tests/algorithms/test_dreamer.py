@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from core_cases import randomise
 from PIL import Image
+from renderers import need_renderer
 from tiny_runs import ROOT, checkpoint, logged, read, spawn
 from torch.distributions import Bernoulli, Normal, TanhTransform, kl_divergence
 from toy_envs import Counter, Homing, register
@@ -204,8 +205,8 @@ def test_the_video_shows_truth_imagination_and_difference():
 SHORT = "--total-timesteps 24 --learning-starts 8 --train-frequency 4 --max-episode-steps 20 --run-dir run"
 
 
-@pytest.mark.skipif(sys.platform == "linux" and not dreamer.find_library("OSMesa"), reason="needs OSMesa")
 def test_a_control_task_is_seen_in_pixels_with_no_display(monkeypatch):
+    need_renderer()
     for name in ("DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM"):
         monkeypatch.delenv(name, raising=False)
     flags = f"--gym-id dm_control/walker-walk-v0 {TINY} {SHORT}"
