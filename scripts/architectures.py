@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from .protocols import Json
 
 
 class Architecture(NamedTuple):
@@ -40,7 +41,7 @@ KNOWN = ARCHITECTURES | OTHER_ALGORITHMS
 MEMORY_CORES = [name for name, architecture in ARCHITECTURES.items() if architecture.script != "ppo"]
 
 
-def architecture_of(script: str, args: Mapping[str, Any]) -> str:
+def architecture_of(script: str, args: Json) -> str:
     """The name of what a script trains with these settings. A user's own script goes by its own name."""
     names = {
         "ppo": f"ppo-{args.get('frame_stack', 1)}",
@@ -54,7 +55,7 @@ def architecture_of(script: str, args: Mapping[str, Any]) -> str:
     return names.get(script, script)
 
 
-def dqn_variant(args: Mapping[str, Any]) -> str:
+def dqn_variant(args: Json) -> str:
     parts = [name for name in ("double", "dueling", "prioritized", "noisy") if args.get(name)]
     parts += [name for name, setting in (("atoms", "num_atoms"), ("n-step", "n_step")) if args.get(setting, 1) != 1]
     name = "rainbow" if len(parts) == 6 else "+".join(["dqn", *parts])

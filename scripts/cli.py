@@ -20,7 +20,10 @@ import sys
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
+
+if TYPE_CHECKING:
+    from .protocols import Script
 
 ROOT = Path(__file__).resolve().parent.parent
 NOT_COMMANDS = ("cli", "sync")  # sync rewrites a checkout
@@ -49,8 +52,8 @@ def import_file(path: Path) -> ModuleType:
 
 
 @cache
-def load_script(name: str) -> Any:
-    return import_file(find_scripts()[name])
+def load_script(name: str) -> "Script":
+    return cast("Script", import_file(find_scripts()[name]))
 
 
 def run_file(file: str) -> NoReturn:
@@ -86,7 +89,7 @@ def find_command(word: str) -> Path:
     return commands[name]
 
 
-def main(argv: list[str] | None = None) -> Any:
+def main(argv: list[str] | None = None) -> int | None:
     word, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if word in ("-h", "--help", "--version"):
         print(version() if word == "--version" else usage())

@@ -22,7 +22,7 @@ import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import gymnasium as gym
 import numpy as np
@@ -32,7 +32,19 @@ from tqdm import tqdm
 
 from .cli import load_script
 from .policy import Policy, make_single_env, portable, read_run
+from .protocols import Info, Script, ScriptArgs, SpaceValue
 from .usage import UsageError, count, require, translated_errors
+
+
+class Episode(TypedDict):
+    """The fields of a Minari episode."""
+
+    seed: int
+    observations: SpaceValue
+    actions: SpaceValue
+    rewards: list[float]
+    terminations: list[bool]
+    truncations: list[bool]
 
 
 class RandomPolicy:
@@ -43,20 +55,21 @@ class RandomPolicy:
     def reset(self) -> None:
         """It has nothing to forget."""
 
-    def act(self, obs: Any, info: dict[str, Any], *, greedy: bool) -> Any:
+    def act(self, obs: SpaceValue, info: Info, *, greedy: bool) -> SpaceValue:
         return self.space.sample()
 
 
-def stacked(space: gym.Space, items: list[Any]) -> Any:
-    out: Any = create_empty_array(space, len(items))
+def stacked(space: gym.Space, items: list[SpaceValue]) -> SpaceValue:
+    out: SpaceValue = create_empty_array(space, len(items))
     return concatenate(space, items, out)
 
 
-def play_episode(env: gym.Env, policy: Policy | RandomPolicy, seed: int, options: argparse.Namespace) -> dict[str, Any]:
-    """The fields of a Minari episode. One that would outlast the whole dataset is cut off."""
+def play_episode(env: gym.Env, policy: Policy | RandomPolicy, seed: int, options: argparse.Namespace) -> Episode:
+    """An episode that would outlast the whole dataset is cut off."""
     obs, info = env.reset(seed=seed)
     policy.reset()
-    observations, steps, over = [copy.deepcopy(obs)], list[Any](), False  # a task may reuse its buffer
+    observations, over = [copy.deepcopy(obs)], False  # a task may reuse its buffer
+    steps: list[tuple[SpaceValue, float, bool, bool]] = []
     while not over:
         action = policy.act(obs, info, greedy=options.greedy)
         obs, reward, terminated, truncated, info = env.step(action)
@@ -64,13 +77,18 @@ def play_episode(env: gym.Env, policy: Policy | RandomPolicy, seed: int, options
         observations.append(copy.deepcopy(obs))
         steps.append((action, float(reward), bool(terminated), bool(truncated)))
         over = terminated or truncated
-    actions, *results = map(list, zip(*steps))
-    episode = {"observations": stacked(env.observation_space, observations), "seed": seed}
-    episode["actions"] = stacked(env.action_space, actions)
-    return episode | dict(zip(("rewards", "terminations", "truncations"), results))
+    actions, rewards, terminations, truncations = map(list, zip(*steps))
+    return Episode(
+        seed=seed,
+        observations=stacked(env.observation_space, observations),
+        actions=stacked(env.action_space, actions),
+        rewards=rewards,
+        terminations=terminations,
+        truncations=truncations,
+    )
 
 
-def play(env: gym.Env, policy: Policy | RandomPolicy, options: argparse.Namespace) -> list[dict[str, Any]]:
+def play(env: gym.Env, policy: Policy | RandomPolicy, options: argparse.Namespace) -> list[Episode]:
     torch.manual_seed(options.seed)
     seeds, episodes, steps = np.random.default_rng(options.seed), [], 0
     with tqdm(total=options.steps, unit=" steps", unit_scale=True, disable=None, leave=False) as bar:
@@ -81,10 +99,10 @@ def play(env: gym.Env, policy: Policy | RandomPolicy, options: argparse.Namespac
     return episodes
 
 
-def describe_task(env: gym.Env, script: Any, args: Any) -> gym.Env:
+def describe_task(env: gym.Env, script: Script, args: ScriptArgs) -> gym.Env:
     """A stand-in from which Minari reads the spaces, and a registration that can be written as JSON."""
-    spec, described = script.find_task(args.gym_id)[0], gym.Env[Any, Any]()
-    creator = spec.entry_point
+    spec, described = script.find_task(args.gym_id)[0], gym.Env[SpaceValue, SpaceValue]()
+    creator = cast(str | type, spec.entry_point)  # or a function, which has a module and a name too
     described.spec = replace(
         spec,
         entry_point=creator if isinstance(creator, str) else f"{creator.__module__}:{creator.__name__}",
@@ -112,7 +130,7 @@ def new_folder(dataset_id: str) -> Path:
     return folder
 
 
-def save(episodes: list[dict[str, Any]], task: gym.Env, player: str, dataset_id: str) -> Path:
+def save(episodes: list[Episode], task: gym.Env, player: str, dataset_id: str) -> Path:
     import minari
     from minari.data_collector import EpisodeBuffer
 
@@ -156,7 +174,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="fixes the episodes and the drawn actions (0)")
     add("--gym-id", "--env-id", help="the task; a run's of the form my_module:MyEnv-v0 must be repeated")
     add("--env-kwargs", metavar="JSON", help="keyword arguments for the environment, in place of a run's")
-    add("--script", type=Path, metavar="PATH", help="the modified script that made the run; it will be run")
+    add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
     return parser
 
 

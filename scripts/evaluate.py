@@ -20,7 +20,7 @@ import sys
 from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
@@ -28,6 +28,7 @@ from tqdm import tqdm
 
 from .intervals import student_t
 from .policy import Player, SavedRun, read_run
+from .protocols import Info, Json, MetaLearner, MetaLearnerOf, SpaceValue
 from .usage import UsageError, count, translated_errors
 from .video import check_filming, film
 
@@ -51,7 +52,7 @@ class Referee(gym.vector.VectorWrapper):
         self.max_steps, self.warned = max_steps or math.inf, max_steps is not None
         self.episodes: list[Episode] = []
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: SpaceValue) -> tuple[SpaceValue, np.ndarray, np.ndarray, np.ndarray, Info]:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
         self.scores += rewards
         self.lengths += 1
@@ -84,7 +85,7 @@ def play_new_tasks(run: SavedRun, options: argparse.Namespace) -> tuple[list[Epi
     """For each held-out task, the mean of its episodes before adapting, and of new ones after."""
     if options.max_steps:
         raise UsageError("--max-steps has no use for maml.py, whose episodes all have a time limit: drop the flag")
-    script, settings = run.script, run.checkpoint["args"]
+    script, settings = cast(MetaLearner, run.script), run.checkpoint["args"]
     args = replace(run.args, num_envs=settings["num_envs"], num_tasks=min(settings["num_tasks"], options.episodes))
     world, before, after = script.make_world(args), list[Episode](), list[Episode]()
     with closing(world.envs.vector):
@@ -99,13 +100,13 @@ def play_new_tasks(run: SavedRun, options: argparse.Namespace) -> tuple[list[Epi
     return before[: options.episodes], after[: options.episodes]
 
 
-def summarise_adaptation(before: list[Episode], after: list[Episode]) -> dict[str, Any]:
+def summarise_adaptation(before: list[Episode], after: list[Episode]) -> Json:
     gains = summarise([new._replace(score=new.score - old.score) for old, new in zip(before, after)])
     delta = {"adaptation_delta": gains["mean_return"], "adaptation_delta_ci95": gains["ci95"]}
     return summarise(after) | {"unadapted": summarise(before)} | delta
 
 
-def summarise(episodes: list[Episode]) -> dict[str, Any]:
+def summarise(episodes: list[Episode]) -> Json:
     returns, lengths, cut_off = map(list, zip(*episodes))
     count, mean, deviation, interval = len(returns), float(np.mean(returns)), None, None
     if count > 1:
@@ -136,14 +137,14 @@ def record_video(run: SavedRun, step: int, options: argparse.Namespace) -> str:
     return str(path)
 
 
-def evaluate(options: argparse.Namespace) -> dict[str, Any]:
+def evaluate(options: argparse.Namespace) -> Json:
     changes = {name: getattr(options, name) for name in ("seed", "device", "threads", "gym_id", "env_kwargs")}
     run = read_run(options.run_dir, options.script, num_envs=min(options.num_envs, options.episodes), **changes)
     with translated_errors(run.script):
         run.script.find_task(run.args.gym_id)  # an unknown task is no fault of the renderer's
         step = saved_step(run)
         video = record_video(run, step, options) if options.video else None  # first, as it may fail
-        if hasattr(run.script, "draw_tasks"):
+        if isinstance(run.script, MetaLearnerOf):
             scores = summarise_adaptation(*play_new_tasks(run, options))
         else:
             scores = summarise(play_episodes(run, options.episodes, options.greedy, options.max_steps))
@@ -162,7 +163,7 @@ def describe_interval(bounds: list[float] | None) -> str:
     return "95% interval {:.2f} to {:.2f}".format(*bounds) if bounds else "no interval"
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: Json) -> str:
     interval, unit = describe_interval(result["ci95"]), "held-out tasks" if "unadapted" in result else "episodes"
     lines = [
         f"{result['gym_id']}, {result['script']} at step {result['global_step']:,}{', greedy' * result['greedy']}",
@@ -193,7 +194,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--threads", type=count, metavar="N", help="CPU threads (one for vectors, up to eight for images)")
     add("--gym-id", "--env-id", help="replaces the run's task; one of the form my_module:MyEnv-v0 must be repeated")
     add("--env-kwargs", metavar="JSON", help="replaces the run's keyword arguments for the environment")
-    add("--script", type=Path, metavar="PATH", help="the modified script that made the run; it will be run")
+    add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
     return parser
 
 

@@ -5,17 +5,16 @@ The agent is rebuilt by the script that trained it, so its network and preproces
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
@@ -23,7 +22,23 @@ import torch
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from torch import Tensor
 
-from .cli import find_scripts, import_file
+from .cli import find_scripts, import_file, load_script
+from .protocols import (
+    AgentWithMemory,
+    AgentWithoutMemory,
+    Info,
+    Json,
+    Script,
+    ScriptArgs,
+    ScriptEnvs,
+    SpaceValue,
+    StateDict,
+    Tensors,
+    file_of,
+    has_memory,
+)
+from .settings import portable
+from .sources import check_default_script, check_named_script, how_to_name, stored_script
 from .usage import UsageError, translated_errors
 
 __all__ = ["Policy", "UsageError", "load_policy"]
@@ -34,7 +49,7 @@ def load_policy(
     *,
     device: str = "cpu",
     gym_id: str | None = None,
-    env_kwargs: dict[str, Any] | None = None,
+    env_kwargs: Json | None = None,
     script: str | os.PathLike[str] | None = None,
 ) -> Policy:
     """The agent in a run folder's checkpoint, ready to begin an episode.
@@ -44,7 +59,8 @@ def load_policy(
         device: where the network runs, wherever it was trained: cpu, mps, cuda, cuda:N or auto.
         gym_id: replaces the run's task. One of the form my_module:MyEnv-v0 is imported only if it is repeated here.
         env_kwargs: replaces the run's keyword arguments for the environment.
-        script: the path of the modified script that made the run. Without it only rightnet's own scripts are run.
+        script: the path of the edited script that made the run; the run folder holds a copy. Without it only
+            rightnet's own scripts are run, and a run that other code made is refused.
     """
     kwargs = None if env_kwargs is None else json.dumps(env_kwargs)
     return Policy(read_run(Path(run_dir), script, device=str(device), gym_id=gym_id, env_kwargs=kwargs))
@@ -73,7 +89,7 @@ class Policy:
         """Forget the past. Call this whenever the environment is reset."""
         self._starting, self._lives = True, 0
 
-    def act(self, obs: Any, info: dict[str, Any] | None = None, *, greedy: bool = False) -> Any:
+    def act(self, obs: SpaceValue, info: Info | None = None, *, greedy: bool = False) -> SpaceValue:
         """The action for what the environment's `reset` or `step` just returned. Only Atari needs `info`.
 
         Actions are drawn with torch's global generator; `greedy` takes the best one instead.
@@ -91,9 +107,9 @@ class Policy:
         with translated_errors(self._script):
             return make_single_env(self._script, self.args, render_mode)
 
-    def _as_batch(self, obs: Any) -> Any:
+    def _as_batch(self, obs: SpaceValue) -> SpaceValue:
         space = self._observer.space
-        batch: Any = create_empty_array(space, 1)
+        batch: SpaceValue = create_empty_array(space, 1)
         try:
             return concatenate(space, [obs], batch)
         except (ValueError, TypeError, LookupError):
@@ -102,7 +118,7 @@ class Policy:
                 f"this policy observes {kind}, one at a time: take them from the environment of policy.make_env()"
             ) from None
 
-    def _lost_life(self, info: dict[str, Any] | None) -> bool:
+    def _lost_life(self, info: Info | None) -> bool:
         """An Atari agent that was trained to forget at each lost life does so here too."""
         if not self._counts_lives:
             return False
@@ -115,7 +131,7 @@ class Policy:
 class Player:
     """A saved agent and its memory, for a batch of environments. Gives `envs` the saved normaliser, frozen."""
 
-    def __init__(self, run: SavedRun, envs: Any) -> None:
+    def __init__(self, run: SavedRun, envs: ScriptEnvs) -> None:
         with torch.random.fork_rng(devices=[]):  # the first weights are thrown away, so they should cost no draws
             self.agent = run.script.Agent(envs.args, envs)
         try:
@@ -124,18 +140,18 @@ class Player:
         except (RuntimeError, LookupError, TypeError) as error:
             detail = str(error).splitlines()[:2][-1].strip()
             raise UsageError(
-                f"the checkpoint does not fit the network that {Path(str(run.script.__file__)).name} builds for "
+                f"the checkpoint does not fit the network that {file_of(run.script).name} builds for "
                 f"{run.args.gym_id} ({detail}): use the task and the script (--script PATH) that made the run"
             ) from None
         self.agent.to(envs.device).eval()
         envs.observer.frozen = True
-        self.state = self.agent.core.initial_state(envs.args.num_envs) if hasattr(self.agent, "core") else None
+        self.state = self.agent.core.initial_state(envs.args.num_envs) if has_memory(self.agent) else None
 
     @torch.no_grad()
-    def act(self, obs: dict[str, Tensor], starts: Tensor, greedy: bool) -> Tensor:
+    def act(self, obs: Tensors, starts: Tensor, greedy: bool) -> Tensor:
         if self.state is None:
-            return self.agent.act(obs, greedy)
-        actions, self.state = self.agent.act(obs, self.state, starts, greedy)
+            return cast(AgentWithoutMemory, self.agent).act(obs, greedy)
+        actions, self.state = cast(AgentWithMemory, self.agent).act(obs, self.state, starts, greedy)
         return actions
 
 
@@ -145,23 +161,28 @@ class Player:
 class SavedRun(NamedTuple):
     """A checkpoint, the script that understands it, and the settings to play it with."""
 
-    script: Any
-    args: Any
-    checkpoint: dict[str, Any]
+    script: Script
+    args: ScriptArgs
+    checkpoint: StateDict
 
 
-def read_run(folder: Path, script_path: str | os.PathLike[str] | None, **changes: Any) -> SavedRun:
+def read_run(
+    folder: Path, script_path: str | os.PathLike[str] | None, *, gym_id: str | None = None, **changes: object
+) -> SavedRun:
     """Open a folder that may be a stranger's. Those `changes` that are not None replace the run's settings."""
     # Which script made the run is written in the checkpoint, and they all read one alike.
-    script = import_file(find_scripts()["ppo"]) if script_path is None else import_users_script(Path(script_path))
+    script = load_script("ppo") if script_path is None else import_users_script(Path(script_path))
     with translated_errors(script):
         checkpoint = script.load_checkpoint(folder)
     settings = checkpoint["args"]
     if not isinstance(settings, dict) or not isinstance(settings.get("gym_id"), str):
         raise UsageError(f"{folder / 'checkpoint.pt'} names no task, so it is not rightnet's: restore it from a copy")
     if script_path is None:
-        script = import_own_script(str(checkpoint["script"]))
-    changes["gym_id"] = choose_task(folder, settings["gym_id"], changes.get("gym_id"))
+        script = import_own_script(str(checkpoint["script"]), folder)
+        check_default_script(script, folder, checkpoint)
+    else:
+        check_named_script(Path(script_path), folder, checkpoint)
+    changes["gym_id"] = choose_task(folder, settings["gym_id"], gym_id)
     changes = {name: value for name, value in changes.items() if value is not None}
     with translated_errors(script):
         args = portable(script.saved_args(checkpoint), **changes)
@@ -169,23 +190,20 @@ def read_run(folder: Path, script_path: str | os.PathLike[str] | None, **changes
     return SavedRun(script, args, checkpoint)
 
 
-def portable(args: Any, **changes: Any) -> Any:
-    """Drop what tied the run to its machine. Fast paths give the plain ones' results, and the plain run anywhere."""
-    plain = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
-    return replace(args, **{name: value for name, value in plain.items() if hasattr(args, name)} | changes)
-
-
-def import_own_script(name: str) -> ModuleType:
+def import_own_script(name: str, folder: Path | None = None) -> Script:
+    """The script that a checkpoint names. `folder` is the run's, and serves only the message."""
     scripts = find_scripts()
     if name not in scripts:
+        stored = folder and stored_script(folder, name)
+        hint = f". The run folder has a copy: {how_to_name(stored)}" if stored else ""
         raise UsageError(
             f"the run was made by {name!r}, which is none of rightnet's scripts ({', '.join(scripts)}): if you trust "
-            "that script, name its file with --script PATH (in Python, script=PATH)"
+            f"that script, name its file with --script PATH (in Python, script=PATH){hint}"
         )
-    return import_file(scripts[name])
+    return load_script(name)
 
 
-def import_users_script(path: Path) -> ModuleType:
+def import_users_script(path: Path) -> Script:
     """Run this very file. An import would prefer a __pycache__ beside it, which nobody has read."""
     if not path.is_file() or path.suffix != ".py":
         raise UsageError(f"--script {path} is no Python file: give the path of the script that made the run")
@@ -194,9 +212,9 @@ def import_users_script(path: Path) -> ModuleType:
     module.__file__ = str(path.resolve())
     sys.modules[module.__name__] = module  # dataclasses look their module up
     exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
-    if missing := [name for name in ("Agent", "Envs", "UsageError", "load_checkpoint") if not hasattr(module, name)]:
+    if missing := [name for name in ("Agent", "Envs", "UsageError", "load_checkpoint") if name not in vars(module)]:
         raise UsageError(f"--script {path} has no {missing[0]}: give a copy of one of rightnet's training scripts")
-    return module
+    return cast(Script, module)
 
 
 def choose_task(folder: Path, saved_id: str, given_id: str | None) -> str:
@@ -216,7 +234,7 @@ def choose_task(folder: Path, saved_id: str, given_id: str | None) -> str:
 # ------------------------------------------------- A single environment -----------------------------------------------
 
 
-def make_single_env(script: Any, args: Any, render_mode: str | None) -> gym.Env:
+def make_single_env(script: Script, args: ScriptArgs, render_mode: str | None) -> gym.Env:
     args, suite = replace(args, num_envs=1), script.find_task(args.gym_id)[1]
     if render_mode == "rgb_array":
         prepare_headless_rendering(suite)
@@ -229,25 +247,26 @@ def make_single_env(script: Any, args: Any, render_mode: str | None) -> gym.Env:
 class SingleEnv(gym.Env):
     """A batch of one environment, as an ordinary environment."""
 
-    def __init__(self, vector: Any) -> None:
+    def __init__(self, vector: gym.vector.VectorEnv) -> None:
         self.vector, self.metadata, self.render_mode = vector, dict(vector.metadata), vector.render_mode
         self.observation_space, self.action_space = vector.single_observation_space, vector.single_action_space
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[SpaceValue, Info]:
         super().reset(seed=seed)
         return self.unbatch(*self.vector.reset(seed=seed, options=options))
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: SpaceValue) -> tuple[SpaceValue, float, bool, bool, Info]:
         obs, reward, terminated, truncated, info = self.vector.step(np.array([action], self.action_space.dtype))
         obs, info = self.unbatch(obs, info)
         return obs, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
 
-    def unbatch(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def unbatch(self, obs: SpaceValue, info: Info) -> tuple[SpaceValue, Info]:
         entries = {name: x[0] for name, x in info.items() if isinstance(x, np.ndarray) and not name.startswith("_")}
         return next(iterate(self.vector.observation_space, obs)), entries
 
     def render(self) -> Any:
-        return self.vector.render()[0]
+        frames = self.vector.render()
+        return frames[0] if frames else None
 
     def close(self) -> None:
         self.vector.close()
@@ -261,13 +280,13 @@ class ColourTwin(gym.Wrapper):
         self.twin, self.screen = twin, None
         env.metadata, env.render_mode = {"render_modes": ["rgb_array"], "render_fps": fps}, "rgb_array"
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[SpaceValue, Info]:
         if seed is None and self.screen is None:  # left to themselves, the two would pick different seeds
             seed = int(self.np_random.integers(2**31))
         self.screen = self.twin.reset(seed=seed, options=options)[0][-1]
         return self.env.reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: SpaceValue) -> tuple[SpaceValue, SupportsFloat, bool, bool, Info]:
         self.screen = self.twin.step(action)[0][-1]
         return self.env.step(action)
 
@@ -279,7 +298,7 @@ class ColourTwin(gym.Wrapper):
         self.env.close()
 
 
-def make_atari_game(script: Any, args: Any, render_mode: str | None) -> gym.Env:
+def make_atari_game(script: Script, args: ScriptArgs, render_mode: str | None) -> gym.Env:
     if render_mode not in (None, "rgb_array"):
         raise UsageError(f"Atari games cannot be rendered as {render_mode!r} here: use 'rgb_array'")
     game = SingleEnv(script.make_vector_env(args))
@@ -299,9 +318,7 @@ def prepare_headless_rendering(suite: str) -> None:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     if suite == "mujoco":
         os.environ["MUJOCO_GL"] = choose_gl(["glfw", "egl", "osmesa"] if display else ["egl", "osmesa"])
-        if os.environ["MUJOCO_GL"] == "osmesa" and "OpenGL" not in sys.modules:
-            with suppress(ImportError):  # torch imports Triton lazily, which crashes once OSMesa's LLVM is loaded
-                importlib.import_module("triton")
+        load_script("ppo").load_triton_first()  # the run's own script may be from before this function
 
 
 def choose_gl(backends: list[str]) -> str:

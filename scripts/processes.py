@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 GRACE_SECONDS = 600  # to end the update and save
@@ -51,7 +52,7 @@ class Child:
 
 
 @contextmanager
-def handling_stops(handler: Callable[[int, Any], Any]) -> Iterator[None]:
+def handling_stops(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
     """Send each way of being asked to stop to `handler`, but for those that are ignored, as under nohup."""
     stops = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     before = {number: signal.signal(number, handler) for number in stops if signal.getsignal(number) != signal.SIG_IGN}

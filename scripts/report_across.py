@@ -19,9 +19,9 @@ TMAZE, TMAZE_LENGTH = "TMaze-v0", 8
 
 
 def sole_entries(comparison: Comparison) -> dict[str, Entry]:
-    """By architecture. Of one with several settings none is taken, as taking the best would flatter it."""
-    counts = Counter(entry.architecture for entry in comparison.entries)
-    return {entry.architecture: entry for entry in comparison.entries if counts[entry.architecture] == 1}
+    """By architecture and edit. Of one with several settings none is taken, as taking the best would flatter it."""
+    counts = Counter(entry.name for entry in comparison.entries)
+    return {entry.name: entry for entry in comparison.entries if counts[entry.name] == 1}
 
 
 def common_ground(comparisons: list[Comparison]) -> tuple[list[str], list[Comparison]]:
@@ -42,7 +42,7 @@ def normalised(comparison: Comparison, names: list[str]) -> dict[str, np.ndarray
     entries = [sole_entries(comparison)[name] for name in names]
     finals = np.concatenate([entry.returns for entry in entries])
     low = min(comparison._replace(entries=entries).first_returns.mean(), finals.min())
-    return {entry.architecture: (entry.returns - low) / (finals.max() - low or 1) for entry in entries}
+    return {entry.name: (entry.returns - low) / (finals.max() - low or 1) for entry in entries}
 
 
 def across_section(comparisons: list[Comparison]) -> Iterator[Block]:
@@ -76,7 +76,7 @@ def across_notes(comparisons: list[Comparison], names: list[str], tasks: list[Co
     if others := [comparison.title for comparison in comparisons if all(comparison is not task for task in tasks)]:
         reasons = "they lack an architecture, were also run for longer, or saw no learning"
         yield f"Not included, as {reasons}: {'; '.join(others)}."
-    absent = {entry.architecture for task in tasks for entry in task.entries} - set(names)
+    absent = {entry.name for task in tasks for entry in task.entries} - set(names)
     if absent:
         yield f"Not included, for lack of exactly one setting on each task: {listed(sorted(absent, key=rank))}."
     if len({entry.hardware for task in tasks for entry in task.entries}) > 1:

@@ -21,6 +21,8 @@ def caveats(comparison: Comparison) -> Iterator[str]:
         yield f"With too few seeds to be considered: {listed(few)}."
     if names := [name for name in comparison.unequal_settings() if name not in CHOSEN_BY_SWEEPS]:
         yield f"The rows differ in more than their architecture: {listed(names)}."
+    if edited := [entry.label for entry in entries if entry.edit is not None]:
+        yield f"Trained by an edited script, which may differ in more than its network: {listed(edited)}."
     sizes = [size for entry in entries if (size := entry.cost("parameters"))]
     if sizes and max(sizes) > UNEQUAL_SIZES * min(sizes):
         yield f"The sizes are not matched: they run from {min(sizes):,.0f} to {max(sizes):,.0f} parameters."
@@ -28,9 +30,9 @@ def caveats(comparison: Comparison) -> Iterator[str]:
         yield f"A run had only {episodes} episodes, so its final return, of the last 100, spans much of its training."
     if len({entry.hardware for entry in entries}) > 1:
         yield "The rows ran on different hardware, so their times cannot be compared directly."
-    for architecture, namesakes in group_by(entries, lambda entry: entry.architecture).items():
+    for name, namesakes in group_by(entries, lambda entry: entry.name).items():
         if any(not differing([a.settings, b.settings]) for a in namesakes for b in namesakes if a is not b):
-            yield f"Runs of {architecture} on other hardware or backends are kept apart; --pool-machines joins them."
+            yield f"Runs of {name} on other hardware or backends are kept apart; --pool-machines joins them."
     yield from software_caveats(entries)
     for entry in entries:
         yield from entry_caveats(entry)

@@ -9,7 +9,7 @@ import io
 import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .intervals import Estimate
 
@@ -136,14 +136,14 @@ def as_markdown(title: str, blocks: list[Block]) -> str:
     return "\n\n".join(map(block_as_markdown, [Heading(1, title), *blocks])) + "\n"
 
 
-def as_cell(value: Any) -> Any:
+def as_cell(value: object) -> object:
     """A spreadsheet would run text that begins like a formula."""
     if not isinstance(value, str):
         return value
     return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
 
 
-def as_csv(columns: list[str], rows: list[dict[str, Any]]) -> str:
+def as_csv(columns: list[str], rows: list[dict[str, object]]) -> str:
     writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows([columns, *([as_cell(row[name]) for name in columns] for row in rows)])
     return text.getvalue()

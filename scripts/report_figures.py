@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
@@ -45,13 +46,15 @@ STYLE = {
 WIDTH, PLOT_HEIGHT, LEGEND_ROW = 10.0, 3.6, 0.24  # inches
 MOST_LEGEND_ROWS = 40
 
+Style = dict[str, Any]  # keyword arguments for a line of Matplotlib's
+
 
 class Series(NamedTuple):
     label: str
     architecture: str
 
 
-def styles_for(series: list[Series]) -> list[dict[str, Any]]:
+def styles_for(series: list[Series]) -> list[Style]:
     """An architecture always looks the same. Further series of it take the looks that its family leaves free."""
     styles, extras, seen = [], Counter[str](), set()
     for _, architecture in series:
@@ -76,7 +79,7 @@ def drawing() -> Iterator[None]:
         yield
 
 
-def make_figure(title: str, series: list[Series], panels: int) -> tuple[Figure, list[Any]]:
+def make_figure(title: str, series: list[Series], panels: int) -> tuple[Figure, list[Axes]]:
     """Panels side by side, above a strip that is the legend's alone."""
     labels = [shorten(label, 60) for label, _ in series]
     columns = max(1, min(8, 112 // (max(map(len, labels), default=0) + 8)))
@@ -114,7 +117,7 @@ def align(runs: list[Run], axis: str) -> tuple[np.ndarray, np.ndarray]:
     return grid, np.array([np.interp(grid, x, run.curve.returns) for x, run in zip(positions, runs)])
 
 
-def draw_curve(axes: Any, x: np.ndarray, curves: np.ndarray, style: dict[str, Any], place: int) -> None:
+def draw_curve(axes: Axes, x: np.ndarray, curves: np.ndarray, style: Style, place: int) -> None:
     axes.plot(x, curves.mean(0), markevery=slice(10 + 3 * place % 30, None, 30), **style)
     if len(curves) > 1:
         axes.fill_between(x, *mean_band(curves), color=style["color"], alpha=0.12, linewidth=0)
@@ -134,10 +137,11 @@ def learning_curves(title: str, entries: list[Entry]) -> Figure:
     return figure
 
 
-def draw_estimate(axes: Any, x: float, estimate: Estimate, style: dict[str, Any]) -> None:
-    if estimate.low is not None:
+def draw_estimate(axes: Axes, x: float, estimate: Estimate, style: Style) -> None:
+    if estimate.low is not None and estimate.high is not None:
         axes.plot([x, x], [estimate.low, estimate.high], color=style["color"], linewidth=1.2, alpha=0.7)
-    axes.plot([x], [estimate.value], **style | {"linestyle": "none", "markersize": 8})
+    point: Style = style | {"linestyle": "none", "markersize": 8}
+    axes.plot([x], [estimate.value], **point)
 
 
 def return_against_cost(title: str, entries: list[Entry]) -> Figure:

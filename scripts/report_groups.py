@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -47,6 +47,15 @@ class Entry:
         return self.runs[0].architecture
 
     @property
+    def edit(self) -> str | None:
+        return self.runs[0].edit
+
+    @property
+    def name(self) -> str:
+        """Its architecture, and which edit of the script if it was not the stock one."""
+        return self.architecture if self.edit is None else f"{self.architecture} (edited {self.edit[:8]})"
+
+    @property
     def settings(self) -> Settings:
         return self.runs[0].settings
 
@@ -77,7 +86,7 @@ class Entry:
         seconds = self.cost("train_seconds")
         return seconds and seconds / 60
 
-    def traits(self) -> dict[str, Any]:
+    def traits(self) -> Settings:
         return self.settings | {"hardware": self.hardware, "backend": self.timed[0].backend}
 
 
@@ -121,13 +130,13 @@ def describe_settings(settings: Settings, names: list[str]) -> str:
 
 def give_labels(entries: list[Entry]) -> None:
     """An architecture's name; and where it has several entries, what sets each apart, or a number if that is long."""
-    for architecture, namesakes in group_by(entries, lambda entry: entry.architecture).items():
+    for name, namesakes in group_by(entries, lambda entry: entry.name).items():
         names = differing([entry.traits() for entry in namesakes])
-        labels = [f"{architecture} ({describe_settings(entry.traits(), names)})" for entry in namesakes]
+        labels = [f"{name} ({describe_settings(entry.traits(), names)})" for entry in namesakes]
         if max(map(len, labels)) > LONGEST_LABEL or max(Counter(labels).values()) > 1:
-            labels = [f"{architecture} ({number})" for number in range(1, len(labels) + 1)]
+            labels = [f"{name} ({number})" for number in range(1, len(labels) + 1)]
         for entry, label in zip(namesakes, labels):
-            entry.label = label if len(namesakes) > 1 else architecture
+            entry.label = label if len(namesakes) > 1 else name
 
 
 def make_entry(runs: list[Run], left_out: list[LeftOut]) -> Entry:
@@ -142,12 +151,13 @@ def make_entry(runs: list[Run], left_out: list[LeftOut]) -> Entry:
 def compare(runs: list[Run], pool_machines: bool, left_out: list[LeftOut]) -> list[Comparison]:
     def kind(run: Run) -> Hashable:
         settings = {name: value for name, value in run.settings.items() if value is not None}
-        return run.architecture, json.dumps(settings, sort_keys=True), pool_machines or (run.processor, run.backend)
+        machine = pool_machines or (run.processor, run.backend)
+        return run.architecture, run.edit, json.dumps(settings, sort_keys=True), machine
 
     comparisons = []
     for (task, steps), own in group_by(runs, lambda run: (run.task, run.settings["total_timesteps"])).items():
         entries = [make_entry(alike, left_out) for alike in group_by(own, kind).values()]
-        entries.sort(key=lambda entry: rank(entry.architecture))
+        entries.sort(key=lambda entry: (rank(entry.architecture), entry.edit or ""))
         give_labels(entries)
         comparisons.append(Comparison(task, steps, entries))
     return sorted(comparisons, key=lambda c: (c.entries[0].settings["gym_id"], len(c.task), c.task, c.steps))

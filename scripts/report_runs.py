@@ -12,7 +12,9 @@ import msgspec
 import numpy as np
 
 from .architectures import architecture_of
+from .protocols import Json
 from .settings import Settings, settings_of, task_name
+from .sources import Source
 
 NEWEST_FORMAT = 1
 CURVE_POINTS = 100
@@ -48,10 +50,11 @@ class Machine(msgspec.Struct, kw_only=True):
 
 class Config(Machine):
     script: str
-    args: dict[str, Any]
+    args: Json
     earlier_starts: list[Machine] = []
     versions: dict[str, str] = {}
     git_commit: str | None = None
+    source: Source | None = None
 
 
 class Essentials(msgspec.Struct):
@@ -99,10 +102,11 @@ class Run(NamedTuple):
     processor: str
     hardware: str  # the processor, and the share of it
     backend: str
-    software: dict[str, Any]
+    software: Json
     final_return: float
     summary: Summary
     curve: Curve
+    edit: str | None = None  # the digest of its script, if that was edited
 
 
 class LeftOut(NamedTuple):
@@ -179,6 +183,7 @@ def read_run(folder: Path) -> Run:
         final_return=summary.final_return,
         summary=summary,
         curve=read_curve(folder / "metrics.jsonl", summary.global_step),
+        edit=config.source.edit if config.source else None,
     )
 
 

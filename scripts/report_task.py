@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from . import report_figures as figures
 from .report_advice import Advice
@@ -75,7 +74,7 @@ def task_section(comparison: Comparison, advice: Advice, name: str) -> Iterator[
         yield from (Heading(3, "Beside published figures"), Table(rows))
 
 
-def csv_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
+def csv_rows(comparison: Comparison) -> Iterator[dict[str, object]]:
     unequal = comparison.unequal_settings()
     for entry in comparison.entries:
         yield {

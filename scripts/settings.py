@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
-Settings = dict[str, Any]
+from .cli import ROOT, import_file
+from .protocols import Json, ScriptArgs
 
-# The seed, where a run takes place and what it records.
-INCIDENTAL = {"seed", "run_dir", "resume", "cuda", "device", "threads", "compile", "scan", "env_backend"}
-INCIDENTAL |= {"torch_deterministic", "save_model", "save_interval", "save_replay", "log_interval", "capture_video"}
-INCIDENTAL |= {"track", "wandb_project_name", "wandb_entity", "ray_address"}
+Settings = Json
 
-TASK_OPTIONS: dict[str, tuple[str, Any]] = {  # each with its word in a task's name, and the value that needs no mention
+COMMON = import_file(ROOT / "plumbing" / "settings.py")  # where the scripts, too, have these three from
+PORTABLE: Settings = COMMON.PORTABLE  # where and by which code a run computes, with values that work anywhere
+INCIDENTAL: set[str] = COMMON.INCIDENTAL | {"seed"}  # runs that differ only in these are one experiment
+IF_ABSENT: Settings = COMMON.IF_ABSENT  # how a run behaved that is older than the setting
+
+# Each with its word in a task's name, and the value that needs no mention.
+TASK_OPTIONS: dict[str, tuple[str, object]] = {
     "masked_indices": ("masked", []),
     "agent_view_size": ("view", None),
     "minigrid_obs": ("in", "symbolic"),
@@ -24,10 +27,14 @@ TASK_OPTIONS: dict[str, tuple[str, Any]] = {  # each with its word in a task's n
     "dataset_id": ("data", None),
 }
 TASK_SETTINGS = {"gym_id", "env_kwargs", *TASK_OPTIONS}
-IF_ABSENT = {"norm_images": False}  # how a run behaved that is older than the setting
 
 
-def settings_of(args: Mapping[str, Any]) -> Settings:
+def portable(args: ScriptArgs, **changes: object) -> ScriptArgs:
+    """Drop what tied the run to its machine. Fast paths give the plain ones' results, and the plain run anywhere."""
+    return replace(args, **{name: value for name, value in PORTABLE.items() if name in vars(args)} | changes)
+
+
+def settings_of(args: Json) -> Settings:
     """The arguments that bear on what is learned, spelt one way."""
     settings = {name: value for name, value in {**IF_ABSENT, **args}.items() if name not in INCIDENTAL}
     settings["env_kwargs"] = dict(sorted(dict(json.loads(args.get("env_kwargs", "{}"))).items()))
@@ -44,7 +51,7 @@ def task_name(settings: Settings) -> str:
     return settings["gym_id"] + (f" ({', '.join(options)})" if options else "")
 
 
-def spell(value: Any) -> str:
+def spell(value: object) -> str:
     if isinstance(value, list):
         return ",".join(map(spell, value))
     return "default" if value is None else str(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -26,10 +26,10 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from .cli import load_script
 from .processes import Child, describe_exit, handling_stops
+from .protocols import Json
 from .speed_cases import GROUPS, Group, Job, jobs_of
 from .speed_report import Record, best_threads, describe, speed
 from .usage import count
@@ -37,7 +37,7 @@ from .usage import count
 CHILD = Path(__file__).resolve().with_name("speed_child.py")
 
 
-def resolve_args(job: Job) -> dict[str, Any]:
+def resolve_args(job: Job) -> Json:
     """All the settings that the job's script would train with."""
     return asdict(load_script(job.script).parse_args(job.flags.split()))
 
@@ -131,7 +131,7 @@ def check_peers(groups: dict[str, Group]) -> None:
 def resolve_device(name: str) -> str:
     ppo = load_script("ppo")
     try:
-        return str(ppo.pick_device(ppo.Args(device=name)))
+        return str(ppo.pick_device(replace(ppo.Args(), device=name)))
     except ppo.UsageError as error:
         sys.exit(f"error: {error}")
 

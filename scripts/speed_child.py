@@ -15,13 +15,14 @@ import json
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from .cli import load_script
+from .protocols import Json
 from .speed_clock import ENDLESS, Clock, TimeIsUp, peak_rss_gb
 
 
-def split_time(rows: list[dict[str, Any]], args: dict[str, Any]) -> dict[str, Any]:
+def split_time(rows: list[Json], args: Json) -> Json:
     """Where the time went after the first of these rows of metrics.jsonl. A row holds the mean time of a call."""
     steps_per_update = args.get("train_frequency") or args["num_envs"] * args["num_steps"]
     acting = updating = 0.0
@@ -38,18 +39,18 @@ def split_time(rows: list[dict[str, Any]], args: dict[str, Any]) -> dict[str, An
     }
 
 
-def time_script(order: dict[str, Any], clock: Clock) -> dict[str, Any]:
+def time_script(order: Json, clock: Clock) -> Json:
     """Run the script from its command line, with the clock attached to the log that ends each iteration."""
-    script: Any = load_script(order["script"])
-    result: dict[str, Any] = {}
+    script: Any = load_script(order["script"])  # mypy cannot follow a class that is derived at run time
+    result: Json = {}
 
     class TimedRun(script.Run):
-        def __enter__(self) -> Any:
+        def __enter__(self) -> Self:
             super().__enter__()
             result.update(idle_rss_gb=peak_rss_gb(), parameters=sum(p.numel() for p in self.agent.parameters()))
             return self
 
-        def log(self, *args: Any) -> None:
+        def log(self, *args: object) -> None:
             super().log(*args)
             clock.tick(self.meters.global_step)
 

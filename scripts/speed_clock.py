@@ -6,9 +6,11 @@ import re
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
+
+from .protocols import Json
 
 ENDLESS = 10**9  # a budget of steps that the clock always cuts short
 
@@ -28,13 +30,21 @@ def peak_rss_gb() -> float | None:
     return None
 
 
+class Mark(TypedDict):
+    """The end of an iteration."""
+
+    step: int
+    seconds: float
+    peak_rss_gb: float | None
+
+
 class Clock:
     """Marks the end of each iteration, and ends the run once `seconds` have passed since the warm-up."""
 
     def __init__(self, launched: float, warm_up: int, seconds: float, device: str) -> None:
         self.launched, self.warm_up, self.seconds, self.device = launched, warm_up, seconds, torch.device(device)
         self.iterations = 0
-        self.marks: list[dict[str, Any]] = []  # from the end of the warm-up on
+        self.marks: list[Mark] = []  # from the end of the warm-up on
 
     def now(self) -> float:
         """Seconds since the process was launched, once the device has caught up."""
@@ -49,6 +59,6 @@ class Clock:
         if len(self.marks) > 1 and self.marks[-1]["seconds"] - self.marks[0]["seconds"] >= self.seconds:
             raise TimeIsUp
 
-    def results(self) -> dict[str, Any]:
+    def results(self) -> Json:
         gpu = torch.cuda.max_memory_allocated(self.device) / 1e9 if self.device.type == "cuda" else None
         return {"marks": self.marks, "peak_gpu_gb": gpu, "threads": torch.get_num_threads()}

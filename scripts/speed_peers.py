@@ -15,6 +15,7 @@ import gymnasium as gym
 import torch
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common import atari_wrappers
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
@@ -22,7 +23,10 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureC
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from torch import Tensor, nn
 
+from .protocols import Json
 from .speed_clock import ENDLESS, Clock, TimeIsUp
+
+Keywords = dict[str, Any]  # for one of SB3's constructors
 
 
 def is_atari(args: SimpleNamespace) -> bool:
@@ -61,7 +65,7 @@ class VectorEncoder(BaseFeaturesExtractor):
         return self.linear(obs).tanh()
 
 
-def common_settings(args: SimpleNamespace, **network: Any) -> dict[str, Any]:
+def common_settings(args: SimpleNamespace, **network: object) -> Keywords:
     encoder = {
         "features_extractor_class": NatureCNN if is_atari(args) else VectorEncoder,
         "features_extractor_kwargs": {"features_dim": args.hidden_dim},
@@ -71,7 +75,7 @@ def common_settings(args: SimpleNamespace, **network: Any) -> dict[str, Any]:
     return same | {"env": make_envs(args), "policy_kwargs": encoder | network}
 
 
-def ppo_settings(args: SimpleNamespace, **memory: Any) -> dict[str, Any]:
+def ppo_settings(args: SimpleNamespace, **memory: object) -> Keywords:
     return common_settings(args, net_arch=[args.hidden_dim], **memory) | {
         "n_steps": args.num_steps,
         "batch_size": args.num_envs * args.num_steps // args.num_minibatches,
@@ -86,11 +90,11 @@ def ppo_settings(args: SimpleNamespace, **memory: Any) -> dict[str, Any]:
     }
 
 
-def make_ppo(args: SimpleNamespace) -> Any:
+def make_ppo(args: SimpleNamespace) -> BaseAlgorithm:
     return PPO("MlpPolicy", **ppo_settings(args))
 
 
-def make_recurrent_ppo(args: SimpleNamespace) -> Any:
+def make_recurrent_ppo(args: SimpleNamespace) -> BaseAlgorithm:
     from sb3_contrib import RecurrentPPO
 
     width = args.rnn_hidden_dim or args.hidden_dim
@@ -98,13 +102,13 @@ def make_recurrent_ppo(args: SimpleNamespace) -> Any:
     return RecurrentPPO("MlpLstmPolicy", **settings)
 
 
-def update_ratio(args: SimpleNamespace) -> dict[str, Any]:
+def update_ratio(args: SimpleNamespace) -> Keywords:
     """SB3 counts a step of all environments as one."""
     period, envs = args.train_frequency, args.num_envs
     return {"train_freq": max(1, period // envs), "gradient_steps": max(1, envs // period)}
 
 
-def make_dqn(args: SimpleNamespace) -> Any:
+def make_dqn(args: SimpleNamespace) -> BaseAlgorithm:
     return DQN(
         "CnnPolicy",
         **common_settings(args, net_arch=[], optimizer_kwargs={"eps": args.adam_eps}),
@@ -119,7 +123,7 @@ def make_dqn(args: SimpleNamespace) -> Any:
     )
 
 
-def make_sac(args: SimpleNamespace) -> Any:
+def make_sac(args: SimpleNamespace) -> BaseAlgorithm:
     names = ("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "seed", "device")
     return SAC(
         "MlpPolicy",
@@ -148,11 +152,11 @@ class Ticker(BaseCallback):
         return True
 
 
-def time_calls(owner: Any, method: str, clock: Clock) -> list[float]:
+def time_calls(owner: object, method: str, clock: Clock) -> list[float]:
     """Returns a list that will collect the seconds of each call to the method after the warm-up."""
     original, durations = getattr(owner, method), []
 
-    def timed(*args: Any, **kwargs: Any) -> Any:
+    def timed(*args: object, **kwargs: object) -> object:
         began = clock.now()
         result = original(*args, **kwargs)
         if clock.marks:
@@ -163,15 +167,16 @@ def time_calls(owner: Any, method: str, clock: Clock) -> list[float]:
     return durations
 
 
-def count_parameters(model: Any) -> int:
+def count_parameters(model: BaseAlgorithm) -> int:
     """Those that learn, which leaves out the target networks."""
-    optimizers: list[Any] = [getattr(model.policy, "optimizer", None)]
     if isinstance(model, SAC):
-        optimizers = [model.actor.optimizer, model.critic.optimizer, model.ent_coef_optimizer]
+        optimizers = list(filter(None, [model.actor.optimizer, model.critic.optimizer, model.ent_coef_optimizer]))
+    else:
+        optimizers = [model.policy.optimizer]
     return sum(p.numel() for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
 
 
-def time_peer(order: dict[str, Any], clock: Clock) -> dict[str, Any]:
+def time_peer(order: Json, clock: Clock) -> Json:
     args, off_policy = SimpleNamespace(**order["args"] | {"device": order["device"]}), order["peer"] in ("DQN", "SAC")
     torch.set_num_threads(order["threads"])
     model = PEERS[order["peer"]](args)

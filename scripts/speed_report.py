@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from statistics import median
-from typing import Any
 
+from .protocols import Json
 from .speed_cases import Case, Group, Job, jobs_of
 
-Record = dict[str, Any]
+Record = Json
 Row = dict[str, str]  # a table's cells, by column
 Figure = Callable[[Record], float | None]
 BLANK = "–"

@@ -19,7 +19,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -30,7 +29,7 @@ from .sweep_flags import as_words, quote
 from .sweep_jobs import Job, Variant, find_job, read_json
 from .sweep_local import LocalPool
 from .sweep_plan import plan
-from .sweep_queue import Pool, Queue, describe, say
+from .sweep_queue import Pool, Queue, describe, explain_passed_over, say
 from .sweep_rates import Tuning
 from .sweep_ray import ray_pool
 from .usage import UsageError, count, require
@@ -46,7 +45,9 @@ def print_commands(variants: list[Variant], tuning: Tuning, options: argparse.Na
     if jobs:
         say("These runs choose the learning rates. After them, the same --dry-run prints the runs to report.")
     ready = [tuning.choose(variant) for variant in variants]
-    for job in jobs + reported_jobs([variant for variant in ready if variant], options):
+    jobs += reported_jobs([variant for variant in ready if variant], options)
+    explain_passed_over(jobs)
+    for job in jobs:
         if job.state != "finished":
             name = KNOWN[job.variant.architecture].script
             script = [str(ROOT / f"{name}.py")] if (ROOT / "pyproject.toml").exists() else ["-m", f"rightnet.{name}"]
@@ -151,7 +152,7 @@ def gpus(word: str) -> float:
 def make_parser() -> argparse.ArgumentParser:
     usage = "%(prog)s --gym-id ID [ID ...] [options] [-- the scripts' flags]"
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], usage=usage, allow_abbrev=False)
-    add: Any = parser.add_argument_group("what to run").add_argument
+    add = parser.add_argument_group("what to run").add_argument
     add("--gym-id", "--env-id", nargs="+", metavar="ID", help="the tasks; your own is my_module:MyEnv-v0")
     add("--task", action="append", default=[], metavar="'ID FLAGS'", help="a task with flags of its own; repeatable")
     add("--base-flags", action="append", default=[], metavar="'FLAGS'", help="for all tasks; their own override them")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import difflib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .architectures import KNOWN
 from .cli import load_script
@@ -39,7 +39,7 @@ def split_text(text: str, option: str) -> list[str]:
 
 def flag_names(script: str) -> set[str]:
     module = load_script(script)
-    return {field.name.replace("_", "-") for field in fields(module.Args)} | set(module.ALIASES)
+    return {field.name.replace("_", "-") for field in fields(module.Args())} | set(module.ALIASES)
 
 
 def check_flags(flags: Iterable[Flag], architectures: Iterable[str]) -> None:
@@ -61,7 +61,7 @@ def words_for(script: str, flags: Iterable[Flag]) -> list[str]:
     return [word for flag in flags if flag.name in names for word in flag.words]
 
 
-def as_words(settings: dict[str, Any]) -> list[str]:
+def as_words(settings: Mapping[str, object]) -> list[str]:
     return [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 

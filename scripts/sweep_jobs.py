@@ -9,16 +9,19 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from .architectures import KNOWN
 from .cli import load_script
-from .settings import Settings, differing, settings_of, slug, spell, task_name
+from .protocols import Json, Script, ScriptArgs
+from .settings import INCIDENTAL, Settings, differing, settings_of, slug, spell, task_name
+from .sources import recorded_source, source_of
 from .sweep_flags import as_words
 from .usage import UsageError
 
-CHANGEABLE = ["cuda", "device", "threads", "compile", "scan", "env_backend", "save_interval", "save_replay"]
-CHANGEABLE += ["capture_video", "track", "ray_address"]
+WANDB_NAMES = ["wandb_project_name", "wandb_entity"]
+KEPT_ON_RESUME = {"seed", "run_dir", "resume", "torch_deterministic", "save_model", "log_interval"}
+CHANGEABLE = sorted(INCIDENTAL - KEPT_ON_RESUME - set(WANDB_NAMES))
 
 
 class Variant(NamedTuple):
@@ -26,14 +29,14 @@ class Variant(NamedTuple):
 
     architecture: str
     words: list[str]  # the script's command line
-    args: Any  # and what the script makes of it
+    args: ScriptArgs  # and what the script makes of it
     parameters: int | None = None
     target: int | None = None  # the count that it was sized to
     sizes: dict[str, int] | None = None  # and the settings that did so
     sees_images: bool = False
 
     @property
-    def script(self) -> Any:
+    def script(self) -> Script:
         return load_script(KNOWN[self.architecture].script)
 
     @property
@@ -52,7 +55,7 @@ class Variant(NamedTuple):
         digest = hashlib.sha256(json.dumps(unusual, sort_keys=True).encode()).hexdigest()
         return f"{slug(self.task)}/{self.architecture}-{digest[:8]}"
 
-    def with_settings(self, **settings: Any) -> Variant:
+    def with_settings(self, **settings: object) -> Variant:
         return self._replace(words=[*self.words, *as_words(settings)], args=replace(self.args, **settings))
 
 
@@ -63,6 +66,7 @@ class Job(NamedTuple):
     folder: Path
     state: Literal["new", "cut off", "finished"]
     has_failed: bool  # in some attempt so far
+    passed_over: tuple[Path, ...] = ()  # the folders of this very run that other code made
 
     @property
     def log(self) -> Path:
@@ -74,7 +78,7 @@ class Job(NamedTuple):
         if self.state == "new":
             return [*self.variant.words, "--seed", str(self.seed), "--run-dir", folder]
         # The checkpoint has the settings, however they were spelt. What may change must not be inherited from it.
-        names = CHANGEABLE + (["wandb_project_name", "wandb_entity"] if args["track"] else [])
+        names = CHANGEABLE + (WANDB_NAMES if args["track"] else [])
         changeable = as_words({name: args[name] for name in names if args.get(name) is not None})
         return [*changeable, "--seed", str(self.seed), "--resume", folder]
 
@@ -84,19 +88,32 @@ class Job(NamedTuple):
 
 
 def find_job(variant: Variant, seed: int, root: Path) -> Job:
-    """A run that was cut off without a checkpoint cannot go on. It is left as it is, and gets a new folder."""
+    """A run that was cut off without a checkpoint cannot go on. It is left as it is, and gets a new folder.
+
+    So is a run that other code made. Each edit of a script thus has runs of its own, and finds them again.
+    """
     stem, has_failed = f"{variant.stem}-seed-{seed}", False
+    passed_over: tuple[Path, ...] = ()
     for attempt in itertools.count(1):
         folder = root / (stem if attempt == 1 else f"{stem}-attempt-{attempt}")
+        if is_of_other_code(folder, variant.script):
+            passed_over += (folder,)
+            continue
         status = read_json(folder / "summary.json").get("status")
         has_failed |= status == "failed"
         if check_settings(folder, variant, seed) and status == "finished":
-            return Job(variant, seed, root, folder, "finished", has_failed)
+            return Job(variant, seed, root, folder, "finished", has_failed, passed_over)
         if (folder / "checkpoint.pt").exists():
-            return Job(variant, seed, root, folder, "cut off", has_failed)
+            return Job(variant, seed, root, folder, "cut off", has_failed, passed_over)
         if not any(folder.glob("*")):
             break
-    return Job(variant, seed, root, folder, "new", has_failed)
+    return Job(variant, seed, root, folder, "new", has_failed, passed_over)
+
+
+def is_of_other_code(folder: Path, script: Script) -> bool:
+    """Whether an edit lies between the script and the run in the folder. An upgrade is none."""
+    made_by, now = recorded_source(read_json(folder / "config.json"), folder / "config.json"), source_of(script)
+    return made_by is not None and made_by.digest != now.digest and (made_by.edited or now.edited)
 
 
 def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
@@ -114,7 +131,7 @@ def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
     return True
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     """Nothing, if the file is absent or damaged."""
     with suppress(OSError, ValueError):
         if isinstance(contents := json.loads(path.read_bytes()), dict):

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from .processes import Child
+from .protocols import ReplayArgs, file_of
 from .sweep_jobs import Job, Variant, latest_step
 
 MOST_THREADS = 8  # more do not speed a run up
@@ -21,7 +22,7 @@ class LocalWorker(Child):
         variables = os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads))
         variables |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
         words = [*job.words(), "--threads", str(threads)]
-        super().__init__(Path(job.variant.script.__file__), words, job.log, env=variables)
+        super().__init__(file_of(job.variant.script), words, job.log, env=variables)
         self.folder = job.folder
 
     def step(self) -> int:
@@ -73,4 +74,5 @@ def memory_gb() -> float:
 
 def likely_gb(variant: Variant) -> float:
     """A generous guess at a run's memory, with any replay of 84×84 frames."""
-    return 1.5 + 84 * 84 * getattr(variant.args, "buffer_size", 0) / 1e9 if variant.sees_images else 0.75
+    frames = variant.args.buffer_size if isinstance(variant.args, ReplayArgs) else 0
+    return 1.5 + 84 * 84 * frames / 1e9 if variant.sees_images else 0.75

@@ -5,10 +5,14 @@ from __future__ import annotations
 import argparse
 from contextlib import closing
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from torch import nn
 
 from .architectures import ARCHITECTURES, KNOWN, architecture_of
 from .cli import load_script
+from .protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
+from .settings import portable
 from .sweep_flags import Flag, check_flags, split_flags, split_text, words_for
 from .sweep_jobs import Variant
 from .sweep_sizes import count_parameters, match_size
@@ -67,24 +71,24 @@ def resolve(task: Task, architecture: str) -> Variant:
     return Variant(architecture, words, load_script(name).parse_args(words))
 
 
-def open_envs(variant: Variant) -> Any:
+def open_envs(variant: Variant) -> ScriptEnvs:
     """One plain environment, to learn the task's shapes from. It is closed again."""
-    args = replace(variant.args, num_envs=1, env_backend="python", device="cpu")
+    args = portable(variant.args, num_envs=1, threads=variant.args.threads)
     envs = variant.script.Envs(args, variant.script.pick_device(args))
     with closing(envs.vector):
         return envs
 
 
-def check_machine(variant: Variant, envs: Any) -> None:
+def check_machine(variant: Variant, envs: ScriptEnvs) -> None:
     """What a run would refuse on this machine: a missing device, kernel, renderer or account, or too little memory."""
     script, args = variant.script, variant.args
     script.pick_device(args)
-    if getattr(args, "scan", "auto") != "auto":
+    if isinstance(script, WithCore) and isinstance(args, ScanArgs) and args.scan != "auto":
         script.Core(args)
-    if hasattr(script, "Replay"):
+    if isinstance(script, WithReplay):
         script.Replay(args, envs)
     if args.track or args.capture_video:
-        script.Run(args, envs, None, "")  # touches no folder until it is entered
+        script.Run(args, envs, nn.Identity(), "")  # touches no folder until it is entered
 
 
 def plan_variant(task: Task, architecture: str, target: int | None, options: argparse.Namespace) -> Variant:

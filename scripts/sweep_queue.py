@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
 import signal
 import sys
 import time
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from tqdm import tqdm
 
+from .architectures import KNOWN
 from .processes import describe_exit, handling_stops
+from .sources import stored_script
 from .sweep_jobs import Job, read_json
 
 
@@ -42,6 +46,23 @@ def say(text: str) -> None:
 
 def describe(job: Job) -> str:
     return f"{job.variant.architecture} on {job.variant.task}, seed {job.seed}"
+
+
+def explain_passed_over(jobs: list[Job]) -> None:
+    """Why a run begins anew, although there is a folder with its settings and its seed."""
+    for job in jobs:
+        for folder in job.passed_over if job.state == "new" else ():
+            say(f"{describe(job)}: {why_passed_over(folder, KNOWN[job.variant.architecture].script)}")
+
+
+def why_passed_over(folder: Path, script: str) -> str:
+    why = f"{script}.py has other code than made {folder}, so that run is left as it is, and a new one begins."
+    stored = stored_script(folder, script)
+    finished = read_json(folder / "summary.json").get("status") == "finished"
+    if finished or not stored or not (folder / "checkpoint.pt").exists():
+        return why
+    command = shlex.join([sys.executable, "-P", str(stored), "--resume", str(folder)])
+    return f"{why} To finish it with its own copy, if you trust that: {command}"
 
 
 class Progress:
@@ -84,6 +105,7 @@ class Queue:
         waiting = deque(job for job in jobs if job.state != "finished")
         cut_off = sum(job.state == "cut off" for job in jobs)
         say(f"{len(jobs)} runs: {len(jobs) - len(waiting)} finished, {cut_off} to resume, {len(waiting) - cut_off} new")
+        explain_passed_over(jobs)
         progress = Progress(list(waiting))
         with handling_stops(self.on_signal), progress.bar:
             try:

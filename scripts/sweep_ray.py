@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -90,7 +91,7 @@ def store(snapshot: Snapshot, folder: Path) -> None:
 
 
 class RayPool:
-    def __init__(self, ray: Any, variants: list[Variant], runs: int, options: argparse.Namespace) -> None:
+    def __init__(self, ray: ModuleType, variants: list[Variant], runs: int, options: argparse.Namespace) -> None:
         self.ray, self.slots, self.hosts = ray, options.jobs or runs, ray.remote(Host)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self.cpus, self.gpus = options.cpus_per_run or 1, options.gpus_per_run
@@ -117,7 +118,8 @@ class RayPool:
 
 def stage_code(folder: Path, variants: list[Variant], extras: list[Path]) -> None:
     """The nodes' working directory: this very rightnet, the modules that the tasks' ids name, and --ray-files."""
-    for path in [*ROOT.glob("*.py"), *(p for name in ("envs", "fast", "scripts") for p in ROOT.glob(f"{name}/*.py"))]:
+    packages = ("envs", "fast", "plumbing", "scripts")
+    for path in [*ROOT.glob("*.py"), *(path for name in packages for path in (ROOT / name).rglob("*.py"))]:
         copy(path, folder / "rightnet" / path.relative_to(ROOT))
     (folder / "rightnet" / "__init__.py").touch()  # so that it comes before any installed one
     modules = {variant.args.gym_id.rpartition(":")[0].partition(".")[0] for variant in variants} - {"", "rightnet"}

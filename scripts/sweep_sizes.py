@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
 
+from .protocols import AttentionArgs, Script, ScriptArgs, ScriptEnvs
+from .settings import portable
 from .usage import UsageError
 
 TOLERANCE = 0.05
@@ -18,11 +19,10 @@ CLOSE = 0.024  # two that are this close to the target are also within 5% of eac
 FINE_SIZES = {"rnn_hidden_dim", "trxl_ff_dim", "d_state"}
 
 
-def count_parameters(script: Any, args: Any, envs: Any) -> int:
+def count_parameters(script: Script, args: ScriptArgs, envs: ScriptEnvs) -> int:
     """By building the script's own agent, on the meta device, where that takes neither time nor memory."""
-    plain = {"device": "cpu"} | ({"scan": "torch"} if hasattr(args, "scan") else {})
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in script.Agent(replace(args, **plain), envs).parameters())
+        return sum(parameter.numel() for parameter in script.Agent(portable(args), envs).parameters())
 
 
 def first_reaching(count: Callable[[int], int], target: int, step: int = 1) -> int:
@@ -41,7 +41,7 @@ def multiples_around(size: int, unit: int) -> list[int]:
     return [multiple for multiple in (above - unit, above) if multiple]
 
 
-def match_size(script: Any, args: Any, envs: Any, target: int, fixed: set[str]) -> dict[str, int]:
+def match_size(script: Script, args: ScriptArgs, envs: ScriptEnvs, target: int, fixed: set[str]) -> dict[str, int]:
     """The settings that bring the agent within 5% of the target, leaving those in `fixed` alone.
 
     Round widths multiply faster, so the roundest one that is close is taken.
@@ -54,7 +54,7 @@ def match_size(script: Any, args: Any, envs: Any, target: int, fixed: set[str]) 
     def miss(sizes: dict[str, int]) -> float:
         return abs(count(**sizes) / target - 1)
 
-    step = getattr(args, "trxl_num_heads", 1)
+    step = args.trxl_num_heads if isinstance(args, AttentionArgs) else 1
     width = first_reaching(lambda size: count(hidden_dim=size), target, step)
     if count(hidden_dim=width) == target:
         return {"hidden_dim": width}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+
+from .protocols import Script
 
 
 class UsageError(ValueError):
@@ -18,7 +19,7 @@ def require(condition: object, message: str) -> None:
 
 
 @contextmanager
-def translated_errors(script: ModuleType) -> Iterator[None]:
+def translated_errors(script: Script) -> Iterator[None]:
     """Each script has a UsageError of its own. Callers get one kind."""
     try:
         yield

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -23,6 +23,7 @@ import torch
 from tqdm import tqdm
 
 from .policy import Policy, SavedRun, UsageError, make_single_env, portable
+from .protocols import Script, ScriptArgs, TrainingRun
 
 PARTS = 4  # a run is filmed at its start, and at the end of each of this many equal parts
 MIN_SECONDS = 5  # short episodes follow one another until a film is this long
@@ -34,7 +35,7 @@ MAX_FPS = 50  # of a faster task only every nth step is drawn, so that it still 
 class Recorder:
     """Films a training run a few times. It fails at once if it could not film, and never later."""
 
-    def __init__(self, script: Any, args: Any) -> None:
+    def __init__(self, script: Script, args: ScriptArgs) -> None:
         self.script, self.args = script, portable(args, threads=args.threads)
         self.part: int | None = None  # the part of the run that the last log was in
         try:
@@ -42,7 +43,7 @@ class Recorder:
         except UsageError as error:
             raise script.UsageError(f"--capture-video: {error}") from None
 
-    def record_if_due(self, run: Any) -> float:
+    def record_if_due(self, run: TrainingRun) -> float:
         """Film at the first log after a start or a resume, and in each new part. Returns the seconds spent."""
         step = run.meters.global_step
         part = PARTS * step // self.args.total_timesteps
@@ -55,7 +56,7 @@ class Recorder:
         self.record(run)
         return time.perf_counter() - began
 
-    def record(self, run: Any) -> None:
+    def record(self, run: TrainingRun) -> None:
         """Film the agent as it is now, unless this step has its film."""
         step = run.meters.global_step
         path = run.folder / "videos" / f"step-{step:09d}.mp4"
@@ -80,7 +81,7 @@ def drop_films_from(folder: Path, step: int) -> None:
             path.unlink()
 
 
-def check_filming(script: Any, args: Any) -> None:
+def check_filming(script: Script, args: ScriptArgs) -> None:
     """Draw one frame and encode it."""
     with own_generators(args.seed):
         frame = draw_first_frame(script, args)
@@ -95,12 +96,12 @@ def check_filming(script: Any, args: Any) -> None:
         ) from None
 
 
-def draw_first_frame(script: Any, args: Any) -> np.ndarray:
+def draw_first_frame(script: Script, args: ScriptArgs) -> np.ndarray:
     fix = "it must take render_mode='rgb_array', and its render() return a uint8 array [height, width, 3]"
     try:
         with closing(make_single_env(script, args, "rgb_array")) as env:
             env.reset(seed=0)
-            frame: Any = env.render()
+            frame: object = env.render()
     except UsageError:
         raise
     except Exception as error:  # each renderer fails in a way of its own
@@ -123,15 +124,16 @@ def film(
             rate = env.metadata.get("render_fps") or 30  # steps a second
             stride = math.ceil(rate / MAX_FPS)
             steps = play(policy, env, seed, greedy, at_least=MIN_SECONDS * rate, stop=stop)
-            frames: Any = (env.render() for _ in itertools.islice(steps, 0, math.ceil(seconds * rate), stride))
+            drawn = itertools.islice(steps, 0, math.ceil(seconds * rate), stride)
+            frames = (cast(np.ndarray, env.render()) for _ in drawn)
             write_mp4(frames, path, rate / stride)
 
 
-def lighten_mujoco(env: Any) -> None:
+def lighten_mujoco(env: gym.Env) -> None:
     """Shadows and multisampling take most of a frame's time without a GPU. Drop them, unless the agent sees pixels."""
-    model = getattr(env.unwrapped, "model", None)
+    model: Any = getattr(env.unwrapped, "model", None)
     if type(model).__name__ == "MjModel" and len(env.observation_space.shape or ()) == 1:
-        env.unwrapped.model.vis.quality.shadowsize = env.unwrapped.model.vis.quality.offsamples = 0
+        model.vis.quality.shadowsize = model.vis.quality.offsamples = 0
 
 
 def play(

@@ -15,7 +15,7 @@ from tiny_runs import ROOT, TINY, read
 
 from scripts import cli
 
-PACKAGES = ("envs", "fast", "scripts")
+PACKAGES = ("envs", "fast", "plumbing", "scripts")
 USERS_ENVS = """
 import gymnasium as gym
 
@@ -70,7 +70,7 @@ def plant_users_packages():
 def test_the_wheel_holds_all_the_code_under_one_name(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     paths = [*ROOT.glob("*.py"), *ROOT.glob("scripts/**/*.py"), *ROOT.glob("envs/**/*.*"), *ROOT.glob("fast/**/*.*")]
-    paths += [ROOT / "scripts/published.csv", ROOT / "scripts/report.css"]
+    paths += [ROOT / "scripts/published.csv", ROOT / "scripts/report.css", *ROOT.glob("plumbing/**/*.py")]
     assert held == {f"rightnet/{p.relative_to(ROOT).as_posix()}" for p in paths if "__pycache__" not in p.parts}
 
 

@@ -39,6 +39,13 @@ def test_welch():
     assert intervals.welch(*arrays([3, 3, 3], [1, 1, 1])) == (2, 2, 2)
 
 
+@pytest.mark.parametrize(
+    ("degrees", "coverage", "t"), [(1, 0.99, 63.657), (4, 0.99, 4.604), (5, 0.9, 2.015), (30, 0.999, 3.646)]
+)
+def test_student_t_matches_the_tables_at_other_coverages(degrees, coverage, t):
+    assert intervals.student_t(degrees, coverage) == pytest.approx(t, abs=5e-4)
+
+
 def test_the_permutation_test():
     """Of the 20 ways to split six values in two, 2 set them as far apart as this."""
     assert intervals.chance_of_such_a_spread(arrays([1, 2, 3], [7, 8, 9])) == pytest.approx(0.1, abs=0.015)

@@ -16,6 +16,7 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
+from renderers import need_renderer
 from tiny_runs import checkpoint, read, resume, same_weights, train
 
 import dqn_atari
@@ -219,15 +220,17 @@ def test_the_first_gl_backend_that_works_is_chosen(monkeypatch):
 
 
 @linux_only
-def test_triton_can_still_be_imported_after_drawing_with_osmesa():
-    if not (importlib.util.find_spec("triton") and ctypes.util.find_library("OSMesa")):
-        pytest.skip("the clash needs both Triton and OSMesa")
+@pytest.mark.parametrize("backend", ["osmesa", "egl"])
+def test_triton_can_still_be_imported_after_drawing_with_mesa(backend):
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("the clash needs Triton")
+    need_renderer(backend)
     program = (
-        "import gymnasium, mujoco; from scripts import policy; policy.gl_works = 'osmesa'.__eq__;"
+        f"import gymnasium, mujoco; from scripts import policy; policy.gl_works = {backend!r}.__eq__;"
         "policy.prepare_headless_rendering('mujoco'); env = gymnasium.make('Hopper-v5', render_mode='rgb_array');"
         "env.reset(); assert env.render().any(); env.close(); import triton"
     )
-    clean = {name: value for name, value in os.environ.items() if name != "PYOPENGL_PLATFORM"}
+    clean = {name: value for name, value in os.environ.items() if name not in ("PYOPENGL_PLATFORM", "MUJOCO_GL")}
     subprocess.run([sys.executable, "-c", program], env=clean | {"PYTHONPATH": str(cli.ROOT)}, check=True)
 
 
