@@ -1,18 +1,22 @@
-"""Ape-X: many actors on Ray explore, each in its own way, into one prioritised replay that one learner draws from.
+"""Ape-X: many actors on Ray explore, and one learner draws from their shared prioritised replay.
 
     python apex_dqn.py --gym-id CartPole-v1
     python apex_dqn.py --gym-id ALE/Breakout-v5 --num-actors 8
 
-Actor i of N takes a random action with the fixed chance εᵢ = ε^(1 + α i / (N - 1)), so that some explore widely and
-others play well. The learner is n-step double DQN with a dueling network:
+Actor i of N takes a random action with the fixed chance εᵢ = ε^(1 + α i / (N - 1)), so that some
+explore widely and others play well. The learner is n-step double DQN with a dueling network:
 
     loss = w huber(Q(s, a) - y),    y = r + γ r' + … + γⁿ Q⁻(sₙ, argmaxₐ Q(sₙ, a))
 
-A transition is drawn in proportion to a power of its error, and w undoes the bias of that. dqn_atari.py gives a new
-transition the highest priority, which with many actors would leave time for little but new ones. Here its actor works
-out its first error, from the Q-values that it had to compute anyway.
+A transition is drawn in proportion to a power of its error, and w undoes the bias of that.
+dqn_atari.py gives a new transition the highest priority. With many actors, the learner would then
+see little but new ones. So here the actor works out each transition's first error, from the
+Q-values that it had to compute anyway.
 
-Paper: arXiv 1803.00933, which has a squared error and centred RMSprop where this has Huber's loss and Adam.
+`Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
+the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
+
+Paper: arXiv 1803.00933. It has a squared error and centred RMSprop; this has Huber's loss and Adam.
 Shapes: B environments or transitions, T steps, A actions, K frames in a stack.
 """
 
@@ -31,21 +35,21 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
-# ---------------------------------------------------- Arguments ----------------------------------------------------
+# ------------------------------------------- Arguments --------------------------------------------
 
 
 @dataclass
 class ActorSettings:
     """The settings that impala.py and apex_dqn.py have in common."""
 
-    num_actors: int = 2  # Ray actors, with a CPU each; 0 plays in the learner's process, without Ray
+    num_actors: int = 2  # Ray actors, with a CPU each; 0 plays in this process, without Ray
     num_envs: Count = 16  # environments of each actor
     queue_size: Count = 2  # rollouts that an actor may be ahead of the learner
-    ray_address: str | None = None  # join this Ray cluster, HOST:PORT or auto; by default a local Ray is started
+    ray_address: str | None = None  # join this Ray cluster, HOST:PORT or auto; by default start one
     anneal_lr: bool = True  # lower the rate linearly to 0
     gamma: Fraction = 0.99  # the discount γ
     log_interval: Count = 2000  # steps between rows of metrics
-    save_interval: Count = 5000  # updates between checkpoints; there is also one every five minutes
+    save_interval: Count = 5000  # updates between checkpoints; also one every five minutes
 
 
 @dataclass
@@ -54,7 +58,7 @@ class Settings(ActorSettings):
 
     gym_id: str = "ALE/Breakout-v5"  # the task (also --env-id); your own is my_module:MyEnv-v0
     total_timesteps: Count = 10_000_000  # environment steps, rounded down to whole rollouts
-    num_envs: Count = 8  # environments of each actor; all periods below count the steps of all actors' environments
+    num_envs: Count = 8  # environments of each actor; the periods below count all actors' steps
     num_steps: Count = 50  # steps of each environment in a rollout
     learning_rate: float = 1e-4  # Adam's rate at the start
     anneal_lr: bool = False  # lower the rate linearly to 0
@@ -67,17 +71,18 @@ class Settings(ActorSettings):
     epsilon: Fraction = 0.4  # ε, the first actor's chance of a random action
     epsilon_alpha: float = 7.0  # α: the last actor's is ε^(1 + α)
     n_step: Count = 3  # real rewards in a target
-    priority_alpha: Fraction = 0.6  # a transition is drawn in proportion to its error to this power
+    priority_alpha: Fraction = 0.6  # draw a transition in proportion to its error to this power
     priority_beta: Fraction = 0.4  # the importance weights' exponent
     max_grad_norm: float = 40.0  # clip the gradient to this norm; 0 turns clipping off
     hidden_dim: Count = 512  # the width of the fully connected layers
-    norm_obs: bool = False  # standardise each entry of the observation vector by its running statistics
+    norm_obs: bool = False  # standardise the observation vector by its running statistics
     norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
-    save_replay: bool = True  # keep the replay's frames in the run folder, so that a resumed run has them back
+    save_replay: bool = True  # keep the replay's frames in the run folder, for a resumed run
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        return Args(**ATARI if suite == "atari" else VECTORS)
+        settings = ATARI if suite == "atari" else VECTORS
+        return Args(**settings)
 
 
 ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True}
@@ -94,7 +99,7 @@ VECTORS: dict[str, Any] = {  # for every other suite
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
 
-# ------------------------------------------------------- Agent -------------------------------------------------------
+# --------------------------------------------- Agent ----------------------------------------------
 
 
 def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
@@ -132,18 +137,28 @@ class Agent(nn.Module):
     def __init__(self, args: Args, envs: Envs) -> None:
         super().__init__()
         if not isinstance(envs.action_space, spaces.Discrete):
-            raise UsageError(f"--gym-id {args.gym_id} acts in {envs.action_space}, not in a Discrete space: use ppo.py")
-        self.parts, features, width = nn.ModuleDict(), 0, args.hidden_dim
+            problem = f"--gym-id {args.gym_id} acts in {envs.action_space}, not in a Discrete space"
+            raise UsageError(f"{problem}: use ppo.py")
+        width = args.hidden_dim
+        self.parts = nn.ModuleDict()
+        features = 0
         for name, shape in envs.shapes.items():
-            part = nn.Sequential(nn.Linear(shape[0], width), nn.ReLU()) if name == "vector" else ConvNet(shape)
-            self.parts[name], features = part, features + (part.size if isinstance(part, ConvNet) else width)
-        self.value, self.advantages = (
-            nn.Sequential(nn.Linear(features, width), nn.ReLU(), nn.Linear(width, outputs))
-            for outputs in (1, int(envs.action_space.n))
-        )
+            if name == "vector":
+                self.parts[name] = nn.Sequential(nn.Linear(shape[0], width), nn.ReLU())
+                features += width
+            else:
+                convs = ConvNet(shape)
+                self.parts[name] = convs
+                features += convs.size
+
+        def stream(outputs: int) -> nn.Module:
+            return nn.Sequential(nn.Linear(features, width), nn.ReLU(), nn.Linear(width, outputs))
+
+        self.value = stream(1)
+        self.advantages = stream(int(envs.action_space.n))
 
     def forward(self, obs: Tensors) -> Tensor:
-        """[B, A]"""
+        """Each action's Q-value, [B, A]."""
         features = torch.cat([part(obs[name]) for name, part in self.parts.items()], 1)
         advantages = self.advantages(features)
         return self.value(features) + advantages - advantages.mean(1, keepdim=True)
@@ -156,14 +171,15 @@ class Agent(nn.Module):
 def explore(q: Tensor, epsilon: float) -> Tensor:
     """The best action, or with chance ε a random one."""
     best = q.argmax(1)
-    return torch.where(torch.rand(len(q), device=q.device) < epsilon, torch.randint_like(best, q.shape[1]), best)
+    chance = torch.rand(len(q), device=q.device)
+    return torch.where(chance < epsilon, torch.randint_like(best, q.shape[1]), best)
 
 
-# ------------------------------------------------------- Actors ------------------------------------------------------
+# --------------------------------------------- Actors ---------------------------------------------
 
 
 class Rollout(NamedTuple):
-    """What an actor saw and did, as [T, B, ...]. After the first observation, each brings only its newest frame."""
+    """What an actor saw and did, as [T, B, ...]. Each step brings only its newest frame."""
 
     actor: int
     number: int  # counts that actor's rollouts
@@ -174,7 +190,7 @@ class Rollout(NamedTuple):
     cut_off: Tensor
     errors: Tensor
     frames: Tensors  # what followed each step
-    final_frames: dict[int, Tensors]  # for each step at which a time limit struck, what the episodes saw last
+    final_frames: dict[int, Tensors]  # by step: the last frames of episodes that a time limit ended
 
 
 def actor_epsilon(index: int, args: Args) -> float:
@@ -184,7 +200,7 @@ def actor_epsilon(index: int, args: Args) -> float:
 
 
 def n_step_returns(rewards: Tensor, discounts: Tensor, values: Tensor, n: int) -> Tensor:
-    """[T, B], for values [T + 1, B]. Near the rollout's end they look ahead as far as it goes."""
+    """Returns [T, B] from values [T + 1, B]. Near the rollout's end they look less far ahead."""
     returns = values
     for _ in range(n):
         returns = torch.cat([rewards + discounts * returns[1:], values[-1:]])
@@ -195,40 +211,60 @@ class Actor:
     """Plays in its own environments, with its own ε and whatever weights the learner last sent."""
 
     def __init__(self, agent: Agent, envs: Envs, index: int) -> None:
-        self.agent, self.envs, self.index, self.played = agent, envs, index, 0
-        self.epsilon, count = actor_epsilon(index, envs.args), max(1, envs.args.num_actors)
-        self.is_scored = index >= count - math.ceil(count / 3)  # the greediest third's returns are the run's
+        self.agent = agent
+        self.envs = envs
+        self.index = index
+        self.played = 0  # rollouts so far
+        self.epsilon = actor_epsilon(index, envs.args)
+        count = max(1, envs.args.num_actors)
+        self.is_scored = index >= count - math.ceil(count / 3)  # only the greediest third is scored
 
     def newest(self, obs: Tensors) -> Tensors:
         return {name: x.chunk(self.envs.args.frame_stack, -1)[-1] for name, x in obs.items()}
 
     @torch.no_grad()
     def play(self, acting: Stopwatch) -> Rollout:
+        """Play --num-steps steps in every environment, and work out each transition's error."""
         agent, envs, args = self.agent, self.envs, self.envs.args
-        first_obs, steps, frames, final_frames = envs.obs, [], [], {}
+        first_obs = envs.obs
+        steps = []
+        frames = []
+        final_frames = {}
         for t in range(args.num_steps):
             with acting:
                 q = agent(envs.obs)
                 action = explore(q, self.epsilon)
             reward, done, cut_off, final_obs = envs.step(action)
             worth = reward
-            if final_obs is not None:  # a time limit is no true end: add the value of what would have followed
+            if final_obs is not None:  # a time limit is no true end: add the value of what was next
                 worth = reward + args.gamma * cut_off * agent(final_obs).amax(1)
                 final_frames[t] = self.newest(final_obs)
             steps.append((q, action, reward, worth, done, cut_off))
             frames.append(self.newest(envs.obs))
         q, actions, rewards, worths, dones, cuts = map(torch.stack, zip(*steps))
-        values = torch.cat([q, agent(envs.obs)[None]]).amax(2)
+        values = torch.cat([q, agent(envs.obs)[None]]).amax(2)  # [T + 1, B]
         returns = n_step_returns(worths, args.gamma * ~dones, values, args.n_step)
-        errors = (returns - q.take_along_dim(actions[..., None], 2)[..., 0]).abs()
+        taken = q.take_along_dim(actions[..., None], 2)[..., 0]
+        errors = (returns - taken).abs()
         if not self.is_scored:
             envs.ended = {"charts/exploring_return": envs.ended.get("charts/episodic_return", [])}
         self.played += 1
         stacked = {name: torch.stack([frame[name] for frame in frames]) for name in first_obs}
-        return Rollout(self.index, self.played, first_obs, actions, rewards, dones, cuts, errors, stacked, final_frames)
+        return Rollout(
+            actor=self.index,
+            number=self.played,
+            first_obs=first_obs,
+            actions=actions,
+            rewards=rewards,
+            dones=dones,
+            cut_off=cuts,
+            errors=errors,
+            frames=stacked,
+            final_frames=final_frames,
+        )
 
 
-# ------------------------------------------------------- Replay ------------------------------------------------------
+# --------------------------------------------- Replay ---------------------------------------------
 
 
 class Batch(NamedTuple):
@@ -242,37 +278,49 @@ class Batch(NamedTuple):
 
 
 class Replay:
-    """A ring of slots that all environments write into. A slot holds one frame, and what the agent did on seeing it.
+    """A ring of slots that all environments write into.
 
-    Slots link to the one before and the one after in their episode. Walking back rebuilds a stack of frames, and
-    walking on gives an n-step return. Links that lead nowhere lead to the last slot, whose frame is blank.
+    A slot holds one frame, and what the agent did on seeing it. It links to the slots before and
+    after it in its episode. Walking back rebuilds a stack of frames, and walking on gives an n-step
+    return. A link that leads nowhere points to an extra slot, `nowhere`, whose frame is blank.
     """
 
     def __init__(self, args: Args, envs: Envs) -> None:
-        self.args, self.device = args, envs.device
-        # The oldest slots are never drawn, as the start of their stacks may be overwritten. A step fills up to 2 B.
+        self.args = args
+        self.device = envs.device
+        # The oldest slots are never drawn, since the start of their stacks may be overwritten.
+        # A stack reaches K - 1 steps back, and each step fills up to 2 B slots.
         self.spare = 2 * args.num_envs * (args.frame_stack - 1)
-        self.size = self.nowhere = args.buffer_size + self.spare
-        stacks = envs.observer.stacks.items()
-        frame = np.dtype([(name, x.dtype, (*x.shape[1:-1], x.shape[-1] // args.frame_stack)) for name, x in stacks])
+        self.size = args.buffer_size + self.spare
+        self.nowhere = self.size
+        fields = []  # of a frame: one for each part of the observation
+        for name, stacks in envs.observer.stacks.items():
+            _, *sides, channels = stacks.shape
+            fields.append((name, stacks.dtype, (*sides, channels // args.frame_stack)))
+        frame = np.dtype(fields)
         check_memory(args, frame.itemsize)
         self.frames = np.zeros(self.size + 1, frame)
-        self.previous, self.next = np.full((2, self.size + 1), self.nowhere, np.int32)
-        self.actions, self.rewards = np.zeros(self.size + 1, np.int32), np.zeros(self.size + 1, np.float32)
+        self.previous = np.full(self.size + 1, self.nowhere, np.int32)
+        self.next = np.full(self.size + 1, self.nowhere, np.int32)
+        self.actions = np.zeros(self.size + 1, np.int32)
+        self.rewards = np.zeros(self.size + 1, np.float32)
         self.terminal = np.zeros(self.size + 1, bool)
-        self.written, self.steps = 0, 0  # the frames and the transitions so far
+        self.written = 0  # frames so far
+        self.steps = 0  # transitions so far
 
     def begin(self, obs: Tensors) -> None:
         """Start an episode in each environment."""
         self.latest = self.write(obs, np.full(self.args.num_envs, self.nowhere))
 
     def add(self, actions: Tensor, step: tuple[Tensor, Tensor, Tensor, Tensors | None], obs: Tensors) -> None:
-        """Record the actions, what Envs.step returned for them, and the observations that follow."""
+        """Record the actions, what Envs.step returned for them, and the next observations."""
         *results, final_obs = step
         rewards, done, cut_off = (x.numpy() for x in results)
         slots = self.latest
-        self.actions[slots], self.rewards[slots], self.terminal[slots] = actions.numpy(), rewards, done & ~cut_off
-        if final_obs is not None:  # after a time limit the target needs the last frame, which gets a slot of its own
+        self.actions[slots] = actions.numpy()
+        self.rewards[slots] = rewards
+        self.terminal[slots] = done & ~cut_off
+        if final_obs is not None:  # after a time limit, the target needs the episode's last frame
             self.write({name: x[cut_off] for name, x in final_obs.items()}, slots[cut_off])
         self.latest = self.write(obs, np.where(done, self.nowhere, slots))
         self.steps += len(slots)
@@ -282,33 +330,44 @@ class Replay:
         slots = (self.written + np.arange(len(previous))) % self.size
         self.written += len(slots)
         for name, x in obs.items():
-            self.frames[name][slots] = x[..., -self.frames[name].shape[-1] :].numpy()
-        self.previous[slots], self.next[slots], self.terminal[slots] = previous, self.nowhere, False
-        self.next[previous], self.next[self.nowhere] = slots, self.nowhere
+            channels = self.frames[name].shape[-1]
+            self.frames[name][slots] = x[..., -channels:].numpy()
+        self.terminal[slots] = False
+        self.previous[slots] = previous
+        self.next[slots] = self.nowhere
+        self.next[previous] = slots
+        self.next[self.nowhere] = self.nowhere  # the line above may have linked the blank slot
         return slots
 
     def acted(self, slots: np.ndarray) -> np.ndarray:
-        """Whether an action was taken in each slot. Not so in an episode's last frame, or in its latest."""
+        """Whether each slot holds an action. An episode's last or latest frame has none."""
         return (self.next[slots] != self.nowhere) | self.terminal[slots]
 
     def sample(self, count: int) -> np.ndarray:
-        """Slots that hold whole transitions."""
+        """Draw slots, and draw again for those that hold no whole transition."""
         slots = self.propose(count)
-        while (bad := ~self.acted(slots) | ((self.written - 1 - slots) % self.size >= self.args.buffer_size)).any():
-            slots[bad] = self.propose(bad.sum())
-        return slots
+        while True:
+            ages = (self.written - 1 - slots) % self.size
+            unfit = ~self.acted(slots) | (ages >= self.args.buffer_size)
+            if not unfit.any():
+                return slots
+            slots[unfit] = self.propose(unfit.sum())
 
     def propose(self, count: int) -> np.ndarray:
         return torch.randint(min(self.written, self.size), (count,)).numpy()
 
     def batch(self, slots: np.ndarray) -> Batch:
-        rewards, discounts, ahead = np.zeros(len(slots), np.float32), np.ones(len(slots), np.float32), slots
+        """Walk up to n steps on from each slot, and sum the discounted rewards on the way."""
+        rewards = np.zeros(len(slots), np.float32)
+        discounts = np.ones(len(slots), np.float32)
+        ahead = slots
         for _ in range(self.args.n_step):
             acted = self.acted(ahead)
             rewards += acted * discounts * self.rewards[ahead]
             discounts[acted] *= self.args.gamma * ~self.terminal[ahead[acted]]
             ahead = np.where(acted, self.next[ahead], ahead)
-        numbers = {"actions": self.actions[slots].astype(int), "rewards": rewards, "discounts": discounts}
+        actions = self.actions[slots].astype(int)
+        numbers = {"actions": actions, "rewards": rewards, "discounts": discounts}
         return Batch(obs=self.stack(slots), next_obs=self.stack(ahead), **self.send(numbers))
 
     def stack(self, slots: np.ndarray) -> Tensors:
@@ -317,104 +376,122 @@ class Replay:
         for _ in range(self.args.frame_stack - 1):
             chain.insert(0, self.previous[chain[0]])
         names: Any = self.frames.dtype.names
-        return self.send({name: np.concatenate(self.frames[name][np.array(chain)], -1) for name in names})
+        frames = {name: self.frames[name][np.array(chain)] for name in names}  # [K, B, ...]
+        return self.send({name: np.concatenate(x, -1) for name, x in frames.items()})
 
     def send(self, arrays: dict[str, np.ndarray]) -> Tensors:
         return to_device({name: torch.from_numpy(x) for name, x in arrays.items()}, self.device)
 
 
 class SumTree:
-    """Priorities in the leaves of a binary tree, whose node i holds the sum of its children 2i and 2i + 1."""
+    """A binary tree with priorities as leaves. Node i is the sum of its children, 2i and 2i + 1."""
 
     def __init__(self, size: int) -> None:
         self.depth = (size - 1).bit_length()
-        self.nodes = np.zeros(2 << self.depth)
-        self.leaves = self.nodes[1 << self.depth :]
+        self.nodes = np.zeros(2 * 2**self.depth)  # node 1 is the root
+        self.leaves = self.nodes[2**self.depth :]
 
     def set(self, slots: np.ndarray, priorities: Any) -> None:
         self.leaves[slots] = priorities
         nodes = slots + len(self.leaves)
         for _ in range(self.depth):
-            self.nodes[nodes >> 1] = self.nodes[nodes] + self.nodes[nodes ^ 1]
-            nodes >>= 1
+            parents = nodes // 2
+            siblings = nodes ^ 1  # 2i ↔ 2i + 1
+            self.nodes[parents] = self.nodes[nodes] + self.nodes[siblings]
+            nodes = parents
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
-        """The slots at which the running sum of the priorities passes these fractions of the total."""
-        nodes, rest = np.ones(len(fractions), int), fractions * self.nodes[1]
+        """The slots at which the priorities' running sum passes these fractions of the total."""
+        nodes = np.ones(len(fractions), int)
+        rest = fractions * self.nodes[1]
         for _ in range(self.depth):
             left = self.nodes[2 * nodes]
-            go_right = (rest >= left) & (self.nodes[2 * nodes + 1] > 0)  # rounding must not lead to an empty leaf
-            nodes, rest = 2 * nodes + go_right, rest - left * go_right
+            right = self.nodes[2 * nodes + 1]
+            go_right = (rest >= left) & (right > 0)  # rounding must not lead to an empty leaf
+            nodes = 2 * nodes + go_right
+            rest = rest - left * go_right
         return nodes - len(self.leaves)
 
 
 class PrioritizedReplay(Replay):
-    """Takes in many actors' rollouts, each linked on to its actor's last, and draws transitions by their errors."""
+    """Takes in many actors' rollouts, and draws transitions by their errors."""
 
     def __init__(self, args: Args, envs: Envs) -> None:
         super().__init__(args, envs)
         self.tree = SumTree(self.size)
-        self.tails: dict[int, tuple[int, int, np.ndarray]] = {}  # by actor: a rollout's number, start and last slots
+        # For each actor's last rollout: its number, `written` at its start, and its last slots.
+        self.tails: dict[int, tuple[int, int, np.ndarray]] = {}
 
     def extend(self, rollout: Rollout) -> None:
-        number, began, self.latest = self.tails.get(rollout.actor, (-1, 0, np.empty(0)))
-        count, start = rollout.actions.numel() + int(rollout.cut_off.sum()), self.written
-        goes_on = rollout.number == number + 1 and start + count - began <= self.size  # its past will still be here
-        self.make_room(count + (not goes_on) * self.args.num_envs * self.args.frame_stack)
+        """Store a rollout, linked to its actor's last one if that will still be in the ring."""
+        last_number, last_start, self.latest = self.tails.get(rollout.actor, (-1, 0, np.empty(0)))
+        start = self.written
+        count = rollout.actions.numel() + int(rollout.cut_off.sum())  # the slots that it fills
+        goes_on = rollout.number == last_number + 1 and start + count - last_start <= self.size
+        if not goes_on:
+            count += self.args.num_envs * self.args.frame_stack
+        self.make_room(count)
         if not goes_on:
             self.begin_with_stack(rollout.first_obs)
         slots = []
         for t, actions in enumerate(rollout.actions):
             slots.append(self.latest)
-            step = (rollout.rewards[t], rollout.dones[t], rollout.cut_off[t], rollout.final_frames.get(t))
+            final_frames = rollout.final_frames.get(t)
+            step = (rollout.rewards[t], rollout.dones[t], rollout.cut_off[t], final_frames)
             self.add(actions, step, {name: x[t] for name, x in rollout.frames.items()})
         self.reprioritize(np.concatenate(slots), rollout.errors.flatten())
         self.tails[rollout.actor] = (rollout.number, start, self.latest)
 
     def make_room(self, count: int) -> None:
-        """Never again draw the next `count` slots as they are, nor any slot whose stack reaches back into them."""
+        """Stop drawing the next `count` slots, and any slot whose stack reaches back into them."""
         chain: list[Any] = [(self.written + np.arange(count)) % self.size]
         for _ in range(self.args.frame_stack - 1):
             chain.append(self.next[chain[-1]])
         self.tree.set(np.setdiff1d(chain, self.nowhere), 0)
 
     def begin_with_stack(self, obs: Tensors) -> None:
-        first, *others = (dict(zip(obs, x)) for x in zip(*(x.chunk(self.args.frame_stack, -1) for x in obs.values())))
-        self.begin(first)
-        for frame in others:
-            self.latest = self.write(frame, self.latest)
+        """Start in the middle of episodes, by storing all K frames of their stacks."""
+        frames = {name: x.chunk(self.args.frame_stack, -1) for name, x in obs.items()}
+        self.begin({name: x[0] for name, x in frames.items()})
+        for k in range(1, self.args.frame_stack):
+            self.latest = self.write({name: x[k] for name, x in frames.items()}, self.latest)
 
     def propose(self, count: int) -> np.ndarray:
         """One draw from each of `count` equal parts of the total priority."""
-        return self.tree.find((np.arange(count) + torch.rand(count, dtype=torch.float64).numpy()) / count)
+        offsets = torch.rand(count, dtype=torch.float64).numpy()
+        return self.tree.find((np.arange(count) + offsets) / count)
 
     def weights(self, slots: np.ndarray) -> Tensor:
-        """Importance weights (N P)^-β, which undo the bias of the drawing, scaled so that the batch's largest is 1."""
-        ratios = self.tree.leaves[slots] / self.tree.leaves[slots].min()
-        return self.send({"weights": (ratios**-self.args.priority_beta).astype(np.float32)})["weights"]
+        """Importance weights (N P)^-β, which undo the drawing's bias. The largest is made 1."""
+        priorities = self.tree.leaves[slots]
+        weights = (priorities / priorities.min()) ** -self.args.priority_beta
+        return self.send({"weights": weights.astype(np.float32)})["weights"]
 
     def reprioritize(self, slots: np.ndarray, errors: Tensor) -> None:
         priorities = (errors.cpu().numpy() + 1e-6) ** self.args.priority_alpha
         if not np.isfinite(priorities).all():
-            raise UsageError("the update gave a non-finite loss (losses/td_loss): lower --learning-rate")
+            problem = "the update gave a non-finite loss (losses/td_loss)"
+            raise UsageError(f"{problem}: lower --learning-rate")
         self.tree.set(slots, priorities)
 
 
-# ------------------------------------------------------ Learning -----------------------------------------------------
+# -------------------------------------------- Learning --------------------------------------------
 
 
 def td_loss(q: Tensor, next_q: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """Each transition's Huber loss, and the size of its error."""
     targets = batch.rewards + batch.discounts * next_q
-    return F.huber_loss(q, targets, reduction="none"), (q.detach() - targets).abs()
+    errors = (q.detach() - targets).abs()
+    return F.huber_loss(q, targets, reduction="none"), errors
 
 
 def learn(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay: PrioritizedReplay) -> Tensors:
     """One update. Returns its diagnostics."""
     slots = replay.sample(replay.args.batch_size)
     batch = replay.batch(slots)
-    with torch.no_grad():
-        next_q = target(batch.next_obs).take_along_dim(agent(batch.next_obs).argmax(1, keepdim=True), 1)[:, 0]
+    with torch.no_grad():  # double DQN: Q picks the next action, and Q⁻ values it
+        next_actions = agent(batch.next_obs).argmax(1, keepdim=True)
+        next_q = target(batch.next_obs).take_along_dim(next_actions, 1)[:, 0]
     q = agent(batch.obs)
     taken = q.take_along_dim(batch.actions[:, None], 1)[:, 0]
     losses, errors = td_loss(taken, next_q, batch)
@@ -446,27 +523,35 @@ def train(args: Args) -> dict[str, Any]:
     agent = Agent(args, envs).to(envs.device)
     target = copy.deepcopy(agent).requires_grad_(False)
     speed_up(target, args, "torch")
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
-    replay, stride = PrioritizedReplay(args, envs), args.num_envs * args.num_steps
-    run = Run(args, envs, agent, speed_up(agent, args, "torch"), optimizer=optimizer, target=target)
+    rate = args.learning_rate
+    optimizer = torch.optim.Adam(agent.parameters(), rate, eps=args.adam_eps, fused=True)
+    replay = PrioritizedReplay(args, envs)
+    stride = args.num_envs * args.num_steps  # the steps in a rollout
+    backend = speed_up(agent, args, "torch")
+    run = Run(args, envs, agent, backend, optimizer=optimizer, target=target)
     run.parts["replay"] = ReplayFiles(replay, run.folder / "replay")
     with Actors(args) as actors, run:
         progress = Progress(run, stride)
         for step in progress:
-            rate = optimizer.param_groups[0]["lr"] = learning_rate(step, args)
+            rate = learning_rate(step, args)
+            optimizer.param_groups[0]["lr"] = rate
             replay.extend(actors.receive(progress))
-            due = (step + stride) // args.train_frequency - step // args.train_frequency
-            for _ in range(due if replay.steps > args.learning_starts else 0):
-                with run.meters.updating:
-                    progress.record(learn(agent, target, optimizer, replay))
-            if (step + stride) // args.target_network_frequency > step // args.target_network_frequency:
+            after = step + stride
+            if replay.steps > args.learning_starts:
+                updates_due = after // args.train_frequency - step // args.train_frequency
+                for _ in range(updates_due):
+                    with run.meters.updating:
+                        progress.record(learn(agent, target, optimizer, replay))
+            if after // args.target_network_frequency > step // args.target_network_frequency:
                 target.load_state_dict(agent.state_dict())
             progress.record({"charts/learning_rate": rate})
     return run.summary
 
 
 def learning_rate(step: int, args: Args) -> float:
-    return args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
+    if not args.anneal_lr:
+        return args.learning_rate
+    return args.learning_rate * (1 - step / args.total_timesteps)
 
 
 # The algorithm ends here. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.
@@ -521,8 +606,10 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
+Signed = float  # a setting that may be negative
 
 
 @dataclass
@@ -531,7 +618,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -723,7 +810,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1227,8 +1314,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "a8433ecde7a8f890"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "ec31ace50c2c8224"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1254,7 +1341,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1383,7 +1470,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1397,13 +1484,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1455,7 +1542,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)
@@ -1709,7 +1796,7 @@ def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
         def play(self, *order: Any) -> Any:
             return self.worker.play(*order)
 
-    return ray.remote(num_cpus=1)(RemoteWorker).remote(source, str(Path(__file__).resolve()), *settings)
+    return ray.remote(num_cpus=1)(RemoteWorker).remote(source, str(SCRIPT.resolve()), *settings)
 
 
 def check_args(args: Args) -> None:

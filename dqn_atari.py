@@ -3,19 +3,23 @@
     python dqn_atari.py --gym-id ALE/Breakout-v5
     python dqn_atari.py --gym-id CartPole-v1 --rainbow
 
-DQN learns Q(s, a), the return to expect from an action, by regressing on past transitions drawn from a replay:
+DQN learns Q(s, a), the return to expect from an action. It regresses on past transitions, drawn
+from a replay, with targets from Q⁻, a copy of Q that is refreshed now and then:
 
-    loss = huber(Q(s, a) - y),    y = r + γ maxₐ Q⁻(s', a),    Q⁻ a copy of Q that is refreshed now and then
+    loss = huber(Q(s, a) - y),    y = r + γ maxₐ Q⁻(s', a)
 
-To follow plain DQN, read Agent, Replay, next_outcomes, td_loss, learn, play and train. Each improvement is a flag,
-and --rainbow is all of them:
+To follow plain DQN, read Agent, Replay, next_outcomes, td_loss, learn, play and train. Each
+improvement is a flag, and --rainbow is all of them:
 
-    --double        Q chooses the next action, and Q⁻ only values it        next_outcomes       arXiv 1509.06461
-    --dueling       Q = V + A - mean(A)                                     Agent.forward       arXiv 1511.06581
-    --num-atoms 51  learn the return's distribution, not only its mean      categorical_loss    arXiv 1707.06887
-    --n-step 3      y = r + γ r' + γ² r'' + γ³ maxₐ Q⁻(s‴, a)               Replay.batch        arXiv 1710.02298
-    --prioritized   replay surprising transitions more often                PrioritizedReplay   arXiv 1511.05952
-    --noisy         explore by learned noise in the weights, not by ε       NoisyLinear         arXiv 1706.10295
+    --double        Q picks the next action; Q⁻ only values it   next_outcomes      arXiv 1509.06461
+    --dueling       Q = V + A - mean(A)                          Agent.forward      arXiv 1511.06581
+    --num-atoms 51  learn the return's whole distribution        categorical_loss   arXiv 1707.06887
+    --n-step 3      y = r + γ r' + γ² r'' + γ³ maxₐ Q⁻(s‴, a)    Replay.batch       arXiv 1710.02298
+    --prioritized   replay surprising transitions more often     PrioritizedReplay  arXiv 1511.05952
+    --noisy         explore by learned noise in the weights      NoisyLinear        arXiv 1706.10295
+
+`Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
+the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
 
 Papers: DQN, Mnih et al., Nature 518, 2015. Rainbow, arXiv 1710.02298.
 Shapes: B environments or transitions, A actions, Z atoms (1 in plain DQN), K frames in a stack.
@@ -37,16 +41,16 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
-# ---------------------------------------------------- Arguments ----------------------------------------------------
+# ------------------------------------------- Arguments --------------------------------------------
 
 
 @dataclass
 class Settings:
-    """Train DQN or Rainbow. The defaults follow --gym-id and --rainbow: give them before --help to see theirs."""
+    """Train DQN or Rainbow. Give --gym-id and --rainbow before --help to see their defaults."""
 
     gym_id: str = "ALE/Breakout-v5"  # the task (also --env-id); your own is my_module:MyEnv-v0
-    total_timesteps: Count = 10_000_000  # environment steps, rounded down to a multiple of --num-envs
-    num_envs: Count = 4  # environments that are stepped together; all periods below count the steps of all of them
+    total_timesteps: Count = 10_000_000  # environment steps, in whole multiples of --num-envs
+    num_envs: Count = 4  # environments stepped together; the periods below count all their steps
     learning_rate: float = 1e-4  # Adam's rate
     anneal_lr: bool = False  # lower the rate linearly to 0
     adam_eps: float = 1e-8  # Adam's ε
@@ -65,25 +69,28 @@ class Settings:
     rainbow: bool = False  # make all six improvements, and the paper's settings, the defaults
     double: bool = False  # double Q-learning
     dueling: bool = False  # separate streams for the state's value and the actions' advantages
-    num_atoms: Count = 1  # more than 1 learns a distribution over this many returns (also --n-atoms)
+    num_atoms: Count = 1  # above 1, learn a distribution over this many returns (also --n-atoms)
     v_min: Signed = -10.0  # the lowest of those returns
     v_max: Signed = 10.0  # the highest
     n_step: Count = 1  # real rewards in a target
     prioritized: bool = False  # prioritised replay
-    priority_alpha: Fraction = 0.5  # a transition is drawn in proportion to its error to this power
+    priority_alpha: Fraction = 0.5  # draw a transition in proportion to its error to this power
     priority_beta: Fraction = 0.4  # the importance weights' exponent at the start; it rises to 1
     noisy: bool = False  # noisy layers; ε then defaults to 0
     noisy_std: float = 0.5  # σ₀, their noise at the start
 
     log_interval: Count = 1000  # steps between rows of metrics
-    save_interval: Count = 25_000  # updates between checkpoints; there is also one every five minutes
-    save_replay: bool = True  # keep the replay's frames in the run folder, so that a resumed run has them back
+    save_interval: Count = 25_000  # updates between checkpoints; also one every five minutes
+    save_replay: bool = True  # keep the replay's frames in the run folder, for a resumed run
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        settings: dict[str, Any] = {"norm_obs": False, "norm_reward": False} | (ATARI if suite == "atari" else VECTORS)
+        settings: dict[str, Any] = {"norm_obs": False, "norm_reward": False}
+        settings |= ATARI if suite == "atari" else VECTORS
         if self.rainbow:
-            settings |= RAINBOW | (RAINBOW_ON_ATARI if suite == "atari" else {})
+            settings |= RAINBOW
+        if self.rainbow and suite == "atari":
+            settings |= RAINBOW_ON_ATARI
         if self.noisy:
             settings |= {"start_e": 0.0, "end_e": 0.0}
         return Args(**settings)
@@ -105,7 +112,14 @@ VECTORS: dict[str, Any] = {  # for every other suite
     "v_min": -100.0,
     "v_max": 100.0,
 }
-RAINBOW = {"double": True, "dueling": True, "num_atoms": 51, "n_step": 3, "prioritized": True, "noisy": True}
+RAINBOW = {
+    "double": True,
+    "dueling": True,
+    "num_atoms": 51,
+    "n_step": 3,
+    "prioritized": True,
+    "noisy": True,
+}
 RAINBOW_ON_ATARI = {  # table 1 of the paper, which counts 4 frames to a step
     "learning_rate": 6.25e-5,
     "adam_eps": 1.5e-4,
@@ -114,7 +128,7 @@ RAINBOW_ON_ATARI = {  # table 1 of the paper, which counts 4 frames to a step
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "n-atoms": "num-atoms"}
 
-# ------------------------------------------------------ Agent ------------------------------------------------------
+# --------------------------------------------- Agent ----------------------------------------------
 
 
 def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
@@ -147,19 +161,28 @@ class ConvNet(nn.Module):
 
 
 class Agent(nn.Module):
-    """The Q-network: convolutions for images or a layer for a vector, then two fully connected layers."""
+    """The Q-network: convolutions for images or a layer for a vector, then two linear layers."""
 
-    atoms: Tensor
+    atoms: Tensor  # [Z], the returns that a distribution is over
 
     def __init__(self, args: Args, envs: Envs) -> None:
         super().__init__()
         if not isinstance(envs.action_space, spaces.Discrete):
-            raise UsageError(f"--gym-id {args.gym_id} acts in {envs.action_space}, not in a Discrete space: use ppo.py")
-        self.num_actions, self.end_e, width = int(envs.action_space.n), args.end_e, args.hidden_dim
-        self.parts, features = nn.ModuleDict(), 0
+            problem = f"--gym-id {args.gym_id} acts in {envs.action_space}, not in a Discrete space"
+            raise UsageError(f"{problem}: use ppo.py")
+        self.num_actions = int(envs.action_space.n)
+        self.end_e = args.end_e
+        width = args.hidden_dim
+        self.parts = nn.ModuleDict()
+        features = 0
         for name, shape in envs.shapes.items():
-            part = nn.Sequential(nn.Linear(shape[0], width), nn.ReLU()) if name == "vector" else ConvNet(shape)
-            self.parts[name], features = part, features + (part.size if isinstance(part, ConvNet) else width)
+            if name == "vector":
+                self.parts[name] = nn.Sequential(nn.Linear(shape[0], width), nn.ReLU())
+                features += width
+            else:
+                convs = ConvNet(shape)
+                self.parts[name] = convs
+                features += convs.size
 
         def stream(outputs: int) -> nn.Module:
             linear = partial(NoisyLinear, std=args.noisy_std) if args.noisy else nn.Linear
@@ -167,18 +190,19 @@ class Agent(nn.Module):
 
         self.actions = stream(self.num_actions * args.num_atoms)
         self.value = stream(args.num_atoms) if args.dueling else None
-        self.register_buffer("atoms", torch.linspace(args.v_min, args.v_max, args.num_atoms), persistent=False)
+        atoms = torch.linspace(args.v_min, args.v_max, args.num_atoms)
+        self.register_buffer("atoms", atoms, persistent=False)
 
     def forward(self, obs: Tensors) -> Tensor:
-        """Each action's outcome, [B, A, Z]: its Q-value if Z = 1, and otherwise the logits of its return."""
+        """Each action's outcome [B, A, Z]: its Q-value if Z = 1, or else its return's logits."""
         features = torch.cat([part(obs[name]) for name, part in self.parts.items()], 1)
         outcomes = self.actions(features).unflatten(1, (self.num_actions, -1))
-        if self.value is not None:
+        if self.value is not None:  # dueling: so far the outcomes are advantages
             outcomes = self.value(features)[:, None] + outcomes - outcomes.mean(1, keepdim=True)
         return outcomes
 
     def q_values(self, outcomes: Tensor) -> Tensor:
-        """[..., Z] → [...]"""
+        """The return to expect from each outcome, [..., Z] → [...]."""
         return outcomes[..., 0] if len(self.atoms) == 1 else outcomes.softmax(-1) @ self.atoms
 
     def explore(self, obs: Tensors, epsilon: float) -> Tensor:
@@ -188,12 +212,12 @@ class Agent(nn.Module):
         return torch.where(chance < epsilon, torch.randint_like(best, self.num_actions), best)
 
     def act(self, obs: Tensors, greedy: bool = False) -> Tensor:
-        """Actions, for playing a trained agent. A little ε, as in the papers' tests, frees it from endless loops."""
+        """Actions for playing. A little ε, as in the papers' tests, breaks endless loops."""
         return self.explore(obs, 0 if greedy else max(self.end_e, 0.001))
 
 
 class NoisyLinear(nn.Module):
-    """A layer with the weights μ + σ ⊙ (ε_out ε_inᵀ), drawn anew in each call. In eval mode they are just μ."""
+    """A layer with weights μ + σ ⊙ (ε_out ε_inᵀ), drawn anew in each call; in eval mode, just μ."""
 
     def __init__(self, inputs: int, outputs: int, std: float) -> None:
         super().__init__()
@@ -208,10 +232,10 @@ class NoisyLinear(nn.Module):
         sizes = [self.mu.in_features, self.mu.out_features]
         noise = torch.randn(sum(sizes), device=x.device)
         noise_in, noise_out = (noise.sign() * noise.abs().sqrt()).split(sizes)
-        return self.mu(x) + self.sigma(x * noise_in) * noise_out  # the outer product never has to be built
+        return self.mu(x) + self.sigma(x * noise_in) * noise_out  # this spares the outer product
 
 
-# ------------------------------------------------------ Replay ------------------------------------------------------
+# --------------------------------------------- Replay ---------------------------------------------
 
 
 class Batch(NamedTuple):
@@ -225,37 +249,49 @@ class Batch(NamedTuple):
 
 
 class Replay:
-    """A ring of slots that all environments write into. A slot holds one frame, and what the agent did on seeing it.
+    """A ring of slots that all environments write into.
 
-    Slots link to the one before and the one after in their episode. Walking back rebuilds a stack of frames, and
-    walking on gives an n-step return. Links that lead nowhere lead to the last slot, whose frame is blank.
+    A slot holds one frame, and what the agent did on seeing it. It links to the slots before and
+    after it in its episode. Walking back rebuilds a stack of frames, and walking on gives an n-step
+    return. A link that leads nowhere points to an extra slot, `nowhere`, whose frame is blank.
     """
 
     def __init__(self, args: Args, envs: Envs) -> None:
-        self.args, self.device = args, envs.device
-        # The oldest slots are never drawn, as the start of their stacks may be overwritten. A step fills up to 2 B.
+        self.args = args
+        self.device = envs.device
+        # The oldest slots are never drawn, since the start of their stacks may be overwritten.
+        # A stack reaches K - 1 steps back, and each step fills up to 2 B slots.
         self.spare = 2 * args.num_envs * (args.frame_stack - 1)
-        self.size = self.nowhere = args.buffer_size + self.spare
-        stacks = envs.observer.stacks.items()
-        frame = np.dtype([(name, x.dtype, (*x.shape[1:-1], x.shape[-1] // args.frame_stack)) for name, x in stacks])
+        self.size = args.buffer_size + self.spare
+        self.nowhere = self.size
+        fields = []  # of a frame: one for each part of the observation
+        for name, stacks in envs.observer.stacks.items():
+            _, *sides, channels = stacks.shape
+            fields.append((name, stacks.dtype, (*sides, channels // args.frame_stack)))
+        frame = np.dtype(fields)
         check_memory(args, frame.itemsize)
         self.frames = np.zeros(self.size + 1, frame)
-        self.previous, self.next = np.full((2, self.size + 1), self.nowhere, np.int32)
-        self.actions, self.rewards = np.zeros(self.size + 1, np.int32), np.zeros(self.size + 1, np.float32)
+        self.previous = np.full(self.size + 1, self.nowhere, np.int32)
+        self.next = np.full(self.size + 1, self.nowhere, np.int32)
+        self.actions = np.zeros(self.size + 1, np.int32)
+        self.rewards = np.zeros(self.size + 1, np.float32)
         self.terminal = np.zeros(self.size + 1, bool)
-        self.written, self.steps = 0, 0  # the frames and the transitions so far
+        self.written = 0  # frames so far
+        self.steps = 0  # transitions so far
 
     def begin(self, obs: Tensors) -> None:
         """Start an episode in each environment."""
         self.latest = self.write(obs, np.full(self.args.num_envs, self.nowhere))
 
     def add(self, actions: Tensor, step: tuple[Tensor, Tensor, Tensor, Tensors | None], obs: Tensors) -> None:
-        """Record the actions, what Envs.step returned for them, and the observations that follow."""
+        """Record the actions, what Envs.step returned for them, and the next observations."""
         *results, final_obs = step
         rewards, done, cut_off = (x.numpy() for x in results)
         slots = self.latest
-        self.actions[slots], self.rewards[slots], self.terminal[slots] = actions.numpy(), rewards, done & ~cut_off
-        if final_obs is not None:  # after a time limit the target needs the last frame, which gets a slot of its own
+        self.actions[slots] = actions.numpy()
+        self.rewards[slots] = rewards
+        self.terminal[slots] = done & ~cut_off
+        if final_obs is not None:  # after a time limit, the target needs the episode's last frame
             self.write({name: x[cut_off] for name, x in final_obs.items()}, slots[cut_off])
         self.latest = self.write(obs, np.where(done, self.nowhere, slots))
         self.steps += len(slots)
@@ -265,33 +301,44 @@ class Replay:
         slots = (self.written + np.arange(len(previous))) % self.size
         self.written += len(slots)
         for name, x in obs.items():
-            self.frames[name][slots] = x[..., -self.frames[name].shape[-1] :].numpy()
-        self.previous[slots], self.next[slots], self.terminal[slots] = previous, self.nowhere, False
-        self.next[previous], self.next[self.nowhere] = slots, self.nowhere
+            channels = self.frames[name].shape[-1]
+            self.frames[name][slots] = x[..., -channels:].numpy()
+        self.terminal[slots] = False
+        self.previous[slots] = previous
+        self.next[slots] = self.nowhere
+        self.next[previous] = slots
+        self.next[self.nowhere] = self.nowhere  # the line above may have linked the blank slot
         return slots
 
     def acted(self, slots: np.ndarray) -> np.ndarray:
-        """Whether an action was taken in each slot. Not so in an episode's last frame, or in its latest."""
+        """Whether each slot holds an action. An episode's last or latest frame has none."""
         return (self.next[slots] != self.nowhere) | self.terminal[slots]
 
     def sample(self, count: int) -> np.ndarray:
-        """Slots that hold whole transitions."""
+        """Draw slots, and draw again for those that hold no whole transition."""
         slots = self.propose(count)
-        while (bad := ~self.acted(slots) | ((self.written - 1 - slots) % self.size >= self.args.buffer_size)).any():
-            slots[bad] = self.propose(bad.sum())
-        return slots
+        while True:
+            ages = (self.written - 1 - slots) % self.size
+            unfit = ~self.acted(slots) | (ages >= self.args.buffer_size)
+            if not unfit.any():
+                return slots
+            slots[unfit] = self.propose(unfit.sum())
 
     def propose(self, count: int) -> np.ndarray:
         return torch.randint(min(self.written, self.size), (count,)).numpy()
 
     def batch(self, slots: np.ndarray) -> Batch:
-        rewards, discounts, ahead = np.zeros(len(slots), np.float32), np.ones(len(slots), np.float32), slots
+        """Walk up to n steps on from each slot, and sum the discounted rewards on the way."""
+        rewards = np.zeros(len(slots), np.float32)
+        discounts = np.ones(len(slots), np.float32)
+        ahead = slots
         for _ in range(self.args.n_step):
             acted = self.acted(ahead)
             rewards += acted * discounts * self.rewards[ahead]
             discounts[acted] *= self.args.gamma * ~self.terminal[ahead[acted]]
             ahead = np.where(acted, self.next[ahead], ahead)
-        numbers = {"actions": self.actions[slots].astype(int), "rewards": rewards, "discounts": discounts}
+        actions = self.actions[slots].astype(int)
+        numbers = {"actions": actions, "rewards": rewards, "discounts": discounts}
         return Batch(obs=self.stack(slots), next_obs=self.stack(ahead), **self.send(numbers))
 
     def stack(self, slots: np.ndarray) -> Tensors:
@@ -300,43 +347,50 @@ class Replay:
         for _ in range(self.args.frame_stack - 1):
             chain.insert(0, self.previous[chain[0]])
         names: Any = self.frames.dtype.names
-        return self.send({name: np.concatenate(self.frames[name][np.array(chain)], -1) for name in names})
+        frames = {name: self.frames[name][np.array(chain)] for name in names}  # [K, B, ...]
+        return self.send({name: np.concatenate(x, -1) for name, x in frames.items()})
 
     def send(self, arrays: dict[str, np.ndarray]) -> Tensors:
         return to_device({name: torch.from_numpy(x) for name, x in arrays.items()}, self.device)
 
 
 class SumTree:
-    """Priorities in the leaves of a binary tree, whose node i holds the sum of its children 2i and 2i + 1."""
+    """A binary tree with priorities as leaves. Node i is the sum of its children, 2i and 2i + 1."""
 
     def __init__(self, size: int) -> None:
         self.depth = (size - 1).bit_length()
-        self.nodes = np.zeros(2 << self.depth)
-        self.leaves = self.nodes[1 << self.depth :]
+        self.nodes = np.zeros(2 * 2**self.depth)  # node 1 is the root
+        self.leaves = self.nodes[2**self.depth :]
 
     def set(self, slots: np.ndarray, priorities: Any) -> None:
         self.leaves[slots] = priorities
         nodes = slots + len(self.leaves)
         for _ in range(self.depth):
-            self.nodes[nodes >> 1] = self.nodes[nodes] + self.nodes[nodes ^ 1]
-            nodes >>= 1
+            parents = nodes // 2
+            siblings = nodes ^ 1  # 2i ↔ 2i + 1
+            self.nodes[parents] = self.nodes[nodes] + self.nodes[siblings]
+            nodes = parents
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
-        """The slots at which the running sum of the priorities passes these fractions of the total."""
-        nodes, rest = np.ones(len(fractions), int), fractions * self.nodes[1]
+        """The slots at which the priorities' running sum passes these fractions of the total."""
+        nodes = np.ones(len(fractions), int)
+        rest = fractions * self.nodes[1]
         for _ in range(self.depth):
             left = self.nodes[2 * nodes]
-            go_right = (rest >= left) & (self.nodes[2 * nodes + 1] > 0)  # rounding must not lead to an empty leaf
-            nodes, rest = 2 * nodes + go_right, rest - left * go_right
+            right = self.nodes[2 * nodes + 1]
+            go_right = (rest >= left) & (right > 0)  # rounding must not lead to an empty leaf
+            nodes = 2 * nodes + go_right
+            rest = rest - left * go_right
         return nodes - len(self.leaves)
 
 
 class PrioritizedReplay(Replay):
-    """Draws a transition in proportion to its last error to the power α. A new one gets the highest priority so far."""
+    """Draws a transition in proportion to its last error to the power α."""
 
     def __init__(self, args: Args, envs: Envs) -> None:
         super().__init__(args, envs)
-        self.tree, self.highest = SumTree(self.size), 1.0
+        self.tree = SumTree(self.size)
+        self.highest = 1.0  # the highest priority so far, which each new transition gets
 
     def add(self, actions: Tensor, step: tuple[Tensor, Tensor, Tensor, Tensors | None], obs: Tensors) -> None:
         self.tree.set(self.latest, self.highest)
@@ -349,58 +403,73 @@ class PrioritizedReplay(Replay):
 
     def propose(self, count: int) -> np.ndarray:
         """One draw from each of `count` equal parts of the total priority."""
-        return self.tree.find((np.arange(count) + torch.rand(count, dtype=torch.float64).numpy()) / count)
+        offsets = torch.rand(count, dtype=torch.float64).numpy()
+        return self.tree.find((np.arange(count) + offsets) / count)
 
     def weights(self, slots: np.ndarray, beta: float) -> Tensor:
-        """Importance weights (N P)^-β, which undo the bias of the drawing, scaled so that the batch's largest is 1."""
+        """Importance weights (N P)^-β, which undo the drawing's bias. The largest is made 1."""
         priorities = self.tree.leaves[slots]
-        return self.send({"weights": ((priorities / priorities.min()) ** -beta).astype(np.float32)})["weights"]
+        weights = (priorities / priorities.min()) ** -beta
+        return self.send({"weights": weights.astype(np.float32)})["weights"]
 
     def reprioritize(self, slots: np.ndarray, errors: Tensor) -> None:
         priorities = (errors.cpu().numpy() + 1e-6) ** self.args.priority_alpha
         if not np.isfinite(priorities).all():
-            raise UsageError("the update gave a non-finite loss (losses/td_loss): lower --learning-rate")
+            problem = "the update gave a non-finite loss (losses/td_loss)"
+            raise UsageError(f"{problem}: lower --learning-rate")
         self.tree.set(slots, priorities)
         self.highest = max(self.highest, float(priorities.max()))
 
 
-# ----------------------------------------------------- Learning -----------------------------------------------------
+# -------------------------------------------- Learning --------------------------------------------
 
 
 @torch.no_grad()
 def next_outcomes(agent: Agent, target: Agent, obs: Tensors, double: bool) -> Tensor:
-    """The target network's outcome [B, Z] for the best next action: best in its own eyes, or with `double` in Q's."""
+    """Q⁻'s outcome [B, Z] for the best next action, which Q⁻ picks itself, or with `double`, Q."""
     outcomes = target(obs)
-    return choose(outcomes, agent.q_values(agent(obs) if double else outcomes).argmax(1))
+    q_values = agent.q_values(agent(obs) if double else outcomes)  # [B, A]
+    return choose(outcomes, q_values.argmax(1))
 
 
 def choose(outcomes: Tensor, actions: Tensor) -> Tensor:
-    """[B, A, Z] → [B, Z]"""
+    """The outcomes of these actions, [B, A, Z] → [B, Z]."""
     return outcomes.take_along_dim(actions[:, None, None], 1)[:, 0]
 
 
 def td_loss(q: Tensor, next_q: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """Each transition's Huber loss, and the size of its error."""
     targets = batch.rewards + batch.discounts * next_q
-    return F.huber_loss(q, targets, reduction="none"), (q.detach() - targets).abs()
+    errors = (q.detach() - targets).abs()
+    return F.huber_loss(q, targets, reduction="none"), errors
 
 
 def categorical_loss(logits: Tensor, next_logits: Tensor, batch: Batch, atoms: Tensor) -> tuple[Tensor, Tensor]:
-    """Each transition's cross-entropy with the target distribution, and as its error their KL divergence."""
-    targets = project(next_logits.softmax(1), batch.rewards[:, None] + batch.discounts[:, None] * atoms, atoms)
-    losses = -(targets * logits.log_softmax(1)).sum(1)
-    return losses, (losses.detach() + targets.xlogy(targets).sum(1)).clamp(min=0)
+    """Each transition's cross-entropy with the target distribution, and their KL as its error."""
+    returns = batch.rewards[:, None] + batch.discounts[:, None] * atoms  # [B, Z]
+    targets = project(next_logits.softmax(1), returns, atoms)
+    cross_entropy = -(targets * logits.log_softmax(1)).sum(1)
+    kl = cross_entropy.detach() + targets.xlogy(targets).sum(1)
+    return cross_entropy, kl.clamp(min=0)
 
 
 def project(probabilities: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
-    """Share the probability of each return [B, Z] between the two atoms beside it, the nearer getting more."""
-    places = ((returns - atoms[0]) / (atoms[-1] - atoms[0])).clamp(0, 1) * (len(atoms) - 1)
-    shares = (1 - (places[..., None] - torch.arange(len(atoms), device=atoms.device)).abs()).clamp(min=0)  # [B, Z, Z]
+    """Share each return's probability [B, Z] between the two atoms beside it, by their nearness."""
+    fractions = (returns - atoms[0]) / (atoms[-1] - atoms[0])
+    places = fractions.clamp(0, 1) * (len(atoms) - 1)  # 2.5 is halfway between atoms 2 and 3
+    indices = torch.arange(len(atoms), device=atoms.device)
+    distances = (places[..., None] - indices).abs()  # [B, Z returns, Z atoms]
+    shares = (1 - distances).clamp(min=0)
     return (probabilities[..., None] * shares).sum(1)
 
 
 def learn(
-    agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay: Replay, step: int, args: Args
+    agent: Agent,
+    target: Agent,
+    optimizer: torch.optim.Optimizer,
+    replay: Replay,
+    step: int,
+    args: Args,
 ) -> Tensors:
     """One update. Returns its diagnostics."""
     slots = replay.sample(args.batch_size)
@@ -413,7 +482,8 @@ def learn(
     else:
         losses, errors = categorical_loss(taken, following, batch, agent.atoms)
     if isinstance(replay, PrioritizedReplay):
-        losses = losses * replay.weights(slots, linear(args.priority_beta, 1, step / args.total_timesteps))
+        beta = linear(args.priority_beta, 1, step / args.total_timesteps)
+        losses = losses * replay.weights(slots, beta)
     loss = losses.mean()
     grad_norm = descend(optimizer, loss, args.max_grad_norm)
     if isinstance(replay, PrioritizedReplay):
@@ -445,7 +515,8 @@ def linear(start: float, end: float, progress: float) -> float:
 def play(agent: Agent, envs: Envs, replay: Replay, args: Args, step: int, meters: Meters) -> float:
     """Step every environment once, into the replay. Returns ε."""
     if step < args.learning_starts:
-        epsilon, actions = 1.0, torch.randint(agent.num_actions, (args.num_envs,))
+        epsilon = 1.0
+        actions = torch.randint(agent.num_actions, (args.num_envs,))
     else:
         epsilon = linear(args.start_e, args.end_e, step / args.exploration_steps)
         with meters.acting:
@@ -456,36 +527,42 @@ def play(agent: Agent, envs: Envs, replay: Replay, args: Args, step: int, meters
 
 
 def times_due(period: int, step: int, args: Args) -> int:
-    """How often a period ran out while the environments last stepped. So no ratio depends on --num-envs."""
+    """How often a period ran out in the last --num-envs steps, which may be more than once."""
     return step // period - (step - args.num_envs) // period
 
 
 def train(args: Args) -> dict[str, Any]:
-    """Run DQN, and return the run's summary."""
+    """Run DQN, and return the run's summary. `Run` logs, saves and resumes."""
     check_args(args)
     envs = set_up(args)
     envs.deliver_to = torch.device("cpu")  # the replay lives there
     agent = Agent(args, envs).to(envs.device)
     target = copy.deepcopy(agent).requires_grad_(False)
     speed_up(target, args, "torch")
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
+    rate = args.learning_rate
+    optimizer = torch.optim.Adam(agent.parameters(), rate, eps=args.adam_eps, fused=True)
     replay = PrioritizedReplay(args, envs) if args.prioritized else Replay(args, envs)
-    run = Run(args, envs, agent, speed_up(agent, args, "torch"), optimizer=optimizer, target=target)
+    backend = speed_up(agent, args, "torch")
+    run = Run(args, envs, agent, backend, optimizer=optimizer, target=target)
     run.parts["replay"] = ReplayFiles(replay, run.folder / "replay")
     with run:
         replay.begin(envs.obs)
         history: list[Tensors] = []
-        first, last = run.meters.global_step, args.total_timesteps // args.num_envs * args.num_envs
-        for before in range(first, last, args.num_envs):
-            epsilon, step = play(agent, envs, replay, args, before, run.meters), before + args.num_envs
-            rate = linear(args.learning_rate, 0, before / args.total_timesteps if args.anneal_lr else 0)
+        last = args.total_timesteps // args.num_envs * args.num_envs
+        for before in range(run.meters.global_step, last, args.num_envs):
+            epsilon = play(agent, envs, replay, args, before, run.meters)
+            step = before + args.num_envs
+            if args.anneal_lr:
+                rate = linear(args.learning_rate, 0, before / args.total_timesteps)
             optimizer.param_groups[0]["lr"] = rate
-            for _ in range(times_due(args.train_frequency, step, args) if replay.steps > args.learning_starts else 0):
-                with run.meters.updating:
-                    history.append(learn(agent, target, optimizer, replay, step, args))
+            if replay.steps > args.learning_starts:
+                for _ in range(times_due(args.train_frequency, step, args)):
+                    with run.meters.updating:
+                        history.append(learn(agent, target, optimizer, replay, step, args))
             if times_due(args.target_network_frequency, step, args):
                 target.load_state_dict(agent.state_dict())
-            if times_due(args.log_interval, step, args) or step == last or run.stop_signal or run.save_is_due():
+            is_ending = step == last or run.stop_signal
+            if times_due(args.log_interval, step, args) or is_ending or run.save_is_due():
                 tags = {"charts/epsilon": epsilon, "charts/learning_rate": rate}
                 run.log(step - run.meters.global_step, tags | averages(history))
                 history.clear()
@@ -542,6 +619,7 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
@@ -553,7 +631,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -740,7 +818,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1248,8 +1326,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "c750d0f551f0c9ce"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "e7b81d0e524e969c"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1275,7 +1353,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1404,7 +1482,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1418,13 +1496,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1476,7 +1554,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)
