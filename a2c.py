@@ -3,13 +3,17 @@
     python a2c.py --gym-id CartPole-v1
     python a2c.py --gym-id ALE/Breakout-v5
 
-A2C plays a few steps in many environments, takes one gradient step on them, and throws them away. The return R sums
-those steps' rewards and the critic's value V of where they ended. The actor raises the probability of each action in
-proportion to its advantage A = R - V:
+A2C plays a few steps in many environments, takes one gradient step on them, and throws them away.
+The return R sums those steps' rewards and the critic's value V of where they ended. The actor
+raises the probability of each action in proportion to its advantage A = R - V:
 
     loss = -A log π(a | s)  +  vf_coef × ½ (V - R)²  -  ent_coef × entropy
 
-The network is that of ppo.py, which learns from each rollout several times and so has to limit how far it moves.
+The network is that of ppo.py. PPO learns from each rollout several times, and so has to limit how
+far it moves. A2C needs no such limit.
+
+`Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
+the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
 
 Paper: arXiv 1602.01783, whose actors are asynchronous (A3C). A2C steps them together.
 Shapes: B environments, T steps, D features.
@@ -28,7 +32,7 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
-# ---------------------------------------------------- Arguments ----------------------------------------------------
+# ------------------------------------------- Arguments --------------------------------------------
 
 
 @dataclass
@@ -49,9 +53,9 @@ class Settings:
     vf_coef: float = 0.5  # the weight of the value loss
     max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
     hidden_dim: Count = 64  # the width of the encoder and the heads
-    init_log_std: Signed | None = None  # Box actions: the log of the policy's deviation at the start; by default 0
+    init_log_std: Signed | None = None  # Box actions: the first log deviation; by default 0
     log_interval: Count = 2000  # steps between rows of metrics
-    save_interval: Count = 5000  # updates between checkpoints; there is also one every five minutes
+    save_interval: Count = 5000  # updates between checkpoints; also one every five minutes
 
     @property
     def batch_size(self) -> int:
@@ -70,12 +74,23 @@ PRESETS: dict[str, dict[str, Any]] = {
         "norm_reward": False,
         "clip_rewards": True,
     },
-    "mujoco": {"total_timesteps": 1_000_000, "num_steps": 8, "gae_lambda": 0.9, "ent_coef": 0.0, "init_log_std": -0.7},
-    "minigrid": {"total_timesteps": 2_000_000, "num_envs": 32, "num_steps": 8, "learning_rate": 1e-3},
+    "mujoco": {
+        "total_timesteps": 1_000_000,
+        "num_steps": 8,
+        "gae_lambda": 0.9,
+        "ent_coef": 0.0,
+        "init_log_std": -0.7,
+    },
+    "minigrid": {
+        "total_timesteps": 2_000_000,
+        "num_envs": 32,
+        "num_steps": 8,
+        "learning_rate": 1e-3,
+    },
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
 
-# ------------------------------------------------------- Agent -------------------------------------------------------
+# --------------------------------------------- Agent ----------------------------------------------
 
 
 def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
@@ -202,7 +217,7 @@ class Agent(nn.Module):
         return self.distribution.sample(self(obs)[0], greedy)
 
 
-# ------------------------------------------------------ Learning -----------------------------------------------------
+# -------------------------------------------- Learning --------------------------------------------
 
 
 class Rollout(NamedTuple):
@@ -224,13 +239,17 @@ def collect_rollout(agent: Agent, envs: Envs, args: Args, meters: Meters) -> Rol
             policy, value = agent(obs)
             action = agent.distribution.sample(policy)
         reward, done, cut_off, final_obs = envs.step(action)  # also moves envs.obs on
-        if final_obs is not None:  # a time limit is no true end: add the value of what would have followed
-            reward = reward + args.gamma * cut_off * agent(final_obs)[1]
+        if final_obs is not None:  # a time limit is no true end: add the value of what was to come
+            _, final_value = agent(final_obs)
+            reward = reward + args.gamma * cut_off * final_value
         steps.append((obs, action, value, reward, done))
 
     obs, actions, values, rewards, dones = map(stack_steps, zip(*steps))
-    advantages = estimate_advantages(rewards, values, dones, agent(envs.obs)[1], args.gamma, args.gae_lambda)
-    return Rollout(obs, actions, advantages, advantages + values)  # at λ = 1, the return to the rollout's end
+    _, last_value = agent(envs.obs)
+    lam = args.gae_lambda
+    advantages = estimate_advantages(rewards, values, dones, last_value, args.gamma, lam)
+    returns = advantages + values  # at λ = 1, this is the R above
+    return Rollout(obs, actions, advantages, returns)
 
 
 def estimate_advantages(
@@ -239,10 +258,10 @@ def estimate_advantages(
     """GAE (arXiv 1506.02438) over [B, T]: Aₜ = δₜ + γλ Aₜ₊₁, with δₜ = rₜ + γ Vₜ₊₁ - Vₜ."""
     next_values = torch.cat([values[:, 1:], last_value[:, None]], 1)
     discounts = gamma * ~dones  # nothing passes back across an episode's end
-    deltas = rewards + discounts * next_values - values
+    td_errors = rewards + discounts * next_values - values
     advantages = [torch.zeros_like(last_value)]
-    for delta, decay in reversed(each_step(deltas, lam * discounts)):
-        advantages.insert(0, delta + decay * advantages[0])
+    for td_error, weight in reversed(each_step(td_errors, lam * discounts)):
+        advantages.insert(0, td_error + weight * advantages[0])
     return stack_steps(advantages[:-1])
 
 
@@ -256,7 +275,8 @@ def a2c_loss(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor
     policy_loss = -(advantages * logprobs).mean()
     value_loss = (values - rollout.returns).square().mean() / 2
     entropy = entropy.mean()
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
         "losses/policy_loss": policy_loss.detach(),
         "losses/value_loss": value_loss.detach(),
         "losses/entropy": entropy.detach(),
@@ -285,7 +305,8 @@ def train(args: Args) -> dict[str, Any]:
     with Run(args, envs, agent, speed_up(agent, args, "torch"), optimizer=optimizer) as run:
         progress = Progress(run, args.batch_size)
         for step in progress:
-            rate = optimizer.param_groups[0]["lr"] = learning_rate(step, args)
+            rate = learning_rate(step, args)
+            optimizer.param_groups[0]["lr"] = rate
             rollout = collect_rollout(agent, envs, args, run.meters)
             with run.meters.updating:
                 loss, stats = a2c_loss(agent, rollout, args)
@@ -295,7 +316,9 @@ def train(args: Args) -> dict[str, Any]:
 
 
 def learning_rate(step: int, args: Args) -> float:
-    return args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
+    if not args.anneal_lr:
+        return args.learning_rate
+    return args.learning_rate * (1 - step / args.total_timesteps)
 
 
 # The algorithm ends here. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.
@@ -347,6 +370,7 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
@@ -358,7 +382,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -545,7 +569,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1061,8 +1085,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "268d193ecfd723e2"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "8cc7cfa6135bba5a"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1088,7 +1112,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1217,7 +1241,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1231,13 +1255,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1289,7 +1313,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)

@@ -1,19 +1,24 @@
-"""IMPALA: actors play ahead on Ray while one learner learns, and V-trace corrects for their older policy.
+"""IMPALA: actors play ahead on Ray while one learner learns, and V-trace corrects for their lag.
 
     python impala.py --gym-id CartPole-v1
     python impala.py --fast-pong
 
-No actor waits for an update, so a rollout comes from a policy μ that is some updates behind the learner's π. V-trace
-weights each step by the ratio π(a | s) / μ(a | s), cut off at ρ̄ and c̄ so that its variance stays bounded:
+No actor waits for an update, so a rollout comes from a policy μ that is some updates behind the
+learner's π. V-trace weights each step by the ratio π(a | s) / μ(a | s), cut off at ρ̄ and c̄ so
+that its variance stays bounded:
 
-    vₜ - Vₜ = ρₜ (rₜ + γ Vₜ₊₁ - Vₜ) + γ cₜ (vₜ₊₁ - Vₜ₊₁),    ρ = min(ρ̄, π / μ),    c = λ min(c̄, π / μ)
+    ρ = min(ρ̄, π / μ),    c = λ min(c̄, π / μ)
+    vₜ - Vₜ = δₜ + γ cₜ (vₜ₊₁ - Vₜ₊₁),    δₜ = ρₜ (rₜ + γ Vₜ₊₁ - Vₜ)
     loss = -ρₜ (rₜ + γ vₜ₊₁ - Vₜ) log π(aₜ | sₜ)  +  vf_coef × ½ (Vₜ - vₜ)²  -  ent_coef × entropy
 
-Without any lag, v is the n-step return and the loss is a2c.py's. With --rnn-type lstm, the learner replays each
-rollout from the state that its actor began it with.
+Without any lag, v is the n-step return and the loss is a2c.py's. With --rnn-type lstm, the learner
+replays each rollout from the state that its actor began it with. ppo_lstm.py explains that core.
+
+`Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
+the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
 
 Paper: arXiv 1802.01561, whose optimiser is RMSprop where this has Adam.
-Shapes: B environments, T steps, D features, H recurrent units, P pieces (each a part of one episode).
+Shapes: B environments, T steps, D features, H recurrent units, P pieces of episodes.
 """
 
 from __future__ import annotations
@@ -30,42 +35,42 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
-# ---------------------------------------------------- Arguments ----------------------------------------------------
+# ------------------------------------------- Arguments --------------------------------------------
 
 
 @dataclass
 class ActorSettings:
     """The settings that impala.py and apex_dqn.py have in common."""
 
-    num_actors: int = 2  # Ray actors, with a CPU each; 0 plays in the learner's process, without Ray
+    num_actors: int = 2  # Ray actors, with a CPU each; 0 plays in this process, without Ray
     num_envs: Count = 16  # environments of each actor
     queue_size: Count = 2  # rollouts that an actor may be ahead of the learner
-    ray_address: str | None = None  # join this Ray cluster, HOST:PORT or auto; by default a local Ray is started
+    ray_address: str | None = None  # join this Ray cluster, HOST:PORT or auto; by default start one
     anneal_lr: bool = True  # lower the rate linearly to 0
     gamma: Fraction = 0.99  # the discount γ
     log_interval: Count = 2000  # steps between rows of metrics
-    save_interval: Count = 5000  # updates between checkpoints; there is also one every five minutes
+    save_interval: Count = 5000  # updates between checkpoints; also one every five minutes
 
 
 @dataclass
 class Settings(ActorSettings):
-    """Train IMPALA. The defaults follow --gym-id and --fast-pong: give them before --help to see theirs."""
+    """Train IMPALA. Give --gym-id and --fast-pong before --help to see their defaults."""
 
     total_timesteps: Count = 1_000_000  # environment steps, rounded down to whole updates
     num_steps: Count = 20  # steps of each environment in a rollout
     num_rollouts: Count = 1  # rollouts in an update
     learning_rate: float = 1e-3  # Adam's rate at the start
-    rho_clip: float = 1.0  # ρ̄, which sets the policy whose value is learned: μ when small, and π when large
+    rho_clip: float = 1.0  # ρ̄, which sets whose value is learned: μ's when small, π's when large
     c_clip: float = 1.0  # c̄, which sets how far back an error is passed
     vtrace_lambda: Fraction = 1.0  # λ, which shortens that further
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
     max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
     hidden_dim: Count = 64  # the width of the encoder and the heads
-    init_log_std: Signed | None = None  # Box actions: the log of the policy's deviation at the start; by default 0
+    init_log_std: Signed | None = None  # Box actions: the first log deviation; by default 0
     rnn_type: Literal["none", "lstm", "gru"] = "none"  # the memory
     rnn_hidden_dim: Count | None = None  # its width; by default --hidden-dim
-    fast_pong: bool = False  # make Pong on 42×42 frames, and settings that learn it in minutes, the defaults
+    fast_pong: bool = False  # default to Pong on 42×42 frames, and settings that learn in minutes
 
     @property
     def batch_size(self) -> int:
@@ -73,7 +78,9 @@ class Settings(ActorSettings):
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        return Args(**PRESETS["atari"] | FAST_PONG if self.fast_pong else PRESETS.get(suite, {}))
+        if self.fast_pong:
+            return Args(**(PRESETS["atari"] | FAST_PONG))
+        return Args(**PRESETS.get(suite, {}))
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -101,7 +108,7 @@ FAST_PONG: dict[str, Any] = {
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
 
-# ------------------------------------------------------- Agent -------------------------------------------------------
+# --------------------------------------------- Agent ----------------------------------------------
 
 
 def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
@@ -111,20 +118,27 @@ def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
 
 
 class ConvNet(nn.Module):
-    """The two convolutions of the paper's small network, with a finer first one for small images."""
+    """The two convolutions of the paper's small network, with a finer first for small images."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         *sides, channels = shape
-        first = (16, 8, 4, 0) if min(sides) >= 64 else (16, 4, 2, 1) if min(sides) >= 16 else (16, 3, 1, 2)
+        if min(sides) >= 64:
+            first = (16, 8, 4, 0)
+        elif min(sides) >= 16:
+            first = (16, 4, 2, 1)
+        else:
+            first = (16, 3, 1, 2)
         self.layers = nn.Sequential()
         for filters, kernel, stride, padding in (first, (32, 4, 2, 1)):
-            self.layers.extend([orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)])
-            channels, sides = filters, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+            conv = nn.Conv2d(channels, filters, kernel, stride, padding)
+            self.layers.extend([orthogonal(conv), nn.ReLU(inplace=True)])
+            channels = filters
+            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
         self.size = channels * math.prod(sides)
 
     def forward(self, images: Tensor) -> Tensor:
-        """[..., height, width, channels] → [..., size]. Channels stay last in memory, which convolves faster."""
+        """[..., height, width, channels] → [..., size]. Channels stay last in memory, for speed."""
         x = images.flatten(0, -4).permute(0, 3, 1, 2).float()
         x = self.layers(x.div_(255) if images.dtype == torch.uint8 else x)
         return x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1)
@@ -209,7 +223,8 @@ class NoMemory(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.output_dim, self.backend = args.hidden_dim, "torch"
+        self.output_dim = args.hidden_dim
+        self.backend = "torch"
 
     def initial_state(self, batch: int) -> Tensors:
         return {}
@@ -319,13 +334,14 @@ class Agent(nn.Module):
         self.critic = make_head(*head, outputs=1, gain=1.0)
 
     def forward(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
-        """For observations [B, T, ...]: the policy's logits or means [B, T, ·], the values [B, T], the next state."""
+        """For observations [B, T, ...]: logits or means [B, T, ·], values [B, T], next state."""
         features, state = self.core(self.encoder(obs), state, starts)
         return self.actor(features), self.critic(features).squeeze(-1), state
 
     def step(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
-        """The same call for a single step, [B, ...]."""
-        policy, value, state = self({name: part[:, None] for name, part in obs.items()}, state, starts[:, None])
+        """The same call for a single step, [B, ...], as a sequence with T = 1."""
+        sequence = {name: part[:, None] for name, part in obs.items()}
+        policy, value, state = self(sequence, state, starts[:, None])
         return policy[:, 0], value[:, 0], state
 
     def act(self, obs: Tensors, state: Tensors, starts: Tensor, greedy: bool = False) -> tuple[Tensor, Tensors]:
@@ -334,7 +350,7 @@ class Agent(nn.Module):
         return self.distribution.sample(policy, greedy), state
 
 
-# ------------------------------------------------------ Learning -----------------------------------------------------
+# -------------------------------------------- Learning --------------------------------------------
 
 
 class Rollout(NamedTuple):
@@ -352,22 +368,29 @@ class Actor:
     """Plays in its own environments, with whatever weights the learner last sent."""
 
     def __init__(self, agent: Agent, envs: Envs, index: int) -> None:
-        self.agent, self.envs, self.state = agent, envs, agent.core.initial_state(envs.args.num_envs)
+        self.agent = agent
+        self.envs = envs
+        self.state = agent.core.initial_state(envs.args.num_envs)
 
     @torch.no_grad()
     def play(self, acting: Stopwatch) -> Rollout:
-        agent, envs, first_state = self.agent, self.envs, self.state
-        seen, steps = [(envs.obs, envs.starts)], []
+        """Play --num-steps steps in every environment."""
+        agent, envs = self.agent, self.envs
+        first_state = self.state
+        seen = [(envs.obs, envs.starts)]
+        steps = []
         for _ in range(envs.args.num_steps):
             with acting:
                 policy, _, self.state = agent.step(envs.obs, self.state, envs.starts)
                 action = agent.distribution.sample(policy)
             reward, done, cut_off, final_obs = envs.step(action)
-            if final_obs is not None:  # a time limit is no true end: add the value of what would have followed
-                reward = reward + envs.args.gamma * cut_off * agent.step(final_obs, self.state, done & False)[1]
+            if final_obs is not None:  # a time limit is no true end: add the value of what was next
+                _, final_value, _ = agent.step(final_obs, self.state, torch.zeros_like(done))
+                reward = reward + envs.args.gamma * cut_off * final_value
             seen.append((envs.obs, envs.starts))
             steps.append((policy, action, reward))
-        obs, starts, policies, actions, rewards = map(stack_steps, [*zip(*seen), *zip(*steps)])
+        obs, starts = map(stack_steps, zip(*seen))
+        policies, actions, rewards = map(stack_steps, zip(*steps))
         logprobs, _ = agent.distribution.logprob_and_entropy(policies, actions)
         return Rollout(obs, starts, actions, logprobs, rewards, first_state)
 
@@ -375,13 +398,15 @@ class Actor:
 @torch.no_grad()
 def vtrace(ratios: Tensor, rewards: Tensor, discounts: Tensor, values: Tensor, args: Args) -> tuple[Tensor, Tensor]:
     """The critic's targets v and the actor's advantages, [B, T], for values [B, T + 1]."""
-    rho, c = ratios.clamp(max=args.rho_clip), args.vtrace_lambda * ratios.clamp(max=args.c_clip)
-    gains = F.pad(rho * (rewards + discounts * values[:, 1:] - values[:, :-1]), (0, 1))  # will be v - V, [B, T + 1]
-    columns, decays = gains.unbind(1), (discounts * c).unbind(1)
-    for t in reversed(range(len(decays))):
-        columns[t].addcmul_(decays[t], columns[t + 1])
-    targets = values + gains
-    return targets[:, :-1], rho * (rewards + discounts * targets[:, 1:] - values[:, :-1])
+    rho = ratios.clamp(max=args.rho_clip)
+    c = args.vtrace_lambda * ratios.clamp(max=args.c_clip)
+    deltas = rho * (rewards + discounts * values[:, 1:] - values[:, :-1])
+    corrections = [torch.zeros_like(values[:, -1])]  # v - V, which is 0 after the last step
+    for delta, decay in reversed(each_step(deltas, discounts * c)):
+        corrections.insert(0, delta + decay * corrections[0])
+    targets = values + stack_steps(corrections)  # [B, T + 1]
+    advantages = rho * (rewards + discounts * targets[:, 1:] - values[:, :-1])
+    return targets[:, :-1], advantages
 
 
 def impala_loss(agent: Agent, batch: Rollout, args: Args) -> tuple[Tensor, Tensors]:
@@ -389,11 +414,13 @@ def impala_loss(agent: Agent, batch: Rollout, args: Args) -> tuple[Tensor, Tenso
     policy, values, _ = agent(batch.obs, batch.state, batch.starts)
     logprobs, entropy = agent.distribution.logprob_and_entropy(policy[:, :-1], batch.actions)
     log_ratios = logprobs.detach() - batch.logprobs
-    targets, advantages = vtrace(log_ratios.exp(), batch.rewards, args.gamma * ~batch.starts[:, 1:], values, args)
+    discounts = args.gamma * ~batch.starts[:, 1:]  # nothing passes back across an episode's end
+    targets, advantages = vtrace(log_ratios.exp(), batch.rewards, discounts, values, args)
     policy_loss = -(advantages * logprobs).mean()
     value_loss = (values[:, :-1] - targets).square().mean() / 2
     entropy = entropy.mean()
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
         "losses/policy_loss": policy_loss.detach(),
         "losses/value_loss": value_loss.detach(),
         "losses/entropy": entropy.detach(),
@@ -422,17 +449,21 @@ def train(args: Args) -> dict[str, Any]:
     with Actors(args) as actors, Run(args, envs, agent, backend, optimizer=optimizer) as run:
         progress = Progress(run, args.batch_size)
         for step in progress:
-            rate = optimizer.param_groups[0]["lr"] = learning_rate(step, args)
+            rate = learning_rate(step, args)
+            optimizer.param_groups[0]["lr"] = rate
             rollouts = [actors.receive(progress) for _ in range(args.num_rollouts)]
             with run.meters.updating:
-                loss, stats = impala_loss(agent, Rollout(*(join(x, envs.device) for x in zip(*rollouts))), args)
+                batch = Rollout(*(join(parts, envs.device) for parts in zip(*rollouts)))
+                loss, stats = impala_loss(agent, batch, args)
                 grad_norm = descend(optimizer, loss, args.max_grad_norm)
             progress.record(stats | {"losses/grad_norm": grad_norm, "charts/learning_rate": rate})
     return run.summary
 
 
 def learning_rate(step: int, args: Args) -> float:
-    return args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
+    if not args.anneal_lr:
+        return args.learning_rate
+    return args.learning_rate * (1 - step / args.total_timesteps)
 
 
 # The algorithm ends here. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.
@@ -485,6 +516,7 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
@@ -496,7 +528,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -688,7 +720,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1223,8 +1255,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "f927e1eaca96d784"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "6ed856e21bc8a263"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1250,7 +1282,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1379,7 +1411,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1393,13 +1425,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1451,7 +1483,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)
@@ -1705,7 +1737,7 @@ def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
         def play(self, *order: Any) -> Any:
             return self.worker.play(*order)
 
-    return ray.remote(num_cpus=1)(RemoteWorker).remote(source, str(Path(__file__).resolve()), *settings)
+    return ray.remote(num_cpus=1)(RemoteWorker).remote(source, str(SCRIPT.resolve()), *settings)
 
 
 def check_args(args: Args) -> None:
