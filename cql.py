@@ -3,20 +3,26 @@
     python scripts/collect.py --gym-id Hopper-v5 --dataset-id mine/hopper/random-v0
     python cql.py --dataset-id mine/hopper/random-v0
 
-Without new play, nothing corrects a critic that overrates an action the data never took, and the actor of sac.py
-seeks out just those. CQL(H) adds a penalty that pushes down the highest values and pushes up those of the data:
+Without new play, nothing corrects a critic that overrates an action the data never took, and the
+actor of sac.py seeks out just those actions. CQL(H) adds a penalty that pushes down the highest
+values and pushes up those of the data:
 
     gap = log ∫ exp Q(s, a) da - Q(s, a_data)
     critics   ½ (Q(s, a_data) - y)²  +  cql_weight × gap
 
-The integral is estimated from uniform actions and the policy's own, each weighted by 1 / its density. With
---lagrange-threshold the weight is learned too: it rises while the gap is above the threshold, and otherwise falls.
+The integral is estimated from uniform actions and the policy's own, each weighted by 1 / its
+density. With --lagrange-threshold, cql_weight is learned too: it rises while the gap is above the
+threshold, and otherwise falls.
 
-For its first --bc-iters updates the actor clones the data's behaviour instead, by the loss -log π(a_data | s). With at
-least --total-timesteps of them, this is plain behaviour cloning. A step is one update; the task is only for scoring.
+For its first --bc-iters updates the actor clones the data's behaviour instead, by the loss
+-log π(a_data | s). If those are all its updates, this is plain behaviour cloning. In this script a
+step is one update, and the task is played only to score the agent.
+
+`Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
+the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
 
 Paper: arXiv 2006.04779, equation 4 and appendix F.
-Shapes: B environments or transitions, O entries of an observation, A entries of an action, N sampled actions.
+Shapes: B environments or transitions, O entries of an observation, A of an action, N drawn actions.
 """
 
 from __future__ import annotations
@@ -34,7 +40,7 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
-# ---------------------------------------------------- Arguments ----------------------------------------------------
+# ------------------------------------------- Arguments --------------------------------------------
 
 
 @dataclass
@@ -53,7 +59,7 @@ class SACSettings:
     num_layers: Count = 2  # their hidden layers
     norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
     log_interval: Count = 1000  # steps between rows of metrics
-    save_interval: Count = 25_000  # updates between checkpoints; there is also one every five minutes
+    save_interval: Count = 25_000  # updates between checkpoints; also one every five minutes
 
 
 @dataclass
@@ -62,15 +68,15 @@ class Settings(SACSettings):
 
     dataset_id: str = ""  # a Minari dataset on this machine, such as D4RL/pen/expert-v2
     total_timesteps: Count = 1_000_000  # updates
-    bc_iters: int = 20_000  # the updates at the start in which the actor clones the data's behaviour
+    bc_iters: int = 20_000  # the first updates, in which the actor clones the data's behaviour
     cql_weight: float = 5.0  # the weight of the gap
-    lagrange_threshold: Signed | None = None  # learn that weight, so that the gap stays at most this
-    num_actions: Count = 10  # N: the actions drawn uniformly, and again from the policy, to estimate the gap
+    lagrange_threshold: Signed | None = None  # learn that weight, to keep the gap at most this
+    num_actions: Count = 10  # N: estimate the gap from N uniform actions and N of the policy's
     backup_entropy: bool = False  # count the entropy in the critics' target, as SAC does
     policy_lr: float | None = 1e-4  # Adam's rate for the actor and α
     eval_interval: Count = 5000  # updates between scorings; there is also one at the end
     num_envs: Count = 10  # the episodes of a scoring
-    norm_obs: bool = True  # standardise each entry of the observation vector by the dataset's statistics
+    norm_obs: bool = True  # standardise the observation vector by the dataset's statistics
 
     def defaults(self: Any, suite: str) -> Args:
         """The settings that this command line starts from."""
@@ -79,7 +85,7 @@ class Settings(SACSettings):
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "q-lr": "learning-rate"}
 
-# ------------------------------------------------------- Agent -------------------------------------------------------
+# --------------------------------------------- Agent ----------------------------------------------
 
 
 class Actor(nn.Module):
@@ -99,10 +105,11 @@ class Actor(nn.Module):
 
 
 def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The action tanh(u) for u = μ + σ ε, and its log-density: the Gaussian's, less log(1 - tanh² u)."""
+    """The action tanh(u) for u = μ + σ ε, and its log-density: that of u, less log(1 - tanh² u)."""
     u = mean + log_std.exp() * noise
-    log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # this form stays finite where tanh rounds to ±1
-    return u.tanh(), -(noise.square() / 2 + log_std + log_slope + math.log(2 * math.pi) / 2).sum(-1)
+    log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # stays finite where tanh rounds to ±1
+    logprobs = -(noise.square() / 2 + log_std + log_slope + math.log(2 * math.pi) / 2)  # [..., A]
+    return u.tanh(), logprobs.sum(-1)
 
 
 def sample(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,7 +121,8 @@ class Critics(nn.Module):
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         sizes = [inputs] + [args.hidden_dim] * args.num_layers + [1]
         for before, after in pairwise(sizes):
             bound = 1 / math.sqrt(before)  # as nn.Linear starts
@@ -125,7 +133,9 @@ class Critics(nn.Module):
         """[B, O] and [B, A] → [2, B]"""
         x = torch.cat([obs, actions], 1).expand(2, -1, -1)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases)):
-            x = torch.baddbmm(bias, x.relu_() if layer else x, weight)
+            if layer > 0:
+                x = x.relu_()
+            x = torch.baddbmm(bias, x, weight)  # bias + x @ weight, for both critics
         return x[..., 0]
 
 
@@ -142,13 +152,17 @@ class Agent(nn.Module):
             isinstance(space, spaces.Box) and space.is_bounded(),
             f"--gym-id {args.gym_id} acts in {space}, not in a Box with finite bounds: use ppo.py",
         )
-        require(list(envs.shapes) == ["vector"], f"--gym-id {args.gym_id} shows images, not a vector: use ppo.py")
-        inputs, actions = envs.shapes["vector"][0], space.low.size
-        self.actor, self.critics = Actor(inputs, actions, args), Critics(inputs + actions, args)
+        is_vector = list(envs.shapes) == ["vector"]
+        require(is_vector, f"--gym-id {args.gym_id} shows images, not a vector: use ppo.py")
+        inputs = envs.shapes["vector"][0]
+        actions = space.low.size
+        self.actor = Actor(inputs, actions, args)
+        self.critics = Critics(inputs + actions, args)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.target_entropy = -actions if args.target_entropy is None else args.target_entropy
         for name, bound in (("low", space.low), ("high", space.high)):
-            self.register_buffer(name, torch.tensor(bound.ravel().tolist(), dtype=torch.float32), persistent=False)
+            flat = torch.tensor(bound.ravel().tolist(), dtype=torch.float32)
+            self.register_buffer(name, flat, persistent=False)
 
     def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
         """Both critics' values, [2, B]."""
@@ -161,10 +175,13 @@ class Agent(nn.Module):
     def act(self, obs: Tensors, greedy: bool = False) -> Tensor:
         """Actions, for playing a trained agent."""
         mean, log_std = self.actor(obs["vector"])
-        return self.stretch(mean.tanh() if greedy else sample(mean, log_std)[0])
+        if greedy:
+            return self.stretch(mean.tanh())
+        actions, _ = sample(mean, log_std)
+        return self.stretch(actions)
 
 
-# ------------------------------------------------------ Learning -----------------------------------------------------
+# -------------------------------------------- Learning --------------------------------------------
 
 
 class Batch(NamedTuple):
@@ -183,20 +200,23 @@ class Batch(NamedTuple):
 
 def draw(rows: Tensor, count: int, obs_size: int) -> Batch:
     """Random rows of Batch.as_rows."""
-    x = rows.index_select(0, torch.randint(len(rows), (count,), device=rows.device))
-    obs, actions, rewards, discounts, next_obs = x.split([obs_size, x.shape[1] - 2 * obs_size - 2, 1, 1, obs_size], 1)
+    drawn = rows.index_select(0, torch.randint(len(rows), (count,), device=rows.device))
+    action_size = rows.shape[1] - 2 * obs_size - 2
+    widths = [obs_size, action_size, 1, 1, obs_size]
+    obs, actions, rewards, discounts, next_obs = drawn.split(widths, 1)
     return Batch(obs, actions, rewards[:, 0], discounts[:, 0], next_obs)
 
 
 @torch.no_grad()
 def soft_targets(agent: Agent, target: Critics, batch: Batch, alpha: Tensor | float) -> Tensor:
-    """y, [B]"""
+    """The critics' target y, [B]."""
     actions, logprobs = sample(*agent.actor(batch.next_obs))
-    return batch.rewards + batch.discounts * (target(batch.next_obs, actions).amin(0) - alpha * logprobs)
+    next_q = target(batch.next_obs, actions).amin(0)
+    return batch.rewards + batch.discounts * (next_q - alpha * logprobs)
 
 
 def critic_loss(q: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
-    """For both critics' values [2, B]."""
+    """The sum of the two critics' losses, for their values [2, B]."""
     loss = (q - targets).square().mean(1).sum() / 2
     return loss, {"losses/qf_loss": loss.detach(), "losses/q_values": q.detach().mean()}
 
@@ -206,8 +226,10 @@ def actor_loss(agent: Agent, obs: Tensor, autotune: bool) -> tuple[Tensor, Tenso
     alpha = agent.log_alpha.detach().exp()
     actions, logprobs = sample(*agent.actor(obs))
     values = agent(obs, actions).amin(0)
-    loss, entropy = (alpha * logprobs - values).mean(), -logprobs.detach().mean()
-    return loss + autotune * agent.log_alpha * (entropy - agent.target_entropy), {
+    loss = (alpha * logprobs - values).mean()
+    entropy = -logprobs.detach().mean()
+    alpha_loss = autotune * agent.log_alpha * (entropy - agent.target_entropy)  # 0 without autotune
+    return loss + alpha_loss, {
         "losses/actor_loss": loss.detach(),
         "losses/entropy": entropy,
         "losses/alpha": alpha,
@@ -217,14 +239,16 @@ def actor_loss(agent: Agent, obs: Tensor, autotune: bool) -> tuple[Tensor, Tenso
 
 def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
     policy_lr = args.learning_rate if args.policy_lr is None else args.policy_lr
+    actor_weights = [*agent.actor.parameters(), agent.log_alpha]
+    critic_weights = agent.critics.parameters()
     return {
-        "critic_optimizer": torch.optim.Adam(agent.critics.parameters(), args.learning_rate, fused=True),
-        "actor_optimizer": torch.optim.Adam([*agent.actor.parameters(), agent.log_alpha], policy_lr, fused=True),
+        "critic_optimizer": torch.optim.Adam(critic_weights, args.learning_rate, fused=True),
+        "actor_optimizer": torch.optim.Adam(actor_weights, policy_lr, fused=True),
     }
 
 
 def improve(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """Take one gradient step. No other weights' gradients are computed, which spares the actor's step the critics'."""
+    """Take one gradient step. Only the gradients of this optimizer's weights are computed."""
     optimizer.zero_grad()
     loss.backward(inputs=optimizer.param_groups[0]["params"])
     optimizer.step()
@@ -232,47 +256,54 @@ def improve(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 @torch.no_grad()
 def follow(target: Critics, critics: Critics, tau: float) -> None:
+    """Move the target critics a share τ of the way to the critics."""
     for slow, fast in zip(target.parameters(), critics.parameters()):
         slow.lerp_(fast, tau)
 
 
 def cloning_loss(agent: Agent, batch: Batch) -> tuple[Tensor, Tensors]:
-    """-log π(a_data | s). The squashed policy never reaches a bound, so actions on one are moved just inside."""
+    """Behaviour cloning: -log π(a_data | s)."""
     mean, log_std = agent.actor(batch.obs)
-    noise = (batch.actions.clamp(-0.999, 0.999).atanh() - mean) / log_std.exp()
-    loss = -squash(mean, log_std, noise)[1].mean()
+    actions = batch.actions.clamp(-0.999, 0.999)  # the squashed policy never reaches a bound
+    noise = (actions.atanh() - mean) / log_std.exp()  # the ε that would have given these actions
+    _, logprobs = squash(mean, log_std, noise)
+    loss = -logprobs.mean()
     return loss, {"losses/bc_loss": loss.detach()}
 
 
 @torch.no_grad()
 def propose_actions(agent: Agent, obs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """N actions from the policy and N uniform ones, [2 N, B, A], and the log-density that each was drawn with."""
+    """N actions from the policy and N uniform ones, [2 N, B, A], and the log-density of each."""
     mean, log_std = agent.actor(obs)
     own, logprobs = sample(mean.expand(count, -1, -1), log_std)
-    uniform, log_density = torch.empty_like(own).uniform_(-1, 1), -own.shape[-1] * math.log(2)
-    return torch.cat([own, uniform]), torch.cat([logprobs, torch.full_like(logprobs, log_density)])
+    uniform = torch.empty_like(own).uniform_(-1, 1)
+    uniform_logprobs = torch.full_like(logprobs, -own.shape[-1] * math.log(2))
+    return torch.cat([own, uniform]), torch.cat([logprobs, uniform_logprobs])
 
 
 def values_and_gaps(agent: Agent, batch: Batch, count: int) -> tuple[Tensor, Tensor]:
     """Both critics' values of the data's actions [2, B], and their mean gaps [2]."""
     proposed, log_densities = propose_actions(agent, batch.obs, count)
     actions = torch.cat([batch.actions[None], proposed])  # [1 + 2 N, B, A]
-    q = agent(batch.obs.repeat(len(actions), 1), actions.flatten(0, 1)).unflatten(1, actions.shape[:2])
-    log_integral = (q[:, 1:] - log_densities).logsumexp(1) - math.log(len(proposed))
-    return q[:, 0], (log_integral - q[:, 0]).mean(1)
+    obs = batch.obs.repeat(len(actions), 1)
+    q = agent(obs, actions.flatten(0, 1)).unflatten(1, actions.shape[:2])  # [2, 1 + 2 N, B]
+    data_q, proposed_q = q[:, 0], q[:, 1:]
+    log_integral = (proposed_q - log_densities).logsumexp(1) - math.log(len(proposed))  # [2, B]
+    return data_q, (log_integral - data_q).mean(1)
 
 
 class GapWeight(nn.Module):
-    """--cql-weight; or with --lagrange-threshold, a multiplier that starts there."""
+    """The gap's weight. It starts at --cql-weight, and is learned with --lagrange-threshold."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.start, self.threshold = args.cql_weight, args.lagrange_threshold
+        self.start = args.cql_weight
+        self.threshold = args.lagrange_threshold
         self.log_factor = nn.Parameter(torch.zeros(()))
 
     def forward(self, gaps: Tensor) -> tuple[Tensor, Tensors]:
         """The critics' penalty, plus the multiplier's own loss."""
-        self.log_factor.data.clamp_(-14, 14)  # a factor of a million either way, from where it can still come back
+        self.log_factor.data.clamp_(-14, 14)  # a million either way, from where it can come back
         weight = self.start * self.log_factor.exp()
         loss = weight.detach() * gaps.sum()
         if self.threshold is not None:
@@ -281,19 +312,30 @@ class GapWeight(nn.Module):
 
 
 def learn(
-    agent: Agent, target: Critics, weight: GapWeight, optimizers: dict[str, Any], batch: Batch, step: int, args: Args
+    agent: Agent,
+    target: Critics,
+    weight: GapWeight,
+    optimizers: dict[str, Any],
+    batch: Batch,
+    step: int,
+    args: Args,
 ) -> Tensors:
+    """One update. Returns its diagnostics."""
     """One update. Returns its diagnostics."""
     stats: Tensors = {}
     if args.bc_iters < args.total_timesteps:  # plain cloning has no use for the critics
-        targets = soft_targets(agent, target, batch, args.backup_entropy * agent.log_alpha.detach().exp())
+        alpha = agent.log_alpha.detach().exp() if args.backup_entropy else 0.0
+        targets = soft_targets(agent, target, batch, alpha)
         q, gaps = values_and_gaps(agent, batch, args.num_actions)
-        (loss, stats), (penalty, gap_stats) = critic_loss(q, targets), weight(gaps)
+        loss, stats = critic_loss(q, targets)
+        penalty, gap_stats = weight(gaps)
         improve(optimizers["critic_optimizer"], loss + penalty)
         follow(target, agent.critics, args.tau)
         stats |= gap_stats
-    cloning = step < args.bc_iters
-    loss, actor_stats = cloning_loss(agent, batch) if cloning else actor_loss(agent, batch.obs, args.autotune)
+    if step < args.bc_iters:
+        loss, actor_stats = cloning_loss(agent, batch)
+    else:
+        loss, actor_stats = actor_loss(agent, batch.obs, args.autotune)
     improve(optimizers["actor_optimizer"], loss)
     return stats | actor_stats
 
@@ -302,34 +344,47 @@ def learn(
 def score(agent: Agent, envs: Envs, step: int, run: Run) -> None:
     """Play one greedy episode in each environment. Only these count as the run's recent returns."""
     envs.reset(step)
-    before, count, enders = envs.state_dict(), envs.args.num_envs, list[int]()  # where each episode so far has ended
+    scores = envs.state_dict()
+    count = envs.args.num_envs
+    enders: list[int] = []  # the environment of each episode that has ended, in order
     while len(set(enders)) < count and not run.stop_signal:
         with run.meters.acting:
             actions = agent.act(envs.obs, greedy=True)
-        enders += envs.step(actions)[1].nonzero()[:, 0].tolist()
-    ended, envs.ended = envs.ended, {}
+        _, done, _, _ = envs.step(actions)
+        enders += done.nonzero()[:, 0].tolist()
+    ended = envs.ended
+    envs.ended = {}
     if len(set(enders)) == count:
-        envs.ended = {tag: [totals[enders.index(n)] for n in range(count)] for tag, totals in ended.items()}
-        before |= {"episodes": before["episodes"] + count, "recent_returns": envs.ended["charts/episodic_return"]}
-    envs.load_state_dict(before)
+        # Only each environment's first episode counts, or short ones would count more often.
+        firsts = [enders.index(env) for env in range(count)]
+        envs.ended = {tag: [totals[i] for i in firsts] for tag, totals in ended.items()}
+        scores["episodes"] += count
+        scores["recent_returns"] = envs.ended["charts/episodic_return"]
+    envs.load_state_dict(scores)
 
 
 def train(args: Args) -> dict[str, Any]:
     """Run CQL, and return the run's summary."""
     check_args(args)
     envs = set_up(args)
-    agent, weight = Agent(args, envs).to(envs.device), GapWeight(args).to(envs.device)
+    agent = Agent(args, envs).to(envs.device)
+    weight = GapWeight(args).to(envs.device)
     target = copy.deepcopy(agent.critics).requires_grad_(False)
     optimizers = make_optimizers(agent, args)
     optimizers["critic_optimizer"].param_groups[0]["params"].append(weight.log_factor)
     rows, data_return = read_transitions(args, envs)
-    with Run(args, envs, agent, speed_up(agent, args, "torch"), target=target, weight=weight, **optimizers) as run:
+    backend = speed_up(agent, args, "torch")
+    with Run(args, envs, agent, backend, target=target, weight=weight, **optimizers) as run:
         progress = Progress(run, 1)
         for step in progress:
             with run.meters.updating:
                 batch = draw(rows, args.batch_size, envs.shapes["vector"][0])
                 progress.record(learn(agent, target, weight, optimizers, batch, step, args))
-            progress.record({"charts/learning_rate": args.learning_rate, "charts/dataset_return": data_return})
+            tags = {
+                "charts/learning_rate": args.learning_rate,
+                "charts/dataset_return": data_return,
+            }
+            progress.record(tags)
             if (step + 1) % args.eval_interval == 0 or step + 1 == args.total_timesteps:
                 score(agent, envs, step + 1, run)
                 progress.log_now = True
@@ -387,6 +442,7 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
@@ -398,7 +454,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -590,7 +646,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1094,8 +1150,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "2d0ecc58b0ed5ffe"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "a72c087067060479"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1121,7 +1177,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1250,7 +1306,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1264,13 +1320,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1322,7 +1378,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)

@@ -3,15 +3,19 @@
     python sac.py --gym-id Pendulum-v1
     python sac.py --gym-id HalfCheetah-v5
 
-SAC seeks the most reward plus α times the policy's entropy, and learns from a replay of past transitions. Two critics
-regress on the same soft target, which takes the lower of their slowly moving copies Q⁻ so that errors do not add up
-to optimism. The actor climbs the lower critic through its own samples, and α rises while the entropy is too low:
+SAC seeks the most reward plus α times the policy's entropy, and learns from a replay of past
+transitions. Two critics regress on the same soft target. It takes the lower of their slowly moving
+copies Q⁻, so that errors do not add up to optimism. The actor climbs the lower critic through its
+own samples, and α rises while the entropy is too low:
 
     critics   ½ (Qᵢ(s, a) - y)²,    y = r + γ (minᵢ Q⁻ᵢ(s', a') - α log π(a' | s')),    a' ~ π(s')
     actor     α log π(ã | s) - minᵢ Qᵢ(s, ã),    ã = tanh(μ(s) + σ(s) ε)
     α         -log α (log π(ã | s) + target entropy)
 
 Actions lie in [-1, 1] everywhere but on their way to the environment.
+
+`Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
+the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
 
 Papers: arXiv 1801.01290, and 1812.05905 for this version, which has no value network and learns α.
 Shapes: B environments or transitions, O entries of an observation, A entries of an action.
@@ -32,7 +36,7 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
-# ---------------------------------------------------- Arguments ----------------------------------------------------
+# ------------------------------------------- Arguments --------------------------------------------
 
 
 @dataclass
@@ -51,7 +55,7 @@ class SACSettings:
     num_layers: Count = 2  # their hidden layers
     norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
     log_interval: Count = 1000  # steps between rows of metrics
-    save_interval: Count = 25_000  # updates between checkpoints; there is also one every five minutes
+    save_interval: Count = 25_000  # updates between checkpoints; also one every five minutes
 
 
 @dataclass
@@ -59,22 +63,24 @@ class Settings(SACSettings):
     """Train SAC. The defaults follow --gym-id: give it before --help to see a task's."""
 
     gym_id: str = "Pendulum-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
-    total_timesteps: Count = 100_000  # environment steps, rounded down to a multiple of --num-envs
-    num_envs: Count = 1  # environments that are stepped together; all periods count the steps of all of them
+    total_timesteps: Count = 100_000  # environment steps, in whole multiples of --num-envs
+    num_envs: Count = 1  # environments stepped together; the periods below count all their steps
     buffer_size: Count = 1_000_000  # transitions in the replay
     learning_starts: int = 1000  # steps of random play before the first update
     train_frequency: Count = 1  # steps for each update
-    norm_obs: bool = False  # standardise each entry of the observation vector by its running statistics
-    save_replay: bool = True  # keep the replay in the checkpoint, so that a resumed run has it back
+    norm_obs: bool = False  # standardise the observation vector by its running statistics
+    save_replay: bool = True  # keep the replay in the checkpoint, for a resumed run
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        return Args(total_timesteps=1_000_000, learning_starts=10_000) if suite == "mujoco" else Args()
+        if suite == "mujoco":
+            return Args(total_timesteps=1_000_000, learning_starts=10_000)
+        return Args()
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "q-lr": "learning-rate"}
 
-# ------------------------------------------------------- Agent -------------------------------------------------------
+# --------------------------------------------- Agent ----------------------------------------------
 
 
 class Actor(nn.Module):
@@ -94,10 +100,11 @@ class Actor(nn.Module):
 
 
 def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The action tanh(u) for u = μ + σ ε, and its log-density: the Gaussian's, less log(1 - tanh² u)."""
+    """The action tanh(u) for u = μ + σ ε, and its log-density: that of u, less log(1 - tanh² u)."""
     u = mean + log_std.exp() * noise
-    log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # this form stays finite where tanh rounds to ±1
-    return u.tanh(), -(noise.square() / 2 + log_std + log_slope + math.log(2 * math.pi) / 2).sum(-1)
+    log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # stays finite where tanh rounds to ±1
+    logprobs = -(noise.square() / 2 + log_std + log_slope + math.log(2 * math.pi) / 2)  # [..., A]
+    return u.tanh(), logprobs.sum(-1)
 
 
 def sample(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +116,8 @@ class Critics(nn.Module):
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         sizes = [inputs] + [args.hidden_dim] * args.num_layers + [1]
         for before, after in pairwise(sizes):
             bound = 1 / math.sqrt(before)  # as nn.Linear starts
@@ -120,7 +128,9 @@ class Critics(nn.Module):
         """[B, O] and [B, A] → [2, B]"""
         x = torch.cat([obs, actions], 1).expand(2, -1, -1)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases)):
-            x = torch.baddbmm(bias, x.relu_() if layer else x, weight)
+            if layer > 0:
+                x = x.relu_()
+            x = torch.baddbmm(bias, x, weight)  # bias + x @ weight, for both critics
         return x[..., 0]
 
 
@@ -137,13 +147,17 @@ class Agent(nn.Module):
             isinstance(space, spaces.Box) and space.is_bounded(),
             f"--gym-id {args.gym_id} acts in {space}, not in a Box with finite bounds: use ppo.py",
         )
-        require(list(envs.shapes) == ["vector"], f"--gym-id {args.gym_id} shows images, not a vector: use ppo.py")
-        inputs, actions = envs.shapes["vector"][0], space.low.size
-        self.actor, self.critics = Actor(inputs, actions, args), Critics(inputs + actions, args)
+        is_vector = list(envs.shapes) == ["vector"]
+        require(is_vector, f"--gym-id {args.gym_id} shows images, not a vector: use ppo.py")
+        inputs = envs.shapes["vector"][0]
+        actions = space.low.size
+        self.actor = Actor(inputs, actions, args)
+        self.critics = Critics(inputs + actions, args)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.target_entropy = -actions if args.target_entropy is None else args.target_entropy
         for name, bound in (("low", space.low), ("high", space.high)):
-            self.register_buffer(name, torch.tensor(bound.ravel().tolist(), dtype=torch.float32), persistent=False)
+            flat = torch.tensor(bound.ravel().tolist(), dtype=torch.float32)
+            self.register_buffer(name, flat, persistent=False)
 
     def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
         """Both critics' values, [2, B]."""
@@ -156,10 +170,13 @@ class Agent(nn.Module):
     def act(self, obs: Tensors, greedy: bool = False) -> Tensor:
         """Actions, for playing a trained agent."""
         mean, log_std = self.actor(obs["vector"])
-        return self.stretch(mean.tanh() if greedy else sample(mean, log_std)[0])
+        if greedy:
+            return self.stretch(mean.tanh())
+        actions, _ = sample(mean, log_std)
+        return self.stretch(actions)
 
 
-# ------------------------------------------------------- Replay ------------------------------------------------------
+# --------------------------------------------- Replay ---------------------------------------------
 
 
 class Batch(NamedTuple):
@@ -178,8 +195,10 @@ class Batch(NamedTuple):
 
 def draw(rows: Tensor, count: int, obs_size: int) -> Batch:
     """Random rows of Batch.as_rows."""
-    x = rows.index_select(0, torch.randint(len(rows), (count,), device=rows.device))
-    obs, actions, rewards, discounts, next_obs = x.split([obs_size, x.shape[1] - 2 * obs_size - 2, 1, 1, obs_size], 1)
+    drawn = rows.index_select(0, torch.randint(len(rows), (count,), device=rows.device))
+    action_size = rows.shape[1] - 2 * obs_size - 2
+    widths = [obs_size, action_size, 1, 1, obs_size]
+    obs, actions, rewards, discounts, next_obs = drawn.split(widths, 1)
     return Batch(obs, actions, rewards[:, 0], discounts[:, 0], next_obs)
 
 
@@ -187,17 +206,22 @@ class Replay:
     """A ring of the latest transitions."""
 
     def __init__(self, args: Args, envs: Envs) -> None:
-        self.args, self.obs_size, self.written = args, envs.shapes.get("vector", (0,))[0], 0
+        self.args = args
+        self.obs_size = envs.shapes.get("vector", (0,))[0]
+        self.written = 0  # transitions so far
         width = 2 * self.obs_size + math.prod(envs.action_space.shape) + 2
-        check_memory(args, 4 * width * (3 if args.save_replay else 1))  # a save holds two more copies
+        copies = 3 if args.save_replay else 1  # a save holds two more
+        check_memory(args, 4 * width * copies)
         try:
             self.rows = torch.empty(args.buffer_size, width, device=envs.device)
         except torch.OutOfMemoryError:
-            raise UsageError(f"--buffer-size {args.buffer_size} does not fit on {envs.device}: give less") from None
+            problem = f"--buffer-size {args.buffer_size} does not fit on {envs.device}"
+            raise UsageError(f"{problem}: give less") from None
 
     def add(self, batch: Batch) -> None:
-        slots = torch.arange(self.written, self.written + len(batch.obs), device=self.rows.device) % len(self.rows)
-        self.rows[slots], self.written = batch.as_rows(), self.written + len(slots)
+        numbers = torch.arange(self.written, self.written + len(batch.obs), device=self.rows.device)
+        self.rows[numbers % len(self.rows)] = batch.as_rows()
+        self.written += len(numbers)
 
     def sample(self) -> Batch:
         return draw(self.rows[: self.written], self.args.batch_size, self.obs_size)
@@ -207,22 +231,24 @@ class Replay:
         return {"rows": self.rows[:written].to("cpu", copy=True), "written": written}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Without a saved replay the run goes on with an empty one, and fills it for --learning-starts steps."""
-        self.rows[: saved["written"]], self.written = saved["rows"], saved["written"]
+        """If no replay was saved, the run fills an empty one for --learning-starts steps."""
+        self.written = saved["written"]
+        self.rows[: self.written] = saved["rows"]
 
 
-# ------------------------------------------------------ Learning -----------------------------------------------------
+# -------------------------------------------- Learning --------------------------------------------
 
 
 @torch.no_grad()
 def soft_targets(agent: Agent, target: Critics, batch: Batch, alpha: Tensor | float) -> Tensor:
-    """y, [B]"""
+    """The critics' target y, [B]."""
     actions, logprobs = sample(*agent.actor(batch.next_obs))
-    return batch.rewards + batch.discounts * (target(batch.next_obs, actions).amin(0) - alpha * logprobs)
+    next_q = target(batch.next_obs, actions).amin(0)
+    return batch.rewards + batch.discounts * (next_q - alpha * logprobs)
 
 
 def critic_loss(q: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
-    """For both critics' values [2, B]."""
+    """The sum of the two critics' losses, for their values [2, B]."""
     loss = (q - targets).square().mean(1).sum() / 2
     return loss, {"losses/qf_loss": loss.detach(), "losses/q_values": q.detach().mean()}
 
@@ -232,8 +258,10 @@ def actor_loss(agent: Agent, obs: Tensor, autotune: bool) -> tuple[Tensor, Tenso
     alpha = agent.log_alpha.detach().exp()
     actions, logprobs = sample(*agent.actor(obs))
     values = agent(obs, actions).amin(0)
-    loss, entropy = (alpha * logprobs - values).mean(), -logprobs.detach().mean()
-    return loss + autotune * agent.log_alpha * (entropy - agent.target_entropy), {
+    loss = (alpha * logprobs - values).mean()
+    entropy = -logprobs.detach().mean()
+    alpha_loss = autotune * agent.log_alpha * (entropy - agent.target_entropy)  # 0 without autotune
+    return loss + alpha_loss, {
         "losses/actor_loss": loss.detach(),
         "losses/entropy": entropy,
         "losses/alpha": alpha,
@@ -243,14 +271,16 @@ def actor_loss(agent: Agent, obs: Tensor, autotune: bool) -> tuple[Tensor, Tenso
 
 def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
     policy_lr = args.learning_rate if args.policy_lr is None else args.policy_lr
+    actor_weights = [*agent.actor.parameters(), agent.log_alpha]
+    critic_weights = agent.critics.parameters()
     return {
-        "critic_optimizer": torch.optim.Adam(agent.critics.parameters(), args.learning_rate, fused=True),
-        "actor_optimizer": torch.optim.Adam([*agent.actor.parameters(), agent.log_alpha], policy_lr, fused=True),
+        "critic_optimizer": torch.optim.Adam(critic_weights, args.learning_rate, fused=True),
+        "actor_optimizer": torch.optim.Adam(actor_weights, policy_lr, fused=True),
     }
 
 
 def improve(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """Take one gradient step. No other weights' gradients are computed, which spares the actor's step the critics'."""
+    """Take one gradient step. Only the gradients of this optimizer's weights are computed."""
     optimizer.zero_grad()
     loss.backward(inputs=optimizer.param_groups[0]["params"])
     optimizer.step()
@@ -258,6 +288,7 @@ def improve(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 @torch.no_grad()
 def follow(target: Critics, critics: Critics, tau: float) -> None:
+    """Move the target critics a share τ of the way to the critics."""
     for slow, fast in zip(target.parameters(), critics.parameters()):
         slow.lerp_(fast, tau)
 
@@ -287,7 +318,8 @@ def play(agent: Agent, envs: Envs, args: Args, step: int, meters: Meters) -> Bat
     next_obs = envs.obs["vector"]
     if final_obs is not None:  # where a time limit struck, envs.obs is already the next episode's
         next_obs = torch.where(cut_off[:, None], final_obs["vector"], next_obs)
-    return Batch(obs, actions, rewards, args.gamma * (cut_off | ~done), next_obs)
+    terminated = done & ~cut_off
+    return Batch(obs, actions, rewards, args.gamma * ~terminated, next_obs)
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -296,15 +328,19 @@ def train(args: Args) -> dict[str, Any]:
     envs = set_up(args)
     agent = Agent(args, envs).to(envs.device)
     target = copy.deepcopy(agent.critics).requires_grad_(False)
-    optimizers, replay = make_optimizers(agent, args), Replay(args, envs)
-    with Run(args, envs, agent, speed_up(agent, args, "torch"), target=target, replay=replay, **optimizers) as run:
+    optimizers = make_optimizers(agent, args)
+    replay = Replay(args, envs)
+    backend = speed_up(agent, args, "torch")
+    with Run(args, envs, agent, backend, target=target, replay=replay, **optimizers) as run:
         progress = Progress(run, args.num_envs)
         for step in progress:
             replay.add(play(agent, envs, args, step, run.meters))
-            due = (step + args.num_envs) // args.train_frequency - step // args.train_frequency
-            for _ in range(due if replay.written > args.learning_starts else 0):
-                with run.meters.updating:
-                    progress.record(learn(agent, target, optimizers, replay.sample(), args))
+            if replay.written > args.learning_starts:
+                after = step + args.num_envs
+                updates_due = after // args.train_frequency - step // args.train_frequency
+                for _ in range(updates_due):
+                    with run.meters.updating:
+                        progress.record(learn(agent, target, optimizers, replay.sample(), args))
             progress.record({"charts/learning_rate": args.learning_rate})
     return run.summary
 
@@ -359,6 +395,7 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
@@ -370,7 +407,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -562,7 +599,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1066,8 +1103,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "d757be5a94a70df2"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "e155dc7c6a478a10"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1093,7 +1130,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1222,7 +1259,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1236,13 +1273,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1294,7 +1331,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)
