@@ -1,20 +1,24 @@
-"""Model-agnostic meta-learning (MAML): learn weights from which a gradient step solves any task of a family.
+"""Model-agnostic meta-learning (MAML): weights that a gradient step adapts to any task of a family.
 
     python maml.py --gym-id PointGoal-v0
     python maml.py --gym-id HalfCheetahDirection-v0
 
-For each task, the weights θ play some episodes, and take a policy-gradient step on them. The adapted weights θ' play
-again, and are judged by PPO's clipped objective. θ' is a function of θ, so that objective is differentiated through
-the inner step, second derivatives and all:
+For each task, the weights θ play some episodes, and take a policy-gradient step on them. The
+adapted weights θ' play again, and are judged by PPO's clipped objective. θ' is a function of θ, so
+that objective is differentiated through the inner step, second derivatives and all:
 
-    inner   θ' = θ + α ∇θ mean[ρ(θ) A],    ρ(θ) = π_θ(a | s) / the probability with which a was drawn
+    ratio   ρ(θ) = π_θ(a | s) / the probability with which a was drawn
+    inner   θ' = θ + α ∇θ mean[ρ(θ) A]
     outer   the mean over the tasks of  min(ρ(θ') A, clip(ρ(θ'), 1 - ε, 1 + ε) A)
 
-With the ratio ρ in both, the same episodes serve for several outer steps. The code is written for one task, and
-torch.func.vmap runs it for all.
+With the ratio ρ in both, the same episodes serve for several outer steps. The code is written for
+one task, and torch.func.vmap runs it for all.
 
-Papers: arXiv 1703.03400, and 1810.06784 for the clipped outer objective, without its KL penalty on θ.
-Shapes: M tasks, E episodes of each, T steps, N = E × T, O entries of an observation, A entries of an action.
+`Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
+the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
+
+Papers: arXiv 1703.03400, and 1810.06784 for the clipped outer objective (without its KL penalty).
+Shapes: M tasks, E episodes each, T steps, N = E × T, O entries of an observation, A of an action.
 """
 
 from __future__ import annotations
@@ -33,7 +37,7 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
-# ---------------------------------------------------- Arguments ----------------------------------------------------
+# ------------------------------------------- Arguments --------------------------------------------
 
 
 @dataclass
@@ -41,11 +45,11 @@ class MetaSettings:
     """The settings that maml.py and mbmpo.py have in common."""
 
     inner_steps: Count = 1  # gradient steps that adapt the policy to a task, each on new episodes
-    first_order: bool = False  # take the inner gradient for a constant, which drops the second derivatives
+    first_order: bool = False  # hold the inner gradient constant, which drops second derivatives
     learning_rate: float = 1e-3  # Adam's rate for the outer objective
     update_epochs: Count = 5  # outer steps on the same episodes
     clip_coef: float = 0.3  # ε
-    target_kl: float | None = None  # end an update's outer steps once the adapted policies have moved this far
+    target_kl: float | None = None  # stop the outer steps once the adapted policies move this far
     ent_coef: float = 0.0  # the weight of a bonus for their entropy
     max_grad_norm: float = 0.0  # clip the outer gradient to this norm; 0 turns clipping off
     gamma: Fraction = 0.99  # the discount γ
@@ -53,12 +57,12 @@ class MetaSettings:
     num_layers: Count = 2  # the policy's hidden layers
     init_log_std: Signed = 0.0  # the log of its deviation at the start
     norm_reward: bool = False  # not offered here, where each task's advantages are standardised
-    save_interval: Count = 50  # updates between checkpoints; there is also one every five minutes
+    save_interval: Count = 50  # updates between checkpoints; also one every five minutes
 
 
 @dataclass
 class Settings(MetaSettings):
-    """Train MAML on a family of tasks. The defaults follow --gym-id: give it before --help to see a family's."""
+    """Train MAML on a family of tasks. Give --gym-id before --help to see a family's defaults."""
 
     gym_id: str = "PointGoal-v0"  # the family (also --env-id); your own is my_module:MyEnv-v0
     total_timesteps: Count = 1_000_000  # environment steps, rounded down to whole updates
@@ -72,7 +76,8 @@ class Settings(MetaSettings):
         return Args(**MUJOCO) if suite == "mujoco" else Args()
 
 
-MUJOCO: dict[str, Any] = {  # a short horizon, as ten episodes give too noisy an inner gradient for a long one
+# The horizon is short, because ten episodes give too noisy an inner gradient for a long one.
+MUJOCO: dict[str, Any] = {
     "total_timesteps": 2_000_000,
     "num_tasks": 10,
     "gamma": 0.9,
@@ -81,7 +86,7 @@ MUJOCO: dict[str, Any] = {  # a short horizon, as ten episodes give too noisy an
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
 
-# ------------------------------------------------------- Agent -------------------------------------------------------
+# --------------------------------------------- Agent ----------------------------------------------
 
 Weights = dict[str, Tensor]  # one policy's; or with a first axis of M, one policy's for each task
 
@@ -90,12 +95,14 @@ def mean_actions(weights: Weights, obs: Tensor) -> Tensor:
     """A tanh MLP, [..., N, O] → [..., N, A]."""
     x = obs
     for layer in range(len(weights) // 2):
-        x = (x.tanh() if layer else x) @ weights[f"weight{layer}"] + weights[f"bias{layer}"]
+        if layer > 0:
+            x = x.tanh()
+        x = x @ weights[f"weight{layer}"] + weights[f"bias{layer}"]
     return x
 
 
 def log_probabilities(weights: Weights, obs: Tensor, actions: Tensor) -> Tensor:
-    """Under a Gaussian whose deviation is a free parameter, and adapts like any other. [..., N]"""
+    """log π(a | s), [..., N]. The Gaussian's deviation is a weight, and adapts like any other."""
     noise = (actions - mean_actions(weights, obs)) / weights["log_std"].exp()
     return -(noise.square() / 2 + weights["log_std"] + math.log(2 * math.pi) / 2).sum(-1)
 
@@ -106,10 +113,12 @@ class Agent(nn.Module):
     def __init__(self, args: Args, envs: Envs) -> None:
         super().__init__()
         space = envs.action_space
-        require(isinstance(space, spaces.Box), f"--gym-id {args.gym_id} acts in {space}, not in a Box: use ppo.py")
-        require(list(envs.shapes) == ["vector"], f"--gym-id {args.gym_id} shows images, not a vector: use ppo.py")
-        sizes = [envs.shapes["vector"][0], *[args.hidden_dim] * args.num_layers, math.prod(space.shape)]
-        self.weights = nn.ParameterDict({"log_std": torch.zeros(1, sizes[-1]) + args.init_log_std})
+        task = f"--gym-id {args.gym_id}"
+        require(isinstance(space, spaces.Box), f"{task} acts in {space}, not in a Box: use ppo.py")
+        require(list(envs.shapes) == ["vector"], f"{task} shows images, not a vector: use ppo.py")
+        actions = math.prod(space.shape)
+        sizes = [envs.shapes["vector"][0], *[args.hidden_dim] * args.num_layers, actions]
+        self.weights = nn.ParameterDict({"log_std": torch.zeros(1, actions) + args.init_log_std})
         for layer, shape in enumerate(pairwise(sizes)):
             gain = 1.0 if layer < args.num_layers else 0.01
             self.weights[f"weight{layer}"] = nn.init.orthogonal_(torch.empty(shape), gain)
@@ -125,14 +134,16 @@ class Agent(nn.Module):
         return self(dict(self.weights), obs["vector"], greedy)
 
 
-# ------------------------------------------------------ Episodes -----------------------------------------------------
+# -------------------------------------------- Episodes --------------------------------------------
 
 
 class World:
     """M × E environments, seen as M tasks."""
 
     def __init__(self, envs: Envs, args: Args) -> None:
-        self.envs, self.shape, self.acting = envs, (args.num_tasks, args.num_envs), Stopwatch(envs.device)
+        self.envs = envs
+        self.shape = (args.num_tasks, args.num_envs)
+        self.acting = Stopwatch(envs.device)
         self.horizon = time_limit(args)
 
     def reset(self) -> Tensor:
@@ -142,7 +153,8 @@ class World:
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The next observations [M, E, O], the rewards, and which episodes ended."""
         rewards, done, _, _ = self.envs.step(actions.flatten(0, 1))
-        return self.envs.obs["vector"].unflatten(0, self.shape), rewards.view(self.shape), done.view(self.shape)
+        obs = self.envs.obs["vector"].unflatten(0, self.shape)
+        return obs, rewards.view(self.shape), done.view(self.shape)
 
 
 class Episodes(NamedTuple):
@@ -159,68 +171,81 @@ class Episodes(NamedTuple):
 
 @torch.no_grad()
 def run_episodes(agent: Agent, weights: Weights, world: Any, args: Args, greedy: bool = False) -> Episodes:
-    """One episode in each environment of a World, by its task's weights."""
-    obs, steps = world.reset(), []
+    """Play one episode in each environment of a World, with the weights of its task."""
+    obs = world.reset()  # [M, E, O]
+    steps = []
     alive = torch.ones_like(obs[..., 0], dtype=torch.bool)
     for _ in range(world.horizon):
         with world.acting:
             action = agent(weights, obs, greedy)
         next_obs, reward, ended = world.step(action)
         steps.append((obs, action, reward * alive, alive))
-        obs, alive = next_obs, alive & ~ended
+        obs = next_obs
+        alive = alive & ~ended
     obs, actions, rewards, alive = (torch.stack(x, 2) for x in zip(*steps))  # [M, E, T, ...]
-    advantages = advantages_of(obs, rewards, alive, args).flatten(1)
-    obs, actions, shares = obs.flatten(1, 2), actions.flatten(1, 2), alive.flatten(1) / alive.sum((1, 2))[:, None]
-    advantages -= (shares * advantages).sum(1, keepdim=True)
+    advantages = advantages_of(obs, rewards, alive, args).flatten(1)  # [M, N]
+    shares = alive.flatten(1) / alive.sum((1, 2))[:, None]
+    advantages -= (shares * advantages).sum(1, keepdim=True)  # standardise them within each task
     advantages /= (shares * advantages.square()).sum(1, keepdim=True).sqrt() + 1e-8
+    obs = obs.flatten(1, 2)  # [M, N, O]
+    actions = actions.flatten(1, 2)
     logprobs = log_probabilities(weights, obs, actions)
     return Episodes(obs, actions, logprobs, advantages, shares, rewards.sum(2), alive.sum(2))
 
 
 def advantages_of(obs: Tensor, rewards: Tensor, alive: Tensor, args: Args) -> Tensor:
     """GAE, [M, E, T]. The objective is one episode's return, so nothing follows the time limit."""
-    values = F.pad(fit_baseline(obs, discounted_sums(rewards, args.gamma), alive), (0, 1))
-    return discounted_sums(rewards + args.gamma * values[..., 1:] - values[..., :-1], args.gamma * args.gae_lambda)
+    returns = discounted_sums(rewards, args.gamma)
+    values = fit_baseline(obs, returns, alive)
+    next_values = F.pad(values[..., 1:], (0, 1))
+    deltas = rewards + args.gamma * next_values - values
+    return discounted_sums(deltas, args.gamma * args.gae_lambda)
 
 
 def discounted_sums(x: Tensor, discount: float) -> Tensor:
-    """xₜ + discount × xₜ₊₁ + ..., along the last axis."""
-    sums = x.clone()
-    for later, earlier in pairwise(reversed(sums.unbind(-1))):
-        earlier.add_(later, alpha=discount)
-    return sums
+    """Sₜ = xₜ + discount × Sₜ₊₁, along the last axis."""
+    sums = [torch.zeros_like(x[..., 0])]
+    for x_t in reversed(x.unbind(-1)):
+        sums.insert(0, torch.add(x_t, sums[0], alpha=discount))
+    return torch.stack(sums[:-1], -1)
 
 
 def fit_baseline(obs: Tensor, returns: Tensor, alive: Tensor) -> Tensor:
-    """Values, from a regression on powers of the observation and the time. A new task has no trained critic."""
+    """Values [M, E, T], by regression on powers of the observation and the time.
+
+    Each task gets a fit of its own, because a new task has no trained critic.
+    """
     clock = torch.linspace(0, 1, alive.shape[2], device=obs.device).expand(alive.shape)
     powers = [obs, obs.square(), *(clock[..., None] ** n for n in range(4))]
     x = (torch.cat(powers, 3) * alive[..., None]).flatten(1, 2).cpu().double()  # [M, N, 2 O + 4]
-    y = returns.flatten(1)[..., None].cpu().double()
+    y = returns.flatten(1)[..., None].cpu().double()  # [M, N, 1]
     gram = x.mT @ x
     ridge = torch.diag_embed(1e-5 + 1e-10 * gram.diagonal(0, 1, 2))
-    return (x @ torch.linalg.solve_ex(gram + ridge, x.mT @ y).result).view(alive.shape).float().to(returns)
+    coefficients = torch.linalg.solve_ex(gram + ridge, x.mT @ y).result
+    return (x @ coefficients).view(alive.shape).float().to(returns)
 
 
-# --------------------------------------------------- Meta-learning ---------------------------------------------------
+# ----------------------------------------- Meta-learning ------------------------------------------
 
 
 def inner_step(weights: Weights, episodes: Episodes, args: Args) -> Weights:
-    """θ', for one task."""
+    """The adapted weights θ', for one task."""
 
     def objective(weights: Weights) -> Tensor:
-        ratios = (log_probabilities(weights, episodes.obs, episodes.actions) - episodes.logprobs).exp()
+        logprobs = log_probabilities(weights, episodes.obs, episodes.actions)
+        ratios = (logprobs - episodes.logprobs).exp()
         return (episodes.shares * ratios * episodes.advantages).sum()
 
     gradients = torch.func.grad(objective)(weights)
-    return {
-        name: weights[name] + args.inner_lr * (x.detach() if args.first_order else x) for name, x in gradients.items()
-    }
+    if args.first_order:
+        gradients = {name: gradient.detach() for name, gradient in gradients.items()}
+    return {name: weights[name] + args.inner_lr * gradient for name, gradient in gradients.items()}
 
 
 def adapt(agent: Agent, world: Any, args: Args) -> tuple[list[Weights], list[Episodes]]:
-    """Each task's weights before and after every inner step, and the episodes that those steps learned from."""
-    policies = [{name: x.detach().expand(args.num_tasks, -1, -1) for name, x in agent.weights.items()}]
+    """Each task's weights before and after every inner step, and those steps' episodes."""
+    theta = {name: x.detach().expand(args.num_tasks, -1, -1) for name, x in agent.weights.items()}
+    policies = [theta]
     rollouts = []
     for _ in range(args.inner_steps):
         rollouts.append(run_episodes(agent, policies[-1], world, args))
@@ -236,7 +261,8 @@ def outer_loss(weights: Weights, rollouts: list[Episodes], args: Args) -> tuple[
     log_ratios = log_probabilities(weights, last.obs, last.actions) - last.logprobs
     ratios = log_ratios.exp()
     clipped = ratios.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    loss = -(last.shares * torch.minimum(ratios * last.advantages, clipped * last.advantages)).sum()
+    surrogate = torch.minimum(ratios * last.advantages, clipped * last.advantages)
+    loss = -(last.shares * surrogate).sum()
     entropy = (weights["log_std"] + math.log(2 * math.pi * math.e) / 2).sum()
     return loss - args.ent_coef * entropy, {
         "losses/policy_loss": loss,
@@ -249,10 +275,12 @@ def outer_loss(weights: Weights, rollouts: list[Episodes], args: Args) -> tuple[
 
 def meta_update(agent: Agent, optimizer: torch.optim.Optimizer, rollouts: list[Episodes], args: Args) -> Tensors:
     """The outer steps. Returns the last one's diagnostics."""
+    for_each_task = torch.func.vmap(outer_loss, in_dims=(None, 0))  # one θ, and M tasks' episodes
     drifts: list[Tensor] = []
-    for _ in range(args.update_epochs):
-        losses, stats = torch.func.vmap(outer_loss, in_dims=(None, 0))(dict(agent.weights), rollouts, args=args)
-        if drifts and args.target_kl is not None and stats["losses/approx_kl"].mean() > args.target_kl:
+    for epoch in range(args.update_epochs):
+        losses, stats = for_each_task(dict(agent.weights), rollouts, args=args)
+        kl = stats["losses/approx_kl"].mean()
+        if epoch > 0 and args.target_kl is not None and kl > args.target_kl:
             break
         grad_norm = descend(optimizer, losses.mean(), args.max_grad_norm)
         drifts.append(stats["losses/logprob_drift"].detach().amax())
@@ -284,29 +312,40 @@ def time_limit(args: Args) -> int:
 
 
 def make_world(args: Args) -> World:
-    world = World(set_up(replace(args, num_envs=args.num_tasks * args.num_envs)), args)
-    env = world.envs.vector.envs[0] if isinstance(world.envs.vector, gym.vector.SyncVectorEnv) else gym.Env[Any, Any]()
+    """Make the M × E environments, and check that they can change their task."""
+    envs = set_up(replace(args, num_envs=args.num_tasks * args.num_envs))
+    world = World(envs, args)
+    is_family = isinstance(envs.vector, gym.vector.SyncVectorEnv) and all(
+        envs.vector.envs[0].has_wrapper_attr(method) for method in ("sample_task", "set_task")
+    )
     require(
-        env.has_wrapper_attr("sample_task") and env.has_wrapper_attr("set_task"),
-        f"--gym-id {args.gym_id} is no family of tasks: take PointGoal-v0, PendulumMass-v0, HalfCheetahDirection-v0 or "
-        "AntGoal-v0, or give your environment the methods sample_task(rng) and set_task(task)",
+        is_family,
+        f"--gym-id {args.gym_id} is no family of tasks: take PointGoal-v0, PendulumMass-v0, "
+        "HalfCheetahDirection-v0 or AntGoal-v0, or give your environment the methods "
+        "sample_task(rng) and set_task(task)",
     )
     return world
 
 
 def draw_tasks(world: World, seed: int, number: int, held_out: bool = False) -> None:
-    """Give each group of E environments a new task. Held-out ones come from a stream that training never reads."""
-    rng, envs = np.random.default_rng([seed, number, 1 + held_out]), world.envs.vector.envs
-    tasks = [envs[0].get_wrapper_attr("sample_task")(rng) for _ in range(world.shape[0])]
+    """Give each group of E environments a new task. Held-out tasks have a stream of their own."""
+    rng = np.random.default_rng([seed, number, 2 if held_out else 1])
+    envs = world.envs.vector.envs
+    num_tasks, group_size = world.shape
+    tasks = [envs[0].get_wrapper_attr("sample_task")(rng) for _ in range(num_tasks)]
     for index, env in enumerate(envs):
-        env.get_wrapper_attr("set_task")(tasks[index // world.shape[1]])
+        env.get_wrapper_attr("set_task")(tasks[index // group_size])
 
 
 def count_only(adapted: Episodes, envs: Envs, before: dict[str, Any]) -> None:
-    """Make these the only episodes that the run has seen since `before`, for its returns are those after adapting."""
-    returns, lengths = adapted.returns.T.flatten().tolist(), adapted.lengths.flatten().tolist()  # the tasks in turn
+    """Score the run by its adapted episodes: make them the only ones seen since `before`."""
+    returns = adapted.returns.T.flatten().tolist()  # the tasks in turn
+    lengths = adapted.lengths.flatten().tolist()
     envs.ended = {"charts/episodic_return": returns, "charts/episodic_length": lengths}
-    scores = {"episodes": before["episodes"] + len(returns), "recent_returns": before["recent_returns"] + returns}
+    scores = {
+        "episodes": before["episodes"] + len(returns),
+        "recent_returns": before["recent_returns"] + returns,
+    }
     envs.load_state_dict(envs.state_dict() | scores)
 
 
@@ -318,7 +357,8 @@ def train(args: Args) -> dict[str, Any]:
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate)
     with Run(args, world.envs, agent, speed_up(agent, args, "torch"), optimizer=optimizer) as run:
         while run.meters.global_step + steps_per_update(args) <= args.total_timesteps:
-            scores, world.acting = world.envs.state_dict(), run.meters.acting
+            scores = world.envs.state_dict()
+            world.acting = run.meters.acting
             draw_tasks(world, args.seed, run.meters.global_step)
             policies, rollouts = adapt(agent, world, args)
             rollouts.append(run_episodes(agent, policies[-1], world, args))
@@ -382,6 +422,7 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
@@ -393,7 +434,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -585,7 +626,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1089,8 +1130,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "8ec4c1f701bac349"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "997387a417f98f1f"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1116,7 +1157,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1245,7 +1286,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1259,13 +1300,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1317,7 +1358,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)

@@ -1,20 +1,25 @@
-"""Model-based meta-policy optimisation (MB-MPO): learn a policy that adapts to any of several learned simulators.
+"""Model-based meta-policy optimisation (MB-MPO): a policy that adapts to any of several models.
 
     python mbmpo.py --gym-id Pendulum-v1
     python mbmpo.py --gym-id HalfCheetah-v5
 
-A policy that is trained in one learned model exploits its errors. MB-MPO fits M models, which differ where the data
-says little, and treats each as a task for MAML. What they agree on goes into the weights θ, and the rest is left to
-the inner step. Each round has three parts:
+A policy that is trained in one learned model exploits its errors. MB-MPO fits M models, which
+differ where the data says little, and treats each as a task for MAML. What they agree on goes into
+the weights θ, and the rest is left to the inner step. Each round has three parts:
 
     1. The M adapted policies θ'ₘ play the real task.
-    2. Each model fits  s' ≈ s + fₘ(s, a)  to its own part of all real steps, until it stops improving on the rest.
+    2. Each model fits  s' ≈ s + fₘ(s, a)  to its own part of all real steps, until it stops
+       improving on the rest.
     3. MAML, on imagined episodes alone:  θ'ₘ = θ + α ∇θ Jₘ(θ),  and θ climbs the mean of Jₘ(θ'ₘ).
 
-Only the motion is learned. Rewards and ends come from the task's known rules. maml.py explains part 3.
+Only the motion is learned. Rewards and ends come from the task's known rules. Part 3 is explained
+in maml.py.
+
+`Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
+the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
 
 Paper: arXiv 1809.05214, whose outer step is TRPO's where this has PPO's.
-Shapes: M models, E episodes in each, T steps, N = E × T, O entries of an observation, A entries of an action.
+Shapes: M models, E episodes each, T steps, N = E × T, O entries of an observation, A of an action.
 """
 
 from __future__ import annotations
@@ -35,7 +40,7 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
-# ---------------------------------------------------- Arguments ----------------------------------------------------
+# ------------------------------------------- Arguments --------------------------------------------
 
 
 @dataclass
@@ -43,11 +48,11 @@ class MetaSettings:
     """The settings that maml.py and mbmpo.py have in common."""
 
     inner_steps: Count = 1  # gradient steps that adapt the policy to a task, each on new episodes
-    first_order: bool = False  # take the inner gradient for a constant, which drops the second derivatives
+    first_order: bool = False  # hold the inner gradient constant, which drops second derivatives
     learning_rate: float = 1e-3  # Adam's rate for the outer objective
     update_epochs: Count = 5  # outer steps on the same episodes
     clip_coef: float = 0.3  # ε
-    target_kl: float | None = None  # end an update's outer steps once the adapted policies have moved this far
+    target_kl: float | None = None  # stop the outer steps once the adapted policies move this far
     ent_coef: float = 0.0  # the weight of a bonus for their entropy
     max_grad_norm: float = 0.0  # clip the outer gradient to this norm; 0 turns clipping off
     gamma: Fraction = 0.99  # the discount γ
@@ -55,7 +60,7 @@ class MetaSettings:
     num_layers: Count = 2  # the policy's hidden layers
     init_log_std: Signed = 0.0  # the log of its deviation at the start
     norm_reward: bool = False  # not offered here, where each task's advantages are standardised
-    save_interval: Count = 50  # updates between checkpoints; there is also one every five minutes
+    save_interval: Count = 50  # updates between checkpoints; also one every five minutes
 
 
 @dataclass
@@ -65,13 +70,13 @@ class Settings(MetaSettings):
     gym_id: str = "Pendulum-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     total_timesteps: Count = 10_000  # real steps to learn from, rounded down to whole rounds
     num_tasks: Count = 5  # M: models (also --num-models)
-    num_envs: Count = 1  # real environments of each adapted policy; a round plays them for one time limit
-    trial_envs: int = 2  # more of them, played only to log real returns by inner step; their steps are not counted
-    imagined_envs: Count = 20  # E: episodes in each model, before each inner step and after the last
+    num_envs: Count = 1  # real environments of each adapted policy, played for a time limit a round
+    trial_envs: int = 2  # more, only to log real returns by inner step; their steps are not counted
+    imagined_envs: Count = 20  # E: episodes per model, before each inner step and after the last
     meta_steps: Count = 20  # MAML updates in a round
     inner_lr: float = 0.01  # α
     learning_rate: float = 2e-3  # Adam's rate for the outer objective
-    target_kl: float | None = 0.02  # end an update's outer steps once the adapted policies have moved this far
+    target_kl: float | None = 0.02  # stop the outer steps once the adapted policies move this far
     ent_coef: float = 0.01  # the weight of a bonus for their entropy
     gae_lambda: Fraction = 0.95  # λ of the advantages
     hidden_dim: Count = 32  # the policy's width
@@ -80,16 +85,23 @@ class Settings(MetaSettings):
     model_lr: float = 1e-3  # Adam's rate for the models
     model_batch_size: Count = 256  # transitions in a step of each model
     model_epochs: Count = 50  # the most passes over the data in a round
-    patience: Count = 2  # a model stops after this many passes that fail to lower its validation error by 1%
-    validation_share: Fraction = 0.2  # of the real steps, which each model draws for itself and never learns from
+    patience: Count = 2  # a model stops after this many passes without a 1% lower validation error
+    validation_share: Fraction = 0.2  # of the real steps, which each model draws and never fits
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        settings = MUJOCO | (HOPPER if RULES.get(self.gym_id) is hopper_rules else {})
-        return Args(**settings) if suite == "mujoco" else Args()
+        if suite != "mujoco":
+            return Args()
+        is_hopper = RULES.get(self.gym_id) is hopper_rules
+        return Args(**(MUJOCO | HOPPER)) if is_hopper else Args(**MUJOCO)
 
 
-MUJOCO: dict[str, Any] = {"total_timesteps": 100_000, "num_envs": 4, "max_episode_steps": 200, "init_log_std": -0.5}
+MUJOCO: dict[str, Any] = {
+    "total_timesteps": 100_000,
+    "num_envs": 4,
+    "max_episode_steps": 200,
+    "init_log_std": -0.5,
+}
 HOPPER: dict[str, Any] = {
     "gamma": 0.995,  # with a shorter horizon, it learns to dive forwards
     "gae_lambda": 1.0,
@@ -99,47 +111,58 @@ HOPPER: dict[str, Any] = {
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "num-models": "num-tasks"}
 
-# ------------------------------------------------ The rules of a task ------------------------------------------------
+# -------------------------------------- The rules of a task ---------------------------------------
 
-Rules = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # (s, a, s') → the reward, and whether it is the end
+Rules = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # (s, a, s') → reward, is the end
 
 
 def pendulum_rules(obs: Tensor, actions: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:
     cos, sin, speed = obs.unbind(-1)
-    rewards = -(torch.atan2(sin, cos).square() + 0.1 * speed.square() + 0.001 * actions[..., 0].square())
+    angle = torch.atan2(sin, cos)
+    torque = actions[..., 0]
+    rewards = -(angle.square() + 0.1 * speed.square() + 0.001 * torque.square())
     return rewards, torch.zeros_like(rewards, dtype=torch.bool)
 
 
 def half_cheetah_rules(obs: Tensor, actions: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:
-    """The task pays for the distance covered, which it does not show. The speeds at both ends of a step stand in."""
-    rewards = (obs[..., 8] + next_obs[..., 8]) / 2 - 0.1 * actions.square().sum(-1)
+    """The task pays for distance covered, which it does not show. The mean speed stands in."""
+    speed = (obs[..., 8] + next_obs[..., 8]) / 2
+    rewards = speed - 0.1 * actions.square().sum(-1)
     return rewards, torch.zeros_like(rewards, dtype=torch.bool)
 
 
 def hopper_rules(obs: Tensor, actions: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:
-    healthy = (next_obs[..., 0] > 0.7) & (next_obs[..., 1].abs() < 0.2) & (next_obs[..., 1:].abs().amax(-1) < 100)
-    return (obs[..., 5] + next_obs[..., 5]) / 2 + healthy - 0.001 * actions.square().sum(-1), ~healthy
+    height, angle = next_obs[..., 0], next_obs[..., 1]
+    healthy = (height > 0.7) & (angle.abs() < 0.2) & (next_obs[..., 1:].abs().amax(-1) < 100)
+    speed = (obs[..., 5] + next_obs[..., 5]) / 2
+    return speed + healthy - 0.001 * actions.square().sum(-1), ~healthy
 
 
-RULES: dict[str, Rules] = {"Pendulum-v1": pendulum_rules}
-RULES |= {f"HalfCheetah-v{n}": half_cheetah_rules for n in (4, 5)} | {f"Hopper-v{n}": hopper_rules for n in (4, 5)}
+RULES: dict[str, Rules] = {
+    "Pendulum-v1": pendulum_rules,
+    "HalfCheetah-v4": half_cheetah_rules,
+    "HalfCheetah-v5": half_cheetah_rules,
+    "Hopper-v4": hopper_rules,
+    "Hopper-v5": hopper_rules,
+}
 
 
 def find_rules(args: Args, envs: Envs) -> Rules:
-    """The environment's own, or else those above."""
+    """The environment's own rules, or else those above."""
     with suppress(AttributeError):
         return envs.vector.envs[0].get_wrapper_attr("reward_and_end")
     require(
         args.gym_id in RULES,
-        f"the reward of --gym-id {args.gym_id} is not known: take one of {', '.join(RULES)}, or give your environment "
-        "the method reward_and_end(obs, actions, next_obs)",
+        f"the reward of --gym-id {args.gym_id} is not known: take one of {', '.join(RULES)}, "
+        "or give your environment the method reward_and_end(obs, actions, next_obs)",
     )
     changed = json.loads(args.env_kwargs).keys() - {"g", "reset_noise_scale", "frame_skip"}
-    require(not changed, f"--env-kwargs may change the reward or the end ({', '.join(sorted(changed))}): drop those")
+    names = ", ".join(sorted(changed))
+    require(not changed, f"--env-kwargs may change the reward or the end ({names}): drop those")
     return RULES[args.gym_id]
 
 
-# ------------------------------------------------------- Agent -------------------------------------------------------
+# --------------------------------------------- Agent ----------------------------------------------
 
 Weights = dict[str, Tensor]  # one policy's; or with a first axis of M, one policy's for each task
 
@@ -148,12 +171,14 @@ def mean_actions(weights: Weights, obs: Tensor) -> Tensor:
     """A tanh MLP, [..., N, O] → [..., N, A]."""
     x = obs
     for layer in range(len(weights) // 2):
-        x = (x.tanh() if layer else x) @ weights[f"weight{layer}"] + weights[f"bias{layer}"]
+        if layer > 0:
+            x = x.tanh()
+        x = x @ weights[f"weight{layer}"] + weights[f"bias{layer}"]
     return x
 
 
 def log_probabilities(weights: Weights, obs: Tensor, actions: Tensor) -> Tensor:
-    """Under a Gaussian whose deviation is a free parameter, and adapts like any other. [..., N]"""
+    """log π(a | s), [..., N]. The Gaussian's deviation is a weight, and adapts like any other."""
     noise = (actions - mean_actions(weights, obs)) / weights["log_std"].exp()
     return -(noise.square() / 2 + weights["log_std"] + math.log(2 * math.pi) / 2).sum(-1)
 
@@ -164,10 +189,12 @@ class Agent(nn.Module):
     def __init__(self, args: Args, envs: Envs) -> None:
         super().__init__()
         space = envs.action_space
-        require(isinstance(space, spaces.Box), f"--gym-id {args.gym_id} acts in {space}, not in a Box: use ppo.py")
-        require(list(envs.shapes) == ["vector"], f"--gym-id {args.gym_id} shows images, not a vector: use ppo.py")
-        sizes = [envs.shapes["vector"][0], *[args.hidden_dim] * args.num_layers, math.prod(space.shape)]
-        self.weights = nn.ParameterDict({"log_std": torch.zeros(1, sizes[-1]) + args.init_log_std})
+        task = f"--gym-id {args.gym_id}"
+        require(isinstance(space, spaces.Box), f"{task} acts in {space}, not in a Box: use ppo.py")
+        require(list(envs.shapes) == ["vector"], f"{task} shows images, not a vector: use ppo.py")
+        actions = math.prod(space.shape)
+        sizes = [envs.shapes["vector"][0], *[args.hidden_dim] * args.num_layers, actions]
+        self.weights = nn.ParameterDict({"log_std": torch.zeros(1, actions) + args.init_log_std})
         for layer, shape in enumerate(pairwise(sizes)):
             gain = 1.0 if layer < args.num_layers else 0.01
             self.weights[f"weight{layer}"] = nn.init.orthogonal_(torch.empty(shape), gain)
@@ -183,23 +210,31 @@ class Agent(nn.Module):
         return self(dict(self.weights), obs["vector"], greedy)
 
 
-# ----------------------------------------------------- The models ----------------------------------------------------
+# ------------------------------------------- The models -------------------------------------------
 
 
 class Data:
-    """All real steps, and for each model the rows that it learns from and those that it is validated on."""
+    """All real steps, and for each model the rows that it learns from and is validated on."""
 
     def __init__(self, args: Args, device: torch.device) -> None:
-        self.args, self.device = args, device
+        self.args = args
+        self.device = device
         self.tables: Tensors = {}
 
     def add(self, inputs: Tensor, changes: Tensor, first_obs: Tensor) -> None:
-        """A row keeps its side for good. The models start from their last weights, and would know it otherwise."""
-        before, held = len(self.tables.get("inputs", ())), max(1, int(len(inputs) * self.args.validation_share))
-        rows = before + torch.rand(len(inputs), self.args.num_tasks, device=self.device).argsort(0)  # [new rows, M]
+        """Append steps, and split them for each model into training and validation rows.
+
+        A row keeps its side for good. The models start each round from their last weights, so a
+        new split would validate them on rows that they already know.
+        """
+        before = len(self.tables.get("inputs", ()))
+        held = max(1, int(len(inputs) * self.args.validation_share))
+        shuffles = torch.rand(len(inputs), self.args.num_tasks, device=self.device).argsort(0)
+        rows = before + shuffles  # [new rows, M]
         new = {"inputs": inputs, "changes": changes, "first_obs": first_obs}
         new |= {"training": rows[held:], "validation": rows[:held]}
-        self.tables = {name: torch.cat([self.tables.get(name, x[:0]), x]) for name, x in new.items()}
+        old = self.tables or {name: x[:0] for name, x in new.items()}
+        self.tables = {name: torch.cat([old[name], x]) for name, x in new.items()}
 
     def state_dict(self) -> Tensors:
         return self.tables
@@ -209,30 +244,36 @@ class Data:
 
 
 class Models(nn.Module):
-    """M independent MLPs, computed as one batch. Each predicts the change of the observation, standardised."""
+    """M independent MLPs, computed as one batch. Each predicts the change of the observation."""
 
-    input_scale: Tensor
-    change_scale: Tensor
+    input_scale: Tensor  # [2, O + A]: the data's means, and its deviations
+    change_scale: Tensor  # [2, O], likewise
 
     def __init__(self, args: Args, obs_size: int, action_size: int) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         sizes = [obs_size + action_size, *[args.model_hidden_dim] * args.model_layers, obs_size]
         for before, after in pairwise(sizes):
             self.weights.append(torch.randn(args.num_tasks, before, after) / math.sqrt(before))
             self.biases.append(torch.zeros(args.num_tasks, 1, after))
-        self.register_buffer("input_scale", torch.ones(2, sizes[0]))  # the data's means, and its deviations
+        self.register_buffer("input_scale", torch.ones(2, sizes[0]))
         self.register_buffer("change_scale", torch.ones(2, obs_size))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """Observations and actions [M, N, O + A] → changes [M, N, O]. Far outside the data, inputs are clipped."""
-        x = ((inputs - self.input_scale[0]) / self.input_scale[1]).clamp(-10, 10)
-        for layer, (weight, bias) in enumerate(zip(self.weights.parameters(), self.biases.parameters())):
-            x = torch.baddbmm(bias, F.silu(x) if layer else x, weight)
-        return torch.addcmul(self.change_scale[0], x, self.change_scale[1])
+        """Observations and actions [M, N, O + A] → changes [M, N, O]."""
+        input_mean, input_std = self.input_scale.unbind()
+        x = ((inputs - input_mean) / input_std).clamp(-10, 10)  # clip what is far outside the data
+        layers = zip(self.weights.parameters(), self.biases.parameters())
+        for layer, (weight, bias) in enumerate(layers):
+            if layer > 0:
+                x = F.silu(x)
+            x = torch.baddbmm(bias, x, weight)  # bias + x @ weight, for every model
+        change_mean, change_std = self.change_scale.unbind()
+        return torch.addcmul(change_mean, x, change_std)  # mean + x × deviation
 
     def errors(self, inputs: Tensor, changes: Tensor) -> Tensor:
-        """Each model's mean squared error, [M], in units in which predicting the mean change has an error of 1."""
+        """Each model's mean squared error [M], scaled so that predicting the mean change has 1."""
         return ((self(inputs) - changes) / self.change_scale[1]).square().mean((1, 2))
 
 
@@ -244,32 +285,46 @@ def fit_models(models: Models, optimizer: torch.optim.Optimizer, data: Tensors, 
 
     for scale, x in ((models.input_scale, data["inputs"]), (models.change_scale, data["changes"])):
         scale.copy_(torch.stack([x.mean(0), x.std(0) + 1e-6]))
+
+    def validate() -> Tensor:
+        return errors(data["validation"])
+
     stopper = EarlyStopping(models, args.patience)
-    while stopper.goes_on(lambda: errors(data["validation"])) and stopper.epochs < args.model_epochs:
-        for rows in data["training"][torch.randperm(len(data["training"]))].split(args.model_batch_size):
+    while stopper.goes_on(validate) and stopper.epochs < args.model_epochs:
+        shuffled = data["training"][torch.randperm(len(data["training"]))]
+        for rows in shuffled.split(args.model_batch_size):
             optimizer.zero_grad()
             errors(rows).sum().backward()
             optimizer.step()
     stopper.restore()
-    return {"losses/model_validation_error": stopper.best.mean(), "charts/model_epochs": stopper.epochs}
+    return {
+        "losses/model_validation_error": stopper.best.mean(),
+        "charts/model_epochs": stopper.epochs,
+    }
 
 
 class EarlyStopping:
-    """Keeps each model's best weights. One that has run out of patience stays in the batch, but counts no more."""
+    """Keeps each model's best weights. One out of patience stays in the batch, but is ignored."""
 
     def __init__(self, models: Models, patience: int) -> None:
-        self.parameters, self.patience, self.epochs = list(models.parameters()), patience, -1
+        self.parameters = list(models.parameters())
+        self.patience = patience
+        self.epochs = -1  # the first validation comes before any training
         self.kept = [x.detach().clone() for x in self.parameters]
         self.best = torch.full_like(self.kept[0][:, 0, 0], math.inf)  # [M]
         self.waited = torch.zeros_like(self.best)
 
     @torch.no_grad()
     def goes_on(self, validate: Callable[[], Tensor]) -> bool:
-        errors, active = validate(), self.waited < self.patience
+        """Validate the models, and say whether any of them should train for another epoch."""
+        errors = validate()  # [M]
+        active = self.waited < self.patience
         self.waited = torch.where(active & (errors < 0.99 * self.best), 0, self.waited + 1)
         better = active & (errors < self.best)
-        self.kept = [torch.where(better[:, None, None], new, old) for new, old in zip(self.parameters, self.kept)]
-        self.best, self.epochs = torch.where(better, errors, self.best), self.epochs + 1
+        pairs = zip(self.parameters, self.kept)
+        self.kept = [torch.where(better[:, None, None], new, old) for new, old in pairs]
+        self.best = torch.where(better, errors, self.best)
+        self.epochs += 1
         return bool((self.waited < self.patience).any())
 
     @torch.no_grad()
@@ -279,15 +334,17 @@ class EarlyStopping:
 
 
 class Senses:
-    """What lies between the policy and raw states, real or imagined: --norm-obs, and the bounds of the actions."""
+    """What lies between the policy and raw states: --norm-obs, and the bounds of the actions."""
 
     def __init__(self, envs: Envs, args: Args) -> None:
-        stats, space = envs.observer.stats, envs.action_space
+        def as_tensor(x: np.ndarray) -> Tensor:
+            return torch.tensor(x.ravel(), dtype=torch.float32, device=envs.device)
+
         self.normalises = args.norm_obs
-        self.mean, self.std, self.low, self.high = (
-            torch.tensor(x.ravel(), dtype=torch.float32, device=envs.device)
-            for x in (stats.mean, np.sqrt(stats.var + 1e-8), space.low, space.high)
-        )
+        self.mean = as_tensor(envs.observer.stats.mean)
+        self.std = as_tensor(np.sqrt(envs.observer.stats.var + 1e-8))
+        self.low = as_tensor(envs.action_space.low)
+        self.high = as_tensor(envs.action_space.high)
 
     def see(self, obs: Tensor) -> Tensor:
         return ((obs - self.mean) / self.std).clamp(-10, 10) if self.normalises else obs
@@ -300,27 +357,36 @@ class ImaginedWorld:
     """Like a World, with a model for each task. Episodes begin where real ones did."""
 
     def __init__(self, models: Models, rules: Rules, first_obs: Tensor, senses: Senses, args: Args) -> None:
-        self.models, self.rules, self.first_obs, self.senses = models, rules, first_obs, senses
-        self.shape, self.horizon, self.acting = (args.num_tasks, args.imagined_envs), time_limit(args), nullcontext()
+        self.models = models
+        self.rules = rules
+        self.first_obs = first_obs
+        self.senses = senses
+        self.shape = (args.num_tasks, args.imagined_envs)
+        self.horizon = time_limit(args)
+        self.acting = nullcontext()  # imagined steps are not timed as acting
 
     def reset(self) -> Tensor:
         self.obs = self.first_obs[torch.randint(len(self.first_obs), self.shape)]
         return self.senses.see(self.obs)
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        obs, actions = self.obs, self.senses.clip(actions)
+        obs = self.obs
+        actions = self.senses.clip(actions)
         self.obs = obs + self.models(torch.cat([obs, actions], 2))
-        return self.senses.see(self.obs), *self.rules(obs, actions, self.obs)
+        rewards, ended = self.rules(obs, actions, self.obs)
+        return self.senses.see(self.obs), rewards, ended
 
 
-# ------------------------------------------------------ Episodes -----------------------------------------------------
+# -------------------------------------------- Episodes --------------------------------------------
 
 
 class World:
     """M × E environments, seen as M tasks."""
 
     def __init__(self, envs: Envs, args: Args) -> None:
-        self.envs, self.shape, self.acting = envs, (args.num_tasks, args.num_envs), Stopwatch(envs.device)
+        self.envs = envs
+        self.shape = (args.num_tasks, args.num_envs)
+        self.acting = Stopwatch(envs.device)
         self.horizon = time_limit(args)
 
     def reset(self) -> Tensor:
@@ -330,7 +396,8 @@ class World:
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The next observations [M, E, O], the rewards, and which episodes ended."""
         rewards, done, _, _ = self.envs.step(actions.flatten(0, 1))
-        return self.envs.obs["vector"].unflatten(0, self.shape), rewards.view(self.shape), done.view(self.shape)
+        obs = self.envs.obs["vector"].unflatten(0, self.shape)
+        return obs, rewards.view(self.shape), done.view(self.shape)
 
 
 class Episodes(NamedTuple):
@@ -347,68 +414,81 @@ class Episodes(NamedTuple):
 
 @torch.no_grad()
 def run_episodes(agent: Agent, weights: Weights, world: Any, args: Args, greedy: bool = False) -> Episodes:
-    """One episode in each environment of a World, by its task's weights."""
-    obs, steps = world.reset(), []
+    """Play one episode in each environment of a World, with the weights of its task."""
+    obs = world.reset()  # [M, E, O]
+    steps = []
     alive = torch.ones_like(obs[..., 0], dtype=torch.bool)
     for _ in range(world.horizon):
         with world.acting:
             action = agent(weights, obs, greedy)
         next_obs, reward, ended = world.step(action)
         steps.append((obs, action, reward * alive, alive))
-        obs, alive = next_obs, alive & ~ended
+        obs = next_obs
+        alive = alive & ~ended
     obs, actions, rewards, alive = (torch.stack(x, 2) for x in zip(*steps))  # [M, E, T, ...]
-    advantages = advantages_of(obs, rewards, alive, args).flatten(1)
-    obs, actions, shares = obs.flatten(1, 2), actions.flatten(1, 2), alive.flatten(1) / alive.sum((1, 2))[:, None]
-    advantages -= (shares * advantages).sum(1, keepdim=True)
+    advantages = advantages_of(obs, rewards, alive, args).flatten(1)  # [M, N]
+    shares = alive.flatten(1) / alive.sum((1, 2))[:, None]
+    advantages -= (shares * advantages).sum(1, keepdim=True)  # standardise them within each task
     advantages /= (shares * advantages.square()).sum(1, keepdim=True).sqrt() + 1e-8
+    obs = obs.flatten(1, 2)  # [M, N, O]
+    actions = actions.flatten(1, 2)
     logprobs = log_probabilities(weights, obs, actions)
     return Episodes(obs, actions, logprobs, advantages, shares, rewards.sum(2), alive.sum(2))
 
 
 def advantages_of(obs: Tensor, rewards: Tensor, alive: Tensor, args: Args) -> Tensor:
     """GAE, [M, E, T]. The objective is one episode's return, so nothing follows the time limit."""
-    values = F.pad(fit_baseline(obs, discounted_sums(rewards, args.gamma), alive), (0, 1))
-    return discounted_sums(rewards + args.gamma * values[..., 1:] - values[..., :-1], args.gamma * args.gae_lambda)
+    returns = discounted_sums(rewards, args.gamma)
+    values = fit_baseline(obs, returns, alive)
+    next_values = F.pad(values[..., 1:], (0, 1))
+    deltas = rewards + args.gamma * next_values - values
+    return discounted_sums(deltas, args.gamma * args.gae_lambda)
 
 
 def discounted_sums(x: Tensor, discount: float) -> Tensor:
-    """xₜ + discount × xₜ₊₁ + ..., along the last axis."""
-    sums = x.clone()
-    for later, earlier in pairwise(reversed(sums.unbind(-1))):
-        earlier.add_(later, alpha=discount)
-    return sums
+    """Sₜ = xₜ + discount × Sₜ₊₁, along the last axis."""
+    sums = [torch.zeros_like(x[..., 0])]
+    for x_t in reversed(x.unbind(-1)):
+        sums.insert(0, torch.add(x_t, sums[0], alpha=discount))
+    return torch.stack(sums[:-1], -1)
 
 
 def fit_baseline(obs: Tensor, returns: Tensor, alive: Tensor) -> Tensor:
-    """Values, from a regression on powers of the observation and the time. A new task has no trained critic."""
+    """Values [M, E, T], by regression on powers of the observation and the time.
+
+    Each task gets a fit of its own, because a new task has no trained critic.
+    """
     clock = torch.linspace(0, 1, alive.shape[2], device=obs.device).expand(alive.shape)
     powers = [obs, obs.square(), *(clock[..., None] ** n for n in range(4))]
     x = (torch.cat(powers, 3) * alive[..., None]).flatten(1, 2).cpu().double()  # [M, N, 2 O + 4]
-    y = returns.flatten(1)[..., None].cpu().double()
+    y = returns.flatten(1)[..., None].cpu().double()  # [M, N, 1]
     gram = x.mT @ x
     ridge = torch.diag_embed(1e-5 + 1e-10 * gram.diagonal(0, 1, 2))
-    return (x @ torch.linalg.solve_ex(gram + ridge, x.mT @ y).result).view(alive.shape).float().to(returns)
+    coefficients = torch.linalg.solve_ex(gram + ridge, x.mT @ y).result
+    return (x @ coefficients).view(alive.shape).float().to(returns)
 
 
-# --------------------------------------------------- Meta-learning ---------------------------------------------------
+# ----------------------------------------- Meta-learning ------------------------------------------
 
 
 def inner_step(weights: Weights, episodes: Episodes, args: Args) -> Weights:
-    """θ', for one task."""
+    """The adapted weights θ', for one task."""
 
     def objective(weights: Weights) -> Tensor:
-        ratios = (log_probabilities(weights, episodes.obs, episodes.actions) - episodes.logprobs).exp()
+        logprobs = log_probabilities(weights, episodes.obs, episodes.actions)
+        ratios = (logprobs - episodes.logprobs).exp()
         return (episodes.shares * ratios * episodes.advantages).sum()
 
     gradients = torch.func.grad(objective)(weights)
-    return {
-        name: weights[name] + args.inner_lr * (x.detach() if args.first_order else x) for name, x in gradients.items()
-    }
+    if args.first_order:
+        gradients = {name: gradient.detach() for name, gradient in gradients.items()}
+    return {name: weights[name] + args.inner_lr * gradient for name, gradient in gradients.items()}
 
 
 def adapt(agent: Agent, world: Any, args: Args) -> tuple[list[Weights], list[Episodes]]:
-    """Each task's weights before and after every inner step, and the episodes that those steps learned from."""
-    policies = [{name: x.detach().expand(args.num_tasks, -1, -1) for name, x in agent.weights.items()}]
+    """Each task's weights before and after every inner step, and those steps' episodes."""
+    theta = {name: x.detach().expand(args.num_tasks, -1, -1) for name, x in agent.weights.items()}
+    policies = [theta]
     rollouts = []
     for _ in range(args.inner_steps):
         rollouts.append(run_episodes(agent, policies[-1], world, args))
@@ -424,7 +504,8 @@ def outer_loss(weights: Weights, rollouts: list[Episodes], args: Args) -> tuple[
     log_ratios = log_probabilities(weights, last.obs, last.actions) - last.logprobs
     ratios = log_ratios.exp()
     clipped = ratios.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    loss = -(last.shares * torch.minimum(ratios * last.advantages, clipped * last.advantages)).sum()
+    surrogate = torch.minimum(ratios * last.advantages, clipped * last.advantages)
+    loss = -(last.shares * surrogate).sum()
     entropy = (weights["log_std"] + math.log(2 * math.pi * math.e) / 2).sum()
     return loss - args.ent_coef * entropy, {
         "losses/policy_loss": loss,
@@ -437,10 +518,12 @@ def outer_loss(weights: Weights, rollouts: list[Episodes], args: Args) -> tuple[
 
 def meta_update(agent: Agent, optimizer: torch.optim.Optimizer, rollouts: list[Episodes], args: Args) -> Tensors:
     """The outer steps. Returns the last one's diagnostics."""
+    for_each_task = torch.func.vmap(outer_loss, in_dims=(None, 0))  # one θ, and M tasks' episodes
     drifts: list[Tensor] = []
-    for _ in range(args.update_epochs):
-        losses, stats = torch.func.vmap(outer_loss, in_dims=(None, 0))(dict(agent.weights), rollouts, args=args)
-        if drifts and args.target_kl is not None and stats["losses/approx_kl"].mean() > args.target_kl:
+    for epoch in range(args.update_epochs):
+        losses, stats = for_each_task(dict(agent.weights), rollouts, args=args)
+        kl = stats["losses/approx_kl"].mean()
+        if epoch > 0 and args.target_kl is not None and kl > args.target_kl:
             break
         grad_norm = descend(optimizer, losses.mean(), args.max_grad_norm)
         drifts.append(stats["losses/logprob_drift"].detach().amax())
@@ -471,29 +554,34 @@ def time_limit(args: Args) -> int:
     return limit
 
 
-# ------------------------------------------------------- Rounds ------------------------------------------------------
+# --------------------------------------------- Rounds ---------------------------------------------
 
 
 @torch.no_grad()
 def gather(agent: Agent, weights: Weights, envs: Envs, rules: Rules, data: Data, run: Run) -> Tensors:
-    """Play the real task for one time limit, with each adapted policy in its share of the environments."""
-    senses, steps = Senses(envs, run.args), []
+    """Play the real task for one time limit, each adapted policy in its own environments."""
+    senses = Senses(envs, run.args)
+    steps = []
     for _ in range(time_limit(run.args)):
         obs, starts = envs.obs["vector"], envs.starts
         with run.meters.acting:
-            actions = agent(weights, senses.see(obs).unflatten(0, (run.args.num_tasks, -1))).flatten(0, 1)
+            seen = senses.see(obs).unflatten(0, (run.args.num_tasks, -1))  # [M, environments, O]
+            actions = agent(weights, seen).flatten(0, 1)
         rewards, done, _, final_obs = envs.step(actions)
-        next_obs = torch.where(done[:, None], (final_obs or envs.obs)["vector"], envs.obs["vector"])
+        next_obs = envs.obs["vector"]
+        if final_obs is not None:  # where an episode ended, envs.obs is already the next one's
+            next_obs = torch.where(done[:, None], final_obs["vector"], next_obs)
         steps.append((obs, senses.clip(actions), next_obs, rewards, starts))
     obs, actions, next_obs, rewards, starts = map(torch.cat, zip(*steps))
     data.add(torch.cat([obs, actions], 1), next_obs - obs, obs[starts])
     envs.observer.stats.update(obs.cpu().numpy())
-    return {"losses/reward_error": (rules(obs, actions, next_obs)[0] - rewards).square().mean().sqrt()}
+    rule_rewards, _ = rules(obs, actions, next_obs)
+    return {"losses/reward_error": (rule_rewards - rewards).square().mean().sqrt()}
 
 
 @torch.no_grad()
 def error_on_new_steps(models: Models, data: Tensors, args: Args) -> Tensor:
-    """Of the models that the policy was trained in, on the steps that it then took."""
+    """The error of the models that the policy was trained in, on the steps that it then took."""
     inputs, changes = (data[name][-steps_per_round(args) :] for name in ("inputs", "changes"))
     return models.errors(inputs.expand(args.num_tasks, -1, -1), changes).mean()
 
@@ -501,23 +589,37 @@ def error_on_new_steps(models: Models, data: Tensors, args: Args) -> Tensor:
 def train(args: Args) -> dict[str, Any]:
     """Run MB-MPO, and return the run's summary."""
     check_args(args)
-    envs = set_up(replace(args, num_envs=args.num_tasks * args.num_envs, norm_obs=False))  # models need raw states
+    raw_args = replace(args, num_envs=args.num_tasks * args.num_envs, norm_obs=False)
+    envs = set_up(raw_args)  # the models need raw states; `Senses` normalises for the policy
     envs.shows_true_ends = True
-    agent, rules, data = Agent(args, envs).to(envs.device), find_rules(args, envs), Data(args, envs.device)
-    models = Models(args, envs.shapes["vector"][0], math.prod(envs.action_space.shape)).to(envs.device)
+    agent = Agent(args, envs).to(envs.device)
+    rules = find_rules(args, envs)
+    data = Data(args, envs.device)
+    action_size = math.prod(envs.action_space.shape)
+    models = Models(args, envs.shapes["vector"][0], action_size).to(envs.device)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate)
     model_optimizer = torch.optim.Adam(models.parameters(), args.model_lr, fused=True)
-    parts = {"optimizer": optimizer, "models": models, "model_optimizer": model_optimizer, "data": data}
+    parts = {
+        "optimizer": optimizer,
+        "models": models,
+        "model_optimizer": model_optimizer,
+        "data": data,
+    }
 
     def imagine() -> ImaginedWorld:
         return ImaginedWorld(models, rules, data.tables["first_obs"], Senses(envs, args), args)
 
     with Run(args, envs, agent, speed_up(agent, args, "torch"), **parts) as run:
         trial = make_trial(run) if args.trial_envs else None
-        while (step := run.meters.global_step) + steps_per_round(args) <= args.total_timesteps:
-            weights = adapt(agent, imagine(), args)[0][-1] if step else dict(agent.weights)
+        while run.meters.global_step + steps_per_round(args) <= args.total_timesteps:
+            has_models = run.meters.global_step > 0  # the first round has none to adapt to
+            weights = dict(agent.weights)
+            if has_models:
+                policies, _ = adapt(agent, imagine(), args)
+                weights = policies[-1]
             tags = gather(agent, weights, envs, rules, data, run)
-            tags |= {"losses/model_error": error_on_new_steps(models, data.tables, args)} if step else {}
+            if has_models:
+                tags["losses/model_error"] = error_on_new_steps(models, data.tables, args)
             with run.meters.updating:
                 tags |= fit_models(models, model_optimizer, data.tables, args)
                 tags |= meta_train(agent, optimizer, imagine(), args)
@@ -530,7 +632,8 @@ def meta_train(agent: Agent, optimizer: torch.optim.Optimizer, dream: ImaginedWo
     """A round's MAML updates. Returns the last one's diagnostics."""
     for _ in range(args.meta_steps):
         policies, rollouts = adapt(agent, dream, args)
-        stats = meta_update(agent, optimizer, [*rollouts, run_episodes(agent, policies[-1], dream, args)], args)
+        rollouts.append(run_episodes(agent, policies[-1], dream, args))
+        stats = meta_update(agent, optimizer, rollouts, args)
     return stats
 
 
@@ -538,17 +641,20 @@ def make_trial(run: Run) -> World:
     """Real environments that nothing is learned from, the normaliser included."""
     args = run.args
     envs = Envs(replace(args, num_envs=args.num_tasks * args.trial_envs), run.envs.device)
-    envs.observer.stats, envs.observer.frozen = run.envs.observer.stats, True
+    envs.observer.stats = run.envs.observer.stats
+    envs.observer.frozen = True
     run.closing.callback(envs.vector.close)
     return World(envs, replace(args, num_envs=args.trial_envs))
 
 
 def compare(agent: Agent, dream: ImaginedWorld, trial: World | None, args: Args) -> Tensors:
-    """The returns of the same policies, before and after each inner step, in the models and in the real task."""
+    """The same policies' returns, before and after each inner step, imagined and real."""
     policies, imagined = adapt(agent, dream, args)
     imagined.append(run_episodes(agent, policies[-1], dream, args))
-    real = adaptation_tags([run_episodes(agent, weights, trial, args) for weights in policies]) if trial else {}
-    return adaptation_tags(imagined, "imagined_") | real
+    tags = adaptation_tags(imagined, "imagined_")
+    if trial is not None:
+        tags |= adaptation_tags([run_episodes(agent, weights, trial, args) for weights in policies])
+    return tags
 
 
 def steps_per_round(args: Args) -> int:
@@ -603,6 +709,7 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
@@ -614,7 +721,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -806,7 +913,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1310,8 +1417,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "e0a048c6515ab6b7"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "6a6b895689ec2ab3"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1337,7 +1444,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1466,7 +1573,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1480,13 +1587,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1538,7 +1645,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)
