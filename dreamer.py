@@ -3,22 +3,28 @@
     python dreamer.py --gym-id Pendulum-v1
     python dreamer.py --gym-id dm_control/walker-walk-v0
 
-The world model's state has a deterministic part h and a random part z. From h, the prior guesses z before the
-observation is seen, and the posterior after. Replayed sequences teach it to explain what happened:
+The world model's state has a deterministic part h and a random part z. From h, the prior guesses z
+before the observation is seen, and the posterior after. Replayed sequences teach the model to
+explain what happened:
 
     hₜ = GRU(hₜ₋₁, zₜ₋₁, aₜ₋₁),    prior p(zₜ | hₜ),    posterior q(zₜ | hₜ, oₜ),    sₜ = (hₜ, zₜ)
     model loss = -log p(oₜ | sₜ) - log p(rₜ | sₜ) - log p(cₜ | sₜ) + β max(KL(q ‖ p), free nats)
 
-Here rₜ is the reward on reaching sₜ, and cₜ whether the episode goes on from there. From each replayed state the actor
-then plays H steps in the prior. The critic v regresses on their λ-returns, and the actor climbs those by gradients that
-flow back through the critic, the rewards and the dynamics:
+Here rₜ is the reward on reaching sₜ, and cₜ whether the episode goes on from there. From each
+replayed state the actor then plays H steps in the prior. The critic v regresses on their λ-returns.
+The actor climbs those returns, by gradients that flow back through the critic, the rewards and the
+dynamics:
 
     Vₜ = rₜ₊₁ + γ cₜ₊₁ ((1 - λ) v(sₜ₊₁) + λ Vₜ₊₁),    V_H = v(s_H)
 
 Actions lie in [-1, 1] everywhere but on their way to the environment.
 
+`Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
+the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
+
 Papers: arXiv 1912.01603, and 1811.04551 for the model.
-Shapes: B sequences or environments, T steps, H imagined steps, S entries of a state (h and z), A of an action.
+Shapes: B sequences or environments, T steps, H imagined steps, S entries of a state (h and z),
+A entries of an action.
 """
 
 from __future__ import annotations
@@ -35,16 +41,16 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
 
-# ---------------------------------------------------- Arguments ----------------------------------------------------
+# ------------------------------------------- Arguments --------------------------------------------
 
 
 @dataclass
 class Settings:
-    """Train Dreamer. The defaults follow --gym-id and --obs-type: give them before --help to see theirs."""
+    """Train Dreamer. Give --gym-id and --obs-type before --help to see their defaults."""
 
     gym_id: str = "Pendulum-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
-    obs_type: Literal["auto", "pixels", "state"] = "auto"  # auto is 64×64 pixels for DeepMind Control, else the state
-    total_timesteps: Count = 1_000_000  # environment steps, with each repeat of an action counted, as in all periods
+    obs_type: Literal["auto", "pixels", "state"] = "auto"  # auto: pixels only for DeepMind Control
+    total_timesteps: Count = 1_000_000  # environment steps; all periods count an action's repeats
     num_envs: Count = 1  # environments that are stepped together
     action_repeat: Count = 2  # environment steps for each of the agent's
     learning_starts: int = 5000  # steps of random play before the first update
@@ -57,11 +63,11 @@ class Settings:
     learning_rate: float = 6e-4  # Adam's rate for the world model
     actor_lr: float = 8e-5  # its rate for the actor
     critic_lr: float = 8e-5  # its rate for the critic
-    max_grad_norm: float = 100.0  # clip each of the three gradients to this norm; 0 turns clipping off
-    reward_scale: float = 1.0  # multiplies the rewards that are learned; the other defaults suit a size near 1
+    max_grad_norm: float = 100.0  # clip each of the three gradients to this norm; 0 turns that off
+    reward_scale: float = 1.0  # multiplies the learned rewards; the defaults suit a size near 1
     gamma: Fraction = 0.99  # the discount γ
     return_lambda: Fraction = 0.95  # λ
-    ent_coef: float = 0.0  # the weight of a bonus for the actor's entropy, which the paper does not have
+    ent_coef: float = 0.0  # the weight of a bonus for the actor's entropy; the paper has none
     free_nats: float = 3.0  # a mean KL below this costs nothing
     kl_scale: float = 1.0  # β
     deter_dim: Count = 200  # the size of h, and the width of the layers around it
@@ -69,21 +75,23 @@ class Settings:
     hidden_dim: Count = 300  # the width of the actor, the critic and the other MLPs
     num_layers: Count = 3  # their hidden layers
     cnn_depth: Count = 32  # the channels of the first convolution; each later one doubles them
-    norm_obs: bool = False  # standardise each entry of the observation vector by its running statistics
+    norm_obs: bool = False  # standardise the observation vector by its running statistics
     norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
-    open_loop_interval: Count = 25_000  # steps between trials of the model's predictions; there is also one at the end
+    open_loop_interval: Count = 25_000  # steps between trials of the model; also one at the end
     open_loop_steps: Count = 45  # the agent's steps that a trial predicts
     log_interval: Count = 1000  # steps between rows of metrics
-    save_interval: Count = 10_000  # updates between checkpoints; there is also one every five minutes
-    save_replay: bool = True  # keep the replay in the checkpoint, so that a resumed run has it back
+    save_interval: Count = 10_000  # updates between checkpoints; also one every five minutes
+    save_replay: bool = True  # keep the replay in the checkpoint, for a resumed run
 
     def sees_pixels(self, suite: str) -> bool:
         return self.obs_type == "pixels" or (self.obs_type == "auto" and suite == "dm_control")
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        rewards: dict[str, Any] = {} if suite == "dm_control" else {"reward_scale": 0.1}
-        return Args(**({} if self.sees_pixels(suite) else VECTORS) | rewards)
+        settings = {} if self.sees_pixels(suite) else dict(VECTORS)
+        if suite != "dm_control":
+            settings["reward_scale"] = 0.1
+        return Args(**settings)
 
 
 VECTORS: dict[str, Any] = {  # small enough for a CPU
@@ -96,8 +104,8 @@ VECTORS: dict[str, Any] = {  # small enough for a CPU
     "actor_lr": 8e-4,
     "critic_lr": 3e-3,
     "gamma": 0.96,
-    "ent_coef": 0.1,  # at these rates the actor would otherwise saturate tanh, and lose its gradient for good
-    "free_nats": 0.0,  # a few numbers need fewer than 3 nats, and under the floor the prior learns nothing
+    "ent_coef": 0.1,  # without it, these rates saturate the actor's tanh, and its gradient is lost
+    "free_nats": 0.0,  # a vector needs under 3 nats, and below that floor the prior learns nothing
     "kl_scale": 0.1,
     "deter_dim": 64,
     "stoch_dim": 16,
@@ -108,7 +116,7 @@ VECTORS: dict[str, Any] = {  # small enough for a CPU
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
 
-# -------------------------------------------------- The world model --------------------------------------------------
+# ---------------------------------------- The world model -----------------------------------------
 
 
 def mlp(inputs: int, width: int, layers: int, outputs: int) -> nn.Sequential:
@@ -126,7 +134,8 @@ class Gaussian(NamedTuple):
         return torch.addcmul(self.mean, self.std, torch.randn_like(self.mean))
 
     def kl(self, other: Gaussian) -> Tensor:
-        ratio, distance = self.std / other.std, (self.mean - other.mean) / other.std
+        ratio = self.std / other.std
+        distance = (self.mean - other.mean) / other.std
         return ((ratio.square() + distance.square() - 1) / 2 - ratio.log()).sum(-1)
 
 
@@ -140,13 +149,16 @@ class RSSM(nn.Module):
 
     def __init__(self, args: Args, embedding: int, actions: int) -> None:
         super().__init__()
-        width, self.sizes = args.deter_dim, {"h": args.deter_dim, "z": args.stoch_dim, "action": actions}
-        self.inputs, self.gru = nn.Linear(args.stoch_dim + actions, width), nn.GRUCell(width, width)
+        width = args.deter_dim
+        self.sizes = {"h": args.deter_dim, "z": args.stoch_dim, "action": actions}
+        self.inputs = nn.Linear(args.stoch_dim + actions, width)
+        self.gru = nn.GRUCell(width, width)
         self.prior = mlp(width, width, 1, 2 * args.stoch_dim)
         self.posterior = mlp(width + embedding, width, 1, 2 * args.stoch_dim)
 
     def initial_state(self, batch: int) -> Tensors:
-        return {name: self.inputs.weight.new_zeros(batch, size) for name, size in self.sizes.items()}
+        weight = self.inputs.weight
+        return {name: weight.new_zeros(batch, size) for name, size in self.sizes.items()}
 
     def advance(self, h: Tensor, z: Tensor, action: Tensor) -> Tensor:
         return self.gru(F.elu(self.inputs(torch.cat([z, action], 1))), h)
@@ -158,20 +170,25 @@ class RSSM(nn.Module):
         return h, as_gaussian(self.posterior(torch.cat([h, embedding], 1)))
 
     def forward(self, embeddings: Tensor, actions: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """Follow sequences [T, B, ...] from a blank state. Returns their states [T, B, S] and KL(q ‖ p) [T, B]."""
-        state, steps = self.initial_state(starts.shape[1]), []
+        """Follow sequences [T, B, ...] from a blank state: states [T, B, S], KL(q ‖ p) [T, B]."""
+        state = self.initial_state(starts.shape[1])
+        steps = []
         for embedding, action, start in zip(embeddings, actions, starts):
             h, posterior = self.observe_step(state | {"action": action}, embedding, start)
             state = {"h": h, "z": posterior.sample()}
             steps.append((h, state["z"], *posterior))
         h, z, mean, std = map(torch.stack, zip(*steps))
-        return torch.cat([h, z], 2), Gaussian(mean, std).kl(as_gaussian(self.prior(h)))
+        posteriors = Gaussian(mean, std)
+        priors = as_gaussian(self.prior(h))
+        return torch.cat([h, z], 2), posteriors.kl(priors)
 
     def imagine_step(self, state: Tensor, action: Tensor, greedy: bool = False) -> Tensor:
         """[B, S] → [B, S], with z drawn from the prior, or if `greedy`, its mean."""
         h, z = state.split([self.sizes["h"], self.sizes["z"]], 1)
-        prior = as_gaussian(self.prior(h := self.advance(h, z, action)))
-        return torch.cat([h, prior.mean if greedy else prior.sample()], 1)
+        h = self.advance(h, z, action)
+        prior = as_gaussian(self.prior(h))
+        z = prior.mean if greedy else prior.sample()
+        return torch.cat([h, z], 1)
 
 
 class ImageEncoder(nn.Module):
@@ -180,11 +197,13 @@ class ImageEncoder(nn.Module):
     def __init__(self, channels: int, depth: int) -> None:
         super().__init__()
         self.layers = nn.Sequential()
-        for before, after in pairwise([channels, depth, 2 * depth, 4 * depth, 8 * depth]):  # sides 31, 14, 6, 2
+        sizes = [channels, depth, 2 * depth, 4 * depth, 8 * depth]
+        for before, after in pairwise(sizes):  # sides 31, 14, 6, 2
             self.layers.extend([nn.Conv2d(before, after, 4, 2), nn.ReLU(True)])
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images.flatten(0, -4).permute(0, 3, 1, 2)).reshape(*images.shape[:-3], -1)
+        x = images.flatten(0, -4).permute(0, 3, 1, 2)  # [images, channels, 64, 64]
+        return self.layers(x).reshape(*images.shape[:-3], -1)
 
 
 class ImageDecoder(nn.Module):
@@ -192,11 +211,12 @@ class ImageDecoder(nn.Module):
 
     def __init__(self, inputs: int, channels: int, depth: int) -> None:
         super().__init__()
-        self.linear, self.layers = nn.Linear(inputs, 32 * depth), nn.Sequential()
+        self.linear = nn.Linear(inputs, 32 * depth)
+        self.layers = nn.Sequential()
         sizes = pairwise([32 * depth, 4 * depth, 2 * depth, depth, channels])
         for (before, after), kernel in zip(sizes, (5, 5, 6, 6)):  # sides 5, 13, 30, 64
             self.layers.extend([nn.ConvTranspose2d(before, after, kernel, 2), nn.ReLU(True)])
-        del self.layers[-1]
+        del self.layers[-1]  # no ReLU on the pixels
 
     def forward(self, states: Tensor) -> Tensor:
         x = self.layers(self.linear(states.flatten(0, -2))[..., None, None])
@@ -211,14 +231,23 @@ def as_floats(obs: Tensor) -> Tensor:
 class WorldModel(nn.Module):
     """The RSSM, and what leads from observations to its states and back."""
 
-    has_seen_an_end: Tensor  # until then c is 1; an actor whose rewards are costs would seek out imagined ends
+    # Until it has seen an end, c is 1. An actor whose rewards are costs would seek imagined ends.
+    has_seen_an_end: Tensor
 
     def __init__(self, args: Args, shape: tuple[int, ...], actions: int) -> None:
         super().__init__()
-        size, layers, pixels = args.deter_dim + args.stoch_dim, (args.hidden_dim, args.num_layers), len(shape) > 1
-        self.encoder = ImageEncoder(shape[2], args.cnn_depth) if pixels else mlp(shape[0], *layers, args.hidden_dim)
-        self.rssm = RSSM(args, 32 * args.cnn_depth if pixels else args.hidden_dim, actions)
-        self.decoder = ImageDecoder(size, shape[2], args.cnn_depth) if pixels else mlp(size, *layers, shape[0])
+        size = args.deter_dim + args.stoch_dim  # S
+        layers = (args.hidden_dim, args.num_layers)
+        self.encoder: nn.Module
+        self.decoder: nn.Module
+        if len(shape) > 1:  # pixels
+            self.encoder = ImageEncoder(shape[2], args.cnn_depth)
+            self.rssm = RSSM(args, 32 * args.cnn_depth, actions)
+            self.decoder = ImageDecoder(size, shape[2], args.cnn_depth)
+        else:
+            self.encoder = mlp(shape[0], *layers, args.hidden_dim)
+            self.rssm = RSSM(args, args.hidden_dim, actions)
+            self.decoder = mlp(size, *layers, shape[0])
         self.outcome = mlp(size, *layers, 2)  # the reward r, and the logit of c
         self.register_buffer("has_seen_an_end", torch.tensor(False))
 
@@ -227,7 +256,7 @@ class WorldModel(nn.Module):
         return self.rssm(self.encoder(as_floats(batch.obs)), batch.actions, batch.starts)
 
 
-# ------------------------------------------------------- Agent -------------------------------------------------------
+# --------------------------------------------- Agent ----------------------------------------------
 
 
 class Actor(nn.Module):
@@ -235,7 +264,8 @@ class Actor(nn.Module):
 
     def __init__(self, args: Args, actions: int) -> None:
         super().__init__()
-        self.layers = mlp(args.deter_dim + args.stoch_dim, args.hidden_dim, args.num_layers, 2 * actions)
+        size = args.deter_dim + args.stoch_dim
+        self.layers = mlp(size, args.hidden_dim, args.num_layers, 2 * actions)
 
     def unsquashed(self, states: Tensor) -> Gaussian:
         mean, spread = self.layers(states).chunk(2, -1)
@@ -246,10 +276,10 @@ class Actor(nn.Module):
         return (policy.mean if greedy else policy.sample()).tanh()
 
     def entropy(self, states: Tensor) -> Tensor:
-        """From one draw u for each state: the Gaussian's, plus log(1 - tanh² u) in a form that stays finite."""
+        """An estimate from one draw u for each state: the Gaussian's, plus log(1 - tanh² u)."""
         policy = self.unsquashed(states)
         u = policy.sample()
-        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))
+        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # finite where tanh rounds to ±1
         return (policy.std.log() + math.log(2 * math.pi * math.e) / 2 + log_slope).sum(-1)
 
 
@@ -267,14 +297,15 @@ class Agent(nn.Module):
             f"--gym-id {args.gym_id} acts in {space}, not in a Box with finite bounds: use ppo.py",
         )
         (name, shape), *others = envs.shapes.items()
-        require(
-            not others and (name == "vector" or shape[:2] == (64, 64)),
-            f"--gym-id {args.gym_id} shows neither one vector nor one 64×64 image: give --obs-type pixels",
-        )
-        self.model, self.actor = WorldModel(args, shape, space.low.size), Actor(args, space.low.size)
+        is_usable = not others and (name == "vector" or shape[:2] == (64, 64))
+        problem = f"--gym-id {args.gym_id} shows neither one vector nor one 64×64 image"
+        require(is_usable, f"{problem}: give --obs-type pixels")
+        self.model = WorldModel(args, shape, space.low.size)
+        self.actor = Actor(args, space.low.size)
         self.critic = mlp(args.deter_dim + args.stoch_dim, args.hidden_dim, args.num_layers, 1)
         for name, bound in (("low", space.low), ("high", space.high)):
-            self.register_buffer(name, torch.tensor(bound.ravel().tolist(), dtype=torch.float32), persistent=False)
+            flat = torch.tensor(bound.ravel().tolist(), dtype=torch.float32)
+            self.register_buffer(name, flat, persistent=False)
 
     @property
     def core(self) -> RSSM:
@@ -282,15 +313,17 @@ class Agent(nn.Module):
         return self.model.rssm
 
     def forward(self, first: Tensor, horizon: int) -> Tensor:
-        """Imagine, [B, S] → [H + 1, B, S]. Gradients reach the actor through its actions, not through what it sees."""
+        """Imagine H steps from each state, [B, S] → [H + 1, B, S]."""
         path = [first]
         for _ in range(horizon):
-            path.append(self.core.imagine_step(path[-1], self.actor(path[-1].detach())))
+            action = self.actor(path[-1].detach())  # no gradient flows through what the actor sees
+            path.append(self.core.imagine_step(path[-1], action))
         return torch.stack(path)
 
     def think(self, obs: Tensors, state: Tensors, starts: Tensor, greedy: bool = False) -> Tensors:
         """The next h and z, and the action for them."""
-        h, posterior = self.core.observe_step(state, self.model.encoder(as_floats(*obs.values())), starts)
+        embedding = self.model.encoder(as_floats(*obs.values()))
+        h, posterior = self.core.observe_step(state, embedding, starts)
         z = posterior.mean if greedy else posterior.sample()
         return {"h": h, "z": z, "action": self.actor(torch.cat([h, z], 1), greedy)}
 
@@ -304,7 +337,7 @@ class Agent(nn.Module):
         return self.stretch(state["action"]), state
 
 
-# ------------------------------------------------------- Replay ------------------------------------------------------
+# --------------------------------------------- Replay ---------------------------------------------
 
 
 class Steps(NamedTuple):
@@ -318,15 +351,19 @@ class Steps(NamedTuple):
 
 
 class Replay:
-    """A ring of Steps for each environment, on the host. Episodes follow one another, and `starts` parts them."""
+    """A ring of Steps for each environment, on the host. `starts` parts its episodes."""
 
     def __init__(self, args: Args, envs: Envs) -> None:
-        self.args, self.device, self.size = args, envs.device, args.buffer_size // args.num_envs
+        self.args = args
+        self.device = envs.device
+        self.size = args.buffer_size // args.num_envs
         self.written = torch.zeros(args.num_envs, dtype=torch.int64)
         obs = next(iter(envs.observer.stacks.values()))
-        check_memory(args, obs[0].nbytes * (3 if args.save_replay else 1))  # a save holds two more copies
+        copies = 3 if args.save_replay else 1  # a save holds two more
+        check_memory(args, obs[0].nbytes * copies)
         example = first_steps(torch.from_numpy(obs), math.prod(envs.action_space.shape))
-        self.rings = Steps(*(x.new_empty(self.size, *x.shape) for x in example))  # [slots, environments, ...]
+        # Each ring is [slots, environments, ...].
+        self.rings = Steps(*(x.new_empty(self.size, *x.shape) for x in example))
 
     def add(self, steps: Steps, wanted: Tensor) -> None:
         """Append a step to the rings of the `wanted` environments."""
@@ -341,11 +378,13 @@ class Replay:
         return Steps(*(ring[slots, envs].to(self.device) for ring in self.rings))
 
     def sample(self) -> Steps:
-        """No sequence crosses from the newest step to the oldest."""
-        envs, length = torch.randint(len(self.written), (self.args.batch_size,)), self.args.batch_length
+        """Draw B sequences. None of them crosses from the newest step to the oldest."""
+        length = self.args.batch_length
+        envs = torch.randint(len(self.written), (self.args.batch_size,))
         written = self.written[envs]
-        choices = written.clamp(max=self.size) - length + 1
-        return self.read(envs, written - length - torch.randint(2**62, envs.shape) % choices, length)
+        choices = written.clamp(max=self.size) - length + 1  # how many sequences each ring holds
+        ages = torch.randint(2**62, envs.shape) % choices
+        return self.read(envs, written - length - ages, length)
 
     def is_ready(self) -> bool:
         enough = int(self.written.sum()) * self.args.action_repeat > self.args.learning_starts
@@ -353,76 +392,100 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         written = self.written * self.args.save_replay
-        return {"rings": [ring[: int(written.max())].clone() for ring in self.rings], "written": written}
+        rings = [ring[: int(written.max())].clone() for ring in self.rings]
+        return {"rings": rings, "written": written}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Without a saved replay the run goes on with an empty one, and fills it for --learning-starts steps."""
+        """If no replay was saved, the run fills an empty one for --learning-starts steps."""
         self.written = saved["written"]
         for ring, x in zip(self.rings, saved["rings"]):
             ring[: len(x)] = x
 
 
 def first_steps(obs: Tensor, actions: int) -> Steps:
-    zeros = torch.zeros(len(obs))
-    return Steps(obs, torch.zeros(len(obs), actions), zeros, zeros + 1, zeros == 0)
+    """The Steps that begin episodes: nothing has led to these observations."""
+    count = len(obs)
+    return Steps(
+        obs,
+        actions=torch.zeros(count, actions),
+        rewards=torch.zeros(count),
+        continues=torch.ones(count),
+        starts=torch.ones(count, dtype=torch.bool),
+    )
 
 
 @torch.no_grad()
 def play(agent: Agent, envs: Envs, state: Tensors, replay: Replay, at_random: bool, acting: Stopwatch) -> Tensors:
     """Step every environment once, into the replay. Returns the agent's next state."""
-    replay.add(first_steps(next(iter(envs.obs.values())), len(agent.low)), envs.starts)
+    (obs,) = envs.obs.values()
+    replay.add(first_steps(obs, len(agent.low)), wanted=envs.starts)
     with acting:
         state = agent.think(envs.obs, state, envs.starts)
     noisy = state["action"] + envs.args.exploration_noise * torch.randn_like(state["action"])
     action = noisy.uniform_(-1, 1) if at_random else noisy.clamp(-1, 1)
     rewards, done, cut_off, final_obs = envs.step(agent.stretch(action))
-    (obs,) = (final_obs or envs.obs).values()  # where an episode ended, envs.obs is already the next one's
-    replay.add(Steps(obs, action, rewards, (cut_off | ~done).float(), torch.zeros_like(done)), torch.ones_like(done))
+    (next_obs,) = (final_obs or envs.obs).values()  # after an end, envs.obs is the next episode's
+    continues = (cut_off | ~done).float()
+    steps = Steps(next_obs, action, rewards, continues, starts=torch.zeros_like(done))
+    replay.add(steps, wanted=torch.ones_like(done))
     return state | {"action": action}
 
 
-# ------------------------------------------------------ Learning -----------------------------------------------------
+# -------------------------------------------- Learning --------------------------------------------
 
 
 def model_loss(model: WorldModel, batch: Steps, args: Args) -> tuple[Tensor, Tensor, Tensors]:
-    """The loss, the posterior states and the diagnostics. Observations and rewards are Gaussians of deviation 1."""
+    """The world model's loss, the posterior states and the diagnostics.
+
+    Observations and rewards are Gaussians of deviation 1, so their -log p is half a squared error.
+    """
     states, kl = model(batch)
     rewards, logits = model.outcome(states).unbind(2)
+    squared_error = F.mse_loss(model.decoder(states), as_floats(batch.obs), reduction="sum")
     losses = {
-        "observation": F.mse_loss(model.decoder(states), as_floats(batch.obs), reduction="sum") / (2 * kl.numel()),
+        "observation": squared_error / (2 * kl.numel()),  # a mean over the T × B steps
         "reward": F.mse_loss(rewards, args.reward_scale * batch.rewards) / 2,
         "continue": F.binary_cross_entropy_with_logits(logits, batch.continues),
     }
-    loss = sum(losses.values(), args.kl_scale * kl.mean().clamp(min=args.free_nats))
+    kl_loss = args.kl_scale * kl.mean().clamp(min=args.free_nats)
+    loss = sum(losses.values(), kl_loss)
     stats = {f"losses/{name}_loss": x.detach() for name, x in losses.items()}
     return loss, states.detach(), stats | {"losses/kl": kl.detach().mean()}
 
 
 def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, lam: float) -> Tensor:
-    """V₀ ... V_H₋₁, from the rewards, discounts and values of the states 1 ... H. All are [H, B]."""
+    """V₀ ... V_H₋₁, from the rewards, discounts and values of states 1 ... H. All are [H, B]."""
+    known_parts = rewards + discounts * (1 - lam) * values
     returns = [values[-1]]
-    for known, decay in zip(reversed(rewards + discounts * (1 - lam) * values), reversed(discounts * lam)):
-        returns.append(known + decay * returns[-1])
-    return torch.stack(returns[:0:-1])
+    for known, decay in zip(reversed(known_parts), reversed(discounts * lam)):
+        returns.insert(0, known + decay * returns[0])
+    return torch.stack(returns[:-1])
 
 
 def behaviour_losses(agent: Agent, first: Tensor, continues: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensors]:
-    """The actor's loss and the critic's, on what is imagined from the states `first` [B, S], and the diagnostics."""
-    states = agent(first, args.horizon)
+    """The actor's loss, the critic's and the diagnostics, imagining on from `first` [B, S]."""
+    states = agent(first, args.horizon)  # [H + 1, B, S]
     rewards, logits = agent.model.outcome(states[1:]).unbind(2)
     discounts = args.gamma * torch.where(agent.model.has_seen_an_end, logits.sigmoid(), 1)
-    returns = lambda_returns(rewards, discounts, agent.critic(states[1:])[..., 0], args.return_lambda)
-    weights = torch.cat([continues[None], discounts[:-1].detach()]).cumprod(0)  # how much each state still matters
+    next_values = agent.critic(states[1:])[..., 0]
+    returns = lambda_returns(rewards, discounts, next_values, args.return_lambda)
+    # A state matters less the later it is, and the likelier the episode has ended before it.
+    weights = torch.cat([continues[None], discounts[:-1].detach()]).cumprod(0)  # [H, B]
     values = agent.critic(states[:-1].detach())[..., 0]
-    actor_loss, critic_loss = -(weights * returns).mean(), (weights * (values - returns.detach()).square()).mean() / 2
+    actor_loss = -(weights * returns).mean()
+    critic_loss = (weights * (values - returns.detach()).square()).mean() / 2
     entropy = agent.actor.entropy(first).mean()
-    stats = {"losses/actor_loss": actor_loss, "losses/value_loss": critic_loss, "losses/entropy": entropy}
-    stats["charts/mean_value"] = values.mean()
-    return actor_loss - args.ent_coef * entropy, critic_loss, {tag: x.detach() for tag, x in stats.items()}
+    stats = {
+        "losses/actor_loss": actor_loss.detach(),
+        "losses/value_loss": critic_loss.detach(),
+        "losses/entropy": entropy.detach(),
+        "charts/mean_value": values.detach().mean(),
+    }
+    return actor_loss - args.ent_coef * entropy, critic_loss, stats
 
 
 def improve(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
-    """Take one gradient step, and compute no other weights' gradients. Returns the norm before clipping."""
+    """Step this optimizer's weights alone. Returns their gradient's norm before clipping."""
     parameters = optimizer.param_groups[0]["params"]
     optimizer.zero_grad()
     loss.backward(inputs=parameters)
@@ -436,10 +499,12 @@ def learn(agent: Agent, optimizers: dict[str, Any], batch: Steps, args: Args) ->
     agent.model.has_seen_an_end |= (batch.continues == 0).any()
     loss, states, stats = model_loss(agent.model, batch, args)
     stats["losses/grad_norm"] = improve(optimizers["optimizer"], loss, args.max_grad_norm)
-    actor_loss, critic_loss, more = behaviour_losses(agent, states.flatten(0, 1), batch.continues.flatten(), args)
+    first = states.flatten(0, 1)  # [T × B, S]: imagine on from every replayed state
+    continues = batch.continues.flatten()
+    actor_loss, critic_loss, behaviour_stats = behaviour_losses(agent, first, continues, args)
     improve(optimizers["actor_optimizer"], actor_loss, args.max_grad_norm)
     improve(optimizers["critic_optimizer"], critic_loss, args.max_grad_norm)
-    return stats | more
+    return stats | behaviour_stats
 
 
 def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
@@ -456,17 +521,25 @@ def train(args: Args) -> dict[str, Any]:
     envs = set_up(args)
     envs.shows_true_ends = True
     agent = Agent(args, envs).to(envs.device)
-    optimizers, replay, stride = make_optimizers(agent, args), Replay(args, envs), args.num_envs * args.action_repeat
-    with Run(args, envs, agent, speed_up(agent, args, "torch"), replay=replay, **optimizers) as run:
-        progress, state = Progress(run, stride), agent.core.initial_state(args.num_envs)
+    optimizers = make_optimizers(agent, args)
+    replay = Replay(args, envs)
+    stride = args.num_envs * args.action_repeat  # the environment steps in one call of `play`
+    backend = speed_up(agent, args, "torch")
+    with Run(args, envs, agent, backend, replay=replay, **optimizers) as run:
+        progress = Progress(run, stride)
+        state = agent.core.initial_state(args.num_envs)
         for step in progress:
-            state = play(agent, envs, state, replay, step < args.learning_starts, run.meters.acting)
-            due = (step + stride) // args.train_frequency - step // args.train_frequency
-            for _ in range(due if replay.is_ready() else 0):
-                with run.meters.updating:
-                    progress.record(learn(agent, optimizers, replay.sample(), args))
-            if (step + stride) % args.open_loop_interval < stride or step + 2 * stride > args.total_timesteps:
-                progress.record(try_model(agent, run, step + stride))
+            at_random = step < args.learning_starts
+            state = play(agent, envs, state, replay, at_random, run.meters.acting)
+            after = step + stride
+            if replay.is_ready():
+                updates_due = after // args.train_frequency - step // args.train_frequency
+                for _ in range(updates_due):
+                    with run.meters.updating:
+                        progress.record(learn(agent, optimizers, replay.sample(), args))
+            is_last = after + stride > args.total_timesteps
+            if after % args.open_loop_interval < stride or is_last:
+                progress.record(try_model(agent, run, after))
                 progress.log_now = True
             progress.record({"charts/learning_rate": args.learning_rate})
     return run.summary
@@ -522,8 +595,10 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
+Signed = float  # a setting that may be negative
 
 
 @dataclass
@@ -532,7 +607,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -719,7 +794,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1222,8 +1297,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "7149b2cdbb677606"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "562fb3a140c2ca81"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1249,7 +1324,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1378,7 +1453,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1392,13 +1467,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1450,7 +1525,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)
