@@ -9,7 +9,8 @@ Each channel x of a state-space model keeps a small state h that fades, is writt
 
 It is selective because the step Δ, the write B and the read C depend on the input: a small Δ holds
 the state, and a large one overwrites it. Mamba has a rate A for every channel and state. Mamba-2
-has one for a whole head of channels, which turns the recurrence into matrix products.
+has one for a whole head of channels, so the decay factors out of C · B, and the recurrence becomes
+matrix products. All channels share B and C. The write Δ B is the authors' code's, not the paper's.
 
 PPO itself is explained in ppo.py. Memory changes two things. A minibatch is a few environments'
 whole rollouts, in order. And training replays them from the state that the rollout began with,
@@ -23,7 +24,7 @@ the lesson does not define (`Envs`, `Run`, `take`, ...) are in the plumbing, bel
 Papers: PPO, arXiv 1707.06347. Mamba, 2312.00752. Mamba-2, 2405.21060. The weights have the names
 and shapes of the authors' package, mamba-ssm.
 Shapes, in square brackets: B environments, T steps, D features, E channels, N states, K taps of the
-convolution, H heads of P channels. Outside brackets, B and D are the symbols of the equation.
+convolution, H heads of P channels. Outside brackets, B and D are the equation's symbols.
 """
 
 from __future__ import annotations
@@ -113,7 +114,7 @@ class Settings(PPOSettings):
     mamba_lr: float | None = None  # the core's own starting rate; by default --learning-rate
     dt_init: Literal["random", "constant"] = "random"  # v1: how the weights that compute Δ start
     dt_scale: float = 1.0  # v1: and their scale
-    scan: Literal["auto", "torch", "numba", "triton", "mamba-ssm"] = "auto"  # torch is this file's
+    scan: Literal["auto", "torch", "numba", "triton", "mamba-ssm"] = "auto"  # torch: the code below
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent-coef"}
@@ -129,7 +130,7 @@ def selective_scan(
     x and Δ are [B, T, E], A is [N, E], B and C are [B, T, N], and h is [B, N, E].
     """
     ys = []
-    for x_t, delta_t, B_t, C_t, start in each_step(x, delta, B, C, starts):
+    for x_t, delta_t, B_t, C_t, start in each_step(x, delta, B, C, starts):  # zips along T
         h = torch.where(start[:, None, None], 0, h)  # a new episode begins with a blank state
         h = torch.exp(delta_t[:, None] * A) * h + B_t[..., None] * (delta_t * x_t)[:, None]
         ys.append(einsum("bn,bne->be", C_t, h))
@@ -168,26 +169,26 @@ def chunked_scan(
     B, C, starts = (into_chunks(tensor, chunk) for tensor in (B, C, starts))
 
     # decay(s → t) is the product of exp(Δ A) over steps s+1 .. t, or 0 if an episode begins there.
-    episode = starts.cumsum(2)[:, :, None]  # [B, c, 1, t]: the episodes begun so far in the chunk
-    linked = (episode[..., :, None] == episode[..., None, :]).tril()  # [t, s]: s ≤ t, one episode
-    after_s = log_decay[..., None] * linked.tril(-1)  # [t, s]: step t's term, where s < t
-    decay = after_s.cumsum(-2).exp() * linked  # [B, c, H, t, s]
-    from_start = log_decay.cumsum(-1).exp() * (episode == 0)  # [B, c, H, t]: of the entering state
+    episode = starts.cumsum(2)[:, :, None]  # [B, c, 1 for H, t]: the starts so far in the chunk
+    linked = (episode[..., :, None] == episode[..., None, :]).tril()  # [t, s]: s ≤ t, same episode
+    terms = log_decay[..., None] * linked.tril(-1)  # [r, s]: step r's log decay, if r is after s
+    decay = terms.cumsum(-2).exp() * linked  # [B, c, H, t, s]: sum r ≤ t; mask, as exp(0) is not 0
+    entering_decay = log_decay.cumsum(-1).exp() * (episode == 0)  # [B, c, H, t]: 0 after a start
 
     # 1. What each step reads of its own chunk's writes.
     scores = einsum("bctn,bcsn->bcts", C, B)[:, :, None] * decay
     y = einsum("bchts,bcshp->bcthp", scores, written)
-    # 2. What is left of each chunk's writes at its last step.
-    left = einsum("bchs,bcshp->bcshp", decay[..., -1, :], written)
-    added = einsum("bcsn,bcshp->bchnp", B, left)
+    # 2. What remains of each chunk's writes at its last step.
+    remaining = einsum("bchs,bcshp->bcshp", decay[..., -1, :], written)
+    added = einsum("bcsn,bcshp->bchnp", B, remaining)
     # 3. The state that enters each chunk: the recurrence again, with a whole chunk as its step.
     entering = []
-    for chunk_decay, chunk_added in each_step(from_start[..., -1], added):
+    for chunk_decay, chunk_added in each_step(entering_decay[..., -1], added):
         entering.append(h)
         h = chunk_decay[..., None, None] * h + chunk_added
     # 4. What each step reads of that state.
     read = einsum("bctn,bchnp->bcthp", C, stack_steps(entering))
-    y = y + einsum("bcht,bcthp->bcthp", from_start, read)
+    y = y + einsum("bcht,bcthp->bcthp", entering_decay, read)
     return y.flatten(1, 2)[:, :length], h
 
 
@@ -206,12 +207,12 @@ def causal_conv(conv: Any, x: Tensor, past: Tensor, starts: Tensor) -> tuple[Ten
     length = x.shape[1]
     taps = conv.weight[:, 0].T.contiguous()  # [K, E], the oldest step's first
     x = torch.cat([past, x], 1)
-    episode = F.pad(starts.cumsum(1), (len(taps) - 1, 0))[..., None]  # a number for each step of x
+    episode = F.pad(starts.cumsum(1), (len(taps) - 1, 0))[..., None]  # 0 in `past`, +1 at a start
     y = conv.bias
     for k, tap in enumerate(taps):
         same_episode = episode[:, k : k + length] == episode[:, -length:]
         y = torch.addcmul(y, x[:, k : k + length] * same_episode, tap)
-    in_last_episode = episode[:, length:] == episode[:, -1:]
+    in_last_episode = episode[:, length:] == episode[:, -1:]  # for the last K - 1 steps
     return F.silu(y), x[:, length:] * in_last_episode
 
 
@@ -226,9 +227,9 @@ class Mamba(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        D, E, N = args.hidden_dim, args.hidden_dim * args.expand, args.d_state
-        rank = math.ceil(D / 16)  # Δ is computed through a bottleneck of this width
-        self.in_proj = nn.Linear(D, 2 * E, bias=False)
+        width, E, N = args.hidden_dim, args.hidden_dim * args.expand, args.d_state
+        rank = math.ceil(width / 16)  # Δ is computed through this bottleneck
+        self.in_proj = nn.Linear(width, 2 * E, bias=False)
         self.conv1d = nn.Conv1d(E, E, args.d_conv, groups=E)
         self.x_proj = nn.Linear(E, rank + 2 * N, bias=False)
         self.dt_proj = nn.Linear(rank, E)
@@ -240,7 +241,7 @@ class Mamba(nn.Module):
         self.dt_proj.bias = initial_delta_bias(E)
         self.A_log = nn.Parameter(torch.arange(1.0, N + 1).log().repeat(E, 1))
         self.D = nn.Parameter(torch.ones(E))
-        self.out_proj = nn.Linear(E, D, bias=False)
+        self.out_proj = nn.Linear(E, width, bias=False)
         self.sizes = [rank, N, N]
         self.shapes = {"conv": (args.d_conv - 1, E), "ssm": (N, E)}  # of one environment's state
         # causal_conv and selective_scan, or kernels from fast/ that were checked against them
@@ -262,17 +263,17 @@ class Mamba2(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        D, E, N = args.hidden_dim, args.hidden_dim * args.expand, args.d_state
+        width, E, N = args.hidden_dim, args.hidden_dim * args.expand, args.d_state
         divisors = [size for size in range(1, E + 1) if E % size == 0]
         P = min(divisors, key=lambda size: abs(math.log(size / 64)))  # nearest to the paper's 64
         H = E // P
-        self.in_proj = nn.Linear(D, 2 * E + 2 * N + H, bias=False)
+        self.in_proj = nn.Linear(width, 2 * E + 2 * N + H, bias=False)
         self.conv1d = nn.Conv1d(E + 2 * N, E + 2 * N, args.d_conv, groups=E + 2 * N)
         self.dt_bias = initial_delta_bias(H)
         self.A_log = nn.Parameter(torch.empty(H).uniform_(1, 16).log())
         self.D = nn.Parameter(torch.ones(H))
         self.norm = nn.RMSNorm(E, eps=1e-5)
-        self.out_proj = nn.Linear(E, D, bias=False)
+        self.out_proj = nn.Linear(E, width, bias=False)
         self.sizes = (E, N, H)
         self.shapes = {"conv": (args.d_conv - 1, E + 2 * N), "ssm": (H, N, P)}
         self.conv, self.scan, self.backend = pick_kernels(args, chunked_scan)
@@ -291,7 +292,7 @@ class Mamba2(nn.Module):
 
 
 class Core(nn.Module):
-    """One residual Mamba block, without the papers' last norm, which would hide an input's size."""
+    """One residual Mamba block. No norm follows the sum: it would erase the features' magnitude."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
@@ -307,7 +308,7 @@ class Core(nn.Module):
 
     def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         """Map x [B, T, D] to [B, T, D] and the next state. `starts` [B, T] marks new episodes."""
-        y, state = self.mixer(self.norm(x), state, send_like(starts, x))
+        y, state = self.mixer(self.norm(x), state, send_like(starts, x))  # starts → x's device
         return x + y, state
 
 
@@ -430,7 +431,7 @@ class Agent(nn.Module):
         self.critic = make_head(*head, outputs=1, gain=1.0)
 
     def forward(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
-        """For observations [B, T, ...]: logits or means [B, T, ·], values [B, T], the next state."""
+        """For observations [B, T, ...]: logits or means [B, T, ·], values [B, T], next state."""
         features, state = self.core(self.encoder(obs), state, starts)
         return self.actor(features), self.critic(features).squeeze(-1), state
 
@@ -464,7 +465,7 @@ class Rollout(NamedTuple):
 @torch.inference_mode()
 def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters: Meters) -> tuple[Rollout, Tensors]:
     """Play --num-steps steps in every environment. Returns them, and the state to go on from."""
-    # A core may cache work in its state, as ppo_trxl.py's does. The last update made that stale.
+    # Only ppo_trxl.py's core caches work in its state. The last update has made that stale.
     state = {name: value for name, value in state.items() if not name.startswith("cache")}
     first_state = state
     steps = []
@@ -473,7 +474,7 @@ def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters
         with meters.acting:
             policy, value, state = agent.step(obs, state, start)
             action = agent.distribution.sample(policy)
-        reward, done, cut_off, final_obs = envs.step(action)  # also moves envs.obs on
+        reward, done, cut_off, final_obs = envs.step(action)  # done includes cut_off; sets envs.obs
         if final_obs is not None:  # a time limit is no true end: add the value of what was to come
             _, final_value, _ = agent.step(final_obs, state, torch.zeros_like(start))
             reward = reward + args.gamma * cut_off * final_value
@@ -493,10 +494,10 @@ def estimate_advantages(
     """GAE (arXiv 1506.02438) over [B, T]: Aₜ = δₜ + γλ Aₜ₊₁, with δₜ = rₜ + γ Vₜ₊₁ - Vₜ."""
     next_values = torch.cat([values[:, 1:], last_value[:, None]], 1)
     discounts = gamma * ~dones  # nothing passes back across an episode's end
-    deltas = rewards + discounts * next_values - values
+    td_errors = rewards + discounts * next_values - values
     advantages = [torch.zeros_like(last_value)]
-    for delta, decay in reversed(each_step(deltas, lam * discounts)):
-        advantages.insert(0, delta + decay * advantages[0])
+    for td_error, weight in reversed(each_step(td_errors, lam * discounts)):
+        advantages.insert(0, td_error + weight * advantages[0])
     return stack_steps(advantages[:-1])
 
 
@@ -663,6 +664,7 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
@@ -674,7 +676,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -866,7 +868,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1398,8 +1400,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "60b133253664de7e"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "8c71b6f4d444962f"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1425,7 +1427,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1554,7 +1556,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1568,13 +1570,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1626,7 +1628,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)

@@ -422,7 +422,7 @@ class Agent(nn.Module):
         self.critic = make_head(*head, outputs=1, gain=1.0)
 
     def forward(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
-        """For observations [B, T, ...]: logits or means [B, T, ·], values [B, T], the next state."""
+        """For observations [B, T, ...]: logits or means [B, T, ·], values [B, T], next state."""
         features, state = self.core(self.encoder(obs), state, starts)
         return self.actor(features), self.critic(features).squeeze(-1), state
 
@@ -456,7 +456,7 @@ class Rollout(NamedTuple):
 @torch.inference_mode()
 def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters: Meters) -> tuple[Rollout, Tensors]:
     """Play --num-steps steps in every environment. Returns them, and the state to go on from."""
-    # A core may cache work in its state, as ppo_trxl.py's does. The last update made that stale.
+    # Only ppo_trxl.py's core caches work in its state. The last update has made that stale.
     state = {name: value for name, value in state.items() if not name.startswith("cache")}
     first_state = state
     steps = []
@@ -465,7 +465,7 @@ def collect_rollout(agent: Agent, envs: Envs, state: Tensors, args: Args, meters
         with meters.acting:
             policy, value, state = agent.step(obs, state, start)
             action = agent.distribution.sample(policy)
-        reward, done, cut_off, final_obs = envs.step(action)  # also moves envs.obs on
+        reward, done, cut_off, final_obs = envs.step(action)  # done includes cut_off; sets envs.obs
         if final_obs is not None:  # a time limit is no true end: add the value of what was to come
             _, final_value, _ = agent.step(final_obs, state, torch.zeros_like(start))
             reward = reward + args.gamma * cut_off * final_value
@@ -485,10 +485,10 @@ def estimate_advantages(
     """GAE (arXiv 1506.02438) over [B, T]: Aₜ = δₜ + γλ Aₜ₊₁, with δₜ = rₜ + γ Vₜ₊₁ - Vₜ."""
     next_values = torch.cat([values[:, 1:], last_value[:, None]], 1)
     discounts = gamma * ~dones  # nothing passes back across an episode's end
-    deltas = rewards + discounts * next_values - values
+    td_errors = rewards + discounts * next_values - values
     advantages = [torch.zeros_like(last_value)]
-    for delta, decay in reversed(each_step(deltas, lam * discounts)):
-        advantages.insert(0, delta + decay * advantages[0])
+    for td_error, weight in reversed(each_step(td_errors, lam * discounts)):
+        advantages.insert(0, td_error + weight * advantages[0])
     return stack_steps(advantages[:-1])
 
 
@@ -655,6 +655,7 @@ def require(condition: bool, message: str) -> None:
         raise UsageError(message)
 
 
+SCRIPT = Path(__file__)
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
@@ -666,7 +667,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
@@ -858,7 +859,7 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 def import_companion(name: str) -> ModuleType | None:
     """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = Path(__file__).resolve().parent
+    here = SCRIPT.resolve().parent
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
@@ -1390,8 +1391,8 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "0506bbfdb750cda0"  # this script's digest as scripts/sync.py left it
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "2afceaebdc1f58f0"  # this script's digest as scripts/sync.py left it
 
 
 def source_digest(text: str) -> str:
@@ -1417,7 +1418,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
@@ -1546,7 +1547,7 @@ class Run:
         score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
         if error and self.saved_step >= 0:
-            program = ["rightnet", Path(__file__).stem] if __package__ else [sys.executable, __file__]
+            program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
@@ -1560,13 +1561,13 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     with suppress(OSError):
         git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
     return {
         "format_version": FORMAT_VERSION,
-        "script": Path(__file__).stem,
+        "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
         "versions": versions,
@@ -1618,7 +1619,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)

@@ -8,7 +8,6 @@ import sys
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +21,7 @@ from impala import Actor, Agent, Args, Envs, Progress, Rollout, Run, Stopwatch, 
 from .companions import speed_up
 from .errors import UsageError, require
 from .ray_cluster import running_ray
+from .settings import SCRIPT
 from .source import SOURCE
 
 SCRIPTS = ("impala", "apex_dqn")
@@ -182,4 +182,4 @@ def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
         def play(self, *order: Any) -> Any:
             return self.worker.play(*order)
 
-    return ray.remote(num_cpus=1)(RemoteWorker).remote(source, str(Path(__file__).resolve()), *settings)
+    return ray.remote(num_cpus=1)(RemoteWorker).remote(source, str(SCRIPT.resolve()), *settings)

@@ -17,7 +17,7 @@ from .errors import UsageError, require
 from .files import load_checkpoint
 from .lesson import ALIASES, Args, train
 from .registry import find_task
-from .settings import INCIDENTAL
+from .settings import INCIDENTAL, SCRIPT
 from .source import check_source
 
 
@@ -60,7 +60,7 @@ def parse_args(argv: list[str]) -> Args:
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
-    require(script == Path(__file__).stem, f"--resume {first.resume} is a run of {script}.py: use that script")
+    require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
     check_resumable(args, saved)

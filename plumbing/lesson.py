@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .settings import CommonArgs, Count, Fraction
+from .settings import CommonArgs, Count, Fraction, check_ranges
 
 Tensors = dict[str, Tensor]
 ALIASES = {"env-id": "gym-id"}
@@ -36,6 +36,7 @@ def train(args: Args) -> dict[str, Any]:
     from .progress import Progress
     from .run import Run
 
+    check_ranges(args)
     envs = set_up(args)
     envs.vector.action_space.seed(args.seed)
     with Run(args, envs, nn.Module(), "none") as run:

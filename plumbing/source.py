@@ -11,8 +11,9 @@ from typing import Any
 
 from .errors import UsageError
 from .files import write_atomically
+from .settings import SCRIPT
 
-SOURCE = Path(__file__).read_text("utf-8-sig") if Path(__file__).is_file() else ""  # a Ray node may lack the file
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
 STOCK_DIGEST = ""  # this script's digest as scripts/sync.py left it
 
 
@@ -39,7 +40,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
-    path = folder / Path(__file__).name
+    path = folder / SCRIPT.name
     if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
         path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())

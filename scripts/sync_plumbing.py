@@ -16,6 +16,7 @@ HEADING = f"""{MARKER}. The rest is plumbing, which rightnet's scripts/sync.py c
 # The sections of a second half, each named with the file that leads it. What that imports comes first in its section.
 SECTIONS = {"settings": "Settings", "envs": "Environments", "run": "The run folder", "command_line": "Command line"}
 OTHER_SECTION = "For this algorithm"
+ALWAYS = ("main", "CommonArgs", "Count", "Fraction", "Signed")  # the last three are for flags that a user adds
 ENDING = 'if __name__ == "__main__":\n    main()\n'
 
 
@@ -135,7 +136,7 @@ def index_names(lesson: Module, plumbing: list[Module]) -> dict[str, Module]:
 def used_definitions(lesson: Module, plumbing: list[Module]) -> dict[Module, list[Definition]]:
     """What the lesson and `main` use, directly or through one another, in the order of the plumbing."""
     homes, used = index_names(lesson, plumbing), set[str]()
-    wanted = {"main", "CommonArgs"} | global_names("".join(definition.text for definition in lesson.definitions))
+    wanted = set(ALWAYS) | global_names("".join(definition.text for definition in lesson.definitions))
     while due := wanted & homes.keys() - used:
         used |= due
         wanted |= global_names("".join(d.text for name in due for d in homes[name].definitions if name in d.names))

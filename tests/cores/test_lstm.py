@@ -53,3 +53,11 @@ def test_weights_start_orthogonal_and_biases_at_zero_but_for_the_forget_gate(nam
             assert parameter.tolist() == [0] * WIDTH + [2] * WIDTH + [0] * 2 * WIDTH
         else:
             assert not parameter.any()
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_the_pieces_compute_what_the_plain_loop_does(name):
+    core = new_core(name, plain=True)
+    x, starts = torch.randn(4, 21, core.rnn.input_size), torch.rand(4, 21) < 0.2
+    state = {key: torch.randn_like(value) for key, value in core.initial_state(4).items()}
+    torch.testing.assert_close(core.run_pieces(x, state, starts), core.run_steps(x, state, starts))

@@ -93,3 +93,11 @@ def test_parameters_start_as_in_the_papers():
 def test_dt_init_and_scale(dt_init, lowest):
     weight = new_core("mamba", hidden_dim=64, dt_init=dt_init, dt_scale=3.0).mixer.dt_proj.weight  # rank 4: 3 / √4
     assert [weight.min().item(), weight.max().item()] == pytest.approx([lowest, 1.5], abs=0.05)
+
+
+@pytest.mark.parametrize("chunk", [1, 4, 32])
+def test_the_chunked_scan_computes_what_the_plain_loop_does(chunk):
+    shapes = (3, 21, 2, 5), (3, 21, 2), (2,), (3, 21, 6), (3, 21, 6), (3, 2, 6, 5)
+    x, delta, A, B, C, h = (torch.randn(shape, dtype=torch.float64) for shape in shapes)
+    inputs = x, 0.1 * delta.exp(), -A.exp(), B, C, h, torch.rand(3, 21) < 0.2
+    torch.testing.assert_close(ppo_mamba.chunked_scan(*inputs, chunk), ppo_mamba.head_scan(*inputs))

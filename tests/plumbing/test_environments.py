@@ -8,7 +8,7 @@ import torch
 from tiny_runs import make_envs
 from toy_envs import Counter, register
 
-import ppo_lstm
+from plumbing.registry import find_task
 
 COUNTER = ["--gym-id", "toy_envs:Counter-v0"]
 RAW = ["--no-norm-obs", "--no-norm-reward"]
@@ -123,13 +123,13 @@ def test_environments_and_neighbouring_seeds_share_no_episode():
     ],
 )
 def test_suites(gym_id, suite):
-    assert ppo_lstm.find_task(gym_id)[1] == suite
+    assert find_task(gym_id)[1] == suite
 
 
 def test_a_name_does_not_make_a_suite(monkeypatch):
     name = "ALE/MiniGrid-HopperNoFrameskip-v4"
     monkeypatch.setitem(gym.registry, name, gym.registry[register(monkeypatch, Counter)])
-    assert ppo_lstm.find_task(name)[1] == "other"
+    assert find_task(name)[1] == "other"
 
 
 # ------------------------------------------------------ Atari ------------------------------------------------------

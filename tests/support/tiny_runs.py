@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import ppo_lstm
+from plumbing.envs import Envs
 
 ROOT = Path(__file__).resolve().parents[2]
 SUPPORT = ROOT / "tests" / "support"
@@ -31,7 +32,8 @@ for number, task in enumerate(tasks.split()):
 
 
 def make_envs(*flags):
-    envs = ppo_lstm.Envs(ppo_lstm.parse_args([*TINY, *map(str, flags)]), torch.device("cpu"))
+    """The plumbing's own environments, of which every script has a copy."""
+    envs = Envs(ppo_lstm.parse_args([*TINY, *map(str, flags)]), torch.device("cpu"))
     envs.reset()
     return envs
 

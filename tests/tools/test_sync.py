@@ -1,8 +1,11 @@
 """scripts/sync.py, and the sameness of the scripts that it guards."""
 
-import ast
+import importlib
+import json
 import re
+import runpy
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -24,14 +27,20 @@ def edit(path, old, new):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """Small scripts: all have `LIMIT` and `Shared`, those with memory have `step`, and each has its own `own`."""
-    monkeypatch.setattr(sync, "COMMON", [(sync.EVERY, "LIMIT Shared"), (sync.MEMORY, "step")])
-    for file in sync.EVERY:
-        step = "state" if file in sync.MEMORY else "None"
-        text = "LIMIT: int = 1\n\n@dataclass\nclass Shared:\n    x = 0  # γ\n\n"
-        text += f"def own():\n    return {file!r}\n\ndef step():\n    return {step}\n"
-        (tmp_path / file).write_text(text, encoding="utf-8")
+    """A checkout's plumbing/, and three of its scripts."""
+    scripts = ("ppo.py", "ppo_lstm.py", "sac.py")
+    shared = [(tuple(file for file in files if file in scripts), names) for files, names in sync.COMMON]
+    monkeypatch.setattr(sync, "COMMON", [row for row in shared if row[0]])
+    monkeypatch.setattr(sync, "EVERY", scripts)
+    monkeypatch.setattr(sync, "MAIN", scripts[:2])
+    shutil.copytree(ROOT / "plumbing", tmp_path / "plumbing")
+    for script in ROOT.glob("*.py"):
+        shutil.copy(script, tmp_path)
     return tmp_path
+
+
+def run(folder, *flags):
+    sync.main(["--root", str(folder), *flags])
 
 
 def test_the_scripts_are_in_sync(capsys):
@@ -39,65 +48,104 @@ def test_the_scripts_are_in_sync(capsys):
     assert "identical" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("file", ["ppo.py", "ppo_trxl.py"])
-@pytest.mark.parametrize(("old", "new"), [("int = 1", "int = 2"), ("@dataclass", "@other"), ("# γ", "# λ")])
-def test_a_difference_is_shown_and_nothing_is_written(folder, capsys, file, old, new):
-    edit(folder / file, old, new)
+def test_a_difference_between_lessons_is_shown_and_nothing_is_written(folder, capsys):
+    edit(folder / "ppo_lstm.py", "errors.mean() / 2", "errors.mean() / 3")
     before = read(folder)
     with pytest.raises(SystemExit, match="the scripts differ"):
-        sync.main(["--root", str(folder)])
-    shown = capsys.readouterr().out
-    assert file in shown and old in shown and new in shown
+        run(folder)
+    assert "errors.mean() / 3" in capsys.readouterr().out and read(folder) == before
+
+
+def test_a_lessons_change_is_copied_to_the_siblings_that_share_it(folder):
+    before = read(folder)
+    edit(folder / "ppo_lstm.py", "errors.mean() / 2", "errors.mean() / 3")
+    run(folder, "--from", "ppo_lstm.py")
+    assert "errors.mean() / 3" in read(folder)["ppo.py"] and read(folder)["sac.py"] == before["sac.py"]
+    edit(folder / "ppo.py", "errors.mean() / 3", "errors.mean() / 2")
+    run(folder, "--from", "ppo.py")
     assert read(folder) == before
 
 
-def test_changes_are_copied_to_the_siblings_that_share_them(folder):
-    changes = [("int = 1", "int = (\n    2\n)"), ("return state", "state += 1\n    return state")]
-    expected = read(folder)
-    for old, new in changes:
-        edit(folder / "ppo_mamba.py", old, new)
-        expected = {file: text.replace(old, new) for file, text in expected.items()}
-    sync.main(["--root", str(folder), "--from", "ppo_mamba.py"])
-    assert read(folder) == expected
-
-
 def test_copying_still_fails_on_a_difference_that_the_source_cannot_settle(folder):
-    edit(folder / "ppo_mamba.py", "return state", "return 0")
+    edit(folder / "ppo_lstm.py", "errors.mean() / 2", "errors.mean() / 3")
     with pytest.raises(SystemExit, match="the scripts differ"):
-        sync.main(["--root", str(folder), "--from", "ppo.py"])
+        run(folder, "--from", "sac.py")
 
 
 def test_a_missing_definition_is_named(folder):
-    edit(folder / "ppo_trxl.py", "def step", "def renamed")
-    with pytest.raises(SystemExit, match=r"ppo_trxl\.py does not define step"):
-        sync.main(["--root", str(folder)])
+    edit(folder / "ppo_lstm.py", "def ppo_loss", "def renamed")
+    with pytest.raises(SystemExit, match=r"ppo_lstm\.py does not define ppo_loss"):
+        run(folder)
 
 
-def test_a_change_to_a_real_script_is_undone_exactly(tmp_path):
-    for file in sync.EVERY:
-        shutil.copy(ROOT / file, tmp_path)
-    edit(tmp_path / "ppo_trxl.py", "def ppo_loss(", "@changed\ndef ppo_loss(")
-    sync.main(["--root", str(tmp_path), "--from", "ppo.py"])
-    assert read(tmp_path) == read(ROOT)
+@pytest.mark.parametrize("file", ["sac.py", "plumbing/files.py"])
+def test_a_stale_script_fails_the_check_which_says_where_to_edit(folder, capsys, file):
+    edit(folder / file, "acquire(timeout=0)", "acquire(timeout=1)")
+    before = read(folder)
+    with pytest.raises(SystemExit, match=r"stale: run `python scripts/sync.py --write`"):
+        run(folder)
+    assert "sac.py is stale: the place to edit is plumbing/files.py" in capsys.readouterr().out
+    assert read(folder) == before
 
 
-def test_the_table_lists_all_that_the_scripts_repeat():
+def test_from_does_not_overwrite_a_change_below_the_marker(folder):
+    edit(folder / "sac.py", "acquire(timeout=0)", "acquire(timeout=1)")
+    with pytest.raises(SystemExit, match="differ in claim_folder"):
+        run(folder, "--from", "sac.py")
+    assert "acquire(timeout=1)" in read(folder)["sac.py"]
+
+
+def test_a_new_helper_takes_one_edit_and_reaches_only_the_scripts_that_use_it(folder):
+    before = read(folder)
+    helpers = "def middle(x):\n    return statistics.median(x)\n\n\ndef unused():\n    return bisect.bisect\n\n\n"
+    edit(
+        folder / "plumbing/progress.py", "class Progress", f"import bisect\nimport statistics\n{helpers}class Progress"
+    )
+    edit(folder / "plumbing/progress.py", "sum(values) / len(values)", "middle(values)")
+    run(folder, "--write")
+    assert read(folder) | {"sac.py": before["sac.py"]} == before
+    script = runpy.run_path(folder / "sac.py")
+    assert script["middle"]([1, 2, 9]) == 2 and not {"unused", "bisect"} & script.keys()
+    assert not script["describe_source"]()["edited"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("def play(", "def require(", r"sac\.py and .*errors\.py both define require"),
+        ("class Replay:", "PAUSE = time.sleep\nclass Replay:", "the lesson of sac.py uses time: import it"),
+        ("# The algorithm ends here", "# The end", "sac.py has no line that begins with"),
+    ],
+)
+def test_a_lesson_that_cannot_be_joined_to_the_plumbing_is_refused(folder, old, new, message):
+    edit(folder / "sac.py", old, new)
+    with pytest.raises(SystemExit, match=message):
+        run(folder, "--write")
+
+
+def test_a_main_script_must_stay_within_its_size(folder):
+    edit(folder / "ppo.py", "def train(", "\n" * 400 + "def train(")
+    with pytest.raises(SystemExit, match=r"ppo\.py has a lesson of .* must stay under 700 and 1750"):
+        run(folder)
+
+
+@pytest.mark.parametrize("file", sync.EVERY)
+def test_a_script_has_every_name_of_the_first_release_and_imports_no_plumbing(file):
+    released = json.loads((ROOT / "tests/fixtures/names-0.1.0.json").read_text())[file]
+    script = importlib.import_module(file.removesuffix(".py"))
+    assert set(released["names"].split()) <= vars(script).keys()
+    assert set(released["settings"].split()) <= {field.name for field in fields(script.Args)}
+    assert not re.search(r"^\s*(from|import) (\.|plumbing|rightnet)", (ROOT / file).read_text("utf-8"), re.MULTILINE)
+
+
+def test_the_table_lists_all_that_the_lessons_repeat():
     plain, memory = (sync.Script(ROOT / file) for file in ("ppo.py", "ppo_lstm.py"))
-    repeated = {name for name in plain.places.keys() & memory.places.keys() if plain.text(name) == memory.text(name)}
+    lesson = sync.definitions(sync.split_script(ROOT / "ppo.py")[0])
+    repeated = {name for name in lesson.keys() & memory.places.keys() if plain.text(name) == memory.text(name)}
     listed = {name for files, names in sync.COMMON if "ppo.py" in files for name in names.split()}
     assert repeated - listed <= {"ALIASES"}
 
 
-def test_the_memory_scripts_differ_only_in_docstring_arguments_and_core():
-    def the_rest(file):
-        script = sync.Script(ROOT / file)
-        lines = script.lines
-        docstring = slice(0, ast.parse("".join(lines)).body[0].end_lineno)
-        core = slice(*(n for n, line in enumerate(lines) if re.match("# -+ (Core|Agent) -+", line)))
-        for own in (core, script.places["ALIASES"], script.places["Args"], docstring):  # from the bottom up
-            del lines[own]
-        return lines
-
-    first, *others = map(the_rest, sync.MEMORY)
-    for other in others:
-        assert other == first
+def test_the_memory_lessons_differ_only_above_their_agents():
+    first, *others = (re.split("# -+ Agent -+", sync.split_script(ROOT / file)[0])[1] for file in sync.MEMORY)
+    assert others == [first, first]
