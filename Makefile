@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install lint test test-gpu
+.PHONY: demo install lint test test-quick test-gpu
 
 demo: install
 	$(BIN)/python ppo_mamba.py --gym-id CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5 --device cpu
@@ -17,6 +17,10 @@ lint: .venv/installed-dev
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# All but the tests that tests/slow.txt lists.
+test-quick: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --durations 5
 
 test-gpu: .venv/installed-dev
 	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'error: torch finds no CUDA device: use make test')"

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from slow_tests import is_slow
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 torch.set_num_threads(1)
@@ -12,6 +13,13 @@ torch.set_num_threads(1)
 # A shell starts its background jobs with Ctrl-C ignored. Every child process would inherit that, and the tests that
 # press Ctrl-C would wait in vain. A handler is not inherited, so with one the children start as from a terminal.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses by the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_slow(item.nodeid):
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)
