@@ -346,12 +346,9 @@ def train(args: Args) -> dict[str, Any]:
 
 
 # The algorithm ends here. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.
-# ruff: noqa: E402
 
-import errno
 import hashlib
 import importlib
-import importlib.metadata
 import io
 import json
 import os
@@ -359,10 +356,9 @@ import platform
 import random
 import re
 import shlex
+import shutil
 import signal
-import subprocess
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -370,7 +366,6 @@ from contextlib import ExitStack, suppress
 from ctypes.util import find_library
 from dataclasses import asdict, fields
 from datetime import datetime
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
@@ -396,9 +391,16 @@ def require(condition: bool, message: str) -> None:
 
 
 SCRIPT = Path(__file__)
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = "bdafb17ba05d82fb"  # this script's digest as scripts/sync.py left it
+FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
+# The settings that say where and by which code a run computes, with values that work on any machine.
+PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
+MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
+IF_ABSENT: dict[str, Any] = {"norm_images": False, "legacy_envs": True}  # what runs had before these settings existed
 
 
 @dataclass
@@ -426,7 +428,13 @@ class CommonArgs:
     max_episode_steps: Count | None = None  # replaces the task's time limit
     frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
-    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
+    observe_action: bool = False  # show the agent its last action
+    observe_reward: bool = False  # show the agent its last reward
+    action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
+    rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
+    centre_rewards: bool = True  # take a large constant part out of the rewards, where the best policy stays the same
+    legacy_envs: bool = False  # treat the task as rightnet 0.1 did, without the last three and in float32
+    norm_obs: bool = True  # standardise each entry of the observation, other than a picture's, as training goes
     norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     clip_rewards: bool = False  # learn from the sign of each reward
@@ -435,16 +443,6 @@ class CommonArgs:
     episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
     agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
     minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
-
-
-# The settings that say where and by which code a run computes, with values that work on any machine.
-PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
-# All the settings that leave a run's result unchanged.
-INCIDENTAL = {
-    *PORTABLE,
-    *("ray_address", "torch_deterministic", "run_dir", "resume", "track", "wandb_project_name", "wandb_entity"),
-    *("save_model", "save_interval", "save_replay", "log_interval", "capture_video"),
-}
 
 
 def check_ranges(args: Any) -> None:
@@ -475,126 +473,20 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
 
 
-def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
+def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and half the width of each entry's range. An open range counts as 2 wide, and near 0 if it can be."""
+    low = np.where(space.low > -1e30, space.low, np.minimum(-1, space.high - 2.0)).astype(float)
+    high = np.where(space.high < 1e30, space.high, np.maximum(1, low + 2))
+    return (high + low) / 2, (high - low) / 2
+
+
+def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, Any] = (0, 1)) -> np.ndarray:
     batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
     if isinstance(space, spaces.Box):
         require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
-        batch = batch if space.dtype.kind == "f" else batch.round()
-        return batch.clip(space.low, space.high).astype(space.dtype)
+        batch = units[0] + units[1] * batch
+        return (batch if space.dtype.kind == "f" else batch.round()).clip(space.low, space.high).astype(space.dtype)
     return (batch + getattr(space, "start", 0)).astype(space.dtype)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def pick_device(args: Any) -> torch.device:
-    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    if args.device == "auto" or not args.cuda:
-        return torch.device(present[0] if args.cuda else "cpu")
-    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
-    return torch.device(args.device)
-
-
-class Observer:
-    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
-
-    def __init__(self, args: Args, vector: gym.vector.VectorEnv) -> None:
-        self.args, self.space = args, vector.single_observation_space
-        parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
-        size = parts["vector"].shape[1] if "vector" in parts else 0
-        fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
-        for index in args.masked_indices:
-            require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
-        self.stats, self.frozen = RunningStats((size,)), False
-        images = [name for name in parts if name != "vector" and args.norm_images]
-        self.image_stats = {name: RunningStats(parts[name].shape[1:]) for name in images}
-        parts |= {name: parts[name].astype(np.float32) for name in images}
-        self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
-
-    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
-        """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
-        parts = split_observations(self.space, raw, self.args.gym_id)
-        if self.args.masked_indices:
-            parts["vector"][:, self.args.masked_indices] = 0
-        for name, x in parts.items():
-            check_finite(x, "observation")
-            if stats := self.stats if name == "vector" and self.args.norm_obs else self.image_stats.get(name):
-                if keep and not self.frozen:
-                    stats.update(x)
-                x = stats.scale(x - stats.mean).astype(np.float32)
-            if self.args.frame_stack > 1:
-                frame, newest = x, x.shape[-1]
-                x = np.roll(self.stacks[name], -newest)  # as one flat array, which is far faster than along the axis
-                x[starts], x[..., -newest:] = 0, frame
-            parts[name] = x
-        if keep:
-            self.stacks = parts
-        return {name: torch.from_numpy(x) for name, x in parts.items()}
-
-
-class RunningStats:
-    """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
-
-    def scale(self, x: np.ndarray) -> np.ndarray:
-        """Divide by the deviation, and clip to ±10. An image's pixels share one, as most hardly ever change."""
-        var = self.var.mean() if self.var.ndim > 1 else self.var
-        return np.minimum(np.maximum(x / np.sqrt(var + 1e-8), -10), 10)
-
-    def update(self, batch: np.ndarray) -> None:
-        total, deviations = self.count + len(batch), batch - self.mean
-        shift = deviations.sum(0) / total
-        self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
-        self.mean, self.count = self.mean + shift, total
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
-
-
-def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, np.ndarray]:
-    """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
-    parts: dict[str, np.ndarray] = {}
-    vector = []
-    for leaf, x in leaves(space, batch):
-        pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
-        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
-            x = np.concatenate(x.swapaxes(0, 1), -1)
-        if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
-            image = x[..., None] if x.ndim == 3 else x
-            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
-            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
-            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else np.float32, order="C")
-        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
-            vector.append(x.reshape(len(x), -1))
-        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
-            first, options = discrete_range(leaf)
-            vector.append(np.zeros((len(x), options.sum()), np.float32))
-            np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
-        else:
-            raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
-    return parts | ({"vector": np.concatenate(vector, 1, dtype=np.float32)} if vector else {})
-
-
-def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from leaves(part, batch[key])
-    else:
-        yield space, batch
-
-
-def check_finite(batch: np.ndarray, what: str) -> None:
-    if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
-        where = np.argwhere(~np.isfinite(batch))[0]
-        entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
-        raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
 
 
 def import_companion(name: str) -> ModuleType | None:
@@ -612,7 +504,7 @@ def import_companion(name: str) -> ModuleType | None:
 def diagnose(check: str, *facts: Any) -> Any:
     """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
     diagnoses = import_companion("scripts.diagnoses")
-    return diagnoses and getattr(diagnoses, check)(*facts)
+    return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
 
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
@@ -628,32 +520,170 @@ def make_recorder(args: Args) -> Any:
     raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
 
 
-def is_plain_game(spec: EnvSpec, creator: Any) -> bool:
-    """Whether ALE's batched games can stand in for it. They have no other modes, and show only the screen."""
-    varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return creator.__name__ == "AtariEnv" and not varied
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
-    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
-    settings: dict[str, Any] = {
-        "repeat_action_probability": sticky,
-        "full_action_space": registered.get("full_action_space", False),
-        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
-        "noop_max": args.noop_max,
-        "num_threads": min(args.num_envs, args.threads or usable_cores()),
-        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
-        "stack_num": 1,
-        "reward_clipping": False,
-    }
-    from ale_py.vector_env import AtariVectorEnv
-
-    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+def pick_device(args: Any) -> torch.device:
+    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if args.device == "auto" or not args.cuda:
+        return torch.device(present[0] if args.cuda else "cpu")
+    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(args.device)
 
 
-def lost_life(before: np.ndarray, lives: np.ndarray) -> np.ndarray:
-    return (lives < before) & (lives > 0)  # some games linger on 0 lives before they are over
+def legal_actions(space: gym.Space, masks: list[Any]) -> np.ndarray:
+    """Each environment's mask, laid out as the policy's logits are: [B, choices × most options]. None allows all."""
+    _, options = discrete_range(space)
+    legal = np.tile(np.ravel(np.arange(options.max()) < options[:, None]), (len(masks), 1))
+    for row, mask in zip(legal, masks):
+        row[row.copy()] = mask is None or (np.hstack(mask) if isinstance(mask, (tuple, list)) else np.ravel(mask))
+    return legal
+
+
+class RunningStats:
+    """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
+
+    def __init__(self, shape: tuple[int, ...], exact: bool = False, pooled: tuple[int, ...] = ()) -> None:
+        self.exact, self.pooled = exact, pooled  # assume no mean or size beforehand; the axes that share a deviation
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 0 if exact else 1e-4
+
+    def scale(self, x: np.ndarray, least: Any = 0) -> np.ndarray:
+        """Divide by the deviation, or by `least`, and clip to ±10. A feature that has never varied gives 0."""
+        var = self.var.mean(self.pooled) if self.pooled else self.var
+        deviation = np.maximum(np.sqrt(abs(var)), least) if self.exact else np.sqrt(var + 1e-8)
+        return np.minimum(np.maximum(x / np.where(deviation, deviation, np.inf), -10), 10)
+
+    def update(self, batch: np.ndarray) -> None:
+        mean = self.mean if self.count else batch[0].astype(float)  # far from the data, rounding would swamp it
+        total, deviations = self.count + len(batch), batch - mean
+        shift = deviations.sum(0) / total
+        self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
+        self.mean, self.count = mean + shift, total
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+
+
+def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
+    return stats.scale(x - stats.mean) if wanted else x
+
+
+class Observer:
+    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
+
+    def __init__(self, args: Args, vector: Any) -> None:
+        self.args, self.space, self.actions = args, vector.single_observation_space, vector.single_action_space
+        self.frozen, exact = False, not args.legacy_envs
+        tasks = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) and exact else []
+        first = vector.reset(seed=0)[0] if tasks else vector.observation_space.sample()
+        can_mask = tasks and args.action_mask and not isinstance(self.actions, spaces.Box)
+        self.maskers = tasks if can_mask and tasks[0].legal() is not None else []
+        parts = split_observations(self.space, first, args.gym_id)
+        size = parts.pop("vector").shape[1] if "vector" in parts else 0
+        diagnose("check_masked_indices", args, size)
+        self.stats, self.image_stats = RunningStats((size,), exact), {}
+        for name, (image, *_) in parts.items():
+            large = min(image.shape[:2]) >= 36
+            picture = large and image.dtype == np.uint8 and np.ptp(image) >= 64  # dividing by 255 will do for these
+            if args.norm_images or (exact and not picture):
+                pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
+                self.image_stats[name] = RunningStats(image.shape, exact, pooled)
+        self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
+        self.last_stats = RunningStats(self.last.shape[1:], exact=True)
+        parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
+        self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
+
+    def remember(self, actions: np.ndarray, reward: np.ndarray) -> None:
+        """For --observe-action and --observe-reward, which show these with the next observation."""
+        if self.last.size:
+            shown = [[spaces.flatten(self.actions, action) for action in actions]] if self.args.observe_action else []
+            self.last = np.column_stack(shown + ([reward] if self.args.observe_reward else []))
+            if not self.frozen:
+                self.last_stats.update(self.last)
+
+    def frames(self, raw: Any, starts: np.ndarray, learn: bool) -> dict[str, np.ndarray]:
+        parts = split_observations(self.space, raw, self.args.gym_id, np.float32 if self.args.legacy_envs else float)
+        if self.args.masked_indices:
+            parts["vector"][:, self.args.masked_indices] = 0
+        for name, x in parts.items():
+            check_finite(x, "observation")
+            if stats := self.stats if name == "vector" else self.image_stats.get(name):
+                if learn:
+                    stats.update(x)
+                x = standardise(stats, x, self.args.norm_obs or (self.args.norm_images and name != "vector"))
+            parts[name] = x if x.dtype == np.uint8 else x.astype(np.float32)
+        if self.last.size:
+            last = ~starts[:, None] * standardise(self.last_stats, self.last, self.args.norm_obs)
+            parts["vector"] = np.hstack([parts.get("vector", last[:, :0]), last], dtype=np.float32)
+        masks = [task.legal() for task in self.maskers]
+        return parts | ({"mask": legal_actions(self.actions, masks)} if masks else {})
+
+    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
+        """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
+        parts = self.frames(raw, starts, learn=keep and not self.frozen)
+        for name, frame in parts.items() if self.args.frame_stack > 1 else ():
+            parts[name] = x = np.roll(self.stacks[name], -frame.shape[-1])  # as one flat array, which is far faster
+            x[starts], x[..., -frame.shape[-1] :] = 0, frame
+        if keep:
+            self.stacks = parts
+        return {name: torch.from_numpy(x) for name, x in parts.items()}
+
+
+def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = np.float32) -> dict[str, np.ndarray]:
+    """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
+    parts: dict[str, np.ndarray] = {}
+    vector = []
+    for leaf, x in leaves(space, batch):
+        pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
+        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
+            x = np.concatenate(x.swapaxes(0, 1), -1)
+        if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
+            image = x[..., None] if x.ndim == 3 else x
+            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
+            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
+            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else dtype, order="C")
+        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
+            vector.append(x.reshape(len(x), -1))
+        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
+            first, options = discrete_range(leaf)
+            vector.append(np.zeros((len(x), options.sum()), np.float32))
+            np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
+        else:
+            raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
+    return parts | ({"vector": np.concatenate(vector, 1, dtype=dtype)} if vector else {})
+
+
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
+    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
+        yield space, batch
+
+
+def check_finite(batch: np.ndarray, what: str) -> None:
+    if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
+        where = np.argwhere(~np.isfinite(batch))[0]
+        entry = f" at index {where[1:].tolist()}" if batch.ndim > 1 else ""
+        raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
+
+
+def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, known: Any, args: Args) -> np.ndarray:
+    """Subtract the mean of the first 1,000 rewards, if it dwarfs their spread and the episodes are equally long."""
+    known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
+    uneven = len(known["lengths"]) > 1
+    if len(known["rewards"]) < 1000:
+        known["rewards"] = rewards = known["rewards"] + reward.tolist()
+        size, spread = abs(np.mean(rewards)), np.std(np.subtract(rewards, rewards[0]))
+        large = size > 5 * spread and (size > 10 or (args.norm_reward and spread > 0))
+        known["offset"] = float(np.mean(rewards)) if large and not uneven else 0.0
+    # If lengths differ only later, an episode's end is charged the rest of the series, so the best policy is the same.
+    return reward - known["offset"] * (1 + uneven * terminated * args.gamma / max(1 - args.gamma, 1e-3))
 
 
 def prepare_opengl(gym_id: str) -> None:
@@ -662,10 +692,6 @@ def prepare_opengl(gym_id: str) -> None:
         libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
         os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
         os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
-    load_triton_first()
-
-
-def load_triton_first() -> None:
     if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
         with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
             importlib.import_module("triton")
@@ -678,16 +704,20 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
     # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
-    view = env.unwrapped.agent_view_size
-    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
-        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
-        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
+    space, view = env.observation_space, env.unwrapped.agent_view_size
+    if space is not env.unwrapped.observation_space and not args.legacy_envs:  # a wrapper chooses what is shown
+        return env
     pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
-    return gym.wrappers.TransformObservation(
-        env,
-        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
-        spaces.Box(0, 255, (84, 84, 3), np.uint8),
-    )
+    symbolic = args.minigrid_obs == "symbolic"  # each cell in view is an object, a colour and a state
+    cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
+    image = cells if symbolic else spaces.Box(0, 255, (84, 84, 3), np.uint8)
+    added = {} if args.legacy_envs else {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}
+
+    def show(obs: dict[str, Any]) -> Any:
+        x = obs["image"] if symbolic else env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels]
+        return {key: obs[key] for key in added} | {"image": x} if added else x
+
+    return gym.wrappers.TransformObservation(env, show, spaces.Dict(added | {"image": image}) if added else image)
 
 
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
@@ -708,13 +738,13 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "atari": Suite("AtariEnv", packages=("ale_py",)),
     "mujoco": Suite("MujocoEnv"),
-    "minigrid": Suite("MiniGridEnv", packages=("minigrid",), make=make_minigrid),
     "vizdoom": Suite("VizdoomEnv", "Vizdoom", ("vizdoom.gymnasium_wrapper",), make_doom),
     "dm_control": Suite("dm_control", "dm_control/", ("dm_control", "shimmy")),  # Shimmy alone registers nothing
     "popgym": Suite("", "popgym-", ("popgym",)),
     "robotics": Suite("", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze"), ("gymnasium_robotics",)),
+    "atari": Suite("AtariEnv", packages=("ale_py",)),
+    "minigrid": Suite("MiniGridEnv", packages=("minigrid",), make=make_minigrid),
 }
 
 
@@ -734,23 +764,20 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     spec = gym.registry[name]
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
-    return spec, "other" if suite == "atari" and not is_plain_game(spec, creator) else suite
+    varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
+    return spec, "other" if suite == "atari" and (varied or creator.__name__ != "AtariEnv") else suite
 
 
 def find_registration(name: str, gym_id: str) -> EnvSpec:
+    if name not in gym.registry:
+        import_companion("envs")
     for suite in SUITES.values():
         for package in suite.packages if name not in gym.registry and name.startswith(suite.prefix) else ():
-            importlib.import_module(package)
-    absent = [] if name in gym.registry or import_companion("envs") else ["rightnet's own tasks need its envs/ folder"]
-    for package in (package for suite in SUITES.values() if not suite.prefix for package in suite.packages):
-        try:
-            if name not in gym.registry:
+            with suppress(*[] if suite.prefix else [ModuleNotFoundError]):  # without a prefix it is only a guess
                 importlib.import_module(package)
-        except ModuleNotFoundError:
-            absent.append(f"for the tasks of {package}: pip install {package}")
     if name not in gym.registry:
-        fix = diagnose("suggest_task", name) or "name a task of your own as my_module:MyEnv-v0"
-        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
+        fix = diagnose("suggest_task", name) or "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}")
     return gym.registry[name]
 
 
@@ -759,37 +786,75 @@ def missing_package(gym_id: str, error: Exception) -> UsageError:
     return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}; {fix}")
 
 
+def is_stock_game(spec: EnvSpec) -> bool:
+    """Whether ALE's batched games can stand in for it: it adds no wrapper, limit or setting, and patches no method."""
+    usual = {"game", "frameskip", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode"}
+    changed = spec.kwargs.keys() - usual or spec.kwargs.get("max_num_frames_per_episode", 108_000) != 108_000
+    methods = [x for x in vars(sys.modules["ale_py"].AtariEnv).values() if hasattr(x, "__code__")]
+    patched = any("ale_py" not in x.__code__.co_filename for x in methods)
+    return not (patched or changed or spec.additional_wrappers or spec.max_episode_steps)
+
+
+def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
+    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+    settings: dict[str, Any] = {
+        "repeat_action_probability": sticky,
+        "full_action_space": registered.get("full_action_space", False),
+        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
+        "noop_max": args.noop_max,
+        "num_threads": min(args.num_envs, args.threads or usable_cores()),
+        # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
+        "stack_num": 1,
+        "reward_clipping": False,
+    }
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+
+
 def quieten_mujoco() -> None:
     """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
-    mujoco = sys.modules["mujoco"]
-    if mujoco.get_mju_user_warning() is None:
-        mujoco.set_mju_user_warning(cache(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr)))
+    diagnose("show_mujoco_warnings_once")
+
+
+class Task(gym.Wrapper):
+    """One environment of a batch. It keeps its latest `info`, as batching those fails if they vary in shape."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.obs, self.info = self.env.reset(seed=seed, options=options or None)
+        return self.obs, self.info
+
+    def step(self, action: Any) -> Any:
+        self.obs, reward, terminated, truncated, self.info = self.env.step(action)
+        return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
+
+    def legal(self) -> Any:
+        """The mask for the next action, or None."""
+        for source in (self.info, self.obs):
+            if isinstance(source, dict) and "action_mask" in source:
+                return source["action_mask"]
+        return self.get_wrapper_attr("action_masks")() if self.has_wrapper_attr("action_masks") else None
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     """The raw environments. They never reset by themselves: Envs.step does that."""
+    random.seed(args.seed)  # a constructor may draw from the global generators
+    np.random.seed(args.seed % 2**32)
     spec, suite = find_task(args.gym_id)
-    if suite == "mujoco":
-        quieten_mujoco()
-    kwargs: Any = None
-    with suppress(ValueError):
-        kwargs = json.loads(args.env_kwargs)
-    require(isinstance(kwargs, dict), f"""--env-kwargs {args.env_kwargs} is no JSON object: write '{{"length": 8}}'""")
+    quieten_mujoco()
     try:
-        if suite == "atari":
-            return make_atari(args, spec.kwargs, kwargs)
-        kwargs |= {"render_mode": render_mode} if render_mode else {}
-        makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
+        if suite == "atari" and (args.legacy_envs or is_stock_game(spec)):
+            return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
+        drawing = {"render_mode": render_mode} if render_mode else {}
+        makers = [lambda: Task(make_env(args, spec, suite, json.loads(args.env_kwargs) | drawing))] * args.num_envs
         vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
-        vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
-        simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
-        return (simulators and simulators.accelerate(vector)) or vector
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise missing_package(args.gym_id, error) from None
-    except (TypeError, ValueError, gym.error.Error) as error:
-        if not json.loads(args.env_kwargs).keys() & re.findall(r"\w+", str(error.__context__ or error)):
-            raise  # a fault in the environment, which keeps its traceback
-        raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
+    except Exception as error:
+        diagnose("explain_construction", args, error)
+        raise
+    vector._add_info = lambda *_: {}
+    simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+    return (simulators and simulators.accelerate(vector)) or vector
 
 
 def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
@@ -817,15 +882,16 @@ class Envs:
         self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
         self.vector = make_vector_env(args, render_mode)
         self.action_space = self.vector.single_action_space
-        require(
-            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
-            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
-            "or Box actions",
-        )
+        rescale = args.rescale_actions and not args.legacy_envs and isinstance(self.action_space, spaces.Box)
+        self.units = action_units(self.action_space) if rescale else (0, 1)
+        diagnose("guard", self)
         self.observer = Observer(args, self.vector)
-        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
-        self.atari = find_task(args.gym_id)[1] == "atari"
-        self.return_stats = RunningStats(())
+        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
+        self.atari = type(self.vector).__name__ == "AtariVectorEnv"
+        self.return_stats = RunningStats((), exact=not args.legacy_envs)
+        self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
+        self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
+        self.centring: dict[str, Any] = {"rewards": [], "lengths": [], "offset": 0.0}  # what `centre` knows
         self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
 
@@ -847,20 +913,24 @@ class Envs:
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
         """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
-        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
+        taken = to_env_actions(self.action_space, actions, self.units)
+        raw, reward, terminated, truncated, info = self.vector.step(taken)
         check_finite(reward, "reward")
+        self.observer.remember(taken, learned := np.sign(reward) if self.args.clip_rewards else reward)
         over = terminated | truncated
-        if self.atari and self.args.episodic_life:
-            terminated = terminated | lost_life(self.info["lives"], info["lives"])
+        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
+            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
         done, cut_off = terminated | truncated, truncated & ~terminated
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
+        if self.args.centre_rewards and not self.args.legacy_envs and not self.args.clip_rewards:
+            learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
         self.keep_score(reward, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(learned, done), cuts=cut_off)
         return rewards, self.starts, cuts, final_obs
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
@@ -869,7 +939,7 @@ class Envs:
             self.discounted = self.args.gamma * self.discounted + reward
             self.return_stats.update(self.discounted)
             self.discounted[done] = 0
-            reward = self.return_stats.scale(reward)
+            reward = self.return_stats.scale(reward, least=abs(self.return_stats.mean) / 8)
         return reward.astype(np.float32)
 
     def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
@@ -889,20 +959,20 @@ class Envs:
                 total[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
-        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
-        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+        saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
+        return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.observer.stats.load_state_dict(saved["obs_stats"])
-        for name, image in self.observer.image_stats.items():
-            image.load_state_dict(saved[f"{name}_stats"])
-        self.return_stats.load_state_dict(saved["return_stats"])
+        for name, stats in self.normalisers.items():
+            stats.load_state_dict(saved[f"{name}_stats"])
         self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+        self.centring |= saved.get("centring", {})
 
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
+    diagnose("check_size", args)
+    torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
     torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
@@ -913,9 +983,6 @@ def set_up(args: Args) -> Envs:
 
 
 # ----------------------------------------- The run folder -----------------------------------------
-FORMAT_VERSION = 1
-
-
 def claim_folder(folder: Path, args: Args) -> Any:
     """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
     try:
@@ -959,15 +1026,15 @@ class Logger:
 
     def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
         # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
-        path = folder / "metrics.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        rows = []
-        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
-            for line in lines:
-                if (row := json.loads(line))["global_step"] <= step:
+        path, rows, end = folder / "metrics.jsonl", [], 0
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        for number, line in enumerate(lines, 1):
+            with suppress(ValueError, LookupError, TypeError):  # a damaged line stays, unless it is after the cut
+                if (row := json.loads(line))["global_step"] <= step and sum(row.values(), row["metrics/train_seconds"]):
                     rows.append(row)
+                    end = number
+        write_atomically(path, b"".join(line + b"\n" for line in lines[:end]))
         self.file = closing.enter_context(path.open("ab"))
-        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
         for events in folder.glob("events.out.tfevents.*"):
             events.unlink()
         # SummaryWriter would write from a thread, where a full disk cannot be caught.
@@ -1015,15 +1082,8 @@ class Logger:
             self.printed_at = time.monotonic()
 
 
-def check_wandb() -> None:
-    try:
-        import wandb
-    except ImportError:
-        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
-    with suppress(wandb.Error):
-        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
-            return
-    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
+def check_wandb(project: str = "") -> None:
+    diagnose("check_wandb", project)
 
 
 class Stopwatch:
@@ -1103,10 +1163,6 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "e155dc7c6a478a10"  # this script's digest as scripts/sync.py left it
-
-
 def source_digest(text: str) -> str:
     """A fingerprint of a script's code, without its comments, its blank lines and its STOCK_DIGEST."""
     lines = re.sub(r"^STOCK_DIGEST = .*|(^|  )#.*", "", text, flags=re.MULTILINE).splitlines()
@@ -1145,9 +1201,7 @@ class Run:
         self.config = describe_run(args, envs, backend)
         self.recorder = make_recorder(args) if args.capture_video else None
         if args.track:
-            project = args.wandb_project_name
-            require(not re.search(r"[/\\#?%:]", project), f"--wandb-project-name {project} must hold none of /\\#?%:")
-            check_wandb()
+            check_wandb(args.wandb_project_name)
         name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
         self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
@@ -1156,7 +1210,7 @@ class Run:
         with ExitStack() as closing:
             closing.callback(self.envs.vector.close)
             closing.enter_context(claim_folder(self.folder, self.args))
-            if threading.current_thread() is threading.main_thread():
+            with suppress(ValueError):  # only the main thread can take signals
                 for number in (signal.SIGINT, signal.SIGTERM):
                     closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
             if self.args.resume:
@@ -1167,6 +1221,7 @@ class Run:
             write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
             self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
             closing.push(self.conclude)
+            diagnose("watch", self, closing)
             self.envs.reset(self.meters.global_step)
             self.closing = closing.pop_all()
         self.logged_at = time.perf_counter()
@@ -1191,7 +1246,7 @@ class Run:
         seconds, save = time.perf_counter() - self.logged_at, self.save_is_due()
         self.logged_at += seconds
         tags |= self.meters.advance(steps, seconds, drift)
-        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
+        tags = {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals} | tags
         self.envs.ended.clear()
         self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
         if save or self.stop_signal:
@@ -1231,20 +1286,18 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # it may be a slip, so keep a way back
+            kept, others = self.folder / f"before-{self.meters.global_step}", ("before-*", ".lock", "events.*")
+            shutil.copytree(self.folder, kept, ignore=shutil.ignore_patterns(*others), dirs_exist_ok=True)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
             torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
-        with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
-            before = json.loads((self.folder / "config.json").read_text())
-            machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
-            self.config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error:
-            self.closing.__exit__(kind, error, traceback)
-            return
         with self.closing:
+            if error:
+                raise error
             self.save()
             if self.recorder:
                 self.recorder.record(self)
@@ -1267,31 +1320,23 @@ class Run:
 
 
 def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
-    versions, commit, cpu = {"python": platform.python_version()}, None, platform.processor()
-    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    with suppress(OSError):
-        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
-    with suppress(OSError, IndexError):
-        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
-    return {
+    config = {
         "format_version": FORMAT_VERSION,
         "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
-        "versions": versions,
-        "git_commit": commit,
-        "hardware": {"system": platform.platform(), "cpu": cpu, "cores": usable_cores(), "gpu": gpu},
+        "versions": {"python": platform.python_version(), "torch": torch.__version__, "gymnasium": gym.__version__},
+        "git_commit": None,
+        "hardware": {"system": platform.platform(), "cpu": platform.processor(), "cores": usable_cores(), "gpu": gpu},
         "device": str(envs.device),
         "threads": torch.get_num_threads(),
         "backend": {"network": backend, "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
     }
+    return diagnose("add_details", config, args, SCRIPT) or config
 
 
-# ------------------------------------------ Command line ------------------------------------------
+# -------------------------------------------- The rest --------------------------------------------
 def respell(argv: list[str]) -> list[str]:
     """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
     kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
@@ -1334,21 +1379,20 @@ def parse_args(argv: list[str]) -> Args:
     require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
-    check_resumable(args, saved)
+    check_resumable(args, saved, diagnose("step_to_return_to", args) or checkpoint["meters"]["global_step"])
     return args
 
 
 def saved_args(checkpoint: dict[str, Any]) -> Args:
     unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
     require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
-    return Args(**checkpoint["args"])
+    return Args(**IF_ABSENT | checkpoint["args"])
 
 
-def check_resumable(args: Args, saved: Args) -> None:
+def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = INCIDENTAL - {"run_dir", "torch_deterministic", "save_model", "log_interval"}
-    free -= {"wandb_project_name", "wandb_entity"} if saved.track else set()
-    free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
+    free = MOVABLE | ({"wandb_project_name", "wandb_entity"} if not saved.track else set())
+    free |= {"total_timesteps"} if args.total_timesteps >= min(step, saved.total_timesteps) else set()
     free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():
         require(
@@ -1376,12 +1420,10 @@ def main(argv: list[str] | None = None) -> None:
     except UsageError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
+        diagnose("explain_full_disk", error)
+        raise
 
 
-# --------------------------------------- For this algorithm ---------------------------------------
 def check_args(args: Args) -> None:
     check_ranges(args)
     for flag, value in (("total-timesteps", args.total_timesteps), ("buffer-size", args.buffer_size)):
@@ -1392,18 +1434,7 @@ def check_args(args: Args) -> None:
 
 
 def check_memory(args: Any, frame_bytes: int) -> None:
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError):  # Windows has no sysconf, but refuses too large an array by itself
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(container_limit).read_text()))
-    slot_bytes, room = frame_bytes + 128, min(limits) - 1e9  # with links and priorities, and 1 GB for all the rest
-    if args.buffer_size * slot_bytes > room:
-        raise UsageError(
-            f"--buffer-size {args.buffer_size} needs {args.buffer_size * slot_bytes / 1e9 + 1:.1f} GB, and this "
-            f"machine has {min(limits) / 1e9:.1f} GB: give at most {max(0, int(room // slot_bytes))}"
-        )
+    diagnose("check_replay_size", args, frame_bytes)
 
 
 class Progress:

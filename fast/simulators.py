@@ -120,7 +120,7 @@ def wrappers(env: gym.Env) -> list[Any]:
 
 def added_wrappers(env: gym.Env) -> list[Any]:
     """The wrappers other than those that `gym.make` puts on."""
-    return [layer for layer in wrappers(env) if type(layer) not in (OrderEnforcing, PassiveEnvChecker, TimeLimit)]
+    return [layer for layer in wrappers(env)[1:] if type(layer) not in (OrderEnforcing, PassiveEnvChecker, TimeLimit)]
 
 
 def time_limit(env: gym.Env) -> float:

@@ -20,10 +20,17 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
 
 
-def to_env_actions(space: Any, actions: Tensor) -> np.ndarray:
+def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and half the width of each entry's range. An open range counts as 2 wide, and near 0 if it can be."""
+    low = np.where(space.low > -1e30, space.low, np.minimum(-1, space.high - 2.0)).astype(float)
+    high = np.where(space.high < 1e30, space.high, np.maximum(1, low + 2))
+    return (high + low) / 2, (high - low) / 2
+
+
+def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, Any] = (0, 1)) -> np.ndarray:
     batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
     if isinstance(space, spaces.Box):
         require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
-        batch = batch if space.dtype.kind == "f" else batch.round()
-        return batch.clip(space.low, space.high).astype(space.dtype)
+        batch = units[0] + units[1] * batch
+        return (batch if space.dtype.kind == "f" else batch.round()).clip(space.low, space.high).astype(space.dtype)
     return (batch + getattr(space, "start", 0)).astype(space.dtype)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import errno
 import json
+import math
 import re
 import sys
 from contextlib import suppress
@@ -13,11 +13,12 @@ from typing import Any
 
 import tyro
 
+from .companions import diagnose
 from .errors import UsageError, require
 from .files import load_checkpoint
 from .lesson import ALIASES, Args, train
 from .registry import find_task
-from .settings import INCIDENTAL, SCRIPT
+from .settings import IF_ABSENT, MOVABLE, SCRIPT
 from .source import check_source
 
 
@@ -63,21 +64,20 @@ def parse_args(argv: list[str]) -> Args:
     require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
-    check_resumable(args, saved)
+    check_resumable(args, saved, diagnose("step_to_return_to", args) or checkpoint["meters"]["global_step"])
     return args
 
 
 def saved_args(checkpoint: dict[str, Any]) -> Args:
     unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
     require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
-    return Args(**checkpoint["args"])
+    return Args(**IF_ABSENT | checkpoint["args"])
 
 
-def check_resumable(args: Args, saved: Args) -> None:
+def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = INCIDENTAL - {"run_dir", "torch_deterministic", "save_model", "log_interval"}
-    free -= {"wandb_project_name", "wandb_entity"} if saved.track else set()
-    free |= {"total_timesteps"} if args.total_timesteps > saved.total_timesteps else set()
+    free = MOVABLE | ({"wandb_project_name", "wandb_entity"} if not saved.track else set())
+    free |= {"total_timesteps"} if args.total_timesteps >= min(step, saved.total_timesteps) else set()
     free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():
         require(
@@ -105,6 +105,5 @@ def main(argv: list[str] | None = None) -> None:
     except UsageError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
+        diagnose("explain_full_disk", error)
+        raise

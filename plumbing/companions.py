@@ -29,7 +29,7 @@ def import_companion(name: str) -> ModuleType | None:
 def diagnose(check: str, *facts: Any) -> Any:
     """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
     diagnoses = import_companion("scripts.diagnoses")
-    return diagnoses and getattr(diagnoses, check)(*facts)
+    return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
 
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:

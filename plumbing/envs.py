@@ -11,13 +11,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from .actions import to_env_actions
+from .actions import action_units, to_env_actions
+from .companions import diagnose
 from .devices import pick_device, usable_cores
-from .errors import require
 from .lesson import Args, Tensors
-from .observations import Observer, RunningStats, check_finite
-from .registry import find_task
-from .suites.atari import lost_life
+from .observations import Observer, check_finite
+from .rewards import centre
+from .statistics import RunningStats
 from .tasks import make_vector_env
 from .tensors import to_device
 
@@ -31,15 +31,16 @@ class Envs:
         self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
         self.vector = make_vector_env(args, render_mode)
         self.action_space = self.vector.single_action_space
-        require(
-            isinstance(self.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)),
-            f"--gym-id {args.gym_id} acts in {self.action_space}: wrap it to take Discrete, MultiDiscrete, MultiBinary "
-            "or Box actions",
-        )
+        rescale = args.rescale_actions and not args.legacy_envs and isinstance(self.action_space, spaces.Box)
+        self.units = action_units(self.action_space) if rescale else (0, 1)
+        diagnose("guard", self)
         self.observer = Observer(args, self.vector)
-        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items()}
-        self.atari = find_task(args.gym_id)[1] == "atari"
-        self.return_stats = RunningStats(())
+        self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
+        self.atari = type(self.vector).__name__ == "AtariVectorEnv"
+        self.return_stats = RunningStats((), exact=not args.legacy_envs)
+        self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
+        self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
+        self.centring: dict[str, Any] = {"rewards": [], "lengths": [], "offset": 0.0}  # what `centre` knows
         self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
 
@@ -61,20 +62,24 @@ class Envs:
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
         """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
-        raw, reward, terminated, truncated, info = self.vector.step(to_env_actions(self.action_space, actions))
+        taken = to_env_actions(self.action_space, actions, self.units)
+        raw, reward, terminated, truncated, info = self.vector.step(taken)
         check_finite(reward, "reward")
+        self.observer.remember(taken, learned := np.sign(reward) if self.args.clip_rewards else reward)
         over = terminated | truncated
-        if self.atari and self.args.episodic_life:
-            terminated = terminated | lost_life(self.info["lives"], info["lives"])
+        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
+            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
         done, cut_off = terminated | truncated, truncated & ~terminated
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
+        if self.args.centre_rewards and not self.args.legacy_envs and not self.args.clip_rewards:
+            learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
         self.keep_score(reward, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(reward, done), cuts=cut_off)
+        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(learned, done), cuts=cut_off)
         return rewards, self.starts, cuts, final_obs
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
@@ -83,7 +88,7 @@ class Envs:
             self.discounted = self.args.gamma * self.discounted + reward
             self.return_stats.update(self.discounted)
             self.discounted[done] = 0
-            reward = self.return_stats.scale(reward)
+            reward = self.return_stats.scale(reward, least=abs(self.return_stats.mean) / 8)
         return reward.astype(np.float32)
 
     def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
@@ -103,20 +108,20 @@ class Envs:
                 total[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        stats = {"obs_stats": self.observer.stats.state_dict(), "return_stats": self.return_stats.state_dict()}
-        stats |= {f"{name}_stats": image.state_dict() for name, image in self.observer.image_stats.items()}
-        return stats | {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+        saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
+        return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.observer.stats.load_state_dict(saved["obs_stats"])
-        for name, image in self.observer.image_stats.items():
-            image.load_state_dict(saved[f"{name}_stats"])
-        self.return_stats.load_state_dict(saved["return_stats"])
+        for name, stats in self.normalisers.items():
+            stats.load_state_dict(saved[f"{name}_stats"])
         self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+        self.centring |= saved.get("centring", {})
 
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
+    diagnose("check_size", args)
+    torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
     torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))

@@ -11,8 +11,7 @@ import torch
 
 from .errors import UsageError, require
 from .lesson import Args
-
-FORMAT_VERSION = 1
+from .settings import FORMAT_VERSION
 
 
 def claim_folder(folder: Path, args: Args) -> Any:

@@ -15,8 +15,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
+from .companions import diagnose
 from .devices import pick_device
-from .errors import UsageError
+from .files import write_atomically
 from .lesson import Args
 
 
@@ -25,15 +26,15 @@ class Logger:
 
     def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
         # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
-        path = folder / "metrics.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        rows = []
-        with suppress(ValueError):  # a crash can leave a torn line, but only after the checkpoint's
-            for line in lines:
-                if (row := json.loads(line))["global_step"] <= step:
+        path, rows, end = folder / "metrics.jsonl", [], 0
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        for number, line in enumerate(lines, 1):
+            with suppress(ValueError, LookupError, TypeError):  # a damaged line stays, unless it is after the cut
+                if (row := json.loads(line))["global_step"] <= step and sum(row.values(), row["metrics/train_seconds"]):
                     rows.append(row)
+                    end = number
+        write_atomically(path, b"".join(line + b"\n" for line in lines[:end]))
         self.file = closing.enter_context(path.open("ab"))
-        self.file.truncate(sum(len(line) + 1 for line in lines[: len(rows)]))
         for events in folder.glob("events.out.tfevents.*"):
             events.unlink()
         # SummaryWriter would write from a thread, where a full disk cannot be caught.
@@ -81,12 +82,5 @@ class Logger:
             self.printed_at = time.monotonic()
 
 
-def check_wandb() -> None:
-    try:
-        import wandb
-    except ImportError:
-        raise UsageError("--track needs Weights & Biases: pip install wandb") from None
-    with suppress(wandb.Error):
-        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
-            return
-    raise UsageError("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
+def check_wandb(project: str = "") -> None:
+    diagnose("check_wandb", project)

@@ -11,72 +11,75 @@ import torch
 from gymnasium import spaces
 
 from .actions import discrete_range
-from .errors import UsageError, require
+from .companions import diagnose
+from .errors import UsageError
 from .lesson import Args, Tensors
+from .masks import legal_actions
+from .statistics import RunningStats, standardise
 
 
 class Observer:
     """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
 
-    def __init__(self, args: Args, vector: gym.vector.VectorEnv) -> None:
-        self.args, self.space = args, vector.single_observation_space
-        parts = split_observations(self.space, vector.observation_space.sample(), args.gym_id)
-        size = parts["vector"].shape[1] if "vector" in parts else 0
-        fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
-        for index in args.masked_indices:
-            require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
-        self.stats, self.frozen = RunningStats((size,)), False
-        images = [name for name in parts if name != "vector" and args.norm_images]
-        self.image_stats = {name: RunningStats(parts[name].shape[1:]) for name in images}
-        parts |= {name: parts[name].astype(np.float32) for name in images}
+    def __init__(self, args: Args, vector: Any) -> None:
+        self.args, self.space, self.actions = args, vector.single_observation_space, vector.single_action_space
+        self.frozen, exact = False, not args.legacy_envs
+        tasks = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) and exact else []
+        first = vector.reset(seed=0)[0] if tasks else vector.observation_space.sample()
+        can_mask = tasks and args.action_mask and not isinstance(self.actions, spaces.Box)
+        self.maskers = tasks if can_mask and tasks[0].legal() is not None else []
+        parts = split_observations(self.space, first, args.gym_id)
+        size = parts.pop("vector").shape[1] if "vector" in parts else 0
+        diagnose("check_masked_indices", args, size)
+        self.stats, self.image_stats = RunningStats((size,), exact), {}
+        for name, (image, *_) in parts.items():
+            large = min(image.shape[:2]) >= 36
+            picture = large and image.dtype == np.uint8 and np.ptp(image) >= 64  # dividing by 255 will do for these
+            if args.norm_images or (exact and not picture):
+                pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
+                self.image_stats[name] = RunningStats(image.shape, exact, pooled)
+        self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
+        self.last_stats = RunningStats(self.last.shape[1:], exact=True)
+        parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 
-    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
-        """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
-        parts = split_observations(self.space, raw, self.args.gym_id)
+    def remember(self, actions: np.ndarray, reward: np.ndarray) -> None:
+        """For --observe-action and --observe-reward, which show these with the next observation."""
+        if self.last.size:
+            shown = [[spaces.flatten(self.actions, action) for action in actions]] if self.args.observe_action else []
+            self.last = np.column_stack(shown + ([reward] if self.args.observe_reward else []))
+            if not self.frozen:
+                self.last_stats.update(self.last)
+
+    def frames(self, raw: Any, starts: np.ndarray, learn: bool) -> dict[str, np.ndarray]:
+        parts = split_observations(self.space, raw, self.args.gym_id, np.float32 if self.args.legacy_envs else float)
         if self.args.masked_indices:
             parts["vector"][:, self.args.masked_indices] = 0
         for name, x in parts.items():
             check_finite(x, "observation")
-            if stats := self.stats if name == "vector" and self.args.norm_obs else self.image_stats.get(name):
-                if keep and not self.frozen:
+            if stats := self.stats if name == "vector" else self.image_stats.get(name):
+                if learn:
                     stats.update(x)
-                x = stats.scale(x - stats.mean).astype(np.float32)
-            if self.args.frame_stack > 1:
-                frame, newest = x, x.shape[-1]
-                x = np.roll(self.stacks[name], -newest)  # as one flat array, which is far faster than along the axis
-                x[starts], x[..., -newest:] = 0, frame
-            parts[name] = x
+                x = standardise(stats, x, self.args.norm_obs or (self.args.norm_images and name != "vector"))
+            parts[name] = x if x.dtype == np.uint8 else x.astype(np.float32)
+        if self.last.size:
+            last = ~starts[:, None] * standardise(self.last_stats, self.last, self.args.norm_obs)
+            parts["vector"] = np.hstack([parts.get("vector", last[:, :0]), last], dtype=np.float32)
+        masks = [task.legal() for task in self.maskers]
+        return parts | ({"mask": legal_actions(self.actions, masks)} if masks else {})
+
+    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
+        """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
+        parts = self.frames(raw, starts, learn=keep and not self.frozen)
+        for name, frame in parts.items() if self.args.frame_stack > 1 else ():
+            parts[name] = x = np.roll(self.stacks[name], -frame.shape[-1])  # as one flat array, which is far faster
+            x[starts], x[..., -frame.shape[-1] :] = 0, frame
         if keep:
             self.stacks = parts
         return {name: torch.from_numpy(x) for name, x in parts.items()}
 
 
-class RunningStats:
-    """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 1e-4
-
-    def scale(self, x: np.ndarray) -> np.ndarray:
-        """Divide by the deviation, and clip to ±10. An image's pixels share one, as most hardly ever change."""
-        var = self.var.mean() if self.var.ndim > 1 else self.var
-        return np.minimum(np.maximum(x / np.sqrt(var + 1e-8), -10), 10)
-
-    def update(self, batch: np.ndarray) -> None:
-        total, deviations = self.count + len(batch), batch - self.mean
-        shift = deviations.sum(0) / total
-        self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
-        self.mean, self.count = self.mean + shift, total
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
-
-
-def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, np.ndarray]:
+def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = np.float32) -> dict[str, np.ndarray]:
     """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
     parts: dict[str, np.ndarray] = {}
     vector = []
@@ -88,7 +91,7 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, n
             image = x[..., None] if x.ndim == 3 else x
             a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
             image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
-            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else np.float32, order="C")
+            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else dtype, order="C")
         elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
             vector.append(x.reshape(len(x), -1))
         elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
@@ -97,14 +100,14 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str) -> dict[str, n
             np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
-    return parts | ({"vector": np.concatenate(vector, 1, dtype=np.float32)} if vector else {})
+    return parts | ({"vector": np.concatenate(vector, 1, dtype=dtype)} if vector else {})
 
 
 def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from leaves(part, batch[key])
-    else:
+    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
         yield space, batch
 
 

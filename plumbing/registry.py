@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -14,7 +15,6 @@ from gymnasium.envs.registration import EnvSpec
 
 from .companions import diagnose, import_companion
 from .errors import UsageError, require
-from .suites.atari import is_plain_game
 from .suites.dm_control import prepare_opengl
 from .suites.minigrid import make_minigrid
 from .suites.vizdoom import make_doom
@@ -28,13 +28,13 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "atari": Suite("AtariEnv", packages=("ale_py",)),
     "mujoco": Suite("MujocoEnv"),
-    "minigrid": Suite("MiniGridEnv", packages=("minigrid",), make=make_minigrid),
     "vizdoom": Suite("VizdoomEnv", "Vizdoom", ("vizdoom.gymnasium_wrapper",), make_doom),
     "dm_control": Suite("dm_control", "dm_control/", ("dm_control", "shimmy")),  # Shimmy alone registers nothing
     "popgym": Suite("", "popgym-", ("popgym",)),
     "robotics": Suite("", ("AdroitHand", "AntMaze", "FrankaKitchen", "PointMaze"), ("gymnasium_robotics",)),
+    "atari": Suite("AtariEnv", packages=("ale_py",)),
+    "minigrid": Suite("MiniGridEnv", packages=("minigrid",), make=make_minigrid),
 }
 
 
@@ -54,23 +54,20 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     spec = gym.registry[name]
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
-    return spec, "other" if suite == "atari" and not is_plain_game(spec, creator) else suite
+    varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
+    return spec, "other" if suite == "atari" and (varied or creator.__name__ != "AtariEnv") else suite
 
 
 def find_registration(name: str, gym_id: str) -> EnvSpec:
+    if name not in gym.registry:
+        import_companion("envs")
     for suite in SUITES.values():
         for package in suite.packages if name not in gym.registry and name.startswith(suite.prefix) else ():
-            importlib.import_module(package)
-    absent = [] if name in gym.registry or import_companion("envs") else ["rightnet's own tasks need its envs/ folder"]
-    for package in (package for suite in SUITES.values() if not suite.prefix for package in suite.packages):
-        try:
-            if name not in gym.registry:
+            with suppress(*[] if suite.prefix else [ModuleNotFoundError]):  # without a prefix it is only a guess
                 importlib.import_module(package)
-        except ModuleNotFoundError:
-            absent.append(f"for the tasks of {package}: pip install {package}")
     if name not in gym.registry:
-        fix = diagnose("suggest_task", name) or "name a task of your own as my_module:MyEnv-v0"
-        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}" + "".join(f" ({hint})" for hint in absent))
+        fix = diagnose("suggest_task", name) or "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}")
     return gym.registry[name]
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.metadata
 import io
 import json
 import math
@@ -11,10 +9,9 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import signal
-import subprocess
 import sys
-import threading
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -22,20 +19,21 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 from tqdm import tqdm
 
-from .companions import make_recorder
+from .companions import diagnose, make_recorder
 from .devices import usable_cores
 from .envs import Envs
-from .errors import UsageError, require
-from .files import FORMAT_VERSION, claim_folder, load_checkpoint, write_atomically
+from .errors import UsageError
+from .files import claim_folder, load_checkpoint, write_atomically
 from .lesson import Args
 from .logger import Logger, check_wandb
 from .meters import Meters
-from .settings import SCRIPT
+from .settings import FORMAT_VERSION, SCRIPT
 from .source import check_source, describe_source, store_source
 
 
@@ -48,9 +46,7 @@ class Run:
         self.config = describe_run(args, envs, backend)
         self.recorder = make_recorder(args) if args.capture_video else None
         if args.track:
-            project = args.wandb_project_name
-            require(not re.search(r"[/\\#?%:]", project), f"--wandb-project-name {project} must hold none of /\\#?%:")
-            check_wandb()
+            check_wandb(args.wandb_project_name)
         name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
         self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
@@ -59,7 +55,7 @@ class Run:
         with ExitStack() as closing:
             closing.callback(self.envs.vector.close)
             closing.enter_context(claim_folder(self.folder, self.args))
-            if threading.current_thread() is threading.main_thread():
+            with suppress(ValueError):  # only the main thread can take signals
                 for number in (signal.SIGINT, signal.SIGTERM):
                     closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
             if self.args.resume:
@@ -70,6 +66,7 @@ class Run:
             write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
             self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
             closing.push(self.conclude)
+            diagnose("watch", self, closing)
             self.envs.reset(self.meters.global_step)
             self.closing = closing.pop_all()
         self.logged_at = time.perf_counter()
@@ -94,7 +91,7 @@ class Run:
         seconds, save = time.perf_counter() - self.logged_at, self.save_is_due()
         self.logged_at += seconds
         tags |= self.meters.advance(steps, seconds, drift)
-        tags |= {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
+        tags = {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals} | tags
         self.envs.ended.clear()
         self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
         if save or self.stop_signal:
@@ -134,20 +131,18 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # it may be a slip, so keep a way back
+            kept, others = self.folder / f"before-{self.meters.global_step}", ("before-*", ".lock", "events.*")
+            shutil.copytree(self.folder, kept, ignore=shutil.ignore_patterns(*others), dirs_exist_ok=True)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
             torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
-        with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
-            before = json.loads((self.folder / "config.json").read_text())
-            machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
-            self.config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error:
-            self.closing.__exit__(kind, error, traceback)
-            return
         with self.closing:
+            if error:
+                raise error
             self.save()
             if self.recorder:
                 self.recorder.record(self)
@@ -170,25 +165,17 @@ class Run:
 
 
 def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
-    versions, commit, cpu = {"python": platform.python_version()}, None, platform.processor()
-    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    with suppress(OSError):
-        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout.strip() or None
-    with suppress(OSError, IndexError):
-        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
-    return {
+    config = {
         "format_version": FORMAT_VERSION,
         "script": SCRIPT.stem,
         "source": describe_source(),
         "args": asdict(args) | {"run_dir": None, "resume": None},  # a run folder may be moved
-        "versions": versions,
-        "git_commit": commit,
-        "hardware": {"system": platform.platform(), "cpu": cpu, "cores": usable_cores(), "gpu": gpu},
+        "versions": {"python": platform.python_version(), "torch": torch.__version__, "gymnasium": gym.__version__},
+        "git_commit": None,
+        "hardware": {"system": platform.platform(), "cpu": platform.processor(), "cores": usable_cores(), "gpu": gpu},
         "device": str(envs.device),
         "threads": torch.get_num_threads(),
         "backend": {"network": backend, "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
     }
+    return diagnose("add_details", config, args, SCRIPT) or config

@@ -9,9 +9,19 @@ from typing import Any, Literal
 from .errors import UsageError
 
 SCRIPT = Path(__file__)
+SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
+STOCK_DIGEST = ""  # this script's digest as scripts/sync.py left it
+FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
+# The settings that say where and by which code a run computes, with values that work on any machine.
+PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
+MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
+# All the settings that leave a run's result unchanged.
+INCIDENTAL = MOVABLE | {"run_dir", "torch_deterministic", "save_model", "log_interval"}
+INCIDENTAL |= {"wandb_project_name", "wandb_entity"}
+IF_ABSENT: dict[str, Any] = {"norm_images": False, "legacy_envs": True}  # what runs had before these settings existed
 
 
 @dataclass
@@ -39,7 +49,13 @@ class CommonArgs:
     max_episode_steps: Count | None = None  # replaces the task's time limit
     frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
-    norm_obs: bool = True  # standardise each entry of the observation vector by its running statistics
+    observe_action: bool = False  # show the agent its last action
+    observe_reward: bool = False  # show the agent its last reward
+    action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
+    rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
+    centre_rewards: bool = True  # take a large constant part out of the rewards, where the best policy stays the same
+    legacy_envs: bool = False  # treat the task as rightnet 0.1 did, without the last three and in float32
+    norm_obs: bool = True  # standardise each entry of the observation, other than a picture's, as training goes
     norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     clip_rewards: bool = False  # learn from the sign of each reward
@@ -48,18 +64,6 @@ class CommonArgs:
     episodic_life: bool = True  # Atari: for learning, a lost life ends the episode
     agent_view_size: Count | None = None  # MiniGrid: the side of the agent's view, odd and at least 3
     minigrid_obs: Literal["symbolic", "pixels"] = "symbolic"  # MiniGrid: one-hot cells, or 84×84 pixels
-
-
-# The settings that say where and by which code a run computes, with values that work on any machine.
-PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
-# All the settings that leave a run's result unchanged.
-INCIDENTAL = {
-    *PORTABLE,
-    *("ray_address", "torch_deterministic", "run_dir", "resume", "track", "wandb_project_name", "wandb_entity"),
-    *("save_model", "save_interval", "save_replay", "log_interval", "capture_video"),
-}
-# For each setting that was added after a release, the value that the runs from before it had.
-IF_ABSENT: dict[str, Any] = {"norm_images": False}
 
 
 def check_ranges(args: Any) -> None:

@@ -11,10 +11,7 @@ from typing import Any
 
 from .errors import UsageError
 from .files import write_atomically
-from .settings import SCRIPT
-
-SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = ""  # this script's digest as scripts/sync.py left it
+from .settings import SCRIPT, SOURCE, STOCK_DIGEST
 
 
 def source_digest(text: str) -> str:

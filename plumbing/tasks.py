@@ -3,45 +3,57 @@
 from __future__ import annotations
 
 import json
-import re
-from contextlib import suppress
+import random
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from .companions import import_companion
-from .errors import UsageError, require
+from .companions import diagnose, import_companion
 from .lesson import Args
-from .registry import SUITES, find_task, missing_package
-from .suites.atari import make_atari
+from .registry import SUITES, find_task
+from .suites.atari import is_stock_game, make_atari
 from .suites.mujoco import quieten_mujoco
+
+
+class Task(gym.Wrapper):
+    """One environment of a batch. It keeps its latest `info`, as batching those fails if they vary in shape."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.obs, self.info = self.env.reset(seed=seed, options=options or None)
+        return self.obs, self.info
+
+    def step(self, action: Any) -> Any:
+        self.obs, reward, terminated, truncated, self.info = self.env.step(action)
+        return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
+
+    def legal(self) -> Any:
+        """The mask for the next action, or None."""
+        for source in (self.info, self.obs):
+            if isinstance(source, dict) and "action_mask" in source:
+                return source["action_mask"]
+        return self.get_wrapper_attr("action_masks")() if self.has_wrapper_attr("action_masks") else None
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     """The raw environments. They never reset by themselves: Envs.step does that."""
+    random.seed(args.seed)  # a constructor may draw from the global generators
+    np.random.seed(args.seed % 2**32)
     spec, suite = find_task(args.gym_id)
-    if suite == "mujoco":
-        quieten_mujoco()
-    kwargs: Any = None
-    with suppress(ValueError):
-        kwargs = json.loads(args.env_kwargs)
-    require(isinstance(kwargs, dict), f"""--env-kwargs {args.env_kwargs} is no JSON object: write '{{"length": 8}}'""")
+    quieten_mujoco()
     try:
-        if suite == "atari":
-            return make_atari(args, spec.kwargs, kwargs)
-        kwargs |= {"render_mode": render_mode} if render_mode else {}
-        makers = [lambda: make_env(args, spec, suite, kwargs)] * args.num_envs
+        if suite == "atari" and (args.legacy_envs or is_stock_game(spec)):
+            return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
+        drawing = {"render_mode": render_mode} if render_mode else {}
+        makers = [lambda: Task(make_env(args, spec, suite, json.loads(args.env_kwargs) | drawing))] * args.num_envs
         vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
-        vector._add_info = lambda *_: {}  # nothing reads the infos, and batching them fails if they vary in shape
-        simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
-        return (simulators and simulators.accelerate(vector)) or vector
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise missing_package(args.gym_id, error) from None
-    except (TypeError, ValueError, gym.error.Error) as error:
-        if not json.loads(args.env_kwargs).keys() & re.findall(r"\w+", str(error.__context__ or error)):
-            raise  # a fault in the environment, which keeps its traceback
-        raise UsageError(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
+    except Exception as error:
+        diagnose("explain_construction", args, error)
+        raise
+    vector._add_info = lambda *_: {}
+    simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+    return (simulators and simulators.accelerate(vector)) or vector
 
 
 def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:

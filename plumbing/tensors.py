@@ -41,7 +41,7 @@ def take(x: Any, rows: Tensor) -> Any:
     """These rows of a tensor, or of each tensor in a dict."""
     if isinstance(x, dict):
         return {name: take(part, rows) for name, part in x.items()}
-    return x.index_select(0, send_like(rows, x))
+    return x.index_select(0, rows.to(x.device, non_blocking=x.is_cuda))
 
 
 def join(parts: Any, device: torch.device) -> Any:

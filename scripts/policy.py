@@ -318,7 +318,7 @@ def prepare_headless_rendering(suite: str) -> None:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     if suite == "mujoco":
         os.environ["MUJOCO_GL"] = choose_gl(["glfw", "egl", "osmesa"] if display else ["egl", "osmesa"])
-        load_script("ppo").load_triton_first()  # the run's own script may be from before this function
+        load_script("ppo").prepare_opengl("")  # the run's own script may be from before this guarded EGL
 
 
 def choose_gl(backends: list[str]) -> str:

@@ -27,6 +27,7 @@ StateDict: TypeAlias = dict[str, Any]  # a checkpoint, or a part of one
 SpaceValue: TypeAlias = Any  # an observation or an action, or a batch of them: the task's space decides the type
 Info: TypeAlias = dict[str, Any]  # what an environment returns beside its observation
 Tensors: TypeAlias = "dict[str, Tensor]"
+Refusal: TypeAlias = type[Exception]  # a script's own UsageError
 
 # ------------------------------------------------------ Settings ------------------------------------------------------
 
@@ -47,6 +48,7 @@ class ScriptArgs(Protocol):
     cuda: bool
     device: str
     threads: int | None
+    resume: str | None
     track: bool
     capture_video: bool
 
@@ -203,7 +205,7 @@ class ScriptOf(Protocol[ArgsT, EnvsT]):
     def pick_device(self, args: ArgsT, /) -> torch.device: ...
     def usable_cores(self) -> int: ...
     def to_device(self, tensors: Tensors, device: torch.device, /) -> Tensors: ...
-    def load_triton_first(self) -> None: ...  # version 0.1.0 lacks it, so never ask a user's copy for it
+    def prepare_opengl(self, gym_id: str, /) -> None: ...  # version 0.1.0's does not guard EGL
 
     # The task
     @property

@@ -10,12 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 MARKER = "# The algorithm ends here"
-HEADING = f"""{MARKER}. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.
-# ruff: noqa: E402
-"""
+HEADING = f"{MARKER}. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.\n"
 # The sections of a second half, each named with the file that leads it. What that imports comes first in its section.
-SECTIONS = {"settings": "Settings", "envs": "Environments", "run": "The run folder", "command_line": "Command line"}
-OTHER_SECTION = "For this algorithm"
+SECTIONS = {"settings": "Settings", "envs": "Environments", "run": "The run folder", "command_line": "The rest"}
 ALWAYS = ("main", "CommonArgs", "Count", "Fraction", "Signed")  # the last three are for flags that a user adds
 ENDING = 'if __name__ == "__main__":\n    main()\n'
 
@@ -103,8 +100,8 @@ def read_plumbing(folder: Path) -> list[Module]:
 
     for name, section in SECTIONS.items():
         visit(folder / f"{name}.py", section)
-    for path in paths:
-        visit(path, OTHER_SECTION)
+    for path in paths:  # the rest, such as the checks of an algorithm's flags, joins the last section
+        visit(path, SECTIONS["command_line"])
     return order
 
 

@@ -14,9 +14,7 @@ SCRIPTS = ("ppo_lstm", "ppo_mamba", "ppo_trxl")
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    require(
-        args.num_envs % args.num_minibatches == 0,
-        f"--num-minibatches {args.num_minibatches} does not divide --num-envs {args.num_envs}: a minibatch holds whole "
-        f"sequences, so choose a divisor such as {math.gcd(args.num_envs, args.num_minibatches)}",
-    )
+    count, envs = args.num_minibatches, args.num_envs
+    fix = f"a minibatch holds whole sequences, so choose a divisor such as {math.gcd(envs, count)}"
+    require(envs % count == 0, f"--num-minibatches {count} does not divide --num-envs {envs}: {fix}")
     check_batch(args)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from ..devices import usable_cores
 from ..lesson import Args
 
 
-def is_plain_game(spec: EnvSpec, creator: Any) -> bool:
-    """Whether ALE's batched games can stand in for it. They have no other modes, and show only the screen."""
-    varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return creator.__name__ == "AtariEnv" and not varied
+def is_stock_game(spec: EnvSpec) -> bool:
+    """Whether ALE's batched games can stand in for it: it adds no wrapper, limit or setting, and patches no method."""
+    usual = {"game", "frameskip", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode"}
+    changed = spec.kwargs.keys() - usual or spec.kwargs.get("max_num_frames_per_episode", 108_000) != 108_000
+    methods = [x for x in vars(sys.modules["ale_py"].AtariEnv).values() if hasattr(x, "__code__")]
+    patched = any("ale_py" not in x.__code__.co_filename for x in methods)
+    return not (patched or changed or spec.additional_wrappers or spec.max_episode_steps)
 
 
 def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
@@ -33,7 +36,3 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def lost_life(before: np.ndarray, lives: np.ndarray) -> np.ndarray:
-    return (lives < before) & (lives > 0)  # some games linger on 0 lives before they are over

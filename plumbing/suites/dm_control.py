@@ -19,10 +19,6 @@ def prepare_opengl(gym_id: str) -> None:
         libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
         os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
         os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
-    load_triton_first()
-
-
-def load_triton_first() -> None:
     if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
         with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
             importlib.import_module("triton")

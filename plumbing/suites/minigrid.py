@@ -21,13 +21,17 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
     # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
-    view = env.unwrapped.agent_view_size
-    if args.minigrid_obs == "symbolic":  # each cell in view is an object, a colour and a state
-        cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
-        return gym.wrappers.TransformObservation(env, lambda obs: obs["image"], cells)
+    space, view = env.observation_space, env.unwrapped.agent_view_size
+    if space is not env.unwrapped.observation_space and not args.legacy_envs:  # a wrapper chooses what is shown
+        return env
     pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
-    return gym.wrappers.TransformObservation(
-        env,
-        lambda _: env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels],
-        spaces.Box(0, 255, (84, 84, 3), np.uint8),
-    )
+    symbolic = args.minigrid_obs == "symbolic"  # each cell in view is an object, a colour and a state
+    cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
+    image = cells if symbolic else spaces.Box(0, 255, (84, 84, 3), np.uint8)
+    added = {} if args.legacy_envs else {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}
+
+    def show(obs: dict[str, Any]) -> Any:
+        x = obs["image"] if symbolic else env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels]
+        return {key: obs[key] for key in added} | {"image": x} if added else x
+
+    return gym.wrappers.TransformObservation(env, show, spaces.Dict(added | {"image": image}) if added else image)

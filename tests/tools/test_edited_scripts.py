@@ -28,7 +28,7 @@ class Agent(Agent):
 """
 TRIPWIRE = "import os; os.mkdir('tripped')"
 STOCK = (ROOT / "ppo_lstm.py").read_text("utf-8")
-OLDER = re.sub(r"describe_source|source_digest|load_triton_first", r"no_\g<0>", STOCK)  # version 0.1.0 lacks these
+OLDER = re.sub(r"describe_source|source_digest", r"no_\g<0>", STOCK)  # version 0.1.0 lacks these
 
 
 def edited(factor=-1):

@@ -1,0 +1,38 @@
+"""Running statistics, by which observations and rewards lose their units."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+
+class RunningStats:
+    """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
+
+    def __init__(self, shape: tuple[int, ...], exact: bool = False, pooled: tuple[int, ...] = ()) -> None:
+        self.exact, self.pooled = exact, pooled  # assume no mean or size beforehand; the axes that share a deviation
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 0 if exact else 1e-4
+
+    def scale(self, x: np.ndarray, least: Any = 0) -> np.ndarray:
+        """Divide by the deviation, or by `least`, and clip to ±10. A feature that has never varied gives 0."""
+        var = self.var.mean(self.pooled) if self.pooled else self.var
+        deviation = np.maximum(np.sqrt(abs(var)), least) if self.exact else np.sqrt(var + 1e-8)
+        return np.minimum(np.maximum(x / np.where(deviation, deviation, np.inf), -10), 10)
+
+    def update(self, batch: np.ndarray) -> None:
+        mean = self.mean if self.count else batch[0].astype(float)  # far from the data, rounding would swamp it
+        total, deviations = self.count + len(batch), batch - mean
+        shift = deviations.sum(0) / total
+        self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
+        self.mean, self.count = mean + shift, total
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+
+
+def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
+    return stats.scale(x - stats.mean) if wanted else x

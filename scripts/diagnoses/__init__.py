@@ -1,0 +1,27 @@
+"""Checks and explanations that a script looks up through `diagnose`, and that a lone copy does without.
+
+Each function is given the script's own UsageError first, as `refusal`, and raises that for what the user can mend.
+"""
+
+from .guard import check_masked_indices, guard
+from .loading import explain_construction, show_mujoco_warnings_once, suggest_package, suggest_task
+from .machine import add_details, check_wandb, explain_full_disk
+from .sizes import check_replay_size, check_size
+from .watch import watch
+from .way_back import step_to_return_to
+
+__all__ = [
+    "add_details",
+    "check_masked_indices",
+    "check_replay_size",
+    "check_size",
+    "check_wandb",
+    "explain_construction",
+    "explain_full_disk",
+    "guard",
+    "show_mujoco_warnings_once",
+    "step_to_return_to",
+    "suggest_package",
+    "suggest_task",
+    "watch",
+]
