@@ -439,7 +439,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "438cb6db51aad542"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "61250686fdfd96b4"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -626,7 +626,7 @@ class Observer:
     def __init__(self, args: Args, vector: Any) -> None:
         self.args, self.space, self.actions = args, vector.single_observation_space, vector.single_action_space
         self.frozen, exact = False, not args.legacy_envs
-        tasks = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) and exact else []
+        tasks: Any = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) and exact else []
         first = vector.reset(seed=0)[0] if tasks else vector.observation_space.sample()
         can_mask = tasks and args.action_mask and not isinstance(self.actions, spaces.Box)
         self.maskers = tasks if can_mask and tasks[0].legal() is not None else []
@@ -648,7 +648,7 @@ class Observer:
     def remember(self, actions: np.ndarray, reward: np.ndarray) -> None:
         """For --observe-action and --observe-reward, which show these with the next observation."""
         if self.last.size:
-            shown = [[spaces.flatten(self.actions, action) for action in actions]] if self.args.observe_action else []
+            shown: Any = [[spaces.flatten(self.actions, x) for x in actions]] if self.args.observe_action else []
             self.last = np.column_stack(shown + ([reward] if self.args.observe_reward else []))
             if not self.frozen:
                 self.last_stats.update(self.last)
@@ -779,7 +779,7 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
 
 class Suite(NamedTuple):
     mark: str  # a class that its tasks descend from, or their namespace
-    prefix: str | tuple[str, ...] = ()  # what their ids begin with, where that tells which packages to import
+    prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
     make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
 
@@ -812,7 +812,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return spec, "other" if suite == "atari" and (varied or creator.__name__ != "AtariEnv") else suite
+    return spec, "other" if suite == "atari" and (varied or getattr(creator, "__name__", "") != "AtariEnv") else suite
 
 
 def find_registration(name: str, gym_id: str) -> EnvSpec:

@@ -24,7 +24,7 @@ class Observer:
     def __init__(self, args: Args, vector: Any) -> None:
         self.args, self.space, self.actions = args, vector.single_observation_space, vector.single_action_space
         self.frozen, exact = False, not args.legacy_envs
-        tasks = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) and exact else []
+        tasks: Any = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) and exact else []
         first = vector.reset(seed=0)[0] if tasks else vector.observation_space.sample()
         can_mask = tasks and args.action_mask and not isinstance(self.actions, spaces.Box)
         self.maskers = tasks if can_mask and tasks[0].legal() is not None else []
@@ -46,7 +46,7 @@ class Observer:
     def remember(self, actions: np.ndarray, reward: np.ndarray) -> None:
         """For --observe-action and --observe-reward, which show these with the next observation."""
         if self.last.size:
-            shown = [[spaces.flatten(self.actions, action) for action in actions]] if self.args.observe_action else []
+            shown: Any = [[spaces.flatten(self.actions, x) for x in actions]] if self.args.observe_action else []
             self.last = np.column_stack(shown + ([reward] if self.args.observe_reward else []))
             if not self.frozen:
                 self.last_stats.update(self.last)
