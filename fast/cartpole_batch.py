@@ -9,7 +9,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from .simulators import Array, Simulator, added_wrappers
+from .simulators import Array, Simulator
+from .stock import added_wrappers
 
 
 def supports(env: Any) -> bool:

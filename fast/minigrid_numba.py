@@ -11,10 +11,13 @@ from typing import Any
 import gymnasium as gym
 import numba
 import numpy as np
+from minigrid.core import world_object
+from minigrid.core.grid import Grid
 from minigrid.envs import MemoryEnv
 
 from . import numba_common
-from .simulators import Array, Simulator, added_wrappers
+from .simulators import Array, Simulator
+from .stock import added_wrappers
 
 Layout = tuple[Array, Array]  # a grid and an agent
 
@@ -25,18 +28,27 @@ LEFT, RIGHT, FORWARD, PICK_UP, DROP, TOGGLE, DONE = range(7)
 GREY = 5
 HEADINGS = (1, 0), (0, 1), (-1, 0), (0, -1)
 MAX_LAYOUTS = 1024  # the registered Memory tasks have at most 396
+THINGS = "Wall", "Floor", "Door", "Key", "Ball", "Goal", "Lava"  # the classes whose rules the kernels repeat
 
 
 def supports(env: Any) -> bool:
-    """Whether all that is added to the task is a wrapper that picks out the symbolic image."""
+    """Whether all that is added to the task is the script's wrapper that picks out the symbolic image."""
     added = added_wrappers(env)
     if [type(layer) for layer in added] != [gym.wrappers.TransformObservation]:
+        return False
+    if not getattr(added[0].func, "__qualname__", "").startswith("make_minigrid."):
+        return False
+    if getattr(env.unwrapped, "obstacle_type", world_object.Lava) not in (world_object.Lava, world_object.Wall):
         return False
     obs = env.unwrapped.observation_space.sample()
     return env.observation_space.shape == obs["image"].shape and added[0].func(obs) is obs["image"]
 
 
 class Batch(Simulator):
+    @staticmethod
+    def other_rules() -> list[type]:
+        return [Grid, *(getattr(world_object, name) for name in THINGS)]
+
     def __init__(self, vector: gym.vector.SyncVectorEnv) -> None:
         super().__init__(vector)
         env, n = self.envs[0], self.num_envs

@@ -10,7 +10,8 @@ import gymnasium as gym
 import mujoco
 import numpy as np
 
-from .simulators import Array, Simulator, added_wrappers
+from .simulators import Array, Simulator
+from .stock import added_wrappers
 
 MAX_SEEN_SPEED = 10  # Hopper and Walker2d observe their velocities clipped to this
 
@@ -24,6 +25,8 @@ class Batch(Simulator):
         super().__init__(vector)
         self.task = self.envs[0]  # the settings of all
         self.can_fall = hasattr(self.task, "_healthy_reward")
+        self.is_v4 = type(self.task).__module__.endswith("v4")
+        self.durations = np.array([env.dt for env in self.envs])  # each has a model of its own, which may be edited
         self.physics = [(env.model, env.data, env.data.ctrl) for env in self.envs]
         self.parts = [part for env in self.envs for part in (env.data.qpos, env.data.qvel)]  # views of MuJoCo's memory
         self.state = self.read_state()
@@ -43,14 +46,28 @@ class Batch(Simulator):
             ctrl[:] = action
             mujoco.mj_step(model, data, task.frame_skip)  # Gymnasium adds contact forces, which these tasks never read
         before, self.state = self.state, self.read_state()
-        forward = task._forward_reward_weight * ((self.state[:, 0] - before[:, 0]) / task.dt)
-        cost = task._ctrl_cost_weight * np.square(actions).sum(1)
+        self.speed = (self.state[:, 0] - before[:, 0]) / self.durations
+        self.forward = task._forward_reward_weight * self.speed
+        self.cost = task._ctrl_cost_weight * np.square(actions).sum(1)
         if not self.can_fall:
-            return forward - cost, np.zeros(self.num_envs, bool)
+            return self.forward - self.cost, np.zeros(self.num_envs, bool)
         healthy = is_healthy(task, self.state)
         terminated = ~healthy & bool(task._terminate_when_unhealthy)
-        paid = healthy | terminated if type(task).__module__.endswith("v4") else healthy  # v4 pays for the fall's step
-        return forward + paid * task._healthy_reward - cost, terminated
+        paid = healthy | terminated if self.is_v4 else healthy  # v4 pays for the fall's step
+        self.survival = paid * task._healthy_reward
+        return self.forward + self.survival - self.cost, terminated
+
+    def info(self, index: int) -> dict[str, Any]:
+        x, height = self.state[index, :2]
+        info = {"x_position": x, "x_velocity": self.speed[index]}
+        if self.can_fall and self.is_v4:
+            return info
+        info["reward_run" if self.is_v4 else "reward_forward"] = self.forward[index]
+        info["reward_ctrl"] = -self.cost[index]
+        if self.can_fall:
+            info["reward_survive"] = self.survival[index]
+            info["z_distance_from_origin"] = height - self.task.init_qpos[1]
+        return info
 
     def observe(self) -> Array:
         obs = self.state[:, 1 if self.task._exclude_current_positions_from_observation else 0 :].copy()

@@ -11,8 +11,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from numpy.typing import NDArray
+
+from .stock import added_wrappers as added_wrappers
+from .stock import are_unpatched, class_name, is_stock, wrappers
 
 Array = NDArray[Any]
 
@@ -51,7 +53,9 @@ def accelerate(vector: Any) -> VectorEnv | None:
         backend = importlib.import_module(BACKENDS[task], __package__)
     except ImportError:
         return None
-    if not all(backend.supports(env) for env in vector.envs):
+    if not is_stock(vector.envs) or not all(backend.supports(env) for env in vector.envs):
+        return None
+    if not are_unpatched(backend.Batch.other_rules()):
         return None
     simulator = backend.Batch(vector)
     if short_run(simulator) != short_run(vector):  # a release of the task's package may have changed its rules
@@ -61,7 +65,10 @@ def accelerate(vector: Any) -> VectorEnv | None:
 
 
 class Simulator(VectorEnv):
-    """Seeds, partial resets and time limits, as a `SyncVectorEnv` without autoreset has them. Infos are empty."""
+    """Seeds, partial resets and time limits, as a `SyncVectorEnv` without autoreset has them.
+
+    Infos are empty. But `final_infos` holds, by index, the last info of each episode that the latest step ended.
+    """
 
     def __init__(self, vector: SyncVectorEnv) -> None:
         self.vector, self.num_envs, self.metadata = vector, vector.num_envs, vector.metadata
@@ -71,6 +78,12 @@ class Simulator(VectorEnv):
         self.envs: list[Any] = [env.unwrapped for env in vector.envs]
         self.time_limit = time_limit(vector.envs[0])
         self.steps, self.ended = np.zeros(self.num_envs, np.int64), np.ones(self.num_envs, bool)
+        self.final_infos: dict[int, dict[str, Any]] = {}
+
+    @staticmethod
+    def other_rules() -> list[type]:
+        """The classes, beside the environment's own, whose methods this simulator repeats."""
+        return []
 
     def begin(self, index: int, seed: int | None) -> None:
         """Start an episode in one environment."""
@@ -82,6 +95,10 @@ class Simulator(VectorEnv):
 
     def observe(self) -> Array:
         raise NotImplementedError
+
+    def info(self, index: int) -> dict[str, Any]:
+        """What one Python environment would have given as the latest step's info."""
+        return {}
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
         n = self.num_envs
@@ -104,27 +121,16 @@ class Simulator(VectorEnv):
         self.steps += 1
         truncated = self.steps >= self.time_limit
         self.ended = terminated | truncated
+        self.final_infos = {index: self.info(index) for index in self.ended.nonzero()[0].tolist()}
         return self.observe(), rewards, terminated, truncated, {}
 
     def close_extras(self, **kwargs: Any) -> None:
         self.vector.close(**kwargs)
 
 
-def class_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}"
-
-
-def wrappers(env: gym.Env) -> list[Any]:
-    return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
-
-
-def added_wrappers(env: gym.Env) -> list[Any]:
-    """The wrappers other than those that `gym.make` puts on."""
-    return [layer for layer in wrappers(env)[1:] if type(layer) not in (OrderEnforcing, PassiveEnvChecker, TimeLimit)]
-
-
 def time_limit(env: gym.Env) -> float:
-    return min((layer._max_episode_steps for layer in wrappers(env) if type(layer) is TimeLimit), default=np.inf)
+    limits = [layer for layer in wrappers(env) if class_name(layer) == "gymnasium.wrappers.common.TimeLimit"]
+    return min((layer._max_episode_steps for layer in limits), default=np.inf)
 
 
 def made_alike(envs: list[Any]) -> bool:

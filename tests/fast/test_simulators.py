@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from collections import Counter, deque
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +12,7 @@ from minigrid.envs import DoorKeyEnv, MemoryEnv
 from tiny_runs import ROOT
 
 import ppo_lstm
+from fast import minigrid_numba
 from fast.simulators import accelerate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
@@ -33,12 +33,12 @@ def batch(*makers, mode=gym.vector.AutoresetMode.DISABLED):
 
 
 def make(gym_id, view=None, limit=None, obs="symbolic", **kwargs):
-    args = SimpleNamespace(agent_view_size=view, max_episode_steps=limit, minigrid_obs=obs)
+    args = ppo_lstm.Args(agent_view_size=view, max_episode_steps=limit, minigrid_obs=obs)
     return ppo_lstm.make_env(args, *ppo_lstm.find_task(gym_id), kwargs)
 
 
 def make_batch(gym_id, **settings):
-    return batch(*[lambda: make(gym_id, **settings)] * 3)
+    return batch(*[lambda: ppo_lstm.Task(make(gym_id, **settings))] * 3)
 
 
 def assert_identical(ours, theirs):
@@ -46,9 +46,9 @@ def assert_identical(ours, theirs):
         np.testing.assert_array_equal(a, b, strict=True)
 
 
-def compare(gym_id, policy, steps, **settings):
+def compare(gym_id, policy, steps, speed_up=accelerate, **settings):
     """Run both side by side, with actions chosen from the Python environments' state, and count what happened."""
-    python, fast = make_batch(gym_id, **settings), accelerate(make_batch(gym_id, **settings))
+    python, fast = make_batch(gym_id, **settings), speed_up(make_batch(gym_id, **settings))
     rng, events = np.random.default_rng(0), Counter()
     assert fast.single_observation_space == python.single_observation_space
     assert (fast.observation_space, fast.single_action_space) == (python.observation_space, python.single_action_space)
@@ -57,6 +57,7 @@ def compare(gym_id, policy, steps, **settings):
         actions = np.array([policy(env.unwrapped, rng, events) for env in python.envs])
         obs, rewards, terminated, truncated, _ = python.step(actions)
         assert_identical(fast.step(actions)[:4], (obs, rewards, terminated, truncated))
+        assert fast.final_infos == {n: python.envs[n].info for n in np.flatnonzero(terminated | truncated)}
         events.update(won=sum(terminated & (rewards > 0)), lost=sum(terminated & (rewards == 0)))
         events.update(terminated=sum(terminated), truncated=sum(truncated), clipped=np.sum(np.abs(obs) == 10))
         if (ended := terminated | truncated).any():
@@ -130,7 +131,7 @@ def test_memory_follows_a_generator_that_draws_more(monkeypatch):
         env.agent_dir = env._rand_int(0, 4)
 
     monkeypatch.setattr(MemoryEnv, "_gen_grid", facing_anywhere)
-    assert "truncated" in compare(MEMORY, wander, 60, view=3, limit=2)
+    assert "truncated" in compare(MEMORY, wander, 60, minigrid_numba.Batch, view=3, limit=2)
 
 
 @pytest.mark.parametrize("view", [3, 7])
@@ -229,8 +230,10 @@ def test_declines_without_numba(monkeypatch):
 
 
 def test_notices_changed_rules(monkeypatch):
+    """As a new release of the task's package would change them, in its own files."""
     vector = make_batch("Hopper-v5")
     monkeypatch.setattr(type(vector.envs[0].unwrapped), "control_cost", lambda self, action: 1.0)
+    monkeypatch.setattr("fast.stock.matches_its_file", lambda kind: True)
     with pytest.warns(UserWarning, match="differs from .*HopperEnv"):
         assert accelerate(vector) is None
 
