@@ -149,7 +149,7 @@ class Agent(nn.Module):
         super().__init__()
         space = envs.action_space
         require(
-            isinstance(space, spaces.Box) and space.is_bounded(),
+            isinstance(space, spaces.Box) and has_bounds(space),
             f"--gym-id {args.gym_id} acts in {space}, not in a Box with finite bounds: use ppo.py",
         )
         is_vector = list(envs.shapes) == ["vector"]
@@ -160,7 +160,7 @@ class Agent(nn.Module):
         self.critics = Critics(inputs + actions, args)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.target_entropy = -actions if args.target_entropy is None else args.target_entropy
-        for name, bound in (("low", space.low), ("high", space.high)):
+        for name, bound in zip(("low", "high"), bounds_for_step(envs)):
             flat = torch.tensor(bound.ravel().tolist(), dtype=torch.float32)
             self.register_buffer(name, flat, persistent=False)
 
@@ -169,7 +169,7 @@ class Agent(nn.Module):
         return self.critics(obs, actions)
 
     def stretch(self, actions: Tensor) -> Tensor:
-        """From [-1, 1] to the task's bounds."""
+        """From [-1, 1] to what `Envs.step` takes. Unless --no-rescale-actions, that is the same."""
         return torch.lerp(self.low, self.high, (actions + 1) / 2)
 
     def act(self, obs: Tensors, greedy: bool = False) -> Tensor:
@@ -347,7 +347,9 @@ def score(agent: Agent, envs: Envs, step: int, run: Run) -> None:
     scores = envs.state_dict()
     count = envs.args.num_envs
     enders: list[int] = []  # the environment of each episode that has ended, in order
-    while len(set(enders)) < count and not run.stop_signal:
+    for _ in steps_of_a_score(envs.args):
+        if len(set(enders)) == count or run.stop_signal:
+            break
         with run.meters.acting:
             actions = agent.act(envs.obs, greedy=True)
         _, done, _, _ = envs.step(actions)
@@ -355,9 +357,7 @@ def score(agent: Agent, envs: Envs, step: int, run: Run) -> None:
     ended = envs.ended
     envs.ended = {}
     if len(set(enders)) == count:
-        # Only each environment's first episode counts, or short ones would count more often.
-        firsts = [enders.index(env) for env in range(count)]
-        envs.ended = {tag: [totals[i] for i in firsts] for tag, totals in ended.items()}
+        envs.ended = first_episodes(ended, enders)
         scores["episodes"] += count
         scores["recent_returns"] = envs.ended["charts/episodic_return"]
     envs.load_state_dict(scores)
@@ -372,6 +372,7 @@ def train(args: Args) -> dict[str, Any]:
     target = copy.deepcopy(agent.critics).requires_grad_(False)
     optimizers = make_optimizers(agent, args)
     optimizers["critic_optimizer"].param_groups[0]["params"].append(weight.log_factor)
+    check_episodes_end(args)
     rows, data_return = read_transitions(args, envs)
     backend = speed_up(agent, args, "torch")
     with Run(args, envs, agent, backend, target=target, weight=weight, **optimizers) as run:
@@ -397,6 +398,7 @@ import difflib
 import hashlib
 import importlib
 import io
+import itertools
 import json
 import os
 import platform
@@ -409,9 +411,9 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from ctypes.util import find_library
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
@@ -439,7 +441,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "61250686fdfd96b4"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "0a4ecaffc8d492f2"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -703,14 +705,6 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = n
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
     return parts | ({"vector": np.concatenate(vector, 1, dtype=dtype)} if vector else {})
-
-
-def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from leaves(part, batch[key])
-    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
-        yield space, batch
 
 
 def check_finite(batch: np.ndarray, what: str) -> None:
@@ -1471,6 +1465,19 @@ def main(argv: list[str] | None = None) -> None:
         raise
 
 
+def has_bounds(space: gym.Space) -> bool:
+    """Whether this is a Box with finite bounds. Many tasks write the largest float where they mean no bound."""
+    return isinstance(space, spaces.Box) and bool(np.all(space.low > -1e30) and np.all(space.high < 1e30))
+
+
+def bounds_for_step(envs: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest actions to give `envs.step`: ±1 if that stretches them itself, and else the task's."""
+    space = envs.action_space
+    if envs.args.rescale_actions and not envs.args.legacy_envs:
+        return -np.ones(space.shape), np.ones(space.shape)
+    return space.low, space.high
+
+
 def check_args(args: Args) -> None:
     check_ranges(args)
     require(bool(args.dataset_id), "there is no data to learn from: give --dataset-id; scripts/collect.py makes one")
@@ -1482,6 +1489,9 @@ def check_args(args: Args) -> None:
             f"the run in {args.resume} only cloned, so it has no critics to go past --bc-iters {args.bc_iters} with: "
             "give at most that many --total-timesteps, or start a new run",
         )
+
+
+Episode = dict[str, np.ndarray]
 
 
 def open_dataset(dataset_id: str) -> Any:
@@ -1549,7 +1559,7 @@ def check_match(dataset: Any, args: Args, envs: Envs) -> None:
         print(f"warning: the dataset's task had {', '.join(wrappers)}, and scoring does without", file=sys.stderr)
 
 
-def check_episode(parts: dict[str, np.ndarray], flag: str, number: int) -> None:
+def check_episode(parts: Episode, flag: str, number: int) -> None:
     lengths = {name: len(x) for name, x in parts.items()}
     require(
         {length - (name == "observation") for name, length in lengths.items()} == {max(1, lengths["reward"])},
@@ -1561,16 +1571,18 @@ def check_episode(parts: dict[str, np.ndarray], flag: str, number: int) -> None:
             raise UsageError(f"{flag} has a non-finite {name} in episode {number}, at step {step}: mend or drop that")
 
 
-def read_episodes(args: Args, envs: Envs) -> list[dict[str, np.ndarray]]:
+def read_episodes(args: Args, envs: Envs) -> list[Episode]:
     """Each episode's T + 1 observations, as masked vectors, and its T actions, rewards and terminations."""
     dataset, episodes = open_dataset(args.dataset_id), []
     check_match(dataset, args, envs)
+    precision = np.float32 if args.legacy_envs else float
     try:
         for episode in dataset.iterate_episodes():
-            obs = split_observations(envs.observer.space, episode.observations, args.gym_id)["vector"]
+            obs = split_observations(envs.observer.space, episode.observations, args.gym_id, precision)["vector"]
             obs[:, args.masked_indices] = 0
             terminal = np.asarray(episode.terminations, bool)
-            parts = {"observation": obs, "action": episode.actions, "reward": episode.rewards, "terminal": terminal}
+            rewards = np.asarray(episode.rewards, float).ravel()
+            parts = {"observation": obs, "action": episode.actions, "reward": rewards, "terminal": terminal}
             check_episode(parts, f"--dataset-id {args.dataset_id}", episode.id)
             episodes.append(parts)
     except (OSError, KeyError) as error:
@@ -1581,22 +1593,108 @@ def read_episodes(args: Args, envs: Envs) -> list[dict[str, np.ndarray]]:
 
 def read_transitions(args: Args, envs: Envs) -> tuple[Tensor, float]:
     """The dataset as the agent would have met it, in rows for `draw`, and its mean return. Fixes the normaliser."""
-    episodes, stats, rows = read_episodes(args, envs), envs.observer.stats, []
-    for episode in episodes if args.norm_obs else ():
-        stats.update(episode["observation"])
-    envs.observer.frozen = True
-    low, high = envs.action_space.low.ravel(), envs.action_space.high.ravel()
-    if any(np.any((x := e["action"].reshape(-1, low.size)) < low - 1e-3) or np.any(x > high + 1e-3) for e in episodes):
-        print(f"warning: the dataset has actions beyond {envs.action_space}, which are clipped", file=sys.stderr)
-    for episode in episodes:
-        obs, rewards = episode["observation"], episode["reward"]
-        padded = np.pad(stats.scale(obs - stats.mean) if args.norm_obs else obs, ((args.frame_stack - 1, 0), (0, 0)))
-        obs = np.concatenate([padded[k : k + len(obs)] for k in range(args.frame_stack)], 1)
-        actions = (2 * (episode["action"].reshape(len(rewards), -1) - low) / (high - low) - 1).clip(-1, 1)
-        rewards = np.sign(rewards) if args.clip_rewards else rewards
-        columns = (obs[:-1], actions, rewards, args.gamma * ~episode["terminal"], obs[1:])
+    episodes, rows = read_episodes(args, envs), []
+    data_return = float(np.mean([episode["reward"].sum() for episode in episodes]))
+    for episode in episodes if args.clip_rewards else ():
+        episode["reward"] = np.sign(episode["reward"])
+    offset = constant_reward(episodes, args)
+    for episode, obs, actions in zip(episodes, seen_in(episodes, args, envs), squashed_actions(episodes, args, envs)):
+        columns = (obs[:-1], actions, episode["reward"] - offset, args.gamma * ~episode["terminal"], obs[1:])
         rows.append(Batch(*(torch.as_tensor(x, dtype=torch.float32) for x in columns)).as_rows())
-    return torch.cat(rows).to(envs.device), float(np.mean([episode["reward"].sum() for episode in episodes]))
+    return torch.cat(rows).to(envs.device), data_return
+
+
+def seen_in(episodes: list[Episode], args: Args, envs: Envs) -> Iterator[np.ndarray]:
+    """Each episode's T + 1 inputs of the network, as the Observer makes them in play, by the data's statistics."""
+    observer = envs.observer
+    for episode in episodes if args.norm_obs else ():
+        observer.stats.update(episode["observation"])
+        observer.last_stats.update(last_steps(episode, args))
+    observer.frozen = True
+    for episode in episodes:
+        last = standardise(observer.last_stats, last_steps(episode, args), args.norm_obs)
+        last = np.pad(last, ((1, 0), (0, 0)))  # nothing has led to the first observation
+        obs = np.hstack([standardise(observer.stats, episode["observation"], args.norm_obs), last])
+        padded = np.pad(obs, ((args.frame_stack - 1, 0), (0, 0)))
+        yield np.hstack([padded[k : k + len(obs)] for k in range(args.frame_stack)])
+
+
+def last_steps(episode: Episode, args: Args) -> np.ndarray:
+    """What --observe-action and --observe-reward show after each of the T steps. Without them it has no columns."""
+    steps = len(episode["reward"])
+    shown = [np.zeros((steps, 0))]
+    shown += [episode["action"].reshape(steps, -1)] if args.observe_action else []
+    shown += [episode["reward"]] if args.observe_reward else []
+    return np.column_stack(shown)
+
+
+def squashed_actions(episodes: list[Episode], args: Args, envs: Envs) -> list[np.ndarray]:
+    """Each episode's actions, moved from the task's bounds to [-1, 1]."""
+    space, rng = envs.action_space, np.random.default_rng(args.seed)
+    low, high = (bound.ravel().astype(space.dtype if args.legacy_envs else float) for bound in (space.low, space.high))
+    fixed, squashed = low == high, []
+    for episode in episodes:
+        actions = 2 * (episode["action"].reshape(-1, low.size) - low) / np.where(fixed, 1, high - low) - 1
+        # Any number means the same in an entry that has one value. A constant would be cloned with infinite density.
+        actions[:, fixed] = rng.uniform(-1, 1, actions[:, fixed].shape)
+        squashed.append(actions)
+    if any(abs(actions).max() > 1.001 for actions in squashed):
+        print(f"warning: the dataset has actions beyond {space}, which are clipped", file=sys.stderr)
+    return [actions.clip(-1, 1) for actions in squashed]
+
+
+def constant_reward(episodes: list[Episode], args: Args) -> float:
+    """The mean reward, if it dwarfs their spread and no episode's end depends on the actions; otherwise 0."""
+    if args.legacy_envs or not args.centre_rewards:
+        return 0.0
+    rewards = np.concatenate([episode["reward"] for episode in episodes])
+    ends = [len(episode["reward"]) for episode in episodes if episode["terminal"].any()]
+    outlasts = [len(episode["reward"]) - episode["terminal"].any() >= min(ends, default=np.inf) for episode in episodes]
+    if any(outlasts) or abs(rewards.mean()) <= max(10, 5 * rewards.std()):
+        return 0.0
+    print(f"The dataset's rewards are learned without their constant part, {rewards.mean():.6g}.", file=sys.stderr)
+    return float(rewards.mean())
+
+
+LONGEST_EPISODE = 30_000  # the steps to wait for the end of an episode that has no time limit
+
+
+def has_time_limit(args: Args) -> bool:
+    return bool(args.max_episode_steps or find_task(args.gym_id)[0].max_episode_steps)
+
+
+def check_episodes_end(args: Args) -> None:
+    """Before anything is learned, see that a task without a time limit ends an episode of random play."""
+    if has_time_limit(args) or args.resume:
+        return
+    envs = Envs(replace(args, num_envs=1), torch.device("cpu"))
+    with closing(envs.vector) as vector:
+        vector.reset(seed=0)
+        vector.action_space.seed(0)
+        for _ in range(LONGEST_EPISODE):
+            _, _, terminated, truncated, _ = vector.step(vector.action_space.sample())
+            if terminated[0] or truncated[0]:
+                return
+    raise UsageError(
+        f"--gym-id {args.gym_id} has no time limit, and an episode of random play had not ended after "
+        f"{LONGEST_EPISODE:,} steps, so the agent could not be scored: give --max-episode-steps"
+    )
+
+
+def steps_of_a_score(args: Args) -> Iterator[int]:
+    """Counts the steps of a scoring. Without a time limit they run out, as a good policy may avoid every end."""
+    yield from itertools.count() if has_time_limit(args) else range(LONGEST_EPISODE)
+    problem = f"an episode had not ended after {LONGEST_EPISODE:,} steps, so there is no score this time"
+    print(f"warning: {problem}: start a run with --max-episode-steps", file=sys.stderr)
+
+
+def first_episodes(ended: dict[str, list[float]], enders: list[int]) -> dict[str, list[float]]:
+    """The totals of each environment's first episode. Were the later ones to count, short ones would count more often.
+
+    `enders` holds the environment of each episode in `ended`. A measure that only some episodes report is kept whole.
+    """
+    firsts = [enders.index(env) for env in sorted(set(enders))]
+    return {tag: [x[i] for i in firsts] if len(x) == len(enders) else x for tag, x in ended.items()}
 
 
 class Progress:
@@ -1626,6 +1724,22 @@ class Progress:
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
         self.recorded, self.log_now = {}, False
         self.run.log(self.step - self.run.meters.global_step, means)
+
+
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    """The innermost spaces, each with its part of the batch. Any Box but a picture is flattened."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
+    elif isinstance(space, spaces.Box) and len(space.shape) > 1 and not has_picture_size(space):
+        yield space, np.reshape(batch, (len(batch), -1))
+    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
+        yield space, batch
+
+
+def has_picture_size(space: spaces.Box) -> bool:
+    """Whether two of its sides have 36 entries or more."""
+    return sorted(space.shape)[-2] >= 36
 
 
 if __name__ == "__main__":

@@ -293,17 +293,14 @@ class Agent(nn.Module):
         super().__init__()
         space = envs.action_space
         require(
-            isinstance(space, spaces.Box) and space.is_bounded(),
+            isinstance(space, spaces.Box) and has_bounds(space),
             f"--gym-id {args.gym_id} acts in {space}, not in a Box with finite bounds: use ppo.py",
         )
-        (name, shape), *others = envs.shapes.items()
-        is_usable = not others and (name == "vector" or shape[:2] == (64, 64))
-        problem = f"--gym-id {args.gym_id} shows neither one vector nor one 64×64 image"
-        require(is_usable, f"{problem}: give --obs-type pixels")
+        shape = only_shape(args, envs.shapes)
         self.model = WorldModel(args, shape, space.low.size)
         self.actor = Actor(args, space.low.size)
         self.critic = mlp(args.deter_dim + args.stoch_dim, args.hidden_dim, args.num_layers, 1)
-        for name, bound in (("low", space.low), ("high", space.high)):
+        for name, bound in zip(("low", "high"), bounds_for_step(envs)):
             flat = torch.tensor(bound.ravel().tolist(), dtype=torch.float32)
             self.register_buffer(name, flat, persistent=False)
 
@@ -328,7 +325,7 @@ class Agent(nn.Module):
         return {"h": h, "z": z, "action": self.actor(torch.cat([h, z], 1), greedy)}
 
     def stretch(self, actions: Tensor) -> Tensor:
-        """From [-1, 1] to the task's bounds."""
+        """From [-1, 1] to what `Envs.step` takes. Unless --no-rescale-actions, that is the same."""
         return torch.lerp(self.low, self.high, (actions + 1) / 2)
 
     def act(self, obs: Tensors, state: Tensors, starts: Tensor, greedy: bool = False) -> tuple[Tensor, Tensors]:
@@ -371,6 +368,11 @@ class Replay:
         for ring, x in zip(self.rings, steps):
             ring[self.written[envs] % self.size, envs] = x.cpu()[envs]
         self.written[envs] += 1
+
+    def correct_rewards(self, each: float, at_an_end: float) -> None:
+        """Add `each` to every reward, and `at_an_end` as well where the episode terminated."""
+        _, _, rewards, continues, starts = (ring[: int(self.written.max())] for ring in self.rings)
+        rewards += torch.where(starts, 0, each + at_an_end * (continues == 0))
 
     def read(self, envs: Tensor, firsts: Tensor, length: int) -> Steps:
         """Sequences [T, B, ...] that begin with those environments' steps of these numbers."""
@@ -424,6 +426,8 @@ def play(agent: Agent, envs: Envs, state: Tensors, replay: Replay, at_random: bo
     noisy = state["action"] + envs.args.exploration_noise * torch.randn_like(state["action"])
     action = noisy.uniform_(-1, 1) if at_random else noisy.clamp(-1, 1)
     rewards, done, cut_off, final_obs = envs.step(agent.stretch(action))
+    if corrections := reward_corrections(envs):  # their constant part is now known better
+        replay.correct_rewards(*corrections)
     (next_obs,) = (final_obs or envs.obs).values()  # after an end, envs.obs is the next episode's
     continues = (cut_off | ~done).float()
     steps = Steps(next_obs, action, rewards, continues, starts=torch.zeros_like(done))
@@ -592,7 +596,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "d5f778e7b6e9b2e3"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "49174c8fe294640e"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -851,14 +855,6 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = n
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
     return parts | ({"vector": np.concatenate(vector, 1, dtype=dtype)} if vector else {})
-
-
-def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from leaves(part, batch[key])
-    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
-        yield space, batch
 
 
 def check_finite(batch: np.ndarray, what: str) -> None:
@@ -1618,6 +1614,19 @@ def main(argv: list[str] | None = None) -> None:
         raise
 
 
+def has_bounds(space: gym.Space) -> bool:
+    """Whether this is a Box with finite bounds. Many tasks write the largest float where they mean no bound."""
+    return isinstance(space, spaces.Box) and bool(np.all(space.low > -1e30) and np.all(space.high < 1e30))
+
+
+def bounds_for_step(envs: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest actions to give `envs.step`: ±1 if that stretches them itself, and else the task's."""
+    space = envs.action_space
+    if envs.args.rescale_actions and not envs.args.legacy_envs:
+        return -np.ones(space.shape), np.ones(space.shape)
+    return space.low, space.high
+
+
 def check_args(args: Args) -> None:
     check_ranges(args)
     for flag, value, least, what in (
@@ -1689,12 +1698,27 @@ def make_env(args: Any, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gy
     drawing: dict[str, Any] = {"render_mode": "rgb_array"} if pixels else {}
     if pixels and suite == "dm_control":
         drawing |= camera_settings(spec, 64)
-    env = gym.wrappers.RepeatAction(gym.make(spec, args.max_episode_steps, **drawing | kwargs), args.action_repeat)
+    env = gym.make(spec, args.max_episode_steps, **drawing | kwargs)
+    env = gym.wrappers.TransformReward(env, lambda reward: np.asarray(reward).item())  # it may come in an array
+    env = gym.wrappers.RepeatAction(env, args.action_repeat)
     if not pixels:
         return env
     env.reset(seed=0)
     draw(env)  # if this fails, it does so before a run folder is made
-    return gym.wrappers.TransformObservation(env, lambda _: draw(env), spaces.Box(0, 255, (64, 64, 3), np.uint8))
+    frames: Any = spaces.Box(0, 255, (64, 64, 3), np.uint8)
+    frames.contrast = 0  # the Observer leaves these as pixels, however faint the first one is
+    return gym.wrappers.TransformObservation(env, lambda _: draw(env), frames)
+
+
+def only_shape(args: Any, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """The shape of the observation, which has to be one vector or one 64×64 image."""
+    for flag, given in (("observe-action", args.observe_action), ("observe-reward", args.observe_reward)):
+        problem = f"--{flag} adds a vector to the image, and the model takes only one or the other"
+        require(not given or len(shapes) == 1, f"{problem}: drop the flag. The model knows its last action without it")
+    (name, shape), *others = shapes.items()
+    problem = f"--gym-id {args.gym_id} shows neither one vector nor one 64×64 image"
+    require(not others and (name == "vector" or shape[:2] == (64, 64)), f"{problem}: give --obs-type pixels")
+    return shape
 
 
 def draw(env: gym.Env) -> np.ndarray:
@@ -1735,6 +1759,39 @@ class Progress:
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
         self.recorded, self.log_now = {}, False
         self.run.log(self.step - self.run.meters.global_step, means)
+
+
+def reward_corrections(envs: Any) -> tuple[float, float] | None:
+    """What to add to each reward stored before the last step, and on top to each that terminated an episode.
+
+    It is as if they had all been centred by what is known now. None means that they are right as they are.
+    """
+    known = envs.centring
+    if envs.args.norm_reward or not (known["offset"] or "stored" in known):  # scaled rewards have no fixed unit
+        return None
+    nothing, is_end = np.zeros(2), np.array([False, True])
+    settled = known | {"rewards": range(2**31)}  # so many that `centre` learns nothing from this call
+    anywhere, at_an_end = centre(nothing, is_end, nothing[:0], settled, envs.args).tolist()
+    before, known["stored"] = known.get("stored", [0.0, 0.0]), [anywhere, at_an_end - anywhere]
+    if before == known["stored"]:
+        return None
+    return known["stored"][0] - before[0], known["stored"][1] - before[1]
+
+
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    """The innermost spaces, each with its part of the batch. Any Box but a picture is flattened."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
+    elif isinstance(space, spaces.Box) and len(space.shape) > 1 and not has_picture_size(space):
+        yield space, np.reshape(batch, (len(batch), -1))
+    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
+        yield space, batch
+
+
+def has_picture_size(space: spaces.Box) -> bool:
+    """Whether two of its sides have 36 entries or more."""
+    return sorted(space.shape)[-2] >= 36
 
 
 if __name__ == "__main__":

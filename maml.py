@@ -145,14 +145,18 @@ class World:
         self.shape = (args.num_tasks, args.num_envs)
         self.acting = Stopwatch(envs.device)
         self.horizon = time_limit(args)
+        self.enders: list[int] = []  # the environment of each episode that has ended since `reset`
 
     def reset(self) -> Tensor:
         self.envs.reset(int(torch.randint(2**62, ())))
+        self.envs.ended.clear()
+        self.enders.clear()
         return self.envs.obs["vector"].unflatten(0, self.shape)
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The next observations [M, E, O], the rewards, and which episodes ended."""
         rewards, done, _, _ = self.envs.step(actions.flatten(0, 1))
+        self.enders += done.nonzero()[:, 0].tolist()
         obs = self.envs.obs["vector"].unflatten(0, self.shape)
         return obs, rewards.view(self.shape), done.view(self.shape)
 
@@ -195,11 +199,25 @@ def run_episodes(agent: Agent, weights: Weights, world: Any, args: Args, greedy:
 
 def advantages_of(obs: Tensor, rewards: Tensor, alive: Tensor, args: Args) -> Tensor:
     """GAE, [M, E, T]. The objective is one episode's return, so nothing follows the time limit."""
+    if args.centre_rewards and not args.legacy_envs:
+        rewards = without_constant(rewards, alive)
     returns = discounted_sums(rewards, args.gamma)
     values = fit_baseline(obs, returns, alive)
     next_values = F.pad(values[..., 1:], (0, 1))
     deltas = rewards + args.gamma * next_values - values
     return discounted_sums(deltas, args.gamma * args.gae_lambda)
+
+
+def without_constant(rewards: Tensor, alive: Tensor) -> Tensor:
+    """Take out a task's mean reward if it dwarfs their spread, which the baseline fits too roughly.
+
+    Where a task's episodes differ in length, the constant is the pay for staying alive, and stays.
+    """
+    steps = alive.sum((1, 2), keepdim=True)
+    centred = (rewards - rewards.sum((1, 2), keepdim=True) / steps) * alive
+    is_large = rewards.square().sum((1, 2)) > 100 * centred.square().sum((1, 2))  # [M]
+    is_even = (alive == alive[:, :1]).flatten(1).all(1)
+    return torch.where((is_large & is_even)[:, None, None], centred, rewards)
 
 
 def discounted_sums(x: Tensor, discount: float) -> Tensor:
@@ -313,7 +331,8 @@ def time_limit(args: Args) -> int:
 
 def make_world(args: Args) -> World:
     """Make the M × E environments, and check that they can change their task."""
-    envs = set_up(replace(args, num_envs=args.num_tasks * args.num_envs))
+    count = args.num_tasks * args.num_envs
+    envs = set_up(replace(args, num_envs=count, centre_rewards=False))  # `advantages_of` centres
     world = World(envs, args)
     is_family = isinstance(envs.vector, gym.vector.SyncVectorEnv) and all(
         envs.vector.envs[0].has_wrapper_attr(method) for method in ("sample_task", "set_task")
@@ -341,7 +360,7 @@ def count_only(adapted: Episodes, envs: Envs, before: dict[str, Any]) -> None:
     """Score the run by its adapted episodes: make them the only ones seen since `before`."""
     returns = adapted.returns.T.flatten().tolist()  # the tasks in turn
     lengths = adapted.lengths.flatten().tolist()
-    envs.ended = {"charts/episodic_return": returns, "charts/episodic_length": lengths}
+    envs.ended |= {"charts/episodic_return": returns, "charts/episodic_length": lengths}
     scores = {
         "episodes": before["episodes"] + len(returns),
         "recent_returns": before["recent_returns"] + returns,
@@ -364,6 +383,7 @@ def train(args: Args) -> dict[str, Any]:
             rollouts.append(run_episodes(agent, policies[-1], world, args))
             with run.meters.updating:
                 stats = meta_update(agent, optimizer, rollouts, args)
+            world.envs.ended = first_episodes(world.envs.ended, world.enders)  # the task's measures
             count_only(rollouts[-1], world.envs, scores)
             tags = stats | adaptation_tags(rollouts) | {"charts/learning_rate": args.learning_rate}
             run.log(steps_per_update(args), tags)
@@ -419,7 +439,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "5798f38f17136928"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "a1ad6172a898c2d4"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -683,14 +703,6 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = n
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
     return parts | ({"vector": np.concatenate(vector, 1, dtype=dtype)} if vector else {})
-
-
-def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from leaves(part, batch[key])
-    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
-        yield space, batch
 
 
 def check_finite(batch: np.ndarray, what: str) -> None:
@@ -1460,6 +1472,31 @@ def check_args(args: Args) -> None:
         f"--total-timesteps {args.total_timesteps} is less than one update: give at least {steps_per_update(args)} "
         "(--num-tasks × --num-envs × the time limit × one more than --inner-steps)",
     )
+
+
+def first_episodes(ended: dict[str, list[float]], enders: list[int]) -> dict[str, list[float]]:
+    """The totals of each environment's first episode. Were the later ones to count, short ones would count more often.
+
+    `enders` holds the environment of each episode in `ended`. A measure that only some episodes report is kept whole.
+    """
+    firsts = [enders.index(env) for env in sorted(set(enders))]
+    return {tag: [x[i] for i in firsts] if len(x) == len(enders) else x for tag, x in ended.items()}
+
+
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    """The innermost spaces, each with its part of the batch. Any Box but a picture is flattened."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
+    elif isinstance(space, spaces.Box) and len(space.shape) > 1 and not has_picture_size(space):
+        yield space, np.reshape(batch, (len(batch), -1))
+    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
+        yield space, batch
+
+
+def has_picture_size(space: spaces.Box) -> bool:
+    """Whether two of its sides have 36 entries or more."""
+    return sorted(space.shape)[-2] >= 36
 
 
 if __name__ == "__main__":

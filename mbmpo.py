@@ -260,10 +260,21 @@ class Models(nn.Module):
         self.register_buffer("input_scale", torch.ones(2, sizes[0]))
         self.register_buffer("change_scale", torch.ones(2, obs_size))
 
+    def rescale(self, data: Tensors, legacy: bool) -> None:
+        """Take the means and deviations of this data, in its own precision."""
+        inputs, changes = data["inputs"], data["changes"]
+        spread = inputs.std(0)
+        units = torch.where(spread > 0, spread, 1)  # so that the deviations' floor suits any scale
+        floors = 1e-6 * (torch.ones_like(units) if legacy else units)
+        self.input_scale = torch.stack([inputs.mean(0), spread + floors])
+        change_std = changes.std(0) + floors[: changes.shape[1]]
+        self.change_scale = torch.stack([changes.mean(0), change_std])
+
     def forward(self, inputs: Tensor) -> Tensor:
         """Observations and actions [M, N, O + A] → changes [M, N, O]."""
         input_mean, input_std = self.input_scale.unbind()
         x = ((inputs - input_mean) / input_std).clamp(-10, 10)  # clip what is far outside the data
+        x = x.to(self.weights[0].dtype)
         layers = zip(self.weights.parameters(), self.biases.parameters())
         for layer, (weight, bias) in enumerate(layers):
             if layer > 0:
@@ -283,8 +294,7 @@ def fit_models(models: Models, optimizer: torch.optim.Optimizer, data: Tensors, 
     def errors(rows: Tensor) -> Tensor:
         return models.errors(data["inputs"][rows.T], data["changes"][rows.T])
 
-    for scale, x in ((models.input_scale, data["inputs"]), (models.change_scale, data["changes"])):
-        scale.copy_(torch.stack([x.mean(0), x.std(0) + 1e-6]))
+    models.rescale(data, args.legacy_envs)
 
     def validate() -> Tensor:
         return errors(data["validation"])
@@ -334,23 +344,32 @@ class EarlyStopping:
 
 
 class Senses:
-    """What lies between the policy and raw states: --norm-obs, and the bounds of the actions."""
+    """What lies between the policy and raw states: --norm-obs, and the units of the actions."""
 
-    def __init__(self, envs: Envs, args: Args) -> None:
-        def as_tensor(x: np.ndarray) -> Tensor:
-            return torch.tensor(x.ravel(), dtype=torch.float32, device=envs.device)
+    def __init__(self, envs: Envs, args: Args, like: Tensor | None = None) -> None:
+        """States and actions will have the precision and the device of `like`."""
+        like = torch.zeros((), device=envs.device) if like is None else like
 
+        def as_tensor(x: Any) -> Tensor:
+            return like.new_tensor(np.ravel(x))
+
+        stats = envs.observer.stats
         self.normalises = args.norm_obs
-        self.mean = as_tensor(envs.observer.stats.mean)
-        self.std = as_tensor(np.sqrt(envs.observer.stats.var + 1e-8))
+        self.mean = as_tensor(stats.mean)
+        self.std = as_tensor(deviations_of(stats))
+        self.middle, self.half_width = map(as_tensor, envs.units)
+        self.takes_integers = envs.action_space.dtype.kind != "f"
         self.low = as_tensor(envs.action_space.low)
         self.high = as_tensor(envs.action_space.high)
 
     def see(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) / self.std).clamp(-10, 10) if self.normalises else obs
+        seen = ((obs - self.mean) / self.std).clamp(-10, 10) if self.normalises else obs
+        return seen.float()
 
     def clip(self, actions: Tensor) -> Tensor:
-        return actions.clamp(self.low, self.high)
+        """The policy's actions as the task gets them: in its units, and within its bounds."""
+        actions = self.middle + self.half_width * actions
+        return (actions.round() if self.takes_integers else actions).clamp(self.low, self.high)
 
 
 class ImaginedWorld:
@@ -374,7 +393,7 @@ class ImaginedWorld:
         actions = self.senses.clip(actions)
         self.obs = obs + self.models(torch.cat([obs, actions], 2))
         rewards, ended = self.rules(obs, actions, self.obs)
-        return self.senses.see(self.obs), rewards, ended
+        return self.senses.see(self.obs), rewards.float(), ended
 
 
 # -------------------------------------------- Episodes --------------------------------------------
@@ -388,14 +407,18 @@ class World:
         self.shape = (args.num_tasks, args.num_envs)
         self.acting = Stopwatch(envs.device)
         self.horizon = time_limit(args)
+        self.enders: list[int] = []  # the environment of each episode that has ended since `reset`
 
     def reset(self) -> Tensor:
         self.envs.reset(int(torch.randint(2**62, ())))
+        self.envs.ended.clear()
+        self.enders.clear()
         return self.envs.obs["vector"].unflatten(0, self.shape)
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The next observations [M, E, O], the rewards, and which episodes ended."""
         rewards, done, _, _ = self.envs.step(actions.flatten(0, 1))
+        self.enders += done.nonzero()[:, 0].tolist()
         obs = self.envs.obs["vector"].unflatten(0, self.shape)
         return obs, rewards.view(self.shape), done.view(self.shape)
 
@@ -438,11 +461,25 @@ def run_episodes(agent: Agent, weights: Weights, world: Any, args: Args, greedy:
 
 def advantages_of(obs: Tensor, rewards: Tensor, alive: Tensor, args: Args) -> Tensor:
     """GAE, [M, E, T]. The objective is one episode's return, so nothing follows the time limit."""
+    if args.centre_rewards and not args.legacy_envs:
+        rewards = without_constant(rewards, alive)
     returns = discounted_sums(rewards, args.gamma)
     values = fit_baseline(obs, returns, alive)
     next_values = F.pad(values[..., 1:], (0, 1))
     deltas = rewards + args.gamma * next_values - values
     return discounted_sums(deltas, args.gamma * args.gae_lambda)
+
+
+def without_constant(rewards: Tensor, alive: Tensor) -> Tensor:
+    """Take out a task's mean reward if it dwarfs their spread, which the baseline fits too roughly.
+
+    Where a task's episodes differ in length, the constant is the pay for staying alive, and stays.
+    """
+    steps = alive.sum((1, 2), keepdim=True)
+    centred = (rewards - rewards.sum((1, 2), keepdim=True) / steps) * alive
+    is_large = rewards.square().sum((1, 2)) > 100 * centred.square().sum((1, 2))  # [M]
+    is_even = (alive == alive[:, :1]).flatten(1).all(1)
+    return torch.where((is_large & is_even)[:, None, None], centred, rewards)
 
 
 def discounted_sums(x: Tensor, discount: float) -> Tensor:
@@ -560,21 +597,24 @@ def time_limit(args: Args) -> int:
 @torch.no_grad()
 def gather(agent: Agent, weights: Weights, envs: Envs, rules: Rules, data: Data, run: Run) -> Tensors:
     """Play the real task for one time limit, each adapted policy in its own environments."""
-    senses = Senses(envs, run.args)
+    observer: Any = envs.observer  # a StateObserver, whose raw states are on the CPU
+    senses = Senses(envs, run.args, observer.states)
     steps = []
     for _ in range(time_limit(run.args)):
-        obs, starts = envs.obs["vector"], envs.starts
+        obs, starts = observer.states, envs.starts
         with run.meters.acting:
             seen = senses.see(obs).unflatten(0, (run.args.num_tasks, -1))  # [M, environments, O]
-            actions = agent(weights, seen).flatten(0, 1)
+            actions = agent(weights, seen.to(envs.device)).flatten(0, 1)
         rewards, done, _, final_obs = envs.step(actions)
-        next_obs = envs.obs["vector"]
-        if final_obs is not None:  # where an episode ended, envs.obs is already the next one's
-            next_obs = torch.where(done[:, None], final_obs["vector"], next_obs)
-        steps.append((obs, senses.clip(actions), next_obs, rewards, starts))
+        next_obs = observer.states
+        if final_obs is not None:  # where an episode ended, these are already the next one's
+            next_obs = torch.where(done[:, None].cpu(), observer.last_states, next_obs)
+        steps.append((obs, senses.clip(actions.cpu()), next_obs, rewards, starts))
     obs, actions, next_obs, rewards, starts = map(torch.cat, zip(*steps))
+    observer.stats.update(obs.numpy())
+    precision = precision_for(torch.cat([obs, actions], 1), envs)
+    obs, actions, next_obs = (x.to(envs.device, precision) for x in (obs, actions, next_obs))
     data.add(torch.cat([obs, actions], 1), next_obs - obs, obs[starts])
-    envs.observer.stats.update(obs.cpu().numpy())
     rule_rewards, _ = rules(obs, actions, next_obs)
     return {"losses/reward_error": (rule_rewards - rewards).square().mean().sqrt()}
 
@@ -589,10 +629,11 @@ def error_on_new_steps(models: Models, data: Tensors, args: Args) -> Tensor:
 def train(args: Args) -> dict[str, Any]:
     """Run MB-MPO, and return the run's summary."""
     check_args(args)
-    raw_args = replace(args, num_envs=args.num_tasks * args.num_envs, norm_obs=False)
-    envs = set_up(raw_args)  # the models need raw states; `Senses` normalises for the policy
-    envs.shows_true_ends = True
+    # The models and the rules work on raw states and rewards. `Senses` normalises for the policy.
+    count = args.num_tasks * args.num_envs
+    envs = set_up(replace(args, num_envs=count, norm_obs=False, centre_rewards=False))
     agent = Agent(args, envs).to(envs.device)
+    show_true_states(envs)
     rules = find_rules(args, envs)
     data = Data(args, envs.device)
     action_size = math.prod(envs.action_space.shape)
@@ -607,10 +648,13 @@ def train(args: Args) -> dict[str, Any]:
     }
 
     def imagine() -> ImaginedWorld:
-        return ImaginedWorld(models, rules, data.tables["first_obs"], Senses(envs, args), args)
+        first_obs = data.tables["first_obs"]
+        return ImaginedWorld(models, rules, first_obs, Senses(envs, args, first_obs), args)
 
     with Run(args, envs, agent, speed_up(agent, args, "torch"), **parts) as run:
         trial = make_trial(run) if args.trial_envs else None
+        if data.tables:  # a resumed run has loaded the models' scales in float32
+            models.rescale(data.tables, args.legacy_envs)
         while run.meters.global_step + steps_per_round(args) <= args.total_timesteps:
             has_models = run.meters.global_step > 0  # the first round has none to adapt to
             weights = dict(agent.weights)
@@ -640,7 +684,8 @@ def meta_train(agent: Agent, optimizer: torch.optim.Optimizer, dream: ImaginedWo
 def make_trial(run: Run) -> World:
     """Real environments that nothing is learned from, the normaliser included."""
     args = run.args
-    envs = Envs(replace(args, num_envs=args.num_tasks * args.trial_envs), run.envs.device)
+    count = args.num_tasks * args.trial_envs
+    envs = Envs(replace(args, num_envs=count, centre_rewards=False), run.envs.device)
     envs.observer.stats = run.envs.observer.stats
     envs.observer.frozen = True
     run.closing.callback(envs.vector.close)
@@ -706,7 +751,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "8dff45b8a26bcdde"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "b4dc2471f6c67b4d"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -970,14 +1015,6 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = n
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
     return parts | ({"vector": np.concatenate(vector, 1, dtype=dtype)} if vector else {})
-
-
-def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from leaves(part, batch[key])
-    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
-        yield space, batch
 
 
 def check_finite(batch: np.ndarray, what: str) -> None:
@@ -1742,6 +1779,7 @@ def check_args(args: Args) -> None:
     check_ranges(args)
     changes = {"norm-reward": args.norm_reward, "clip-rewards": args.clip_rewards}
     changes |= {"frame-stack": args.frame_stack > 1, "masked-indices": bool(args.masked_indices)}
+    changes |= {"observe-action": args.observe_action, "observe-reward": args.observe_reward}
     for flag, given in changes.items():
         require(not given, f"--{flag} changes what the models and the task's rules work on: drop the flag")
     require(args.validation_share < 1, "--validation-share 1 leaves nothing to learn from: give less")
@@ -1751,6 +1789,58 @@ def check_args(args: Args) -> None:
         f"--total-timesteps {args.total_timesteps} is less than one round: give at least {steps_per_round(args)} "
         "(--num-models × --num-envs × the time limit)",
     )
+
+
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    """The innermost spaces, each with its part of the batch. Any Box but a picture is flattened."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
+    elif isinstance(space, spaces.Box) and len(space.shape) > 1 and not has_picture_size(space):
+        yield space, np.reshape(batch, (len(batch), -1))
+    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
+        yield space, batch
+
+
+def has_picture_size(space: spaces.Box) -> bool:
+    """Whether two of its sides have 36 entries or more."""
+    return sorted(space.shape)[-2] >= 36
+
+
+class StateObserver(Observer):
+    """Also keeps the raw vectors in float64: the `states` to act in, and the `last_states` of episodes that ended."""
+
+    def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
+        precision = np.float32 if self.args.legacy_envs else float
+        states = torch.from_numpy(split_observations(self.space, raw, self.args.gym_id, precision)["vector"])
+        if keep:
+            self.states = states
+        else:
+            self.last_states = states
+        return super().__call__(raw, starts, keep)
+
+
+def show_true_states(envs: Any) -> None:
+    """Give `envs` a StateObserver. Its statistics change only between rounds, when `gather` updates them."""
+    envs.observer = StateObserver(envs.args, envs.vector)
+    envs.normalisers["obs"] = envs.observer.stats
+    envs.shows_true_ends = envs.observer.frozen = True
+
+
+def deviations_of(stats: RunningStats) -> np.ndarray:
+    """What `stats.scale` divides by. It is infinite for an entry that has never varied, which so shows as 0."""
+    if not stats.exact:
+        return np.sqrt(stats.var + 1e-8)
+    return np.where((stats.var != 0) & (stats.count > 0), np.sqrt(abs(stats.var)), np.inf)
+
+
+def precision_for(inputs: Tensor, envs: Any) -> torch.dtype:
+    """float32, unless its rounding would blur some column of these float64 rows, such as 1e5 ± 1e-5."""
+    blurred = ((inputs - inputs.float()).abs().amax(0) > 1e-3 * inputs.std(0)) & (inputs != inputs[0]).any(0)
+    if envs.args.legacy_envs or not blurred.any():
+        return torch.float32
+    require(envs.device.type != "mps", f"--gym-id {envs.args.gym_id} needs float64, which MPS lacks: give --device cpu")
+    return torch.float64
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ class Agent(nn.Module):
         super().__init__()
         space = envs.action_space
         require(
-            isinstance(space, spaces.Box) and space.is_bounded(),
+            isinstance(space, spaces.Box) and has_bounds(space),
             f"--gym-id {args.gym_id} acts in {space}, not in a Box with finite bounds: use ppo.py",
         )
         is_vector = list(envs.shapes) == ["vector"]
@@ -155,7 +155,7 @@ class Agent(nn.Module):
         self.critics = Critics(inputs + actions, args)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.target_entropy = -actions if args.target_entropy is None else args.target_entropy
-        for name, bound in (("low", space.low), ("high", space.high)):
+        for name, bound in zip(("low", "high"), bounds_for_step(envs)):
             flat = torch.tensor(bound.ravel().tolist(), dtype=torch.float32)
             self.register_buffer(name, flat, persistent=False)
 
@@ -164,7 +164,7 @@ class Agent(nn.Module):
         return self.critics(obs, actions)
 
     def stretch(self, actions: Tensor) -> Tensor:
-        """From [-1, 1] to the task's bounds."""
+        """From [-1, 1] to what `Envs.step` takes. Unless --no-rescale-actions, that is the same."""
         return torch.lerp(self.low, self.high, (actions + 1) / 2)
 
     def act(self, obs: Tensors, greedy: bool = False) -> Tensor:
@@ -222,6 +222,11 @@ class Replay:
         numbers = torch.arange(self.written, self.written + len(batch.obs), device=self.rows.device)
         self.rows[numbers % len(self.rows)] = batch.as_rows()
         self.written += len(numbers)
+
+    def correct_rewards(self, each: float, at_an_end: float) -> None:
+        """Add `each` to every reward, and `at_an_end` as well where the episode terminated."""
+        rewards, discounts = self.rows[: self.written, -self.obs_size - 2 : -self.obs_size].T
+        rewards += each + at_an_end * (discounts == 0)
 
     def sample(self) -> Batch:
         return draw(self.rows[: self.written], self.args.batch_size, self.obs_size)
@@ -334,7 +339,10 @@ def train(args: Args) -> dict[str, Any]:
     with Run(args, envs, agent, backend, target=target, replay=replay, **optimizers) as run:
         progress = Progress(run, args.num_envs)
         for step in progress:
-            replay.add(play(agent, envs, args, step, run.meters))
+            batch = play(agent, envs, args, step, run.meters)
+            if corrections := reward_corrections(envs):  # their constant part is now known better
+                replay.correct_rewards(*corrections)
+            replay.add(batch)
             if replay.written > args.learning_starts:
                 after = step + args.num_envs
                 updates_due = after // args.train_frequency - step // args.train_frequency
@@ -392,7 +400,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "4ecffbe62392a50b"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "e461d759ec561d00"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -656,14 +664,6 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = n
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
     return parts | ({"vector": np.concatenate(vector, 1, dtype=dtype)} if vector else {})
-
-
-def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from leaves(part, batch[key])
-    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
-        yield space, batch
 
 
 def check_finite(batch: np.ndarray, what: str) -> None:
@@ -1424,6 +1424,19 @@ def main(argv: list[str] | None = None) -> None:
         raise
 
 
+def has_bounds(space: gym.Space) -> bool:
+    """Whether this is a Box with finite bounds. Many tasks write the largest float where they mean no bound."""
+    return isinstance(space, spaces.Box) and bool(np.all(space.low > -1e30) and np.all(space.high < 1e30))
+
+
+def bounds_for_step(envs: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest actions to give `envs.step`: ±1 if that stretches them itself, and else the task's."""
+    space = envs.action_space
+    if envs.args.rescale_actions and not envs.args.legacy_envs:
+        return -np.ones(space.shape), np.ones(space.shape)
+    return space.low, space.high
+
+
 def check_args(args: Args) -> None:
     check_ranges(args)
     for flag, value in (("total-timesteps", args.total_timesteps), ("buffer-size", args.buffer_size)):
@@ -1464,6 +1477,39 @@ class Progress:
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
         self.recorded, self.log_now = {}, False
         self.run.log(self.step - self.run.meters.global_step, means)
+
+
+def reward_corrections(envs: Any) -> tuple[float, float] | None:
+    """What to add to each reward stored before the last step, and on top to each that terminated an episode.
+
+    It is as if they had all been centred by what is known now. None means that they are right as they are.
+    """
+    known = envs.centring
+    if envs.args.norm_reward or not (known["offset"] or "stored" in known):  # scaled rewards have no fixed unit
+        return None
+    nothing, is_end = np.zeros(2), np.array([False, True])
+    settled = known | {"rewards": range(2**31)}  # so many that `centre` learns nothing from this call
+    anywhere, at_an_end = centre(nothing, is_end, nothing[:0], settled, envs.args).tolist()
+    before, known["stored"] = known.get("stored", [0.0, 0.0]), [anywhere, at_an_end - anywhere]
+    if before == known["stored"]:
+        return None
+    return known["stored"][0] - before[0], known["stored"][1] - before[1]
+
+
+def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    """The innermost spaces, each with its part of the batch. Any Box but a picture is flattened."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves(part, batch[key])
+    elif isinstance(space, spaces.Box) and len(space.shape) > 1 and not has_picture_size(space):
+        yield space, np.reshape(batch, (len(batch), -1))
+    elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
+        yield space, batch
+
+
+def has_picture_size(space: spaces.Box) -> bool:
+    """Whether two of its sides have 36 entries or more."""
+    return sorted(space.shape)[-2] >= 36
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import difflib
 import json
 import shlex
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -19,8 +20,11 @@ from cql import Args, Batch, Envs
 from .errors import UsageError, require
 from .observations import split_observations
 from .registry import find_task
+from .statistics import standardise
 
 SCRIPTS = ("cql",)
+
+Episode = dict[str, np.ndarray]
 
 
 def open_dataset(dataset_id: str) -> Any:
@@ -88,7 +92,7 @@ def check_match(dataset: Any, args: Args, envs: Envs) -> None:
         print(f"warning: the dataset's task had {', '.join(wrappers)}, and scoring does without", file=sys.stderr)
 
 
-def check_episode(parts: dict[str, np.ndarray], flag: str, number: int) -> None:
+def check_episode(parts: Episode, flag: str, number: int) -> None:
     lengths = {name: len(x) for name, x in parts.items()}
     require(
         {length - (name == "observation") for name, length in lengths.items()} == {max(1, lengths["reward"])},
@@ -100,16 +104,18 @@ def check_episode(parts: dict[str, np.ndarray], flag: str, number: int) -> None:
             raise UsageError(f"{flag} has a non-finite {name} in episode {number}, at step {step}: mend or drop that")
 
 
-def read_episodes(args: Args, envs: Envs) -> list[dict[str, np.ndarray]]:
+def read_episodes(args: Args, envs: Envs) -> list[Episode]:
     """Each episode's T + 1 observations, as masked vectors, and its T actions, rewards and terminations."""
     dataset, episodes = open_dataset(args.dataset_id), []
     check_match(dataset, args, envs)
+    precision = np.float32 if args.legacy_envs else float
     try:
         for episode in dataset.iterate_episodes():
-            obs = split_observations(envs.observer.space, episode.observations, args.gym_id)["vector"]
+            obs = split_observations(envs.observer.space, episode.observations, args.gym_id, precision)["vector"]
             obs[:, args.masked_indices] = 0
             terminal = np.asarray(episode.terminations, bool)
-            parts = {"observation": obs, "action": episode.actions, "reward": episode.rewards, "terminal": terminal}
+            rewards = np.asarray(episode.rewards, float).ravel()
+            parts = {"observation": obs, "action": episode.actions, "reward": rewards, "terminal": terminal}
             check_episode(parts, f"--dataset-id {args.dataset_id}", episode.id)
             episodes.append(parts)
     except (OSError, KeyError) as error:
@@ -120,19 +126,64 @@ def read_episodes(args: Args, envs: Envs) -> list[dict[str, np.ndarray]]:
 
 def read_transitions(args: Args, envs: Envs) -> tuple[Tensor, float]:
     """The dataset as the agent would have met it, in rows for `draw`, and its mean return. Fixes the normaliser."""
-    episodes, stats, rows = read_episodes(args, envs), envs.observer.stats, []
-    for episode in episodes if args.norm_obs else ():
-        stats.update(episode["observation"])
-    envs.observer.frozen = True
-    low, high = envs.action_space.low.ravel(), envs.action_space.high.ravel()
-    if any(np.any((x := e["action"].reshape(-1, low.size)) < low - 1e-3) or np.any(x > high + 1e-3) for e in episodes):
-        print(f"warning: the dataset has actions beyond {envs.action_space}, which are clipped", file=sys.stderr)
-    for episode in episodes:
-        obs, rewards = episode["observation"], episode["reward"]
-        padded = np.pad(stats.scale(obs - stats.mean) if args.norm_obs else obs, ((args.frame_stack - 1, 0), (0, 0)))
-        obs = np.concatenate([padded[k : k + len(obs)] for k in range(args.frame_stack)], 1)
-        actions = (2 * (episode["action"].reshape(len(rewards), -1) - low) / (high - low) - 1).clip(-1, 1)
-        rewards = np.sign(rewards) if args.clip_rewards else rewards
-        columns = (obs[:-1], actions, rewards, args.gamma * ~episode["terminal"], obs[1:])
+    episodes, rows = read_episodes(args, envs), []
+    data_return = float(np.mean([episode["reward"].sum() for episode in episodes]))
+    for episode in episodes if args.clip_rewards else ():
+        episode["reward"] = np.sign(episode["reward"])
+    offset = constant_reward(episodes, args)
+    for episode, obs, actions in zip(episodes, seen_in(episodes, args, envs), squashed_actions(episodes, args, envs)):
+        columns = (obs[:-1], actions, episode["reward"] - offset, args.gamma * ~episode["terminal"], obs[1:])
         rows.append(Batch(*(torch.as_tensor(x, dtype=torch.float32) for x in columns)).as_rows())
-    return torch.cat(rows).to(envs.device), float(np.mean([episode["reward"].sum() for episode in episodes]))
+    return torch.cat(rows).to(envs.device), data_return
+
+
+def seen_in(episodes: list[Episode], args: Args, envs: Envs) -> Iterator[np.ndarray]:
+    """Each episode's T + 1 inputs of the network, as the Observer makes them in play, by the data's statistics."""
+    observer = envs.observer
+    for episode in episodes if args.norm_obs else ():
+        observer.stats.update(episode["observation"])
+        observer.last_stats.update(last_steps(episode, args))
+    observer.frozen = True
+    for episode in episodes:
+        last = standardise(observer.last_stats, last_steps(episode, args), args.norm_obs)
+        last = np.pad(last, ((1, 0), (0, 0)))  # nothing has led to the first observation
+        obs = np.hstack([standardise(observer.stats, episode["observation"], args.norm_obs), last])
+        padded = np.pad(obs, ((args.frame_stack - 1, 0), (0, 0)))
+        yield np.hstack([padded[k : k + len(obs)] for k in range(args.frame_stack)])
+
+
+def last_steps(episode: Episode, args: Args) -> np.ndarray:
+    """What --observe-action and --observe-reward show after each of the T steps. Without them it has no columns."""
+    steps = len(episode["reward"])
+    shown = [np.zeros((steps, 0))]
+    shown += [episode["action"].reshape(steps, -1)] if args.observe_action else []
+    shown += [episode["reward"]] if args.observe_reward else []
+    return np.column_stack(shown)
+
+
+def squashed_actions(episodes: list[Episode], args: Args, envs: Envs) -> list[np.ndarray]:
+    """Each episode's actions, moved from the task's bounds to [-1, 1]."""
+    space, rng = envs.action_space, np.random.default_rng(args.seed)
+    low, high = (bound.ravel().astype(space.dtype if args.legacy_envs else float) for bound in (space.low, space.high))
+    fixed, squashed = low == high, []
+    for episode in episodes:
+        actions = 2 * (episode["action"].reshape(-1, low.size) - low) / np.where(fixed, 1, high - low) - 1
+        # Any number means the same in an entry that has one value. A constant would be cloned with infinite density.
+        actions[:, fixed] = rng.uniform(-1, 1, actions[:, fixed].shape)
+        squashed.append(actions)
+    if any(abs(actions).max() > 1.001 for actions in squashed):
+        print(f"warning: the dataset has actions beyond {space}, which are clipped", file=sys.stderr)
+    return [actions.clip(-1, 1) for actions in squashed]
+
+
+def constant_reward(episodes: list[Episode], args: Args) -> float:
+    """The mean reward, if it dwarfs their spread and no episode's end depends on the actions; otherwise 0."""
+    if args.legacy_envs or not args.centre_rewards:
+        return 0.0
+    rewards = np.concatenate([episode["reward"] for episode in episodes])
+    ends = [len(episode["reward"]) for episode in episodes if episode["terminal"].any()]
+    outlasts = [len(episode["reward"]) - episode["terminal"].any() >= min(ends, default=np.inf) for episode in episodes]
+    if any(outlasts) or abs(rewards.mean()) <= max(10, 5 * rewards.std()):
+        return 0.0
+    print(f"The dataset's rewards are learned without their constant part, {rewards.mean():.6g}.", file=sys.stderr)
+    return float(rewards.mean())

@@ -14,6 +14,7 @@ def check_args(args: Args) -> None:
     check_ranges(args)
     changes = {"norm-reward": args.norm_reward, "clip-rewards": args.clip_rewards}
     changes |= {"frame-stack": args.frame_stack > 1, "masked-indices": bool(args.masked_indices)}
+    changes |= {"observe-action": args.observe_action, "observe-reward": args.observe_reward}
     for flag, given in changes.items():
         require(not given, f"--{flag} changes what the models and the task's rules work on: drop the flag")
     require(args.validation_share < 1, "--validation-share 1 leaves nothing to learn from: give less")

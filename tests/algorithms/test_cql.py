@@ -145,7 +145,8 @@ def test_a_damaged_dataset_is_refused():
 def test_a_score_has_one_episode_of_each_environment_or_none():
     args = cql.Args("Pendulum-v1", hidden_dim=8, num_envs=2, max_episode_steps=9, device="cpu")
     envs = cql.set_up(args)
-    envs.vector.envs[0]._max_episode_steps, envs.observer.frozen = 2, True
+    envs.vector.envs[0].set_wrapper_attr("_max_episode_steps", 2)
+    envs.observer.frozen = True
     agent, run = cql.Agent(args, envs), SimpleNamespace(meters=cql.Meters(envs.device), stop_signal=0)
     cql.score(agent, envs, 1, run)
     assert (envs.ended["charts/episodic_length"], envs.episodes, len(envs.recent_returns)) == ([2, 9], 2, 2)
