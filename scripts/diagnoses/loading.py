@@ -14,9 +14,38 @@ import gymnasium as gym
 
 from ..protocols import Refusal, ScriptArgs
 
+PORT = (
+    "replace `import gym` by `import gymnasium as gym`, take the spaces and `register` from gymnasium too, and return "
+    "`obs, info` from `reset(self, *, seed=None, options=None)` and five values from `step`"
+)
+# What Gymnasium says when it cannot use a task, and what that means.
+BROKEN_RULES = {
+    "Gym is incompatible with Gymnasium, please update the environment class": f"is a class of the old Gym API: {PORT}",
+    "Gym is incompatible with Gymnasium": "has a space from the old Gym API: write `from gymnasium import spaces`",
+    "The environment must inherit from the gymnasium.Env|Expected env to be a `gymnasium.Env`": (
+        "is no gymnasium.Env: make its class a subclass of that, and have the entry point return an instance. If it "
+        f"is written for the old Gym API, {PORT}"
+    ),
+    r"(action|observation) space does not inherit from|The space provided to `batch_space` is not|"
+    r"Dict space element is not an instance of Space|.* does not inherit from `gymnasium.Space`": (
+        "has a space that is not Gymnasium's, perhaps from the old Gym API: write `from gymnasium import spaces`, and "
+        "build observation_space and action_space from those"
+    ),
+    "The environment must specify an (action|observation) space": (
+        "lacks a space: set self.observation_space and self.action_space in its constructor"
+    ),
+    r"SyncVectorEnv\(.*spaces are not equivalent|Sub-environment action space doesn't": (
+        "has other spaces in one environment than in the next: declare the same spaces in every instance, wide enough "
+        "for them all"
+    ),
+}
+
 
 def suggest_task(refusal: Refusal, name: str) -> str:
     """The registered id that was probably meant."""
+    old_registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
+    if name in getattr(old_registry, "env_specs", old_registry):
+        return f"it is registered with the old Gym API, not with Gymnasium; {PORT}"
     namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
     namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest
     nearest = namesakes or difflib.get_close_matches(name, gym.registry)
@@ -34,6 +63,8 @@ def is_installed(package: str) -> bool:
 def suggest_package(refusal: Refusal, gym_id: str, error: Exception) -> str | None:
     cause = error.__cause__ or error
     name = (cause.name or "").split(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
+    if name == "gym":  # installing it would mostly lead to the next error
+        return f"it needs the old Gym API. If the code is yours, {PORT}. Otherwise, pip install gym"
     if gym_id.startswith((f"{name}:", f"{name}.")):
         return f"run from the folder that holds {name}, or install it"
     return f"pip install {name.lower()}" if name else None
@@ -51,6 +82,9 @@ def explain_construction(refusal: Refusal, args: ScriptArgs, error: Exception) -
     if isinstance(error, (ImportError, gym.error.DependencyNotInstalled)):
         fix = suggest_package(refusal, args.gym_id, error) or "install what it needs"
         raise refusal(f"--gym-id {args.gym_id} cannot be loaded: {error}; {fix}") from None
+    for symptom, meaning in BROKEN_RULES.items():
+        if re.match(symptom, str(error)):
+            raise refusal(f"--gym-id {args.gym_id} {meaning}") from None
     words = re.findall(r"\w+", str(error.__context__ or error))
     if isinstance(error, (TypeError, ValueError, gym.error.Error)) and kwargs.keys() & words:
         raise refusal(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None

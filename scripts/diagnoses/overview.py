@@ -1,11 +1,134 @@
-"""Says how a task is played."""
+"""The start-up line, which says how a task is played."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack
+from typing import Any
 
-from ..protocols import TrainingRun
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import create_empty_array
+
+from .mask_checks import IN_INFO, source_of_mask
+from .observation_checks import name_of, parts_of
 
 
-def describe_task(run: TrainingRun, closing: ExitStack) -> None:
-    pass
+def describe_task(run: Any, closing: ExitStack) -> None:
+    envs = run.envs
+    clauses = [*describe_observations(envs, run.args), describe_actions(envs)]
+    run.logger.say(f"{run.args.gym_id} on {describe_simulator(envs)}: {'; '.join(clauses)}")
+
+
+def describe_simulator(envs: Any) -> str:
+    if envs.atari:
+        return "ALE's batched simulator, 4 frames a step"
+    if not isinstance(envs.vector, gym.vector.SyncVectorEnv):
+        return "the fast simulator"
+    task = envs.vector.envs[0].unwrapped
+    is_doom = any(kind.__name__ == "VizdoomEnv" for kind in type(task).__mro__)
+    return "Python environments" + (f", frame_skip {task.frame_skip}" if is_doom else "")
+
+
+def describe_observations(envs: Any, args: Any) -> list[str]:
+    """`args` are the run's. MB-MPO's differ from those of its environments, as its agent standardises by itself."""
+    clauses, images = [], 0
+    for keys, part in parts_of(envs.observer.space):
+        if type(part).__name__ == "MissionSpace":
+            clauses.append(f"{name_of(keys)} mission text, ignored")
+        elif is_image(envs, part):
+            clauses.append(f"{name_of(keys)} {kind_of(part)} image, {treatment_of_image(envs, args, part, images)}")
+            images += 1
+        elif isinstance(part, (spaces.Discrete, spaces.MultiDiscrete)):
+            clauses.append(f"{name_of(keys)} {kind_of(part)} one-hot{', standardised' if args.norm_obs else ''}")
+        else:
+            clauses.append(f"{name_of(keys)} {kind_of(part)} {treatment_of_numbers(envs, args.norm_obs)}")
+    return clauses + describe_omissions(envs) + describe_additions(envs, args)
+
+
+def plumbing_of(envs: Any) -> dict[str, Any]:
+    """The functions that this very script's Observer uses. They differ between scripts, and a user may edit them."""
+    return type(envs.observer).frames.__globals__
+
+
+def kind_of(part: Any) -> str:
+    if isinstance(part, spaces.Discrete):
+        return str(part)
+    return f"{'MultiDiscrete' if isinstance(part, spaces.MultiDiscrete) else part.dtype}{list(part.shape)}"
+
+
+def is_image(envs: Any, part: gym.Space) -> bool:
+    if not isinstance(part, spaces.Box):
+        return False
+    return "image0" in plumbing_of(envs)["split_observations"](part, create_empty_array(part, 1), envs.args.gym_id)
+
+
+def treatment_of_image(envs: Any, args: Any, part: spaces.Box, number: int) -> str:
+    has_statistics = f"image{number}" in envs.observer.image_stats
+    if has_statistics and (args.norm_obs or args.norm_images):
+        return "standardised"
+    plain = "divided by 255" if part.dtype == np.uint8 and part.high.max() == 255 else "as it is"
+    return treatment_of_numbers(envs, False, plain) if has_statistics else plain
+
+
+def treatment_of_numbers(envs: Any, standardised: bool, plain: str = "as it is") -> str:
+    if standardised:
+        return "standardised"
+    return f"{plain}, but standardised where its units are odd" if tames_odd_units(envs) else plain
+
+
+def tames_odd_units(envs: Any) -> bool:
+    """Whether the script standardises a small signal on a large offset even without --norm-obs."""
+    signal = 1e5 + 1e-5 * np.arange(2000.0)[:, None]
+    stats = type(envs.observer.stats)((1,), not envs.args.legacy_envs)
+    stats.update(signal)
+    return not np.array_equal(plumbing_of(envs)["standardise"](stats, signal, False), signal)
+
+
+def describe_omissions(envs: Any) -> list[str]:
+    """What a MiniGrid task shows and the agent does not see, and the entries that --masked-indices hides."""
+    clauses, shown = [], envs.observer.space
+    own = envs.vector.envs[0].unwrapped.observation_space if hasattr(envs.vector, "envs") else None
+    if isinstance(own, spaces.Dict) and type(own.get("mission")).__name__ == "MissionSpace":
+        kept = shown.spaces if isinstance(shown, spaces.Dict) else {}
+        names = {"mission": "mission text", "direction": "direction"}
+        left_out = [name for key, name in names.items() if key in own.spaces and key not in kept]
+        is_flattened = isinstance(shown, spaces.Box) and len(shown.shape) == 1  # a wrapper may have encoded them
+        clauses += [f"{' and '.join(left_out)} ignored"] if left_out and not is_flattened else []
+    if envs.args.masked_indices:
+        clauses.append(f"entries {','.join(map(str, envs.args.masked_indices))} of the vector hidden")
+    return clauses
+
+
+def describe_additions(envs: Any, args: Any) -> list[str]:
+    wanted = {"action": args.observe_action, "reward": args.observe_reward}
+    shown = [name for name in wanted if wanted[name]]
+    clauses = [f"last {' and '.join(shown)} shown"] if shown else []
+    return clauses + ([f"the last {args.frame_stack} observations stacked"] if args.frame_stack > 1 else [])
+
+
+def describe_actions(envs: Any) -> str:
+    space = envs.action_space
+    if not isinstance(space, spaces.Box):
+        return f"actions {' '.join(str(space).split())}, {describe_mask(envs)}"
+    middle, half = np.broadcast_arrays(*envs.units)
+    actions, bounds = f"actions {kind_of(space)}", describe_ranges(space.low, space.high)
+    if not middle.any() and (half == 1).all():
+        return f"{actions} within {bounds}, not rescaled"
+    return f"{actions} rescaled from [-1, 1] to {describe_ranges(middle - half, middle + half)}"
+
+
+def describe_ranges(low: np.ndarray, high: np.ndarray) -> str:
+    ranges = [f"[{a:g}, {b:g}]" for a, b in zip(low.ravel().tolist(), high.ravel().tolist())]
+    if len(set(ranges)) == 1:
+        return ranges[0]
+    return ", ".join(ranges[:6]) + (f" and {len(ranges) - 6} more" if len(ranges) > 6 else "")
+
+
+def describe_mask(envs: Any) -> str:
+    if not envs.args.action_mask or envs.args.legacy_envs:
+        return "any mask ignored"
+    if not envs.observer.maskers:
+        return "no mask"
+    source = source_of_mask(envs.vector.envs[0])
+    return f"mask from {source}" if source else f"mask from {IN_INFO} if `step` gives one, but none at the reset"

@@ -1,0 +1,176 @@
+"""Checks a task's action masks before the agent is given them."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from .api_checks import layers
+from .checked import Checked, Voice
+
+OR_IGNORE = "or give --no-action-mask to ignore it"
+IN_INFO, IN_OBSERVATION, BY_METHOD = 'info["action_mask"]', 'obs["action_mask"]', "action_masks()"
+
+
+def guard_masks(tasks: list[Any], space: gym.Space, voice: Voice) -> None:
+    if isinstance(space, spaces.Box):
+        warn_of_any_mask(tasks, voice)
+        return
+
+    def first_answer() -> np.ndarray | None:
+        """The Observer asks the first task for its mask once, and makes room for masks only if it gets one."""
+        del tasks[0].legal
+        if tasks[0].legal() is None and not may_give_mask(tasks[0].env.env):
+            for task in tasks:
+                task.env.on_unused_mask = refuse_late_mask
+            return None
+        layout = Layout(space)
+        for task in tasks:
+            task.legal = CheckedMask(task, layout)
+        return layout.everything
+
+    tasks[0].legal = first_answer
+
+
+def warn_of_any_mask(tasks: list[Any], voice: Voice) -> None:
+    def say_so(_: object = None) -> None:
+        voice.warn_once("gives an action mask, which is not honoured: only discrete actions can be masked, not a Box")
+
+    shown = tasks[0].observation_space
+    if tasks[0].has_wrapper_attr("action_masks") or (isinstance(shown, spaces.Dict) and "action_mask" in shown.spaces):
+        say_so()
+    for task in tasks:
+        task.env.on_unused_mask = say_so
+
+
+def refuse_late_mask(checked: Checked) -> None:
+    checked.refuse(
+        f"{IN_INFO} appears now, but the first `reset` gave no mask: give it from `reset` and from every `step`, "
+        f"{OR_IGNORE}"
+    )
+
+
+def may_give_mask(env: gym.Env) -> bool:
+    """Whether the task's methods name a mask. Room for it must be made now, though `reset` may not give one."""
+    classes = {kind for layer in layers(env) for kind in type(layer).__mro__}
+    methods = [member for kind in classes for member in vars(kind).values() if hasattr(member, "__code__")]
+    named = any("'action_mask'" in repr(method.__code__.co_consts) for method in methods)
+    return named or env.has_wrapper_attr("action_masks")
+
+
+def source_of_mask(task: Any) -> str | None:
+    """Where the task's latest mask is, in the order in which `Task.legal` looks."""
+    for name, source in ((IN_INFO, task.info), (IN_OBSERVATION, task.obs)):
+        if isinstance(source, dict) and "action_mask" in source:
+            return name
+    return BY_METHOD if task.has_wrapper_attr("action_masks") else None
+
+
+class Layout:
+    """A flat mask has an entry for each option of each choice."""
+
+    def __init__(self, space: Any) -> None:
+        self.space = space
+        if isinstance(space, spaces.MultiBinary):
+            self.options = [2] * math.prod(space.shape)
+        else:
+            self.options = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        self.size = sum(self.options)
+        self.firsts = np.cumsum(self.options) - self.options
+        self.everything = np.ones(self.size, bool)
+
+    def flatten(self, mask: Any) -> np.ndarray:
+        """As one array. Raises a ValueError that says what is wrong with its size or its values."""
+        flat = mask if type(mask) is np.ndarray and mask.ndim == 1 else self.join(mask)
+        if flat.dtype.kind not in "biuf":
+            raise ValueError(f"is {reprlib.repr(mask)}: {self.wanted()}")
+        if flat.dtype.kind != "b" and np.count_nonzero(flat) != np.count_nonzero(flat == 1):
+            raise ValueError(f"holds {flat[(flat != 0) & (flat != 1)][0]}{guess_coding(flat)}: {self.wanted()}")
+        if len(flat) != self.size:
+            raise ValueError(f"has {len(flat)} entries, not {self.size}: {self.wanted()}")
+        return flat
+
+    def join(self, mask: Any) -> np.ndarray:
+        """One array from a list, a tensor, or Gymnasium's tuple with an array for each choice."""
+        if not isinstance(mask, (tuple, list)) or not len(mask) or not hasattr(mask[0], "__len__"):
+            return np.ravel(mask)
+        pieces = pieces_of(mask)
+        sizes = [len(piece) for piece in pieces]
+        if len(sizes) > 1 and sizes != self.options and len(self.options) > 1:
+            raise ValueError(f"has parts of sizes {sizes}, not {self.options}: {self.wanted()}")
+        return np.concatenate(pieces)
+
+    def wanted(self) -> str:
+        each = "action" if len(self.options) == 1 else "option of each choice, in one array or in a tuple of arrays"
+        return (
+            f"{self.space} needs {self.size} entries, 1 (or True) for legal and 0 for illegal, one for each {each}; "
+            "give that rather than a list of legal indices"
+        )
+
+    def empty_choice(self, flat: np.ndarray) -> int | None:
+        """The first choice for which nothing is legal."""
+        if len(self.options) == 1:
+            return None if np.count_nonzero(flat) else 0
+        possible = np.logical_or.reduceat(flat, self.firsts)
+        return None if np.count_nonzero(possible) == len(possible) else int(possible.argmin())
+
+
+def pieces_of(mask: Any) -> list[np.ndarray]:
+    if isinstance(mask, (tuple, list)) and len(mask) and hasattr(mask[0], "__len__"):
+        return [piece for part in mask for piece in pieces_of(part)]
+    return [np.ravel(mask)]
+
+
+def guess_coding(flat: np.ndarray) -> str:
+    if flat.min() < -1 and flat.max() <= 0:
+        return ", as if it were to be added to the logits"
+    return ", as if it listed the legal actions" if flat.dtype.kind in "iu" and flat.min() >= 0 else ""
+
+
+class CheckedMask:
+    """Stands in for one task's `legal`, and gives its mask as one flat array."""
+
+    def __init__(self, task: Any, layout: Layout) -> None:
+        self.task, self.legal, self.layout = task, task.legal, layout
+        self.checked: Checked = task.env
+        self.has_given, self.has_lacked = False, False
+
+    def __call__(self) -> np.ndarray:
+        if self.checked.terminated:  # no action follows, and nothing is valued
+            return self.layout.everything
+        mask = self.legal()
+        if mask is not None:
+            self.has_given = True
+        elif not self.checked.over:
+            self.has_lacked = True
+        if self.has_lacked and self.has_given:
+            self.checked.voice.warn_once(
+                "gives an action mask only at times, and without one every action counts as legal: give it from "
+                "`reset` and from every `step`"
+            )
+        return self.layout.everything if mask is None else self.check(mask)
+
+    def check(self, mask: Any) -> np.ndarray:
+        try:
+            flat = self.layout.flatten(mask)
+        except ValueError as fault:
+            if self.checked.over:
+                return self.layout.everything
+            raise self.mistake(str(fault)) from None
+        choice = self.layout.empty_choice(flat)
+        if choice is None:
+            return flat
+        if self.checked.over:  # the episode was cut off, and its last observation is still valued
+            return self.layout.everything
+        which = f" for choice {choice} of {self.layout.space}" if len(self.layout.options) > 1 else ""
+        raise self.mistake(
+            f"allows nothing{which}: end the episode when no action is legal, or keep one legal, such as a pass"
+        )
+
+    def mistake(self, fault: str) -> Exception:
+        return self.checked.mistake(f"the action mask from {source_of_mask(self.task)} {fault}, {OR_IGNORE}")
