@@ -165,14 +165,28 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensors, greedy: bool = False) -> Tensor:
         """Actions, for playing a trained agent. A little ε frees it from endless loops."""
-        return explore(self(obs), 0 if greedy else 0.001)
+        return explore(self(obs), 0 if greedy else 0.001, obs)
 
 
-def explore(q: Tensor, epsilon: float) -> Tensor:
-    """The best action, or with chance ε a random one."""
-    best = q.argmax(1)
+def explore(q: Tensor, epsilon: float, obs: Tensors | None = None) -> Tensor:
+    """The best action, or with chance ε a random one. Both keep to the mask, if `obs` has one."""
+    best = mask_illegal(q, obs or {}).argmax(1)
     chance = torch.rand(len(q), device=q.device)
-    return torch.where(chance < epsilon, torch.randint_like(best, q.shape[1]), best)
+    others = random_actions(len(q), q.shape[1], obs or {}, q.device)
+    return torch.where(chance < epsilon, others, best)
+
+
+def random_actions(batch: int, count: int, obs: Tensors, device: torch.device) -> Tensor:
+    """Actions drawn evenly from all `count`, or from those that the task's mask allows."""
+    if "mask" in obs:
+        return mask_illegal(torch.rand(batch, count, device=device), obs).argmax(1)
+    return torch.randint(count, (batch,), device=device)
+
+
+def best_value(q: Tensor, obs: Tensors) -> Tensor:
+    """The Q-value of the best legal action. It is a real Q-value even if a last mask is empty."""
+    best = mask_illegal(q, obs).argmax(1, keepdim=True)
+    return q.take_along_dim(best, 1)[:, 0]
 
 
 # --------------------------------------------- Actors ---------------------------------------------
@@ -233,16 +247,18 @@ class Actor:
         for t in range(args.num_steps):
             with acting:
                 q = agent(envs.obs)
-                action = explore(q, self.epsilon)
+                action = explore(q, self.epsilon, envs.obs)
+            value = best_value(q, envs.obs)
             reward, done, cut_off, final_obs = envs.step(action)
             worth = reward
             if final_obs is not None:  # a time limit is no true end: add the value of what was next
-                worth = reward + args.gamma * cut_off * agent(final_obs).amax(1)
+                worth = reward + args.gamma * cut_off * best_value(agent(final_obs), final_obs)
                 final_frames[t] = self.newest(final_obs)
-            steps.append((q, action, reward, worth, done, cut_off))
+            steps.append((q, value, action, reward, worth, done, cut_off))
             frames.append(self.newest(envs.obs))
-        q, actions, rewards, worths, dones, cuts = map(torch.stack, zip(*steps))
-        values = torch.cat([q, agent(envs.obs)[None]]).amax(2)  # [T + 1, B]
+        q, values, actions, rewards, worths, dones, cuts = map(torch.stack, zip(*steps))
+        last_value = best_value(agent(envs.obs), envs.obs)
+        values = torch.cat([values, last_value[None]])  # [T + 1, B]
         returns = n_step_returns(worths, args.gamma * ~dones, values, args.n_step)
         taken = q.take_along_dim(actions[..., None], 2)[..., 0]
         errors = (returns - taken).abs()
@@ -490,7 +506,7 @@ def learn(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay:
     slots = replay.sample(replay.args.batch_size)
     batch = replay.batch(slots)
     with torch.no_grad():  # double DQN: Q picks the next action, and Q⁻ values it
-        next_actions = agent(batch.next_obs).argmax(1, keepdim=True)
+        next_actions = mask_illegal(agent(batch.next_obs), batch.next_obs).argmax(1, keepdim=True)
         next_q = target(batch.next_obs).take_along_dim(next_actions, 1)[:, 0]
     q = agent(batch.obs)
     taken = q.take_along_dim(batch.actions[:, None], 1)[:, 0]
@@ -502,7 +518,7 @@ def learn(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay:
         "losses/grad_norm": grad_norm,
         "losses/td_loss": loss.detach(),
         "losses/q_values": taken.detach().mean(),
-        "charts/mean_value": q.detach().amax(1).mean(),
+        "charts/mean_value": best_value(q.detach(), batch.obs).mean(),
     }
 
 
@@ -578,6 +594,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from ctypes.util import find_library
 from dataclasses import asdict, fields, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
@@ -603,7 +620,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "7beac917559b093c"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "01cf94ce73ec8490"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -713,9 +730,13 @@ def import_companion(name: str) -> ModuleType | None:
 
 
 def diagnose(check: str, *facts: Any) -> Any:
-    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
     diagnoses = import_companion("scripts.diagnoses")
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
+
+
+check_wandb = partial(diagnose, "check_wandb")
+quieten_mujoco = partial(diagnose, "show_mujoco_warnings_once")
 
 
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
@@ -753,6 +774,11 @@ def legal_actions(space: gym.Space, masks: list[Any]) -> np.ndarray:
     return legal
 
 
+def mask_illegal(scores: Tensor, obs: Tensors) -> Tensor:
+    """Logits or Q-values, with -1e9 for each action that the newest mask in `obs` forbids."""
+    return torch.where(obs["mask"][..., -scores.shape[-1] :], scores, -1e9) if "mask" in obs else scores
+
+
 class RunningStats:
     """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
 
@@ -780,10 +806,6 @@ class RunningStats:
         self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
 
 
-def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
-    return stats.scale(x - stats.mean) if wanted else x
-
-
 class Observer:
     """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
 
@@ -797,15 +819,15 @@ class Observer:
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
         diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = RunningStats((size,), exact), {}
+        self.stats, self.image_stats = FeatureStats((size,), exact), {}
         for name, (image, *_) in parts.items():
             large = min(image.shape[:2]) >= 36
-            picture = large and image.dtype == np.uint8 and np.ptp(image) >= 64  # dividing by 255 will do for these
-            if args.norm_images or (exact and not picture):
+            picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
+            if args.norm_images or (exact and not picture):  # for a picture, dividing by 255 will do
                 pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = RunningStats(image.shape, exact, pooled)
+                self.image_stats[name] = FeatureStats(image.shape, exact, pooled)
         self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = RunningStats(self.last.shape[1:], exact=True)
+        self.last_stats = FeatureStats(self.last.shape[1:], exact=True)
         parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 
@@ -934,8 +956,10 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
-    doom |= {"doom_config_path": os.devnull} | kwargs
-    game: Any = gym.make(spec, args.max_episode_steps, **doom)
+    kwargs = {"doom_config_path": os.devnull} | kwargs
+    if (spec.additional_wrappers or spec.max_episode_steps or doom.keys() & spec.kwargs) and not args.legacy_envs:
+        return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
+    game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
     screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
     space = spaces.Dict({**game.observation_space, "screen": screen})
     return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
@@ -976,7 +1000,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return spec, "other" if suite == "atari" and (varied or getattr(creator, "__name__", "") != "AtariEnv") else suite
+    return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 
 
 def find_registration(name: str, gym_id: str) -> EnvSpec:
@@ -999,10 +1023,11 @@ def missing_package(gym_id: str, error: Exception) -> UsageError:
 
 def is_stock_game(spec: EnvSpec) -> bool:
     """Whether ALE's batched games can stand in for it: it adds no wrapper, limit or setting, and patches no method."""
-    usual = {"game", "frameskip", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode"}
-    changed = spec.kwargs.keys() - usual or spec.kwargs.get("max_num_frames_per_episode", 108_000) != 108_000
+    usual = {"frameskip": (1, 4, (2, 5)), "max_num_frames_per_episode": (108_000,)}
+    passed_on = {"game", "full_action_space", "repeat_action_probability"}
+    changed = any(value not in usual.get(name, ()) for name, value in spec.kwargs.items() if name not in passed_on)
     methods = [x for x in vars(sys.modules["ale_py"].AtariEnv).values() if hasattr(x, "__code__")]
-    patched = any("ale_py" not in x.__code__.co_filename for x in methods)
+    patched = any("ale_py" not in x.__globals__["__name__"] for x in methods)
     return not (patched or changed or spec.additional_wrappers or spec.max_episode_steps)
 
 
@@ -1022,11 +1047,6 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def quieten_mujoco() -> None:
-    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
-    diagnose("show_mujoco_warnings_once")
 
 
 class Task(gym.Wrapper):
@@ -1171,6 +1191,7 @@ class Envs:
 
     def state_dict(self) -> dict[str, Any]:
         saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
+        saved["masked"] = bool(self.observer.maskers)
         return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -1182,7 +1203,6 @@ class Envs:
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
-    diagnose("check_size", args)
     torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
@@ -1293,10 +1313,6 @@ class Logger:
             self.printed_at = time.monotonic()
 
 
-def check_wandb(project: str = "") -> None:
-    diagnose("check_wandb", project)
-
-
 class Stopwatch:
     """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
 
@@ -1365,9 +1381,7 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
-        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
+    peaks |= diagnose("own_peak_memory") or {}  # on Linux that figure can be the launching process's
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
@@ -1425,7 +1439,7 @@ class Run:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
             if self.args.resume:
-                self.restore(load_checkpoint(self.folder))
+                self.restore(diagnose("prepare_resume", self) or load_checkpoint(self.folder))
             (self.folder / "summary.json").unlink(missing_ok=True)
             self.save()
             store_source(self.folder)
@@ -1497,9 +1511,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # it may be a slip, so keep a way back
-            kept, others = self.folder / f"before-{self.meters.global_step}", ("before-*", ".lock", "events.*")
-            shutil.copytree(self.folder, kept, ignore=shutil.ignore_patterns(*others), dirs_exist_ok=True)
+        kept, others = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "events*")
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
+            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=others, dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
@@ -1624,7 +1638,7 @@ def is_finished(args: Args) -> bool:
 def main(argv: list[str] | None = None) -> None:
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.resume and is_finished(args):
+        if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)
@@ -1633,6 +1647,48 @@ def main(argv: list[str] | None = None) -> None:
     except OSError as error:
         diagnose("explain_full_disk", error)
         raise
+
+
+Saved = dict[str, Any]  # a state_dict
+
+
+def pool(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
+    """The learner's Envs.state_dict, with what that rollout has added."""
+    pooled = known | {"centring": pool_centring(known["centring"], before["centring"], after["centring"], args)}
+    for name in known:
+        if name.endswith("_stats") and after[name]["count"] > before[name]["count"]:
+            states = known[name], before[name], after[name]
+            pooled[name] = pool_moments(*states) | (pool_ranges(*states) if "ranges" in after[name] else {})
+    return pooled
+
+
+def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
+    """The sums are known + after - before. They are taken about a point within the data, which spares their digits."""
+    origin, count, first, second = np.array(after["mean"]), 0, 0, 0
+    for state, sign in ((known, 1), (after, 1), (before, -1)):
+        weight, distance = sign * state["count"], state["mean"] - origin
+        count += weight
+        first += weight * distance
+        second += weight * (state["var"] + np.square(distance))
+    shift = np.divide(first, count)
+    return {"mean": origin + shift, "var": np.divide(second, count) - np.square(shift), "count": count}
+
+
+def pool_ranges(known: Saved, before: Saved, after: Saved) -> Saved:
+    """Once the learner's early range has settled, it holds for every actor."""
+    ends = np.concatenate([state["ranges"][1] for state in (known, after) if state["age"]])
+    ever = np.array([ends.min(0), ends.max(0)])
+    early = ever if known["age"] < 1000 else known["ranges"][0]
+    return {"ranges": [early, ever], "age": min(known["age"] + after["age"] - before["age"], 1000)}
+
+
+def pool_centring(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
+    """The constant part of the rewards comes from the first that reach the learner, whichever actor they are from."""
+    pooled = dict(known)
+    if after["rewards"]:
+        rewards = np.array(after["rewards"][len(before["rewards"]) :])
+        centre(rewards, np.zeros(len(rewards), bool), np.array(after["lengths"]), pooled, args)
+    return pooled
 
 
 @contextmanager
@@ -1718,11 +1774,7 @@ class Actors:
                 raise SystemExit(128 + run.stop_signal)
             report = (self.fetch if self.ray else self.play_here)(run, weights, version)
         require("error" not in report, report.get("error", ""))
-        returns = report["ended"].get("charts/episodic_return", [])
-        scores = {"episodes": run.envs.episodes + len(returns), "recent_returns": [*run.envs.recent_returns, *returns]}
-        run.envs.load_state_dict(report["envs"] | scores)  # the checkpoint has the latest actor's normalisers
-        for tag, totals in report["ended"].items():
-            run.envs.ended.setdefault(tag, []).extend(totals)
+        self.take_statistics(run.envs, report)
         run.meters.acting.seconds += report["acting"]
         run.meters.acting.calls += self.args.num_steps
         progress.record({"charts/policy_lag": version - report["version"], "charts/actor_restarts": self.restarts})
@@ -1733,6 +1785,20 @@ class Actors:
         self.received_at = now
         return Rollout(**convert(report["rollout"], torch.tensor))
 
+    def take_statistics(self, envs: Envs, report: dict[str, Any]) -> None:
+        """Add the report's scores and normalisers to the learner's, which are saved and go out with each order."""
+        known, after = envs.state_dict(), report["envs"]
+        if self.ray and not self.args.legacy_envs:  # otherwise they are the latest actor's own
+            after = pool(known, report["envs_before"], after, self.args)
+            excess = report["envs"]["centring"]["offset"] - after["centring"]["offset"]
+            if excess and not self.args.norm_reward:  # the order went out before the learner's offset had settled
+                report["rollout"]["rewards"] = report["rollout"]["rewards"] + excess
+        returns = report["ended"].get("charts/episodic_return", [])
+        scores = {"episodes": envs.episodes + len(returns), "recent_returns": [*envs.recent_returns, *returns]}
+        envs.load_state_dict(after | scores)
+        for tag, totals in report["ended"].items():
+            envs.ended.setdefault(tag, []).extend(totals)
+
     def settings(self, run: Run, index: int) -> tuple[Any, ...]:
         """What a new Worker is made from. No two get the same seed, whether in one run or over its resumes."""
         seed = np.random.default_rng([self.args.seed, run.meters.global_step, index, self.restarts]).integers(2**31)
@@ -1741,7 +1807,7 @@ class Actors:
 
     def play_here(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any]:
         self.workers = self.workers or {0: Worker(*self.settings(run, 0))}
-        report = self.workers[0].play(weights, version)
+        report = self.workers[0].play(weights, version, run.envs.state_dict())
         self.waited += report.get("seconds", 0)
         return report
 
@@ -1752,7 +1818,7 @@ class Actors:
                 self.workers[index] = start_worker(self.ray, self.source, self.settings(run, index))
                 self.awaited[index] = time.monotonic()
             for _ in range(self.args.queue_size - list(self.orders.values()).count(index)):
-                self.orders[self.workers[index].play.remote(weights, version)] = index
+                self.orders[self.workers[index].play.remote(weights, version, run.envs.state_dict())] = index
             if time.monotonic() > self.awaited.get(index, math.inf) + 120:
                 del self.awaited[index]
                 tqdm.write(f"warning: actor {index} has sent nothing in 2 minutes: is a CPU free for it?", sys.stderr)
@@ -1801,11 +1867,17 @@ class Worker:
         envs = set_up(args) if args.num_actors else Envs(args, torch.device("cpu"))
         envs.load_state_dict(saved_envs)
         envs.reset()
+        self.saved_envs, self.has_played = saved_envs, False
         self.actor = Actor(Agent(args, envs), envs, index)
         speed_up(self.actor.agent, args, "torch")
 
-    def play(self, weights: dict[str, Any], version: int) -> dict[str, Any]:
+    def play(self, weights: dict[str, Any], version: int, saved_envs: dict[str, Any] | None = None) -> dict[str, Any]:
+        """One rollout, with the learner's weights and normalisers."""
         began, envs, acting = time.perf_counter(), self.actor.envs, Stopwatch(torch.device("cpu"))
+        if saved_envs and self.has_played and not envs.args.legacy_envs:  # the first follows on from `reset`
+            envs.load_state_dict(saved_envs)
+            self.saved_envs = saved_envs
+        self.has_played = True
         self.actor.agent.load_state_dict(convert(weights, torch.tensor))
         try:
             rollout = convert(self.actor.play(acting)._asdict(), Tensor.numpy)
@@ -1813,6 +1885,7 @@ class Worker:
             return {"error": str(error)}
         report = {"rollout": rollout, "version": version, "ended": envs.ended, "envs": envs.state_dict()}
         envs.ended = {}
+        report["envs_before"] = self.saved_envs
         return report | {"acting": acting.seconds, "seconds": time.perf_counter() - began}
 
 
@@ -1843,6 +1916,7 @@ def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     rollout = args.num_envs * args.num_steps
     for flag, value, least, reason in (
         ("total-timesteps", args.total_timesteps, rollout, "one rollout"),
@@ -1858,6 +1932,45 @@ def check_args(args: Args) -> None:
 
 def check_memory(args: Any, frame_bytes: int) -> None:
     diagnose("check_replay_size", args, frame_bytes)
+
+
+class FeatureStats(RunningStats):
+    """Also knows each feature's lowest and highest value, both `early` in the run and `ever`."""
+
+    def __init__(self, shape: tuple[int, ...], exact: bool = False, pooled: tuple[int, ...] = ()) -> None:
+        super().__init__(shape, exact, pooled)
+        self.early = self.ever = np.zeros((2, *shape))
+        self.age = 0  # in observations, of which a step counts at most 10; it is early until 1,000
+
+    def update(self, batch: np.ndarray) -> None:
+        super().update(batch)
+        values = np.concatenate([batch, self.ever]) if self.age else batch
+        self.ever = np.array([values.min(0), values.max(0)], float)
+        if self.age < 1000:
+            self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
+
+    def tame(self, x: np.ndarray) -> np.ndarray:
+        """Map an early range that is very wide or narrow to a width of 2, and one that is far from 0 to around it."""
+        low, high = self.early
+        middle, radius = (high + low) / 2, (high - low).max(self.pooled) / 2
+        reach = abs(self.ever - middle).max(0).max(self.pooled)
+        plain = (radius > 0.05 * (self.age / 1000) ** 2) & (radius <= 32)  # at first, any range is narrow
+        limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
+        unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
+        kept = middle * ((radius <= 32) & (abs(middle) <= radius + 2))
+        return kept + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"ranges": [self.early.tolist(), self.ever.tolist()], "age": self.age}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        super().load_state_dict(saved)
+        if "ranges" in saved:
+            (self.early, self.ever), self.age = np.array(saved["ranges"]), saved["age"]
+
+
+def standardise(stats: FeatureStats, x: np.ndarray, wanted: bool) -> np.ndarray:
+    return stats.scale(x - stats.mean) if wanted else stats.tame(x) if stats.exact else x
 
 
 class Progress:

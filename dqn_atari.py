@@ -206,14 +206,22 @@ class Agent(nn.Module):
         return outcomes[..., 0] if len(self.atoms) == 1 else outcomes.softmax(-1) @ self.atoms
 
     def explore(self, obs: Tensors, epsilon: float) -> Tensor:
-        """The best action, or with chance ε a random one."""
-        best = self.q_values(self(obs)).argmax(1)
+        """The best legal action, or with chance ε a random one."""
+        best = mask_illegal(self.q_values(self(obs)), obs).argmax(1)
         chance = torch.rand(len(best), device=best.device)
-        return torch.where(chance < epsilon, torch.randint_like(best, self.num_actions), best)
+        others = random_actions(len(best), self.num_actions, obs, best.device)
+        return torch.where(chance < epsilon, others, best)
 
     def act(self, obs: Tensors, greedy: bool = False) -> Tensor:
         """Actions for playing. A little ε, as in the papers' tests, breaks endless loops."""
         return self.explore(obs, 0 if greedy else max(self.end_e, 0.001))
+
+
+def random_actions(batch: int, count: int, obs: Tensors, device: torch.device) -> Tensor:
+    """Actions drawn evenly from all `count`, or from those that the task's mask allows."""
+    if "mask" in obs:
+        return mask_illegal(torch.rand(batch, count, device=device), obs).argmax(1)
+    return torch.randint(count, (batch,), device=device)
 
 
 class NoisyLinear(nn.Module):
@@ -426,10 +434,10 @@ class PrioritizedReplay(Replay):
 
 @torch.no_grad()
 def next_outcomes(agent: Agent, target: Agent, obs: Tensors, double: bool) -> Tensor:
-    """Q⁻'s outcome [B, Z] for the best next action, which Q⁻ picks itself, or with `double`, Q."""
+    """Q⁻'s outcome [B, Z] for the best legal action, which Q⁻ picks itself, or with `double`, Q."""
     outcomes = target(obs)
     q_values = agent.q_values(agent(obs) if double else outcomes)  # [B, A]
-    return choose(outcomes, q_values.argmax(1))
+    return choose(outcomes, mask_illegal(q_values, obs).argmax(1))
 
 
 def choose(outcomes: Tensor, actions: Tensor) -> Tensor:
@@ -493,7 +501,7 @@ def learn(
         "losses/grad_norm": grad_norm,
         "losses/td_loss": loss.detach(),
         "losses/q_values": choose(q_values[..., None], batch.actions).mean(),
-        "charts/mean_value": q_values.amax(1).mean(),
+        "charts/mean_value": mask_illegal(q_values, batch.obs).amax(1).mean(),
     }
 
 
@@ -516,7 +524,7 @@ def play(agent: Agent, envs: Envs, replay: Replay, args: Args, step: int, meters
     """Step every environment once, into the replay. Returns ε."""
     if step < args.learning_starts:
         epsilon = 1.0
-        actions = torch.randint(agent.num_actions, (args.num_envs,))
+        actions = random_actions(args.num_envs, agent.num_actions, envs.obs, envs.deliver_to)
     else:
         epsilon = linear(args.start_e, args.end_e, step / args.exploration_steps)
         with meters.acting:
@@ -616,7 +624,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "835d569d54298a6b"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "0dd8adc79c9401bd"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -721,9 +729,13 @@ def import_companion(name: str) -> ModuleType | None:
 
 
 def diagnose(check: str, *facts: Any) -> Any:
-    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
     diagnoses = import_companion("scripts.diagnoses")
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
+
+
+check_wandb = partial(diagnose, "check_wandb")
+quieten_mujoco = partial(diagnose, "show_mujoco_warnings_once")
 
 
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
@@ -761,6 +773,11 @@ def legal_actions(space: gym.Space, masks: list[Any]) -> np.ndarray:
     return legal
 
 
+def mask_illegal(scores: Tensor, obs: Tensors) -> Tensor:
+    """Logits or Q-values, with -1e9 for each action that the newest mask in `obs` forbids."""
+    return torch.where(obs["mask"][..., -scores.shape[-1] :], scores, -1e9) if "mask" in obs else scores
+
+
 class RunningStats:
     """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
 
@@ -788,10 +805,6 @@ class RunningStats:
         self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
 
 
-def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
-    return stats.scale(x - stats.mean) if wanted else x
-
-
 class Observer:
     """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
 
@@ -805,15 +818,15 @@ class Observer:
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
         diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = RunningStats((size,), exact), {}
+        self.stats, self.image_stats = FeatureStats((size,), exact), {}
         for name, (image, *_) in parts.items():
             large = min(image.shape[:2]) >= 36
-            picture = large and image.dtype == np.uint8 and np.ptp(image) >= 64  # dividing by 255 will do for these
-            if args.norm_images or (exact and not picture):
+            picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
+            if args.norm_images or (exact and not picture):  # for a picture, dividing by 255 will do
                 pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = RunningStats(image.shape, exact, pooled)
+                self.image_stats[name] = FeatureStats(image.shape, exact, pooled)
         self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = RunningStats(self.last.shape[1:], exact=True)
+        self.last_stats = FeatureStats(self.last.shape[1:], exact=True)
         parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 
@@ -942,8 +955,10 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
-    doom |= {"doom_config_path": os.devnull} | kwargs
-    game: Any = gym.make(spec, args.max_episode_steps, **doom)
+    kwargs = {"doom_config_path": os.devnull} | kwargs
+    if (spec.additional_wrappers or spec.max_episode_steps or doom.keys() & spec.kwargs) and not args.legacy_envs:
+        return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
+    game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
     screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
     space = spaces.Dict({**game.observation_space, "screen": screen})
     return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
@@ -984,7 +999,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return spec, "other" if suite == "atari" and (varied or getattr(creator, "__name__", "") != "AtariEnv") else suite
+    return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 
 
 def find_registration(name: str, gym_id: str) -> EnvSpec:
@@ -1007,10 +1022,11 @@ def missing_package(gym_id: str, error: Exception) -> UsageError:
 
 def is_stock_game(spec: EnvSpec) -> bool:
     """Whether ALE's batched games can stand in for it: it adds no wrapper, limit or setting, and patches no method."""
-    usual = {"game", "frameskip", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode"}
-    changed = spec.kwargs.keys() - usual or spec.kwargs.get("max_num_frames_per_episode", 108_000) != 108_000
+    usual = {"frameskip": (1, 4, (2, 5)), "max_num_frames_per_episode": (108_000,)}
+    passed_on = {"game", "full_action_space", "repeat_action_probability"}
+    changed = any(value not in usual.get(name, ()) for name, value in spec.kwargs.items() if name not in passed_on)
     methods = [x for x in vars(sys.modules["ale_py"].AtariEnv).values() if hasattr(x, "__code__")]
-    patched = any("ale_py" not in x.__code__.co_filename for x in methods)
+    patched = any("ale_py" not in x.__globals__["__name__"] for x in methods)
     return not (patched or changed or spec.additional_wrappers or spec.max_episode_steps)
 
 
@@ -1030,11 +1046,6 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def quieten_mujoco() -> None:
-    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
-    diagnose("show_mujoco_warnings_once")
 
 
 class Task(gym.Wrapper):
@@ -1183,6 +1194,7 @@ class Envs:
 
     def state_dict(self) -> dict[str, Any]:
         saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
+        saved["masked"] = bool(self.observer.maskers)
         return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -1194,7 +1206,6 @@ class Envs:
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
-    diagnose("check_size", args)
     torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
@@ -1305,10 +1316,6 @@ class Logger:
             self.printed_at = time.monotonic()
 
 
-def check_wandb(project: str = "") -> None:
-    diagnose("check_wandb", project)
-
-
 class Stopwatch:
     """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
 
@@ -1377,9 +1384,7 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
-        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
+    peaks |= diagnose("own_peak_memory") or {}  # on Linux that figure can be the launching process's
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
@@ -1437,7 +1442,7 @@ class Run:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
             if self.args.resume:
-                self.restore(load_checkpoint(self.folder))
+                self.restore(diagnose("prepare_resume", self) or load_checkpoint(self.folder))
             (self.folder / "summary.json").unlink(missing_ok=True)
             self.save()
             store_source(self.folder)
@@ -1509,9 +1514,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # it may be a slip, so keep a way back
-            kept, others = self.folder / f"before-{self.meters.global_step}", ("before-*", ".lock", "events.*")
-            shutil.copytree(self.folder, kept, ignore=shutil.ignore_patterns(*others), dirs_exist_ok=True)
+        kept, others = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "events*")
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
+            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=others, dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
@@ -1636,7 +1641,7 @@ def is_finished(args: Args) -> bool:
 def main(argv: list[str] | None = None) -> None:
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.resume and is_finished(args):
+        if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)
@@ -1649,6 +1654,7 @@ def main(argv: list[str] | None = None) -> None:
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     for flag, value, least in (("total-timesteps", args.total_timesteps, 1), ("buffer-size", args.buffer_size, 3)):
         least *= args.num_envs
         require(value >= least, f"--{flag} {value} is too small for --num-envs {args.num_envs}: give at least {least}")
@@ -1660,6 +1666,45 @@ def check_args(args: Args) -> None:
 
 def check_memory(args: Any, frame_bytes: int) -> None:
     diagnose("check_replay_size", args, frame_bytes)
+
+
+class FeatureStats(RunningStats):
+    """Also knows each feature's lowest and highest value, both `early` in the run and `ever`."""
+
+    def __init__(self, shape: tuple[int, ...], exact: bool = False, pooled: tuple[int, ...] = ()) -> None:
+        super().__init__(shape, exact, pooled)
+        self.early = self.ever = np.zeros((2, *shape))
+        self.age = 0  # in observations, of which a step counts at most 10; it is early until 1,000
+
+    def update(self, batch: np.ndarray) -> None:
+        super().update(batch)
+        values = np.concatenate([batch, self.ever]) if self.age else batch
+        self.ever = np.array([values.min(0), values.max(0)], float)
+        if self.age < 1000:
+            self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
+
+    def tame(self, x: np.ndarray) -> np.ndarray:
+        """Map an early range that is very wide or narrow to a width of 2, and one that is far from 0 to around it."""
+        low, high = self.early
+        middle, radius = (high + low) / 2, (high - low).max(self.pooled) / 2
+        reach = abs(self.ever - middle).max(0).max(self.pooled)
+        plain = (radius > 0.05 * (self.age / 1000) ** 2) & (radius <= 32)  # at first, any range is narrow
+        limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
+        unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
+        kept = middle * ((radius <= 32) & (abs(middle) <= radius + 2))
+        return kept + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"ranges": [self.early.tolist(), self.ever.tolist()], "age": self.age}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        super().load_state_dict(saved)
+        if "ranges" in saved:
+            (self.early, self.ever), self.age = np.array(saved["ranges"]), saved["age"]
+
+
+def standardise(stats: FeatureStats, x: np.ndarray, wanted: bool) -> np.ndarray:
+    return stats.scale(x - stats.mean) if wanted else stats.tame(x) if stats.exact else x
 
 
 class ReplayFiles:

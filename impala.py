@@ -490,6 +490,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from ctypes.util import find_library
 from dataclasses import asdict, fields, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -514,7 +515,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "15ba0f42c2fe4556"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "d3eca0b5c5b9a863"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -624,9 +625,13 @@ def import_companion(name: str) -> ModuleType | None:
 
 
 def diagnose(check: str, *facts: Any) -> Any:
-    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
     diagnoses = import_companion("scripts.diagnoses")
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
+
+
+check_wandb = partial(diagnose, "check_wandb")
+quieten_mujoco = partial(diagnose, "show_mujoco_warnings_once")
 
 
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
@@ -696,6 +701,9 @@ class RunningStats:
         self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
 
 
+FeatureStats = RunningStats  # for observations; the scripts that keep a replay have their own
+
+
 def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
     return stats.scale(x - stats.mean) if wanted else x
 
@@ -713,15 +721,15 @@ class Observer:
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
         diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = RunningStats((size,), exact), {}
+        self.stats, self.image_stats = FeatureStats((size,), exact), {}
         for name, (image, *_) in parts.items():
             large = min(image.shape[:2]) >= 36
-            picture = large and image.dtype == np.uint8 and np.ptp(image) >= 64  # dividing by 255 will do for these
-            if args.norm_images or (exact and not picture):
+            picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
+            if args.norm_images or (exact and not picture):  # for a picture, dividing by 255 will do
                 pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = RunningStats(image.shape, exact, pooled)
+                self.image_stats[name] = FeatureStats(image.shape, exact, pooled)
         self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = RunningStats(self.last.shape[1:], exact=True)
+        self.last_stats = FeatureStats(self.last.shape[1:], exact=True)
         parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 
@@ -850,8 +858,10 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
-    doom |= {"doom_config_path": os.devnull} | kwargs
-    game: Any = gym.make(spec, args.max_episode_steps, **doom)
+    kwargs = {"doom_config_path": os.devnull} | kwargs
+    if (spec.additional_wrappers or spec.max_episode_steps or doom.keys() & spec.kwargs) and not args.legacy_envs:
+        return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
+    game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
     screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
     space = spaces.Dict({**game.observation_space, "screen": screen})
     return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
@@ -892,7 +902,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return spec, "other" if suite == "atari" and (varied or getattr(creator, "__name__", "") != "AtariEnv") else suite
+    return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 
 
 def find_registration(name: str, gym_id: str) -> EnvSpec:
@@ -915,10 +925,11 @@ def missing_package(gym_id: str, error: Exception) -> UsageError:
 
 def is_stock_game(spec: EnvSpec) -> bool:
     """Whether ALE's batched games can stand in for it: it adds no wrapper, limit or setting, and patches no method."""
-    usual = {"game", "frameskip", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode"}
-    changed = spec.kwargs.keys() - usual or spec.kwargs.get("max_num_frames_per_episode", 108_000) != 108_000
+    usual = {"frameskip": (1, 4, (2, 5)), "max_num_frames_per_episode": (108_000,)}
+    passed_on = {"game", "full_action_space", "repeat_action_probability"}
+    changed = any(value not in usual.get(name, ()) for name, value in spec.kwargs.items() if name not in passed_on)
     methods = [x for x in vars(sys.modules["ale_py"].AtariEnv).values() if hasattr(x, "__code__")]
-    patched = any("ale_py" not in x.__code__.co_filename for x in methods)
+    patched = any("ale_py" not in x.__globals__["__name__"] for x in methods)
     return not (patched or changed or spec.additional_wrappers or spec.max_episode_steps)
 
 
@@ -938,11 +949,6 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def quieten_mujoco() -> None:
-    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
-    diagnose("show_mujoco_warnings_once")
 
 
 class Task(gym.Wrapper):
@@ -1118,6 +1124,7 @@ class Envs:
 
     def state_dict(self) -> dict[str, Any]:
         saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
+        saved["masked"] = bool(self.observer.maskers)
         return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -1129,7 +1136,6 @@ class Envs:
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
-    diagnose("check_size", args)
     torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
@@ -1240,10 +1246,6 @@ class Logger:
             self.printed_at = time.monotonic()
 
 
-def check_wandb(project: str = "") -> None:
-    diagnose("check_wandb", project)
-
-
 class Stopwatch:
     """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
 
@@ -1312,9 +1314,7 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
-        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
+    peaks |= diagnose("own_peak_memory") or {}  # on Linux that figure can be the launching process's
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
@@ -1372,7 +1372,7 @@ class Run:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
             if self.args.resume:
-                self.restore(load_checkpoint(self.folder))
+                self.restore(diagnose("prepare_resume", self) or load_checkpoint(self.folder))
             (self.folder / "summary.json").unlink(missing_ok=True)
             self.save()
             store_source(self.folder)
@@ -1444,9 +1444,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # it may be a slip, so keep a way back
-            kept, others = self.folder / f"before-{self.meters.global_step}", ("before-*", ".lock", "events.*")
-            shutil.copytree(self.folder, kept, ignore=shutil.ignore_patterns(*others), dirs_exist_ok=True)
+        kept, others = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "events*")
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
+            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=others, dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
@@ -1571,7 +1571,7 @@ def is_finished(args: Args) -> bool:
 def main(argv: list[str] | None = None) -> None:
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.resume and is_finished(args):
+        if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)
@@ -1580,6 +1580,48 @@ def main(argv: list[str] | None = None) -> None:
     except OSError as error:
         diagnose("explain_full_disk", error)
         raise
+
+
+Saved = dict[str, Any]  # a state_dict
+
+
+def pool(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
+    """The learner's Envs.state_dict, with what that rollout has added."""
+    pooled = known | {"centring": pool_centring(known["centring"], before["centring"], after["centring"], args)}
+    for name in known:
+        if name.endswith("_stats") and after[name]["count"] > before[name]["count"]:
+            states = known[name], before[name], after[name]
+            pooled[name] = pool_moments(*states) | (pool_ranges(*states) if "ranges" in after[name] else {})
+    return pooled
+
+
+def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
+    """The sums are known + after - before. They are taken about a point within the data, which spares their digits."""
+    origin, count, first, second = np.array(after["mean"]), 0, 0, 0
+    for state, sign in ((known, 1), (after, 1), (before, -1)):
+        weight, distance = sign * state["count"], state["mean"] - origin
+        count += weight
+        first += weight * distance
+        second += weight * (state["var"] + np.square(distance))
+    shift = np.divide(first, count)
+    return {"mean": origin + shift, "var": np.divide(second, count) - np.square(shift), "count": count}
+
+
+def pool_ranges(known: Saved, before: Saved, after: Saved) -> Saved:
+    """Once the learner's early range has settled, it holds for every actor."""
+    ends = np.concatenate([state["ranges"][1] for state in (known, after) if state["age"]])
+    ever = np.array([ends.min(0), ends.max(0)])
+    early = ever if known["age"] < 1000 else known["ranges"][0]
+    return {"ranges": [early, ever], "age": min(known["age"] + after["age"] - before["age"], 1000)}
+
+
+def pool_centring(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
+    """The constant part of the rewards comes from the first that reach the learner, whichever actor they are from."""
+    pooled = dict(known)
+    if after["rewards"]:
+        rewards = np.array(after["rewards"][len(before["rewards"]) :])
+        centre(rewards, np.zeros(len(rewards), bool), np.array(after["lengths"]), pooled, args)
+    return pooled
 
 
 @contextmanager
@@ -1665,11 +1707,7 @@ class Actors:
                 raise SystemExit(128 + run.stop_signal)
             report = (self.fetch if self.ray else self.play_here)(run, weights, version)
         require("error" not in report, report.get("error", ""))
-        returns = report["ended"].get("charts/episodic_return", [])
-        scores = {"episodes": run.envs.episodes + len(returns), "recent_returns": [*run.envs.recent_returns, *returns]}
-        run.envs.load_state_dict(report["envs"] | scores)  # the checkpoint has the latest actor's normalisers
-        for tag, totals in report["ended"].items():
-            run.envs.ended.setdefault(tag, []).extend(totals)
+        self.take_statistics(run.envs, report)
         run.meters.acting.seconds += report["acting"]
         run.meters.acting.calls += self.args.num_steps
         progress.record({"charts/policy_lag": version - report["version"], "charts/actor_restarts": self.restarts})
@@ -1680,6 +1718,20 @@ class Actors:
         self.received_at = now
         return Rollout(**convert(report["rollout"], torch.tensor))
 
+    def take_statistics(self, envs: Envs, report: dict[str, Any]) -> None:
+        """Add the report's scores and normalisers to the learner's, which are saved and go out with each order."""
+        known, after = envs.state_dict(), report["envs"]
+        if self.ray and not self.args.legacy_envs:  # otherwise they are the latest actor's own
+            after = pool(known, report["envs_before"], after, self.args)
+            excess = report["envs"]["centring"]["offset"] - after["centring"]["offset"]
+            if excess and not self.args.norm_reward:  # the order went out before the learner's offset had settled
+                report["rollout"]["rewards"] = report["rollout"]["rewards"] + excess
+        returns = report["ended"].get("charts/episodic_return", [])
+        scores = {"episodes": envs.episodes + len(returns), "recent_returns": [*envs.recent_returns, *returns]}
+        envs.load_state_dict(after | scores)
+        for tag, totals in report["ended"].items():
+            envs.ended.setdefault(tag, []).extend(totals)
+
     def settings(self, run: Run, index: int) -> tuple[Any, ...]:
         """What a new Worker is made from. No two get the same seed, whether in one run or over its resumes."""
         seed = np.random.default_rng([self.args.seed, run.meters.global_step, index, self.restarts]).integers(2**31)
@@ -1688,7 +1740,7 @@ class Actors:
 
     def play_here(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any]:
         self.workers = self.workers or {0: Worker(*self.settings(run, 0))}
-        report = self.workers[0].play(weights, version)
+        report = self.workers[0].play(weights, version, run.envs.state_dict())
         self.waited += report.get("seconds", 0)
         return report
 
@@ -1699,7 +1751,7 @@ class Actors:
                 self.workers[index] = start_worker(self.ray, self.source, self.settings(run, index))
                 self.awaited[index] = time.monotonic()
             for _ in range(self.args.queue_size - list(self.orders.values()).count(index)):
-                self.orders[self.workers[index].play.remote(weights, version)] = index
+                self.orders[self.workers[index].play.remote(weights, version, run.envs.state_dict())] = index
             if time.monotonic() > self.awaited.get(index, math.inf) + 120:
                 del self.awaited[index]
                 tqdm.write(f"warning: actor {index} has sent nothing in 2 minutes: is a CPU free for it?", sys.stderr)
@@ -1748,11 +1800,17 @@ class Worker:
         envs = set_up(args) if args.num_actors else Envs(args, torch.device("cpu"))
         envs.load_state_dict(saved_envs)
         envs.reset()
+        self.saved_envs, self.has_played = saved_envs, False
         self.actor = Actor(Agent(args, envs), envs, index)
         speed_up(self.actor.agent, args, "torch")
 
-    def play(self, weights: dict[str, Any], version: int) -> dict[str, Any]:
+    def play(self, weights: dict[str, Any], version: int, saved_envs: dict[str, Any] | None = None) -> dict[str, Any]:
+        """One rollout, with the learner's weights and normalisers."""
         began, envs, acting = time.perf_counter(), self.actor.envs, Stopwatch(torch.device("cpu"))
+        if saved_envs and self.has_played and not envs.args.legacy_envs:  # the first follows on from `reset`
+            envs.load_state_dict(saved_envs)
+            self.saved_envs = saved_envs
+        self.has_played = True
         self.actor.agent.load_state_dict(convert(weights, torch.tensor))
         try:
             rollout = convert(self.actor.play(acting)._asdict(), Tensor.numpy)
@@ -1760,6 +1818,7 @@ class Worker:
             return {"error": str(error)}
         report = {"rollout": rollout, "version": version, "ended": envs.ended, "envs": envs.state_dict()}
         envs.ended = {}
+        report["envs_before"] = self.saved_envs
         return report | {"acting": acting.seconds, "seconds": time.perf_counter() - began}
 
 
@@ -1790,6 +1849,7 @@ def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     require(
         args.total_timesteps >= args.batch_size,
         f"--total-timesteps {args.total_timesteps} is less than one update: give at least {args.batch_size} "

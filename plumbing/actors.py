@@ -20,6 +20,7 @@ from impala import Actor, Agent, Args, Envs, Progress, Rollout, Run, Stopwatch, 
 
 from .companions import speed_up
 from .errors import UsageError, require
+from .pooling import pool
 from .ray_cluster import running_ray
 from .settings import SCRIPT
 from .source import SOURCE
@@ -62,11 +63,7 @@ class Actors:
                 raise SystemExit(128 + run.stop_signal)
             report = (self.fetch if self.ray else self.play_here)(run, weights, version)
         require("error" not in report, report.get("error", ""))
-        returns = report["ended"].get("charts/episodic_return", [])
-        scores = {"episodes": run.envs.episodes + len(returns), "recent_returns": [*run.envs.recent_returns, *returns]}
-        run.envs.load_state_dict(report["envs"] | scores)  # the checkpoint has the latest actor's normalisers
-        for tag, totals in report["ended"].items():
-            run.envs.ended.setdefault(tag, []).extend(totals)
+        self.take_statistics(run.envs, report)
         run.meters.acting.seconds += report["acting"]
         run.meters.acting.calls += self.args.num_steps
         progress.record({"charts/policy_lag": version - report["version"], "charts/actor_restarts": self.restarts})
@@ -77,6 +74,20 @@ class Actors:
         self.received_at = now
         return Rollout(**convert(report["rollout"], torch.tensor))
 
+    def take_statistics(self, envs: Envs, report: dict[str, Any]) -> None:
+        """Add the report's scores and normalisers to the learner's, which are saved and go out with each order."""
+        known, after = envs.state_dict(), report["envs"]
+        if self.ray and not self.args.legacy_envs:  # otherwise they are the latest actor's own
+            after = pool(known, report["envs_before"], after, self.args)
+            excess = report["envs"]["centring"]["offset"] - after["centring"]["offset"]
+            if excess and not self.args.norm_reward:  # the order went out before the learner's offset had settled
+                report["rollout"]["rewards"] = report["rollout"]["rewards"] + excess
+        returns = report["ended"].get("charts/episodic_return", [])
+        scores = {"episodes": envs.episodes + len(returns), "recent_returns": [*envs.recent_returns, *returns]}
+        envs.load_state_dict(after | scores)
+        for tag, totals in report["ended"].items():
+            envs.ended.setdefault(tag, []).extend(totals)
+
     def settings(self, run: Run, index: int) -> tuple[Any, ...]:
         """What a new Worker is made from. No two get the same seed, whether in one run or over its resumes."""
         seed = np.random.default_rng([self.args.seed, run.meters.global_step, index, self.restarts]).integers(2**31)
@@ -85,7 +96,7 @@ class Actors:
 
     def play_here(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any]:
         self.workers = self.workers or {0: Worker(*self.settings(run, 0))}
-        report = self.workers[0].play(weights, version)
+        report = self.workers[0].play(weights, version, run.envs.state_dict())
         self.waited += report.get("seconds", 0)
         return report
 
@@ -96,7 +107,7 @@ class Actors:
                 self.workers[index] = start_worker(self.ray, self.source, self.settings(run, index))
                 self.awaited[index] = time.monotonic()
             for _ in range(self.args.queue_size - list(self.orders.values()).count(index)):
-                self.orders[self.workers[index].play.remote(weights, version)] = index
+                self.orders[self.workers[index].play.remote(weights, version, run.envs.state_dict())] = index
             if time.monotonic() > self.awaited.get(index, math.inf) + 120:
                 del self.awaited[index]
                 tqdm.write(f"warning: actor {index} has sent nothing in 2 minutes: is a CPU free for it?", sys.stderr)
@@ -145,11 +156,17 @@ class Worker:
         envs = set_up(args) if args.num_actors else Envs(args, torch.device("cpu"))
         envs.load_state_dict(saved_envs)
         envs.reset()
+        self.saved_envs, self.has_played = saved_envs, False
         self.actor = Actor(Agent(args, envs), envs, index)
         speed_up(self.actor.agent, args, "torch")
 
-    def play(self, weights: dict[str, Any], version: int) -> dict[str, Any]:
+    def play(self, weights: dict[str, Any], version: int, saved_envs: dict[str, Any] | None = None) -> dict[str, Any]:
+        """One rollout, with the learner's weights and normalisers."""
         began, envs, acting = time.perf_counter(), self.actor.envs, Stopwatch(torch.device("cpu"))
+        if saved_envs and self.has_played and not envs.args.legacy_envs:  # the first follows on from `reset`
+            envs.load_state_dict(saved_envs)
+            self.saved_envs = saved_envs
+        self.has_played = True
         self.actor.agent.load_state_dict(convert(weights, torch.tensor))
         try:
             rollout = convert(self.actor.play(acting)._asdict(), Tensor.numpy)
@@ -157,6 +174,7 @@ class Worker:
             return {"error": str(error)}
         report = {"rollout": rollout, "version": version, "ended": envs.ended, "envs": envs.state_dict()}
         envs.ended = {}
+        report["envs_before"] = self.saved_envs
         return report | {"acting": acting.seconds, "seconds": time.perf_counter() - began}
 
 

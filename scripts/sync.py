@@ -44,7 +44,7 @@ COMMON = [
     (("ppo_lstm.py", "impala.py"), "Core"),
     (("a2c.py", *RAY), "learning_rate"),
     (RAY, "ActorSettings"),
-    (REPLAYS, "ATARI Batch Replay SumTree td_loss"),
+    (REPLAYS, "ATARI random_actions Batch Replay SumTree td_loss"),
     (SOFT, "SACSettings Actor squash sample Critics Agent Batch draw"),
     (SOFT, "soft_targets critic_loss actor_loss make_optimizers improve follow"),
     (META, "MetaSettings Weights mean_actions log_probabilities Agent World Episodes run_episodes advantages_of"),
