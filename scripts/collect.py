@@ -22,7 +22,7 @@ import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import SupportsFloat, TypedDict, cast
 
 import gymnasium as gym
 import numpy as np
@@ -31,8 +31,11 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from tqdm import tqdm
 
 from .cli import load_script
-from .policy import Policy, make_single_env, portable, read_run
-from .protocols import Info, Script, ScriptArgs, SpaceValue
+from .generators import own_generators
+from .patience import endless, patience
+from .policy import Policy, SingleEnv, portable, read_run
+from .policy_inputs import MaskInInfo, sample_legal
+from .protocols import Info, Script, ScriptArgs, SpaceValue, Task
 from .usage import UsageError, count, require, translated_errors
 
 
@@ -55,8 +58,8 @@ class RandomPolicy:
     def reset(self) -> None:
         """It has nothing to forget."""
 
-    def act(self, obs: SpaceValue, info: Info, *, greedy: bool) -> SpaceValue:
-        return self.space.sample()
+    def act(self, obs: SpaceValue, info: Info, *, greedy: bool, reward: SupportsFloat | None = None) -> SpaceValue:
+        return sample_legal(self.space, info.get("action_mask"))
 
 
 def stacked(space: gym.Space, items: list[SpaceValue]) -> SpaceValue:
@@ -64,14 +67,18 @@ def stacked(space: gym.Space, items: list[SpaceValue]) -> SpaceValue:
     return concatenate(space, items, out)
 
 
-def play_episode(env: gym.Env, policy: Policy | RandomPolicy, seed: int, options: argparse.Namespace) -> Episode:
-    """An episode that would outlast the whole dataset is cut off."""
+def play_episode(
+    env: gym.Env, policy: Policy | RandomPolicy, seed: int, options: argparse.Namespace, longest: int | None = None
+) -> Episode:
+    """An episode that would outlast the whole dataset is cut off. One that lasts `longest` steps is an error."""
     obs, info = env.reset(seed=seed)
     policy.reset()
     observations, over = [copy.deepcopy(obs)], False  # a task may reuse its buffer
     steps: list[tuple[SpaceValue, float, bool, bool]] = []
     while not over:
-        action = policy.act(obs, info, greedy=options.greedy)
+        if len(steps) == longest:
+            raise endless(len(steps))
+        action = policy.act(obs, info, greedy=options.greedy, reward=steps[-1][1] if steps else None)
         obs, reward, terminated, truncated, info = env.step(action)
         truncated = truncated or len(steps) + 1 >= options.steps
         observations.append(copy.deepcopy(obs))
@@ -88,15 +95,25 @@ def play_episode(env: gym.Env, policy: Policy | RandomPolicy, seed: int, options
     )
 
 
-def play(env: gym.Env, policy: Policy | RandomPolicy, options: argparse.Namespace) -> list[Episode]:
+def play(
+    env: gym.Env, policy: Policy | RandomPolicy, options: argparse.Namespace, longest: int | None = None
+) -> list[Episode]:
     torch.manual_seed(options.seed)
     seeds, episodes, steps = np.random.default_rng(options.seed), [], 0
     with tqdm(total=options.steps, unit=" steps", unit_scale=True, disable=None, leave=False) as bar:
         while steps < options.steps:
-            episodes.append(play_episode(env, policy, int(seeds.integers(2**31)), options))
+            episodes.append(play_episode(env, policy, int(seeds.integers(2**31)), options, longest))
             steps += len(episodes[-1]["rewards"])
             bar.update(min(steps, options.steps) - bar.n)
     return episodes
+
+
+def make_checked_env(script: Script, args: ScriptArgs, max_steps: int | None) -> gym.Env:
+    """One environment, taken from the script's own batch, where a mistake in the task gets its message."""
+    vector = script.Envs(replace(args, num_envs=1), torch.device("cpu")).vector
+    env = vector.envs[0] if isinstance(vector, gym.vector.SyncVectorEnv) else SingleEnv(vector)
+    env = MaskInInfo(env) if isinstance(env, Task) else env
+    return gym.wrappers.TimeLimit(env, max_steps) if max_steps else env
 
 
 def describe_task(env: gym.Env, script: Script, args: ScriptArgs) -> gym.Env:
@@ -151,13 +168,20 @@ def collect(options: argparse.Namespace) -> str:
     require(0 <= options.seed < 2**63, f"--seed {options.seed} is out of range: give a whole number from 0 up")
     new_folder(options.dataset_id)
     torch.set_num_threads(1)
-    changes = {"gym_id": options.gym_id, "env_kwargs": options.env_kwargs}
+    changes = {
+        "gym_id": options.gym_id,
+        "env_kwargs": options.env_kwargs,
+        "max_episode_steps": options.max_episode_steps,
+    }
     run = read_run(options.run_dir, options.script, **changes) if options.run_dir else None
     script = run.script if run else load_script("ppo")
     args = run.args if run else portable(script.Args(), **{name: x for name, x in changes.items() if x})
-    with translated_errors(script), closing(make_single_env(script, args, None)) as env:
+    with translated_errors(script), closing(make_checked_env(script, args, options.max_steps)) as env:
         task = describe_task(env, script, args)
-        episodes = play(env, Policy(run) if run else RandomPolicy(env.action_space, options.seed), options)
+        policy = Policy(run) if run else RandomPolicy(env.action_space, options.seed)
+        longest = None if options.max_steps else patience(script, args, run.checkpoint if run else None)
+        with own_generators(options.seed):  # for a task that draws from the global ones
+            episodes = play(env, policy, options, longest)
     folder = save(episodes, task, str(run.checkpoint["script"]) if run else "random", options.dataset_id)
     rewards = [episode["rewards"] for episode in episodes]
     size = f"{sum(map(len, rewards)):,} steps in {len(rewards):,} episodes"
@@ -171,6 +195,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--dataset-id", required=True, metavar="ID", help="the new dataset's name, such as mine/hopper/medium-v0")
     add("--steps", type=count, default=1_000_000, metavar="N", help="rounded up to a whole episode (1e6)")
     add("--greedy", action="store_true", help="take the agent's best action instead of drawing one")
+    add("--max-steps", type=count, metavar="N", help="cut an episode off after N steps, and begin another")
+    add("--max-episode-steps", type=count, metavar="N", help="replaces the task's time limit")
     add("--seed", type=int, default=0, help="fixes the episodes and the drawn actions (0)")
     add("--gym-id", "--env-id", help="the task; a run's of the form my_module:MyEnv-v0 must be repeated")
     add("--env-kwargs", metavar="JSON", help="keyword arguments for the environment, in place of a run's")

@@ -26,31 +26,39 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from .intervals import student_t
+from .diagnoses.measures import measures_of
+from .intervals import student_t, wilson
+from .patience import FIXES, endless, patience
 from .policy import Player, SavedRun, read_run
-from .protocols import Info, Json, MetaLearner, MetaLearnerOf, SpaceValue
+from .protocols import Info, Json, MetaLearner, MetaLearnerOf, ScriptAgent, ScriptArgs, SpaceValue, Task, Tensors, World
 from .usage import UsageError, count, translated_errors
 from .video import check_filming, film
 
 UNREACHED_STEP = 2**62  # Envs.reset seeds by the run's step, so no training began with these episodes
-SUSPICIOUS_LENGTH = 30_000  # beyond the time limit of Atari, the longest of the usual ones
+SUSPICIOUS_LENGTH = 10_000  # on a task without a time limit
 
 
 class Episode(NamedTuple):
     score: float
     length: float
     cut_off: bool  # by --max-steps, not by the task
+    success: float | None = None  # `is_success` in its last info, if that has it
 
 
 class Referee(gym.vector.VectorWrapper):
     """Sits beneath the script's preprocessing, where rewards are raw and games whole, and collects what is owed."""
 
-    def __init__(self, env: gym.vector.VectorEnv, episodes: int, max_steps: int | None) -> None:
+    def __init__(
+        self, env: gym.vector.VectorEnv, episodes: int, max_steps: int | None, longest: int | None = None
+    ) -> None:
+        """An episode is cut off after `max_steps`. If one that is owed lasts `longest` steps, that is an error."""
         super().__init__(env)
         self.owed = np.bincount(np.arange(episodes) % env.num_envs)
         self.scores, self.lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
-        self.max_steps, self.warned = max_steps or math.inf, max_steps is not None
+        self.max_steps, self.warned = max_steps or math.inf, False
+        self.longest = longest
         self.episodes: list[Episode] = []
+        self.players: list[int] = []  # the environment of each
 
     def step(self, actions: SpaceValue) -> tuple[SpaceValue, np.ndarray, np.ndarray, np.ndarray, Info]:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
@@ -61,17 +69,33 @@ class Referee(gym.vector.VectorWrapper):
         for n in np.flatnonzero(ended | cut_off):
             if self.owed[n]:
                 self.owed[n] -= 1
-                self.episodes.append(Episode(float(self.scores[n]), int(self.lengths[n]), bool(cut_off[n])))
+                self.episodes.append(
+                    Episode(float(self.scores[n]), int(self.lengths[n]), bool(cut_off[n]), self.success(n))
+                )
+                self.players.append(int(n))
             self.scores[n] = self.lengths[n] = 0
-        if not self.warned and self.lengths.max() >= SUSPICIOUS_LENGTH:
-            self.warned = True
-            tqdm.write(f"an episode has lasted {SUSPICIOUS_LENGTH:,} steps: --max-steps would cut it off", sys.stderr)
+        if self.longest:
+            self.mind_the_length(self.longest)
         return obs, rewards, terminated, truncated | cut_off, info
+
+    def success(self, index: int) -> float | None:
+        vector = self.env.unwrapped
+        task = vector.envs[index] if isinstance(vector, gym.vector.SyncVectorEnv) else None
+        return measures_of(task.info).get("is_success") if isinstance(task, Task) else None
+
+    def mind_the_length(self, longest: int) -> None:
+        length = self.lengths.max(where=self.owed > 0, initial=0)
+        if length >= longest:
+            raise endless(longest)
+        if length >= SUSPICIOUS_LENGTH and not self.warned:
+            self.warned = True
+            tqdm.write(f"an episode has lasted {length:,} steps, and {longest:,} is the most: {FIXES}", sys.stderr)
 
 
 def play_episodes(run: SavedRun, count: int, greedy: bool, max_steps: int | None) -> list[Episode]:
     envs = run.script.set_up(run.args)
-    envs.vector = referee = Referee(envs.vector, count, max_steps)
+    longest = None if max_steps else patience(run.script, run.args, run.checkpoint)
+    envs.vector = referee = Referee(envs.vector, count, max_steps, longest)
     with closing(referee), tqdm(total=count, unit=" episodes", disable=None, leave=False) as bar:
         player = Player(run, envs)
         envs.reset(UNREACHED_STEP)
@@ -94,10 +118,31 @@ def play_new_tasks(run: SavedRun, options: argparse.Namespace) -> tuple[list[Epi
             script.draw_tasks(world, options.seed, len(after), held_out=True)
             first, *_, last = script.adapt(agent, world, args)[0]
             for weights, scores in ((first, before), (last, after)):
-                played = script.run_episodes(agent, weights, world, args, options.greedy)
-                means = played.returns.mean(1).tolist(), played.lengths.float().mean(1).tolist()
-                scores += [Episode(score, length, False) for score, length in zip(*means)]
+                scores += play_each_task(script, agent, weights, world, args, options.greedy)
     return before[: options.episodes], after[: options.episodes]
+
+
+def play_each_task(
+    script: MetaLearner, agent: ScriptAgent, weights: Tensors, world: World, args: ScriptArgs, greedy: bool
+) -> list[Episode]:
+    """The means over each task's environments, which play one episode each."""
+    vector = world.envs.vector
+    world.envs.vector = referee = Referee(vector, vector.num_envs, None)
+    try:
+        played = script.run_episodes(agent, weights, world, args, greedy)
+    finally:
+        world.envs.vector = vector
+    by_task: list[list[Episode]] = [[] for _ in played.returns]
+    for index, episode in zip(referee.players, referee.episodes):
+        by_task[index // args.num_envs].append(episode)
+    means = played.returns.mean(1).tolist(), played.lengths.float().mean(1).tolist()
+    return [Episode(score, length, False, success_rate(own)) for score, length, own in zip(*means, by_task)]
+
+
+def success_rate(episodes: list[Episode]) -> float | None:
+    """If any episode says whether it was a success, one that does not say was none."""
+    said = [episode.success for episode in episodes if episode.success is not None]
+    return sum(said) / len(episodes) if said else None
 
 
 def summarise_adaptation(before: list[Episode], after: list[Episode]) -> Json:
@@ -107,18 +152,21 @@ def summarise_adaptation(before: list[Episode], after: list[Episode]) -> Json:
 
 
 def summarise(episodes: list[Episode]) -> Json:
-    returns, lengths, cut_off = map(list, zip(*episodes))
+    returns, lengths, cut_off, _ = map(list, zip(*episodes))
     count, mean, deviation, interval = len(returns), float(np.mean(returns)), None, None
     if count > 1:
         deviation = float(np.std(returns, ddof=1))
         margin = student_t(count - 1) * deviation / math.sqrt(count)
         interval = [mean - margin, mean + margin]
+    rate = success_rate(episodes)
     return {
         "episodes": count,
         "mean_return": mean,
         "ci95": interval,
         "std_return": deviation,
         "mean_length": float(np.mean(lengths)),
+        "success_rate": rate,
+        "success_ci95": list(wilson(rate, count)) if rate is not None and 0 <= rate <= 1 else None,
         "cut_off": sum(cut_off),
         "returns": returns,
         "lengths": lengths,
@@ -131,14 +179,15 @@ def record_video(run: SavedRun, step: int, options: argparse.Namespace) -> str:
     path = options.run_dir / "videos" / name
     check_filming(run.script, run.args)
     try:
-        film(run, path, options.video_seconds, options.greedy)
+        film(run, path, options.video_seconds, options.greedy, max_steps=options.max_steps)
     except OSError as error:
         raise UsageError(f"{path} cannot be written ({error}): copy the run to a folder that can be") from None
     return str(path)
 
 
 def evaluate(options: argparse.Namespace) -> Json:
-    changes = {name: getattr(options, name) for name in ("seed", "device", "threads", "gym_id", "env_kwargs")}
+    names = ("seed", "device", "threads", "gym_id", "env_kwargs", "max_episode_steps")
+    changes = {name: getattr(options, name, None) for name in names}
     run = read_run(options.run_dir, options.script, num_envs=min(options.num_envs, options.episodes), **changes)
     with translated_errors(run.script):
         run.script.find_task(run.args.gym_id)  # an unknown task is no fault of the renderer's
@@ -170,6 +219,8 @@ def describe(result: Json) -> str:
         f"mean_return {result['mean_return']:.2f} ({interval}), {unit} {result['episodes']}, "
         f"mean_length {result['mean_length']:.1f}",
     ]
+    if result.get("success_rate") is not None:
+        lines += [f"success_rate {result['success_rate']:.2f} ({describe_interval(result['success_ci95'])})"]
     if "unadapted" in result:
         gain = f"{result['adaptation_delta']:.2f} ({describe_interval(result['adaptation_delta_ci95'])})"
         lines += [f"before adapting {result['unadapted']['mean_return']:.2f}, adaptation_delta {gain}"]
@@ -184,7 +235,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("run_dir", type=Path, metavar="RUN_DIR", help="the folder of a run of any script")
     add("--episodes", type=count, default=10, metavar="N", help="whole episodes, Atari games or MAML tasks (10)")
     add("--greedy", action="store_true", help="take the best action instead of drawing one")
-    add("--max-steps", type=count, metavar="N", help="cut an episode off after N steps; it counts with its score")
+    cutting = "cut an episode off after N steps; it counts with its score (without it, an endless one is an error)"
+    add("--max-steps", type=count, metavar="N", help=cutting)
+    add("--max-episode-steps", type=count, metavar="N", help="replaces the task's time limit")
     add("--seed", type=int, default=0, help="fixes the episodes and the drawn actions (0)")
     add("--json", action="store_true", help="print one JSON object and nothing else")
     add("--video", action="store_true", help="also film the agent, into videos/ in the run folder")

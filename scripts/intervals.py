@@ -29,6 +29,14 @@ def student_t(degrees: float, coverage: float = 0.95) -> float:
     return float(stdtrit(degrees, (1 + coverage) / 2))
 
 
+def wilson(share: float, trials: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a share of successes. It stays within [0, 1], and has a width even at 0 and at 1."""
+    pull = 1.959964**2 / trials
+    middle = (share + pull / 2) / (1 + pull)
+    margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return max(middle - margin, 0), min(middle + margin, 1)
+
+
 def welch(first: np.ndarray, second: np.ndarray, coverage: float = 0.95) -> tuple[float, float, float]:
     """By how much the first mean exceeds the second, and Welch's interval for that."""
     gap = float(first.mean() - second.mean())

@@ -23,9 +23,12 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from torch import Tensor
 
 from .cli import find_scripts, import_file, load_script
+from .generators import own_generators
+from .policy_inputs import MaskInInfo, as_reward, follow_run, take_over_masks
 from .protocols import (
     AgentWithMemory,
     AgentWithoutMemory,
+    FaithfulEnvs,
     Info,
     Json,
     Script,
@@ -76,10 +79,12 @@ class Policy:
 
     def __init__(self, run: SavedRun) -> None:
         self._script, self.args = run.script, replace(run.args, num_envs=1)
-        with translated_errors(run.script):
+        with translated_errors(run.script), own_generators(self.args.seed):
             envs = run.script.Envs(self.args, run.script.pick_device(self.args))
             with closing(envs.vector):
                 self._player = Player(run, envs)
+                self._envs = envs if isinstance(envs, FaithfulEnvs) else None
+                self._mask = take_over_masks(self._envs) if self._envs else None
         self.agent = self._player.agent
         self._observer, self._action_space, self._device = envs.observer, envs.action_space, envs.device
         self._counts_lives = envs.atari and self.args.episodic_life
@@ -87,25 +92,56 @@ class Policy:
 
     def reset(self) -> None:
         """Forget the past. Call this whenever the environment is reset."""
-        self._starting, self._lives = True, 0
+        self._last_actions: np.ndarray | None = None
+        self._lives = 0
 
-    def act(self, obs: SpaceValue, info: Info | None = None, *, greedy: bool = False) -> SpaceValue:
-        """The action for what the environment's `reset` or `step` just returned. Only Atari needs `info`.
+    def act(
+        self,
+        obs: SpaceValue,
+        info: Info | None = None,
+        *,
+        greedy: bool = False,
+        reward: SupportsFloat | None = None,
+        action_mask: Any = None,
+    ) -> SpaceValue:
+        """The action, in the task's own units, for what the environment's `reset` or `step` just returned.
 
-        Actions are drawn with torch's global generator; `greedy` takes the best one instead.
+        Args:
+            obs: one observation.
+            info: what came with it. It is needed for Atari's lives, and where it holds the action mask.
+            greedy: take the best action, instead of drawing one with torch's global generator.
+            reward: the last step's. A run with --observe-reward needs it, except at an episode's start.
+            action_mask: which actions are legal, if neither `info` nor `obs` has the key "action_mask".
         """
         batch = self._as_batch(obs)
-        starts = np.array([self._lost_life(info) or self._starting])
+        self._take_mask(action_mask, info, obs)
+        self._recall_last_step(reward)
+        starts = np.array([self._lost_life(info) or self._last_actions is None])
         with translated_errors(self._script):
             seen = self._script.to_device(self._observer(batch, starts), self._device)
         actions = self._player.act(seen, torch.as_tensor(starts, device=self._device), greedy)
-        self._starting = False
-        return self._script.to_env_actions(self._action_space, actions)[0]
+        units = [self._envs.units] if self._envs else []
+        with translated_errors(self._script):
+            self._last_actions = self._script.to_env_actions(self._action_space, actions, *units)
+        return self._last_actions.copy()[0]
 
     def make_env(self, render_mode: str | None = None) -> gym.Env:
         """A new environment, set up as in training. Its rewards are raw, and an Atari episode is a whole game."""
-        with translated_errors(self._script):
-            return make_single_env(self._script, self.args, render_mode)
+        with translated_errors(self._script), own_generators(self.args.seed):
+            env = make_single_env(self._script, self.args, render_mode)
+        return MaskInInfo(env) if self._mask else env
+
+    def _take_mask(self, mask: Any, info: Info | None, obs: SpaceValue) -> None:
+        if self._mask:
+            self._mask.take(mask, info, obs)
+        elif mask is not None:
+            raise UsageError("this policy was trained without an action mask, so it cannot honour one: drop the mask")
+
+    def _recall_last_step(self, reward: SupportsFloat | None) -> None:
+        """For --observe-action and --observe-reward. The observer shows neither at an episode's start."""
+        if self._envs and self._last_actions is not None:
+            rewards = as_reward(reward) if self._envs.args.observe_reward else np.zeros(1)
+            self._envs.observer.remember(self._last_actions, np.sign(rewards) if self.args.clip_rewards else rewards)
 
     def _as_batch(self, obs: SpaceValue) -> SpaceValue:
         space = self._observer.space
@@ -132,6 +168,8 @@ class Player:
     """A saved agent and its memory, for a batch of environments. Gives `envs` the saved normaliser, frozen."""
 
     def __init__(self, run: SavedRun, envs: ScriptEnvs) -> None:
+        if isinstance(envs, FaithfulEnvs) and isinstance(saved := run.checkpoint.get("envs"), dict):
+            follow_run(envs, saved)
         with torch.random.fork_rng(devices=[]):  # the first weights are thrown away, so they should cost no draws
             self.agent = run.script.Agent(envs.args, envs)
         try:
@@ -238,10 +276,10 @@ def make_single_env(script: Script, args: ScriptArgs, render_mode: str | None) -
     args, suite = replace(args, num_envs=1), script.find_task(args.gym_id)[1]
     if render_mode == "rgb_array":
         prepare_headless_rendering(suite)
-    if suite == "atari":
-        return make_atari_game(script, args, render_mode)
     vector = script.make_vector_env(args, render_mode)
-    return vector.envs[0] if isinstance(vector, gym.vector.SyncVectorEnv) else SingleEnv(vector)
+    if isinstance(vector, gym.vector.SyncVectorEnv):  # as is an Atari game that its registration has changed
+        return vector.envs[0]
+    return make_atari_game(script, args, render_mode, vector) if suite == "atari" else SingleEnv(vector)
 
 
 class SingleEnv(gym.Env):
@@ -298,10 +336,12 @@ class ColourTwin(gym.Wrapper):
         self.env.close()
 
 
-def make_atari_game(script: Script, args: ScriptArgs, render_mode: str | None) -> gym.Env:
+def make_atari_game(
+    script: Script, args: ScriptArgs, render_mode: str | None, vector: gym.vector.VectorEnv | None = None
+) -> gym.Env:
     if render_mode not in (None, "rgb_array"):
         raise UsageError(f"Atari games cannot be rendered as {render_mode!r} here: use 'rgb_array'")
-    game = SingleEnv(script.make_vector_env(args))
+    game = SingleEnv(vector or script.make_vector_env(args))
     if render_mode is None:
         return game
     kwargs = json.loads(args.env_kwargs) | {"grayscale": False, "img_height": 210, "img_width": 160}

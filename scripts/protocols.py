@@ -40,6 +40,9 @@ class ScriptArgs(Protocol):
     env_kwargs: str
     max_episode_steps: int | None
     episodic_life: bool
+    frame_stack: int
+    norm_obs: bool
+    clip_rewards: bool
     seed: int
     total_timesteps: int
     num_envs: int
@@ -105,6 +108,50 @@ class ScriptEnvs(Protocol):
     def step(self, actions: Tensor, /) -> object: ...
     def state_dict(self) -> StateDict: ...
     def load_state_dict(self, saved: StateDict, /) -> None: ...
+
+
+class FaithfulObserver(Observer, Protocol):
+    """An observer that also shows the task's mask, and the last action and reward."""
+
+    maskers: Any  # what it asks for masks: a `Task` for each environment, or none
+    stats: Any
+    image_stats: dict[str, Any]
+    stacks: dict[str, np.ndarray]
+
+    def remember(self, actions: np.ndarray, reward: np.ndarray, /) -> None: ...
+
+
+class FaithfulArgs(ScriptArgs, Protocol):
+    action_mask: bool
+    legacy_envs: bool
+    observe_reward: bool
+
+
+@runtime_checkable
+class FaithfulEnvs(Protocol):
+    """The environments of any script but a copy of version 0.1.0. It lists only what is there before a reset."""
+
+    vector: gym.vector.VectorEnv
+    units: tuple[Any, Any]  # the middle and half the width of each entry of a Box action
+    normalisers: dict[str, Any]
+
+    @property
+    def args(self) -> FaithfulArgs: ...
+    @property
+    def observer(self) -> FaithfulObserver: ...
+    @property
+    def action_space(self) -> gym.Space: ...
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+
+@runtime_checkable
+class Task(Protocol):
+    """One environment of such a batch. It has an `info` only from its first reset on."""
+
+    info: Info
+
+    def legal(self) -> Any: ...
 
 
 # ------------------------------------------------------- Agents -------------------------------------------------------
@@ -213,7 +260,7 @@ class ScriptOf(Protocol[ArgsT, EnvsT]):
     def set_up(self, args: ArgsT, /) -> EnvsT: ...
     def find_task(self, gym_id: str, /) -> tuple[EnvSpec, str]: ...
     def make_vector_env(self, args: ArgsT, render_mode: str | None = None, /) -> gym.vector.VectorEnv: ...
-    def to_env_actions(self, space: gym.Space, actions: Tensor, /) -> np.ndarray: ...
+    def to_env_actions(self, space: gym.Space, actions: Tensor, units: tuple[Any, Any] = ..., /) -> np.ndarray: ...
 
     # Training
     @property
@@ -322,6 +369,8 @@ if TYPE_CHECKING:
     _sac: ScriptOf[sac.Args, sac.Envs] = sac
 
     # Were one of these renamed in its script, `isinstance` would just say no, and a tool would skip its work.
+    _faithful_envs: type[FaithfulEnvs] = ppo.Envs
+    _task: type[Task] = ppo.Task
     _scan_args: ScanArgs = ppo_mamba.Args()
     _attention_args: AttentionArgs = ppo_trxl.Args()
     _replay_args: list[ReplayArgs] = [apex_dqn.Args(), dqn_atari.Args(), dreamer.Args(), sac.Args()]

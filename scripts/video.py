@@ -8,20 +8,19 @@ from __future__ import annotations
 import importlib
 import itertools
 import math
-import random
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
-import torch
 from tqdm import tqdm
 
+from .generators import own_generators
 from .policy import Policy, SavedRun, UsageError, make_single_env, portable
 from .protocols import Script, ScriptArgs, TrainingRun
 
@@ -114,7 +113,12 @@ def draw_first_frame(script: Script, args: ScriptArgs) -> np.ndarray:
 
 
 def film(
-    run: SavedRun, path: Path, seconds: float, greedy: bool = False, stop: Callable[[], bool] = lambda: False
+    run: SavedRun,
+    path: Path,
+    seconds: float,
+    greedy: bool = False,
+    stop: Callable[[], bool] = lambda: False,
+    max_steps: int | None = None,
 ) -> None:
     """Write an MP4 that lasts at most `seconds`. The same seed gives the same first state, so films compare."""
     with own_generators(run.args.seed) as seed:
@@ -123,7 +127,8 @@ def film(
             lighten_mujoco(env)
             rate = env.metadata.get("render_fps") or 30  # steps a second
             stride = math.ceil(rate / MAX_FPS)
-            steps = play(policy, env, seed, greedy, at_least=MIN_SECONDS * rate, stop=stop)
+            limited = gym.wrappers.TimeLimit(env, max_steps) if max_steps else env
+            steps = play(policy, limited, seed, greedy, at_least=MIN_SECONDS * rate, stop=stop)
             drawn = itertools.islice(steps, 0, math.ceil(seconds * rate), stride)
             frames = (cast(np.ndarray, env.render()) for _ in drawn)
             write_mp4(frames, path, rate / stride)
@@ -144,7 +149,7 @@ def play(
     while seen < at_least:
         obs, info = env.reset(seed=None if seen else seed)
         policy.reset()
-        over = False
+        over, reward = False, None
         while True:
             yield
             seen += 1
@@ -152,7 +157,7 @@ def play(
                 return
             if over:
                 break
-            obs, _, terminated, truncated, info = env.step(policy.act(obs, info, greedy=greedy))
+            obs, reward, terminated, truncated, info = env.step(policy.act(obs, info, greedy=greedy, reward=reward))
             over = terminated or truncated
 
 
@@ -184,18 +189,3 @@ def is_whole(path: Path) -> bool:
             name, end = file.read(4), end + size
             file.seek(end)
     return name == b"moov" and end == path.stat().st_size
-
-
-@contextmanager
-def own_generators(seed: int) -> Iterator[int]:
-    """Seed the global generators for the block, and put them back after it. Gives a seed that any task takes."""
-    seed, python_state, numpy_state = seed % 2**31, random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)  # torch.manual_seed would reach the GPUs too
-            yield seed
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

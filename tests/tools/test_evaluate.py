@@ -78,6 +78,12 @@ def scramble():
     edit_checkpoint(agent={name: x + 0.3 * torch.randn_like(x) for name, x in checkpoint()["agent"].items()})
 
 
+def in_the_tasks_units(space, action):
+    if isinstance(space, gym.spaces.Discrete):
+        return action.item()
+    return space.low + (action.clip(-1, 1).astype(float) + 1) / 2 * (space.high - space.low)
+
+
 def play_as_in_training(script, steps):
     """The first observations and the greedy actions of the script's own classes, put together without the tools."""
     saved = checkpoint()
@@ -94,7 +100,7 @@ def play_as_in_training(script, steps):
         with torch.no_grad():
             action, *rest = agent(envs.obs) if state is None else agent.step(envs.obs, state, envs.starts)
         state, action = None if state is None else rest[1], agent.distribution.sample(action, greedy=True)
-        actions.append(script.to_env_actions(envs.action_space, action)[0])
+        actions.append(in_the_tasks_units(envs.action_space, action[0].numpy()))
         envs.step(action)
     return int(np.random.default_rng([args.seed, 0]).integers(2**31, size=1)[0]), np.array(actions), starts
 
