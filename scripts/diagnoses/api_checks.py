@@ -72,12 +72,18 @@ def explain_failure(error: Exception, env: gym.Env, method: str) -> str | None:
     if method == "reset" and (fault := fault_in_reset_signature(error, env)):
         return fault
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if not frames[-1].f_globals.get("__name__", "").startswith(GLUE):
+    if not is_glue(frames[-1]):
         return None
     for frame in reversed(frames):
-        if frame.f_globals.get("__name__", "").startswith(GLUE) and (fault := fault_in_frame(frame)):
+        if is_glue(frame) and (fault := fault_in_frame(frame)):
             return fault
     return fault_in_unpacking(str(error), method)
+
+
+def is_glue(frame: FrameType) -> bool:
+    """Whether this is a wrapper of Gymnasium's, or a function that a script's `make_env` has given to one."""
+    is_scripts = "UsageError" in frame.f_globals and frame.f_code.co_qualname.startswith("make_env.")
+    return is_scripts or frame.f_globals.get("__name__", "").startswith(GLUE)
 
 
 def fault_in_reset_signature(error: Exception, env: gym.Env) -> str | None:

@@ -91,6 +91,7 @@ def explain_construction(refusal: Refusal, args: ScriptArgs, error: Exception) -
 
 
 def show_mujoco_warnings_once(refusal: Refusal) -> None:
+    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
     mujoco = sys.modules.get("mujoco")
     if mujoco and mujoco.get_mju_user_warning() is None:
         mujoco.set_mju_user_warning(cache(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr)))

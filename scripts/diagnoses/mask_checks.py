@@ -82,7 +82,17 @@ class Layout:
             self.options = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
         self.size = sum(self.options)
         self.firsts = np.cumsum(self.options) - self.options
+        self.choices = [slice(first, first + n) for first, n in zip(self.firsts.tolist(), self.options)]
         self.everything = np.ones(self.size, bool)
+
+    def is_plainly_right(self, mask: Any) -> bool:
+        """A quick look at the usual form, one array of booleans or bytes. Counting in bytes is faster than NumPy."""
+        if type(mask) is not np.ndarray or mask.itemsize != 1 or mask.shape != (self.size,):
+            return False
+        entries = mask.tobytes()
+        if entries.translate(None, b"\0\1"):
+            return False
+        return 1 in entries if len(self.options) == 1 else all(1 in entries[choice] for choice in self.choices)
 
     def flatten(self, mask: Any) -> np.ndarray:
         """As one array. Raises a ValueError that says what is wrong with its size or its values."""
@@ -153,7 +163,9 @@ class CheckedMask:
                 "gives an action mask only at times, and without one every action counts as legal: give it from "
                 "`reset` and from every `step`"
             )
-        return self.layout.everything if mask is None else self.check(mask)
+        if mask is None:
+            return self.layout.everything
+        return mask if self.layout.is_plainly_right(mask) else self.check(mask)
 
     def check(self, mask: Any) -> np.ndarray:
         try:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numbers
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from .checked import warn
+from .checked import NUMBERS, warn
 
 LARGEST = float(np.finfo(np.float32).max)  # TensorBoard stores float32
 MOST_MEASURES = 64
@@ -33,7 +34,7 @@ class Measures:
         """Takes the last infos of one step's episodes, by environment, before `envs` has counted their returns."""
         ended = self.envs.ended
         for number, info in enumerate(final_infos.values()):
-            measures = measures_of(info) if not isinstance(info, dict) or info else {}
+            measures = measures_of(info)
             success = measures.pop("is_success", None)
             self.reports_success |= success is not None
             if self.reports_success:  # many tasks give the key only when they succeed, so its absence is a failure
@@ -63,7 +64,7 @@ def measures_of(info: object) -> dict[str, float]:
 
 
 def named_numbers(info: object, depth: int) -> list[tuple[str, float]]:
-    if not isinstance(info, Mapping) or not depth:
+    if not isinstance(info, (dict, Mapping)) or not depth:
         return []
     found = []
     for key, value in info.items():
@@ -76,6 +77,7 @@ def named_numbers(info: object, depth: int) -> list[tuple[str, float]]:
     return found
 
 
+@lru_cache(1024, typed=True)
 def name_of(key: object) -> str | None:
     """A key as part of a tag. Private keys, and masks, have none."""
     if not isinstance(key, (str, numbers.Integral)):
@@ -84,8 +86,10 @@ def name_of(key: object) -> str | None:
     return name if name and not str(key).startswith("_") and name != "action_mask" else None
 
 
-def as_number(value: object) -> float | None:
+def as_number(value: Any) -> float | None:
     """One finite real number, which may be a boolean, or be alone in an array or a tensor."""
+    if type(value) in NUMBERS:  # the usual case, and the rest is slow
+        return float(value) if -LARGEST <= value <= LARGEST else None
     if hasattr(value, "item") and all(side == 1 for side in getattr(value, "shape", (0,))):
         value = value.item()
     return float(value) if isinstance(value, numbers.Real) and abs(value) <= LARGEST else None  # type: ignore[operator]

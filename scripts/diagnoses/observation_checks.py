@@ -66,6 +66,7 @@ def fault_in_observation(obs: Any, space: Any, values: bool, extra_keys: bool = 
     """What is wrong with one observation, and the fix. `values` and `extra_keys` say whether those count."""
     if isinstance(space, ARRAYS):
         return fault_in_array(obs, space, keys) or (fault_in_values(obs, space, keys) if values else None)
+    parts: list[tuple[Any, gym.Space]]
     if isinstance(space, spaces.Dict):
         fault, parts = fault_in_dict(obs, space, extra_keys, name_of(keys)), list(space.items())
     elif isinstance(space, spaces.Tuple):

@@ -25,7 +25,7 @@ def describe_simulator(envs: Any) -> str:
         return "ALE's batched simulator, 4 frames a step"
     if not isinstance(envs.vector, gym.vector.SyncVectorEnv):
         return "the fast simulator"
-    task = envs.vector.envs[0].unwrapped
+    task: Any = envs.vector.envs[0].unwrapped
     is_doom = any(kind.__name__ == "VizdoomEnv" for kind in type(task).__mro__)
     return "Python environments" + (f", frame_skip {task.frame_skip}" if is_doom else "")
 
@@ -74,11 +74,11 @@ def treatment_of_image(envs: Any, args: Any, part: spaces.Box, number: int) -> s
 def treatment_of_numbers(envs: Any, standardised: bool, plain: str = "as it is") -> str:
     if standardised:
         return "standardised"
-    return f"{plain}, but standardised where its units are odd" if tames_odd_units(envs) else plain
+    return f"{plain}, but rescaled where its units are odd" if tames_odd_units(envs) else plain
 
 
 def tames_odd_units(envs: Any) -> bool:
-    """Whether the script standardises a small signal on a large offset even without --norm-obs."""
+    """Whether the script rescales a small signal on a large offset even without --norm-obs."""
     signal = 1e5 + 1e-5 * np.arange(2000.0)[:, None]
     stats = type(envs.observer.stats)((1,), not envs.args.legacy_envs)
     stats.update(signal)

@@ -1,10 +1,14 @@
 """The start-up line says how a task is played."""
 
+import shlex
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 from quirky_tasks import flags_for, quirky
 from tiny_runs import train
+
+import dqn_atari
 
 MIXED = spaces.Dict(
     {
@@ -39,6 +43,12 @@ def test_without_norm_obs_nothing_is_said_to_be_standardised(monkeypatch, capsys
     task = quirky(observation_space=MIXED, show=lambda self: MIXED.sample())
     line = start_up_line(capsys, *flags_for(monkeypatch, task), "--no-norm-obs")
     assert "standardised" not in line and "[6, 6, 1] image, divided by 255" in line and "1] image, as it is" in line
+
+
+def test_a_script_with_a_replay_says_that_it_rescales_odd_units(monkeypatch, capsys):
+    flags = shlex.split("--total-timesteps 8 --buffer-size 4000 --device cpu --run-dir run")
+    dqn_atari.main([*flags, *flags_for(monkeypatch, quirky())])
+    assert "obs float32[2] as it is, but rescaled where its units are odd" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

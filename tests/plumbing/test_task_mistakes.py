@@ -13,6 +13,7 @@ from gymnasium import spaces
 from quirky_tasks import Plain, flags_for, quirky
 from tiny_runs import logged, make_envs, read, train
 
+import dreamer
 import ppo_lstm
 from plumbing.errors import UsageError
 
@@ -215,6 +216,15 @@ def test_a_value_of_the_wrong_kind(monkeypatch, step, position, value, words):
 def test_a_reward_of_none_beneath_a_wrapper_that_adds_rewards_up(monkeypatch):
     flags = flags_for(monkeypatch, lambda: gym.wrappers.RepeatAction(at_step(3, 1, None)(), 2))
     assert "the reward is None" in refusal(*flags)
+
+
+def test_a_reward_of_many_parts_beneath_dreamers_wrappers(monkeypatch):
+    task = type("Steered", (at_step(3, 1, np.ones(2)),), {"action_space": spaces.Box(-1, 1, (1,))})
+    envs = dreamer.Envs(dreamer.parse_args(flags_for(monkeypatch, task)), torch.device("cpu"))
+    envs.reset()
+    with pytest.raises(dreamer.UsageError, match="not one number"):
+        for _ in range(3):
+            envs.step(torch.zeros(envs.args.num_envs, 1))
 
 
 @pytest.mark.filterwarnings("ignore")
