@@ -98,7 +98,7 @@ def is_finished(args: Args) -> bool:
 def main(argv: list[str] | None = None) -> None:
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.resume and is_finished(args):
+        if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)

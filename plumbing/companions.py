@@ -27,7 +27,7 @@ def import_companion(name: str) -> ModuleType | None:
 
 
 def diagnose(check: str, *facts: Any) -> Any:
-    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
     diagnoses = import_companion("scripts.diagnoses")
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 

@@ -108,8 +108,9 @@ class Envs:
                 total[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
-        return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        saved = {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        play = {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+        return saved | play | {"centring": {**self.centring}, "masked": bool(self.observer.maskers)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, stats in self.normalisers.items():
@@ -120,7 +121,6 @@ class Envs:
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
-    diagnose("check_size", args)
     torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.

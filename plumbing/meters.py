@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
+
+from .companions import diagnose
 
 
 class Stopwatch:
@@ -80,9 +80,7 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
-        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
+    peaks |= diagnose("own_peak_memory") or {}  # on Linux that figure can be the launching process's
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9

@@ -15,7 +15,7 @@ from .companions import diagnose
 from .errors import UsageError
 from .lesson import Args, Tensors
 from .masks import legal_actions
-from .statistics import RunningStats, standardise
+from .statistics import FeatureStats, standardise
 
 
 class Observer:
@@ -31,15 +31,15 @@ class Observer:
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
         diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = RunningStats((size,), exact), {}
+        self.stats, self.image_stats = FeatureStats((size,), exact), {}
         for name, (image, *_) in parts.items():
             large = min(image.shape[:2]) >= 36
-            picture = large and image.dtype == np.uint8 and np.ptp(image) >= 64  # dividing by 255 will do for these
-            if args.norm_images or (exact and not picture):
+            picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
+            if args.norm_images or (exact and not picture):  # for a picture, dividing by 255 will do
                 pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = RunningStats(image.shape, exact, pooled)
+                self.image_stats[name] = FeatureStats(image.shape, exact, pooled)
         self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = RunningStats(self.last.shape[1:], exact=True)
+        self.last_stats = FeatureStats(self.last.shape[1:], exact=True)
         parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 

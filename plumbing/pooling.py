@@ -22,7 +22,9 @@ def pool(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
     for name in known:
         if name.endswith("_stats") and after[name]["count"] > before[name]["count"]:
             states = known[name], before[name], after[name]
-            pooled[name] = pool_moments(*states) | (pool_ranges(*states) if "ranges" in after[name] else {})
+            pooled[name] = pool_moments(*states)
+            if "ever" in after[name]:  # only Ape-X keeps ranges
+                pooled[name] |= pool_ranges(*states, args.num_envs)
     return pooled
 
 
@@ -38,12 +40,13 @@ def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
     return {"mean": origin + shift, "var": np.divide(second, count) - np.square(shift), "count": count}
 
 
-def pool_ranges(known: Saved, before: Saved, after: Saved) -> Saved:
+def pool_ranges(known: Saved, before: Saved, after: Saved, num_envs: int) -> Saved:
     """Once the learner's early range has settled, it holds for every actor."""
-    ends = np.concatenate([state["ranges"][1] for state in (known, after) if state["age"]])
-    ever = np.array([ends.min(0), ends.max(0)])
-    early = ever if known["age"] < 1000 else known["ranges"][0]
-    return {"ranges": [early, ever], "age": min(known["age"] + after["age"] - before["age"], 1000)}
+    ends = np.concatenate([state["ever"] for state in (known, after) if "ever" in state])
+    ever, age = np.array([ends.min(0), ends.max(0)]), known.get("age", 0)
+    steps = (after["count"] - before["count"]) // num_envs
+    early = ever if age < 1000 else known["early"]
+    return {"early": early, "ever": ever, "age": min(age + steps * min(num_envs, 10), 1000)}
 
 
 def pool_centring(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:

@@ -6,7 +6,6 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ class Suite(NamedTuple):
     mark: str  # a class that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
-    make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
+    make: Any = None  # builds one environment, where gym.make alone will not do
 
 
 SUITES = {
@@ -55,7 +54,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return spec, "other" if suite == "atari" and (varied or getattr(creator, "__name__", "") != "AtariEnv") else suite
+    return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 
 
 def find_registration(name: str, gym_id: str) -> EnvSpec:

@@ -59,7 +59,7 @@ class Run:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
             if self.args.resume:
-                self.restore(load_checkpoint(self.folder))
+                self.restore(diagnose("prepare_resume", self) or load_checkpoint(self.folder))
             (self.folder / "summary.json").unlink(missing_ok=True)
             self.save()
             store_source(self.folder)
@@ -131,9 +131,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # it may be a slip, so keep a way back
-            kept, others = self.folder / f"before-{self.meters.global_step}", ("before-*", ".lock", "events.*")
-            shutil.copytree(self.folder, kept, ignore=shutil.ignore_patterns(*others), dirs_exist_ok=True)
+        kept, others = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "events*")
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
+            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=others, dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:

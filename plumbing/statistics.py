@@ -28,10 +28,13 @@ class RunningStats:
         self.mean, self.count = mean + shift, total
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name not in ("exact", "pooled")}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+        vars(self).update({name: np.array(x) for name, x in saved.items()})
+
+
+FeatureStats = RunningStats  # for observations; the scripts that keep a replay have their own
 
 
 def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:

@@ -7,17 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .companions import import_companion
 from .lesson import Tensors
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
-    if device.type == "cpu":
-        return tensors
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
-    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
-    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
-    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+    if device.type != "cpu" and (fast := import_companion("fast.uploads")):
+        return fast.in_one_transfer(tensors, device)
+    return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
 
 
 def send_like(x: Tensor, other: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from a2c import Args
 
+from ..companions import diagnose
 from ..errors import require
 from ..settings import check_ranges
 
@@ -12,6 +13,7 @@ SCRIPTS = ("a2c",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     require(
         args.total_timesteps >= args.batch_size,
         f"--total-timesteps {args.total_timesteps} is less than one rollout: give at least {args.batch_size} "

@@ -6,6 +6,7 @@ import sys
 
 from dreamer import Args
 
+from ..companions import diagnose
 from ..errors import require
 from ..settings import check_ranges
 
@@ -14,6 +15,7 @@ SCRIPTS = ("dreamer",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     for flag, value, least, what in (
         ("total-timesteps", args.total_timesteps, args.action_repeat, "--action-repeat"),
         ("buffer-size", args.buffer_size, args.batch_length, "--batch-length"),

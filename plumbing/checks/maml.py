@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from maml import Args, steps_per_update
 
+from ..companions import diagnose
 from ..errors import require
 from ..settings import check_ranges
 
@@ -12,6 +13,7 @@ SCRIPTS = ("maml",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     for flag, given in (("norm-reward", args.norm_reward), ("clip-rewards", args.clip_rewards)):
         require(not given, f"--{flag} would hide the returns that adaptation is judged by: drop the flag")
     require(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mbmpo import Args, steps_per_round
 
+from ..companions import diagnose
 from ..errors import require
 from ..settings import check_ranges
 
@@ -12,6 +13,7 @@ SCRIPTS = ("mbmpo",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     changes = {"norm-reward": args.norm_reward, "clip-rewards": args.clip_rewards}
     changes |= {"frame-stack": args.frame_stack > 1, "masked-indices": bool(args.masked_indices)}
     changes |= {"observe-action": args.observe_action, "observe-reward": args.observe_reward}

@@ -6,6 +6,7 @@ import math
 
 from ppo import Args, check_batch
 
+from ..companions import diagnose
 from ..errors import require
 from ..settings import check_ranges
 
@@ -14,6 +15,7 @@ SCRIPTS = ("ppo",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     require(
         args.batch_size % args.num_minibatches == 0,
         f"--num-minibatches {args.num_minibatches} does not divide the rollout's {args.batch_size} steps (--num-envs × "

@@ -6,6 +6,7 @@ import sys
 
 from sac import Args
 
+from ..companions import diagnose
 from ..errors import require
 from ..settings import check_ranges
 
@@ -14,6 +15,7 @@ SCRIPTS = ("sac",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     for flag, value in (("total-timesteps", args.total_timesteps), ("buffer-size", args.buffer_size)):
         require(value >= args.num_envs, f"--{flag} {value} is less than --num-envs {args.num_envs}: give more")
     require(args.alpha > 0, f"--alpha {args.alpha} has no logarithm: give a small positive number")

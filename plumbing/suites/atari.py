@@ -13,10 +13,11 @@ from ..lesson import Args
 
 def is_stock_game(spec: EnvSpec) -> bool:
     """Whether ALE's batched games can stand in for it: it adds no wrapper, limit or setting, and patches no method."""
-    usual = {"game", "frameskip", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode"}
-    changed = spec.kwargs.keys() - usual or spec.kwargs.get("max_num_frames_per_episode", 108_000) != 108_000
+    usual = {"frameskip": (1, 4, (2, 5)), "max_num_frames_per_episode": (108_000,)}
+    passed_on = {"game", "full_action_space", "repeat_action_probability"}
+    changed = any(value not in usual.get(name, ()) for name, value in spec.kwargs.items() if name not in passed_on)
     methods = [x for x in vars(sys.modules["ale_py"].AtariEnv).values() if hasattr(x, "__code__")]
-    patched = any("ale_py" not in x.__code__.co_filename for x in methods)
+    patched = any("ale_py" not in x.__globals__["__name__"] for x in methods)
     return not (patched or changed or spec.additional_wrappers or spec.max_episode_steps)
 
 

@@ -5,20 +5,25 @@ Each function is given the script's own UsageError first, as `refusal`, and rais
 
 from .guard import check_masked_indices, guard
 from .loading import explain_construction, show_mujoco_warnings_once, suggest_package, suggest_task
-from .machine import add_details, check_wandb, explain_full_disk
+from .machine import add_details, check_wandb, explain_full_disk, own_peak_memory
+from .q_learning import check_q_learning
 from .sizes import check_replay_size, check_size
 from .watch import watch
-from .way_back import step_to_return_to
+from .way_back import prepare_resume, return_to_finished, step_to_return_to
 
 __all__ = [
     "add_details",
     "check_masked_indices",
+    "check_q_learning",
     "check_replay_size",
     "check_size",
     "check_wandb",
     "explain_construction",
     "explain_full_disk",
     "guard",
+    "own_peak_memory",
+    "prepare_resume",
+    "return_to_finished",
     "show_mujoco_warnings_once",
     "step_to_return_to",
     "suggest_package",

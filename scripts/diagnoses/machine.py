@@ -49,3 +49,11 @@ def check_wandb(refusal: Refusal, project: str) -> None:
 def explain_full_disk(refusal: Refusal, error: OSError) -> None:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
+
+
+def own_peak_memory(refusal: Refusal) -> dict[str, float]:
+    """The most memory that this process has held. Unlike getrusage, Linux's own count begins afresh with a program."""
+    with suppress(OSError, IndexError):
+        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        return {"metrics/peak_rss_GB": int(kilobytes) * 1024e-9}
+    return {}

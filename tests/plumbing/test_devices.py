@@ -34,7 +34,7 @@ class Uploads(TorchDispatchMode):
 def on_meta(script, flags, monkeypatch):
     args = script.parse_args(flags)
     monkeypatch.setattr(script, "pick_device", lambda args: META)
-    monkeypatch.setattr(script, "to_env_actions", lambda space, _: np.zeros((args.num_envs, *space.shape), space.dtype))
+    monkeypatch.setattr(script, "to_env_actions", lambda x, *_: np.zeros((args.num_envs, *x.shape), x.dtype))
     envs = script.Envs(args, META)
     envs.reset()
     agent = script.Agent(args, envs).to(META)

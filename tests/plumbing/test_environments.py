@@ -289,4 +289,4 @@ def test_normalised_images_show_only_what_moves(monkeypatch):
     other.observer.frozen = True
     other.reset()
     torch.testing.assert_close(other.obs["image0"][0, ..., 1], -newest, atol=0.05, rtol=0)
-    assert make_envs(*flags[:2]).obs["image0"].flatten()[:4].tolist() == [100, 50, 50, 255]
+    assert make_envs(*flags[:2], "--no-norm-obs").obs["image0"].flatten()[:4].tolist() == [100, 50, 50, 255]

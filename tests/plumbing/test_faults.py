@@ -114,10 +114,11 @@ def test_kill_9_during_a_save():
 
 
 def test_a_full_disk_is_reported_and_leaves_the_checkpoint_whole():
-    train("--total-timesteps", 8, folder="sizing")
+    wide = ["--hidden-dim", "128"]  # so that the checkpoint is larger than the stored script
+    train(*wide, "--total-timesteps", 8, folder="sizing")
     limit = Path("sizing/checkpoint.pt").stat().st_size // 2 + 2000  # enough until Adam's moments triple its size
     code = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"
-    process = spawn_after(code, *TINY, "--run-dir=run", *faulty("", 1))
+    process = spawn_after(code, *TINY, *wide, "--run-dir=run", *faulty("", 1))
     _, err = process.communicate()
     assert process.returncode == 1 and "Traceback" not in err and "make room on the disk" in err.splitlines()[-1]
     assert (read("summary")["status"], read("summary")["global_step"], saved_step()) == ("failed", 16, 0)
@@ -149,12 +150,14 @@ def test_an_exception_in_an_environment_keeps_its_traceback():
     assert (read("summary")["status"], saved_step()) == ("failed", 16)
 
 
-def test_a_failed_first_reset_is_recorded_and_the_environments_are_closed(monkeypatch):
+def test_a_failed_reset_is_recorded_and_the_environments_are_closed(monkeypatch):
     closed = []
 
     class Unplugged(Counter):
         def reset(self, *, seed=None, options=None):
-            raise ConnectionError("no robot")
+            if Path("run").exists():  # not in the first look at the task, which comes before there is a run
+                raise ConnectionError("no robot")
+            return super().reset(seed=seed)
 
         def close(self):
             closed.append(self)

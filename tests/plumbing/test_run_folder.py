@@ -28,7 +28,7 @@ def test_the_files_of_a_run():
     (folder,) = map(str, Path("runs").iterdir())
     assert re.fullmatch(r"runs/toy_envs-Counter-v0__ppo_lstm__7__[\d-]+", folder)
     names = {name.split(".")[0] for name in contents(folder)} - {""}
-    assert names == {"config", "metrics", "summary", "checkpoint", "events"}
+    assert names == {"config", "metrics", "summary", "checkpoint", "events", "ppo_lstm"}
 
     config = read("config", folder)
     assert (config["format_version"], config["script"], config["device"]) == (1, "ppo_lstm", "cpu")
@@ -133,7 +133,7 @@ def test_drift_is_warned_of_once(monkeypatch, capsys):
 def test_progress_off_a_terminal_is_plain_lines(capsys):
     train(*COUNTER)
     out, err = capsys.readouterr()
-    first, progress, *_, last = out.splitlines()
+    first, _, progress, *_, last = out.splitlines()
     assert (first, last) == ("run: training on cpu from step 0", "run: finished at step 16, final return 3.00")
     assert re.fullmatch(r"step 8 of 16, return 3.00, [\d,]+ steps/s, [\d:]+ left", progress)
     assert "\r" not in out and err == ""

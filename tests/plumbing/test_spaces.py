@@ -105,10 +105,11 @@ def test_an_image_is_copied_out_of_the_environments_buffer(task):
         (MultiDiscrete([[2, 3], [4, 2]]), [1, 2, 3, 0], [[1, 2], [3, 0]]),
         (MultiBinary(3), [1, 0, 1], [1, 0, 1]),
         (MultiBinary([2, 1]), [0, 1], [[0], [1]]),
-        (Box(np.float32([-1, 0]), np.float32([1, 0.5])), [-3.0, 0.25], [-1, 0.25]),
+        (Box(np.float32([-1, 0]), np.float32([1, 0.5])), [-3.0, 0.5], [-1, 0.375]),
+        (Box(np.float32([16, 3, 5]), np.float32([26, 3, np.inf])), [0.5, 0.5, 2.0], [23.5, 3, 8]),
         (Box(-np.inf, np.inf, (2, 1), np.float64), [-30.0, 2.5], [[-30], [2.5]]),
         (Box(-1, 1, ()), [0.5], 0.5),
-        (Box(0, 5, (3,), np.uint8), [-2.0, 1.75, 9.0], [0, 2, 5]),
+        (Box(0, 5, (3,), np.uint8), [-2.0, -0.25, 9.0], [0, 2, 5]),
     ],
     ids=lambda value: repr(value).replace("\n", "")[:40],
 )

@@ -84,7 +84,7 @@ def plotted(tag, folder="run"):
 
 
 def contents(folder="run"):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def same_weights(first, second):

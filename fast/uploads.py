@@ -1,0 +1,12 @@
+"""Sends a step's tensors to a GPU together, since each transfer costs far more than its few bytes."""
+
+import torch
+from torch import Tensor
+
+
+def in_one_transfer(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Send tensors from the host as one run of bytes, without waiting for the device."""
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
+    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
+    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
+    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}

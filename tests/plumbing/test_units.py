@@ -1,0 +1,141 @@
+"""A task in any units learns as its plain twin does."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+from quizzes import Dial, Quiz
+from tiny_runs import checkpoint, logged, make_envs, read, resume, train
+from toy_envs import Counter, register
+
+import ppo
+from plumbing.lesson import Args
+from plumbing.rewards import centre
+from plumbing.statistics import RunningStats
+
+SHORT = ["--num-envs", 8, "--num-steps", 32, "--update-epochs", 4, "--hidden-dim", 32, "--learning-rate", 4e-3]
+
+
+@pytest.fixture
+def learn(monkeypatch):
+    def final_return(task, *flags, steps=3072, folder="run", **kwargs):
+        gym_id = register(monkeypatch, task, **kwargs)
+        train("--gym-id", gym_id, *SHORT, "--total-timesteps", steps, *flags, folder=folder, script=ppo)
+        return read("summary", folder)["final_return"]
+
+    return final_return
+
+
+def patch(shape, background, mark, noise=0):
+    """A table of `background` and noise, in which the answer adds `mark` to the upper or the lower half."""
+
+    def encode(answer, rng):
+        table = background + noise * rng.random(shape)
+        table[answer * (shape[0] // 2) :][: shape[0] // 2] += mark
+        return table
+
+    return encode
+
+
+@pytest.mark.parametrize("offset, scale", [(1e5, 1e-5), (0, 1e-12), (-3e9, 1e6)])
+def test_an_entry_of_any_offset_and_scale_gives_the_run_of_its_twin(learn, offset, scale):
+    space = Box(-np.inf, np.inf, (1,), np.float64)
+    odd = learn(Quiz, space=space, encode=lambda answer, rng: [offset + scale * answer])
+    assert odd == learn(Quiz, folder="twin") > 9
+    assert logged("losses/value_loss") == pytest.approx(logged("losses/value_loss", "twin"), rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    "space, encode",
+    [
+        pytest.param(Box(0, 255, (8, 8, 3)), patch((8, 8, 3), 40, 90, noise=100), id="float photo"),
+        pytest.param(Box(0, 65535, (8, 8), np.uint16), patch((8, 8), 30000, 40, noise=20), id="depth"),
+        pytest.param(Box(0, 65535, (8, 8, 1), np.uint16), patch((8, 8, 1), 30000, 40, noise=20), id="depth image"),
+        pytest.param(Box(0, 255, (6, 6), np.uint8), patch((6, 6), 0, 1), id="board"),
+        pytest.param(Box(0, 255, (36, 36, 1), np.uint8), patch((36, 36, 1), 200, 1), id="large faint picture"),
+        pytest.param(Box(0, np.inf, (2, 3, 2, 2)), patch((2, 3, 2, 2), 5000, 3, noise=2), id="prices of rank 4"),
+    ],
+)
+def test_tables_and_images_in_odd_units_are_learned(learn, space, encode):
+    assert learn(Quiz, "--learning-rate", 1e-3, space=space, encode=encode) > 9
+
+
+def test_a_photo_stays_in_bytes_and_is_the_same_after_a_resume(learn):
+    space, encode = Box(0, 255, (36, 36, 1), np.uint8), patch((36, 36, 1), 0, 100, noise=100)
+    learn(Quiz, space=space, encode=encode, steps=256)
+    assert "image0_stats" not in checkpoint()["envs"]
+    assert make_envs("--gym-id", "Toy-v0").obs["image0"].dtype == torch.uint8
+
+
+def test_the_statistics_are_numpys_from_the_first_batch_on():
+    data = 1e5 + 1e-5 * np.random.default_rng(0).normal(size=(60, 2))
+    stats = RunningStats((2,), exact=True)
+    for end in range(3, 61, 3):
+        stats.update(data[end - 3 : end])
+        np.testing.assert_allclose(stats.var, (data[:end] - 1e5).var(0), rtol=1e-4)
+        np.testing.assert_allclose(stats.mean - 1e5, (data[:end] - 1e5).mean(0), atol=1e-9)
+
+
+def test_a_constant_entry_shows_zero_and_stays_bounded_when_it_moves():
+    stats = RunningStats((1,), exact=True)
+    stats.update(np.full((9999, 1), 0.1))
+    assert stats.scale(np.array([0.1, 7e9]) - stats.mean).tolist() == [0, 0]
+    stats.update(np.array([[7e9]]))
+    assert stats.scale(np.array([0.1, 7e9]) - stats.mean) == pytest.approx([-0.01, 10], rel=1e-3)
+
+
+@pytest.mark.parametrize("low, high", [([16, 16], [26, 26]), ([-0.01, -5e4], [0.01, -4e4])])
+def test_actions_of_any_range_give_the_run_of_their_twin(learn, low, high):
+    odd = learn(Dial, low=low, high=high)
+    assert odd == pytest.approx(learn(Dial, low=[-1, -1], high=[1, 1], folder="twin"), rel=1e-4)
+    assert odd > logged("charts/episodic_return")[0] + 1
+
+
+@pytest.mark.parametrize("flag", ["--no-rescale-actions", "--legacy-envs"])
+def test_actions_can_be_sent_as_they_are(monkeypatch, flag):
+    envs = make_envs("--gym-id", register(monkeypatch, Dial, low=[16], high=[26]), flag)
+    envs.vector.envs[0].unwrapped.mark = lambda action: action[0]
+    envs.step(torch.tensor([[18.0], [18.0]]))
+    assert envs.score[0] == 18
+
+
+@pytest.mark.parametrize("wage", [20, -20, 1e6, -1e6])
+def test_a_large_constant_in_the_rewards_is_no_obstacle_and_is_reported(learn, wage):
+    assert 9 < learn(Quiz, wage=wage) - 10 * wage <= 10
+
+
+def test_the_constant_is_kept_across_a_resume(monkeypatch):
+    train("--gym-id", register(monkeypatch, Counter, reward=50.0))
+    resume("--total-timesteps", 32)
+    known = checkpoint()["envs"]["centring"]
+    assert known["offset"] == 50 and len(known["rewards"]) == 32
+
+
+def centred(rewards, ends_at, known):
+    """What `centre` makes of one episode."""
+    results = []
+    for t, reward in enumerate(rewards, 1):
+        terminated = np.array([t == ends_at])
+        results.append(centre(np.array([reward]), terminated, np.array([t])[terminated], known, Args(gamma=0.5))[0])
+    return results
+
+
+def test_the_constant_stays_where_it_pays_to_live_long():
+    known = {"rewards": [], "lengths": [], "offset": 0.0}
+    assert centred([100.0] * 2, 2, known) == [0, 0]
+    assert centred([100.0] * 3, 3, known)[-1] == 100
+    assert centred([100.0] * 2, 2, known) == [100, 100]
+
+
+def test_if_lengths_differ_only_later_every_return_falls_by_the_same_amount():
+    known = {"rewards": [100.0] * 1000, "lengths": [9], "offset": 100.0}
+    for rewards in ([101.0], [100.0, 104.0], [99.0, 100.0, 108.0]):
+        discounts = 0.5 ** np.arange(len(rewards))
+        assert discounts @ centred(rewards, len(rewards), known) == discounts @ rewards - 100 / (1 - 0.5)
+
+
+def test_scaled_rewards_never_saturate_on_a_constant(monkeypatch):
+    envs = make_envs("--gym-id", register(monkeypatch, Quiz, wage=200.0), "--no-centre-rewards", "--gamma", 0)
+    rewards = torch.stack([envs.step(torch.zeros(2, 1, dtype=torch.long))[0] for _ in range(50)])[-20:]
+    assert rewards.max() < 10
+    assert (rewards.max() / rewards.min()).item() == pytest.approx(201 / 200, abs=1e-3)
