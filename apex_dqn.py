@@ -551,7 +551,10 @@ def train(args: Args) -> dict[str, Any]:
         for step in progress:
             rate = learning_rate(step, args)
             optimizer.param_groups[0]["lr"] = rate
-            replay.extend(actors.receive(progress))
+            rollout = actors.receive(progress)
+            if shift := reward_corrections(envs):  # the rewards' constant part is now known better
+                replay.rewards += shift[0] + shift[1] * replay.terminal
+            replay.extend(rollout)
             after = step + stride
             if replay.steps > args.learning_starts:
                 updates_due = after // args.train_frequency - step // args.train_frequency
@@ -589,12 +592,11 @@ import sys
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from ctypes.util import find_library
 from dataclasses import asdict, fields, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
@@ -620,7 +622,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "01cf94ce73ec8490"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "f54108801c62eb52"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -735,10 +737,6 @@ def diagnose(check: str, *facts: Any) -> Any:
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
 
-check_wandb = partial(diagnose, "check_wandb")
-quieten_mujoco = partial(diagnose, "show_mujoco_warnings_once")
-
-
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
@@ -800,10 +798,10 @@ class RunningStats:
         self.mean, self.count = mean + shift, total
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name not in ("exact", "pooled")}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+        vars(self).update({name: np.array(x) for name, x in saved.items()})
 
 
 class Observer:
@@ -961,7 +959,8 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
         return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
     game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
     screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
-    space = spaces.Dict({**game.observation_space, "screen": screen})
+    space: Any = spaces.Dict({**game.observation_space, "screen": screen})
+    space.contrast = 0  # the screen is a picture, however dim its first frame
     return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
 
 
@@ -969,7 +968,7 @@ class Suite(NamedTuple):
     mark: str  # a class that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
-    make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
+    make: Any = None  # builds one environment, where gym.make alone will not do
 
 
 SUITES = {
@@ -1049,6 +1048,10 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
 
 
+def quieten_mujoco() -> None:
+    diagnose("show_mujoco_warnings_once")
+
+
 class Task(gym.Wrapper):
     """One environment of a batch. It keeps its latest `info`, as batching those fails if they vary in shape."""
 
@@ -1095,13 +1098,9 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
-    if device.type == "cpu":
-        return tensors
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
-    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
-    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
-    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+    if device.type != "cpu" and (fast := import_companion("fast.uploads")):
+        return fast.in_one_transfer(tensors, device)
+    return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
 
 
 class Envs:
@@ -1190,9 +1189,9 @@ class Envs:
                 total[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
-        saved["masked"] = bool(self.observer.maskers)
-        return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        saved = {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        play = {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+        return saved | play | {"centring": {**self.centring}, "masked": bool(self.observer.maskers)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, stats in self.normalisers.items():
@@ -1311,6 +1310,10 @@ class Logger:
             left = tqdm.format_interval((self.total - step) / speed)
             self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
             self.printed_at = time.monotonic()
+
+
+def check_wandb(project: str = "") -> None:
+    diagnose("check_wandb", project)
 
 
 class Stopwatch:
@@ -1658,7 +1661,9 @@ def pool(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
     for name in known:
         if name.endswith("_stats") and after[name]["count"] > before[name]["count"]:
             states = known[name], before[name], after[name]
-            pooled[name] = pool_moments(*states) | (pool_ranges(*states) if "ranges" in after[name] else {})
+            pooled[name] = pool_moments(*states)
+            if "ever" in after[name]:  # only Ape-X keeps ranges
+                pooled[name] |= pool_ranges(*states, args.num_envs)
     return pooled
 
 
@@ -1674,12 +1679,13 @@ def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
     return {"mean": origin + shift, "var": np.divide(second, count) - np.square(shift), "count": count}
 
 
-def pool_ranges(known: Saved, before: Saved, after: Saved) -> Saved:
+def pool_ranges(known: Saved, before: Saved, after: Saved, num_envs: int) -> Saved:
     """Once the learner's early range has settled, it holds for every actor."""
-    ends = np.concatenate([state["ranges"][1] for state in (known, after) if state["age"]])
-    ever = np.array([ends.min(0), ends.max(0)])
-    early = ever if known["age"] < 1000 else known["ranges"][0]
-    return {"ranges": [early, ever], "age": min(known["age"] + after["age"] - before["age"], 1000)}
+    ends = np.concatenate([state["ever"] for state in (known, after) if "ever" in state])
+    ever, age = np.array([ends.min(0), ends.max(0)]), known.get("age", 0)
+    steps = (after["count"] - before["count"]) // num_envs
+    early = ever if age < 1000 else known["early"]
+    return {"early": early, "ever": ever, "age": min(age + steps * min(num_envs, 10), 1000)}
 
 
 def pool_centring(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
@@ -1924,10 +1930,8 @@ def check_args(args: Args) -> None:
         ("num-steps", args.num_steps, args.frame_stack, "--frame-stack"),
     ):
         require(value >= least, f"--{flag} {value} is less than {reason}: give at least {least}")
-    require(args.adam_eps > 0, f"--adam-eps {args.adam_eps} would divide by zero: give a small positive number")
     check_actors(args)
-    if args.learning_starts >= args.total_timesteps:
-        print(f"warning: nothing is learned before --learning-starts {args.learning_starts}: lower it", file=sys.stderr)
+    diagnose("check_q_learning", args)
 
 
 def check_memory(args: Any, frame_bytes: int) -> None:
@@ -1935,42 +1939,29 @@ def check_memory(args: Any, frame_bytes: int) -> None:
 
 
 class FeatureStats(RunningStats):
-    """Also knows each feature's lowest and highest value, both `early` in the run and `ever`."""
-
-    def __init__(self, shape: tuple[int, ...], exact: bool = False, pooled: tuple[int, ...] = ()) -> None:
-        super().__init__(shape, exact, pooled)
-        self.early = self.ever = np.zeros((2, *shape))
-        self.age = 0  # in observations, of which a step counts at most 10; it is early until 1,000
+    age = 0  # in observations, of which a step counts at most 10; the run is `early` until 1,000
 
     def update(self, batch: np.ndarray) -> None:
+        """Also note each feature's lowest and highest value, both `early` in the run and `ever`."""
         super().update(batch)
-        values = np.concatenate([batch, self.ever]) if self.age else batch
-        self.ever = np.array([values.min(0), values.max(0)], float)
+        values: np.ndarray = np.concatenate([batch, self.ever]) if self.age else batch
+        self.ever: np.ndarray = np.array([values.min(0), values.max(0)], float)
         if self.age < 1000:
             self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
 
-    def tame(self, x: np.ndarray) -> np.ndarray:
-        """Map an early range that is very wide or narrow to a width of 2, and one that is far from 0 to around it."""
-        low, high = self.early
-        middle, radius = (high + low) / 2, (high - low).max(self.pooled) / 2
-        reach = abs(self.ever - middle).max(0).max(self.pooled)
-        plain = (radius > 0.05 * (self.age / 1000) ** 2) & (radius <= 32)  # at first, any range is narrow
-        limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
-        unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
-        kept = middle * ((radius <= 32) & (abs(middle) <= radius + 2))
-        return kept + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"ranges": [self.early.tolist(), self.ever.tolist()], "age": self.age}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        super().load_state_dict(saved)
-        if "ranges" in saved:
-            (self.early, self.ever), self.age = np.array(saved["ranges"]), saved["age"]
-
 
 def standardise(stats: FeatureStats, x: np.ndarray, wanted: bool) -> np.ndarray:
-    return stats.scale(x - stats.mean) if wanted else stats.tame(x) if stats.exact else x
+    """Unless it is wanted, rescale only a feature whose early range is very wide, very narrow or far from 0."""
+    if wanted or not stats.exact:
+        return stats.scale(x - stats.mean) if wanted else x
+    early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
+    middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
+    reach = abs(ever - middle).max(0).max(stats.pooled)
+    near = (abs(middle) <= radius + 2) & (radius <= (32 if middle.ndim == 1 else 4))  # MuJoCo's speeds reach 30
+    plain = near & (radius > 0.05 * (stats.age / 1000) ** 2)  # at first, any range is narrow
+    limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
+    unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
+    return near * middle + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
 
 
 class Progress:
@@ -2002,12 +1993,18 @@ class Progress:
         self.run.log(self.step - self.run.meters.global_step, means)
 
 
-class ReplayFiles:
-    """Saves a replay. Its small arrays go in the checkpoint; its frames go to files, each frame written only once.
+def reward_corrections(envs: Any) -> tuple[float, float] | None:
+    """What `centre`'s last step adds to each reward stored before it, and on top to each that terminated an episode."""
+    known, gamma = envs.centring, envs.args.gamma
+    taken = [known["offset"], known["offset"] * (len(known["lengths"]) > 1) * gamma / max(1 - gamma, 1e-3)]
+    before, known["taken"] = known.get("taken", [0.0, 0.0]), taken
+    if before == taken or envs.args.norm_reward:  # scaled rewards have no fixed unit
+        return None
+    return before[0] - taken[0], before[1] - taken[1]
 
-    A file holds a span of frames, compressed, and is never changed. It stays for as long as the checkpoint on disk
-    needs it, so that a kill at any moment leaves one whole replay.
-    """
+
+class ReplayFiles:
+    """Saves a replay: its small arrays in the checkpoint, and its frames in files that are never changed."""
 
     def __init__(self, replay: Replay, folder: Path) -> None:
         self.replay, self.folder = replay, folder

@@ -112,14 +112,7 @@ VECTORS: dict[str, Any] = {  # for every other suite
     "v_min": -100.0,
     "v_max": 100.0,
 }
-RAINBOW = {
-    "double": True,
-    "dueling": True,
-    "num_atoms": 51,
-    "n_step": 3,
-    "prioritized": True,
-    "noisy": True,
-}
+RAINBOW = {"double": True, "dueling": True, "num_atoms": 51, "n_step": 3, "prioritized": True, "noisy": True}
 RAINBOW_ON_ATARI = {  # table 1 of the paper, which counts 4 frames to a step
     "learning_rate": 6.25e-5,
     "adam_eps": 1.5e-4,
@@ -472,12 +465,7 @@ def project(probabilities: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
 
 
 def learn(
-    agent: Agent,
-    target: Agent,
-    optimizer: torch.optim.Optimizer,
-    replay: Replay,
-    step: int,
-    args: Args,
+    agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay: Replay, step: int, args: Args
 ) -> Tensors:
     """One update. Returns its diagnostics."""
     slots = replay.sample(args.batch_size)
@@ -530,6 +518,8 @@ def play(agent: Agent, envs: Envs, replay: Replay, args: Args, step: int, meters
         with meters.acting:
             actions = agent.explore(to_device(envs.obs, envs.device), epsilon).cpu()
     result = envs.step(actions)
+    if shift := reward_corrections(envs):  # the rewards' constant part is now known better
+        replay.rewards += shift[0] + shift[1] * replay.terminal
     replay.add(actions, result, envs.obs)
     return epsilon
 
@@ -594,7 +584,7 @@ import sys
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from ctypes.util import find_library
 from dataclasses import asdict, fields
@@ -624,7 +614,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "0dd8adc79c9401bd"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "8795a74f6ebd65f8"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -734,10 +724,6 @@ def diagnose(check: str, *facts: Any) -> Any:
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
 
-check_wandb = partial(diagnose, "check_wandb")
-quieten_mujoco = partial(diagnose, "show_mujoco_warnings_once")
-
-
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
@@ -799,10 +785,10 @@ class RunningStats:
         self.mean, self.count = mean + shift, total
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name not in ("exact", "pooled")}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+        vars(self).update({name: np.array(x) for name, x in saved.items()})
 
 
 class Observer:
@@ -960,7 +946,8 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
         return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
     game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
     screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
-    space = spaces.Dict({**game.observation_space, "screen": screen})
+    space: Any = spaces.Dict({**game.observation_space, "screen": screen})
+    space.contrast = 0  # the screen is a picture, however dim its first frame
     return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
 
 
@@ -968,7 +955,7 @@ class Suite(NamedTuple):
     mark: str  # a class that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
-    make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
+    make: Any = None  # builds one environment, where gym.make alone will not do
 
 
 SUITES = {
@@ -1048,6 +1035,10 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
 
 
+def quieten_mujoco() -> None:
+    diagnose("show_mujoco_warnings_once")
+
+
 class Task(gym.Wrapper):
     """One environment of a batch. It keeps its latest `info`, as batching those fails if they vary in shape."""
 
@@ -1094,13 +1085,9 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
-    if device.type == "cpu":
-        return tensors
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
-    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
-    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
-    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+    if device.type != "cpu" and (fast := import_companion("fast.uploads")):
+        return fast.in_one_transfer(tensors, device)
+    return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
 
 
 def averages(history: list[Tensors]) -> Tensors:
@@ -1193,9 +1180,9 @@ class Envs:
                 total[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
-        saved["masked"] = bool(self.observer.maskers)
-        return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        saved = {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        play = {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+        return saved | play | {"centring": {**self.centring}, "masked": bool(self.observer.maskers)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, stats in self.normalisers.items():
@@ -1314,6 +1301,10 @@ class Logger:
             left = tqdm.format_interval((self.total - step) / speed)
             self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
             self.printed_at = time.monotonic()
+
+
+def check_wandb(project: str = "") -> None:
+    diagnose("check_wandb", project)
 
 
 class Stopwatch:
@@ -1658,10 +1649,7 @@ def check_args(args: Args) -> None:
     for flag, value, least in (("total-timesteps", args.total_timesteps, 1), ("buffer-size", args.buffer_size, 3)):
         least *= args.num_envs
         require(value >= least, f"--{flag} {value} is too small for --num-envs {args.num_envs}: give at least {least}")
-    require(args.v_min < args.v_max, f"--v-min {args.v_min} is not below --v-max {args.v_max}: widen the range")
-    require(args.adam_eps > 0, f"--adam-eps {args.adam_eps} would divide by zero: give a small positive number")
-    if args.learning_starts >= args.total_timesteps:
-        print(f"warning: nothing is learned before --learning-starts {args.learning_starts}: lower it", file=sys.stderr)
+    diagnose("check_q_learning", args)
 
 
 def check_memory(args: Any, frame_bytes: int) -> None:
@@ -1669,50 +1657,43 @@ def check_memory(args: Any, frame_bytes: int) -> None:
 
 
 class FeatureStats(RunningStats):
-    """Also knows each feature's lowest and highest value, both `early` in the run and `ever`."""
-
-    def __init__(self, shape: tuple[int, ...], exact: bool = False, pooled: tuple[int, ...] = ()) -> None:
-        super().__init__(shape, exact, pooled)
-        self.early = self.ever = np.zeros((2, *shape))
-        self.age = 0  # in observations, of which a step counts at most 10; it is early until 1,000
+    age = 0  # in observations, of which a step counts at most 10; the run is `early` until 1,000
 
     def update(self, batch: np.ndarray) -> None:
+        """Also note each feature's lowest and highest value, both `early` in the run and `ever`."""
         super().update(batch)
-        values = np.concatenate([batch, self.ever]) if self.age else batch
-        self.ever = np.array([values.min(0), values.max(0)], float)
+        values: np.ndarray = np.concatenate([batch, self.ever]) if self.age else batch
+        self.ever: np.ndarray = np.array([values.min(0), values.max(0)], float)
         if self.age < 1000:
             self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
 
-    def tame(self, x: np.ndarray) -> np.ndarray:
-        """Map an early range that is very wide or narrow to a width of 2, and one that is far from 0 to around it."""
-        low, high = self.early
-        middle, radius = (high + low) / 2, (high - low).max(self.pooled) / 2
-        reach = abs(self.ever - middle).max(0).max(self.pooled)
-        plain = (radius > 0.05 * (self.age / 1000) ** 2) & (radius <= 32)  # at first, any range is narrow
-        limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
-        unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
-        kept = middle * ((radius <= 32) & (abs(middle) <= radius + 2))
-        return kept + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"ranges": [self.early.tolist(), self.ever.tolist()], "age": self.age}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        super().load_state_dict(saved)
-        if "ranges" in saved:
-            (self.early, self.ever), self.age = np.array(saved["ranges"]), saved["age"]
-
 
 def standardise(stats: FeatureStats, x: np.ndarray, wanted: bool) -> np.ndarray:
-    return stats.scale(x - stats.mean) if wanted else stats.tame(x) if stats.exact else x
+    """Unless it is wanted, rescale only a feature whose early range is very wide, very narrow or far from 0."""
+    if wanted or not stats.exact:
+        return stats.scale(x - stats.mean) if wanted else x
+    early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
+    middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
+    reach = abs(ever - middle).max(0).max(stats.pooled)
+    near = (abs(middle) <= radius + 2) & (radius <= (32 if middle.ndim == 1 else 4))  # MuJoCo's speeds reach 30
+    plain = near & (radius > 0.05 * (stats.age / 1000) ** 2)  # at first, any range is narrow
+    limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
+    unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
+    return near * middle + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
+
+
+def reward_corrections(envs: Any) -> tuple[float, float] | None:
+    """What `centre`'s last step adds to each reward stored before it, and on top to each that terminated an episode."""
+    known, gamma = envs.centring, envs.args.gamma
+    taken = [known["offset"], known["offset"] * (len(known["lengths"]) > 1) * gamma / max(1 - gamma, 1e-3)]
+    before, known["taken"] = known.get("taken", [0.0, 0.0]), taken
+    if before == taken or envs.args.norm_reward:  # scaled rewards have no fixed unit
+        return None
+    return before[0] - taken[0], before[1] - taken[1]
 
 
 class ReplayFiles:
-    """Saves a replay. Its small arrays go in the checkpoint; its frames go to files, each frame written only once.
-
-    A file holds a span of frames, compressed, and is never changed. It stays for as long as the checkpoint on disk
-    needs it, so that a kill at any moment leaves one whole replay.
-    """
+    """Saves a replay: its small arrays in the checkpoint, and its frames in files that are never changed."""
 
     def __init__(self, replay: Replay, folder: Path) -> None:
         self.replay, self.folder = replay, folder

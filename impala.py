@@ -485,12 +485,11 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from ctypes.util import find_library
 from dataclasses import asdict, fields, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -515,7 +514,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "d3eca0b5c5b9a863"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "9b3ee51bf9a73dc2"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -630,10 +629,6 @@ def diagnose(check: str, *facts: Any) -> Any:
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
 
-check_wandb = partial(diagnose, "check_wandb")
-quieten_mujoco = partial(diagnose, "show_mujoco_warnings_once")
-
-
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
@@ -695,10 +690,10 @@ class RunningStats:
         self.mean, self.count = mean + shift, total
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name not in ("exact", "pooled")}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+        vars(self).update({name: np.array(x) for name, x in saved.items()})
 
 
 FeatureStats = RunningStats  # for observations; the scripts that keep a replay have their own
@@ -863,7 +858,8 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
         return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
     game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
     screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
-    space = spaces.Dict({**game.observation_space, "screen": screen})
+    space: Any = spaces.Dict({**game.observation_space, "screen": screen})
+    space.contrast = 0  # the screen is a picture, however dim its first frame
     return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
 
 
@@ -871,7 +867,7 @@ class Suite(NamedTuple):
     mark: str  # a class that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
-    make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
+    make: Any = None  # builds one environment, where gym.make alone will not do
 
 
 SUITES = {
@@ -951,6 +947,10 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
 
 
+def quieten_mujoco() -> None:
+    diagnose("show_mujoco_warnings_once")
+
+
 class Task(gym.Wrapper):
     """One environment of a batch. It keeps its latest `info`, as batching those fails if they vary in shape."""
 
@@ -997,13 +997,9 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
-    if device.type == "cpu":
-        return tensors
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
-    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
-    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
-    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+    if device.type != "cpu" and (fast := import_companion("fast.uploads")):
+        return fast.in_one_transfer(tensors, device)
+    return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
 
 
 def send_like(x: Tensor, other: Tensor) -> Tensor:
@@ -1123,9 +1119,9 @@ class Envs:
                 total[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
-        saved["masked"] = bool(self.observer.maskers)
-        return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        saved = {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        play = {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+        return saved | play | {"centring": {**self.centring}, "masked": bool(self.observer.maskers)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, stats in self.normalisers.items():
@@ -1244,6 +1240,10 @@ class Logger:
             left = tqdm.format_interval((self.total - step) / speed)
             self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
             self.printed_at = time.monotonic()
+
+
+def check_wandb(project: str = "") -> None:
+    diagnose("check_wandb", project)
 
 
 class Stopwatch:
@@ -1591,7 +1591,9 @@ def pool(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
     for name in known:
         if name.endswith("_stats") and after[name]["count"] > before[name]["count"]:
             states = known[name], before[name], after[name]
-            pooled[name] = pool_moments(*states) | (pool_ranges(*states) if "ranges" in after[name] else {})
+            pooled[name] = pool_moments(*states)
+            if "ever" in after[name]:  # only Ape-X keeps ranges
+                pooled[name] |= pool_ranges(*states, args.num_envs)
     return pooled
 
 
@@ -1607,12 +1609,13 @@ def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
     return {"mean": origin + shift, "var": np.divide(second, count) - np.square(shift), "count": count}
 
 
-def pool_ranges(known: Saved, before: Saved, after: Saved) -> Saved:
+def pool_ranges(known: Saved, before: Saved, after: Saved, num_envs: int) -> Saved:
     """Once the learner's early range has settled, it holds for every actor."""
-    ends = np.concatenate([state["ranges"][1] for state in (known, after) if state["age"]])
-    ever = np.array([ends.min(0), ends.max(0)])
-    early = ever if known["age"] < 1000 else known["ranges"][0]
-    return {"ranges": [early, ever], "age": min(known["age"] + after["age"] - before["age"], 1000)}
+    ends = np.concatenate([state["ever"] for state in (known, after) if "ever" in state])
+    ever, age = np.array([ends.min(0), ends.max(0)]), known.get("age", 0)
+    steps = (after["count"] - before["count"]) // num_envs
+    early = ever if age < 1000 else known["early"]
+    return {"early": early, "ever": ever, "age": min(age + steps * min(num_envs, 10), 1000)}
 
 
 def pool_centring(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:

@@ -1,13 +1,35 @@
-"""Frees observations from odd units under --no-norm-obs, which is the default of the scripts that keep a replay."""
+"""Frees observations from odd units under --no-norm-obs, by a map that settles early, as a replay needs."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from .ranges import FeatureStats
+from .statistics import RunningStats
 
-SCRIPTS = ("dqn_atari", "apex_dqn", "sac")
+SCRIPTS = ("dqn_atari", "apex_dqn", "sac", "dreamer")
+
+
+class FeatureStats(RunningStats):
+    age = 0  # in observations, of which a step counts at most 10; the run is `early` until 1,000
+
+    def update(self, batch: np.ndarray) -> None:
+        """Also note each feature's lowest and highest value, both `early` in the run and `ever`."""
+        super().update(batch)
+        values: np.ndarray = np.concatenate([batch, self.ever]) if self.age else batch
+        self.ever: np.ndarray = np.array([values.min(0), values.max(0)], float)
+        if self.age < 1000:
+            self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
 
 
 def standardise(stats: FeatureStats, x: np.ndarray, wanted: bool) -> np.ndarray:
-    return stats.scale(x - stats.mean) if wanted else stats.tame(x) if stats.exact else x
+    """Unless it is wanted, rescale only a feature whose early range is very wide, very narrow or far from 0."""
+    if wanted or not stats.exact:
+        return stats.scale(x - stats.mean) if wanted else x
+    early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
+    middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
+    reach = abs(ever - middle).max(0).max(stats.pooled)
+    near = (abs(middle) <= radius + 2) & (radius <= (32 if middle.ndim == 1 else 4))  # MuJoCo's speeds reach 30
+    plain = near & (radius > 0.05 * (stats.age / 1000) ** 2)  # at first, any range is narrow
+    limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
+    unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
+    return near * middle + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)

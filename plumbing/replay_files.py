@@ -1,4 +1,8 @@
-"""Saves and restores a replay of frames."""
+"""Saves and restores a replay of frames.
+
+A file holds a span of frames, compressed, so each frame is written only once. It stays for as long as the checkpoint on
+disk needs it, so that a kill at any moment leaves one whole replay.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,7 @@ SCRIPTS = ("dqn_atari", "apex_dqn")
 
 
 class ReplayFiles:
-    """Saves a replay. Its small arrays go in the checkpoint; its frames go to files, each frame written only once.
-
-    A file holds a span of frames, compressed, and is never changed. It stays for as long as the checkpoint on disk
-    needs it, so that a kill at any moment leaves one whole replay.
-    """
+    """Saves a replay: its small arrays in the checkpoint, and its frames in files that are never changed."""
 
     def __init__(self, replay: Replay, folder: Path) -> None:
         self.replay, self.folder = replay, folder
