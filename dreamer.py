@@ -565,7 +565,7 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from ctypes.util import find_library
 from dataclasses import asdict, fields, replace
@@ -596,7 +596,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "49174c8fe294640e"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "8f2ddb3ff36d80c4"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -701,7 +701,7 @@ def import_companion(name: str) -> ModuleType | None:
 
 
 def diagnose(check: str, *facts: Any) -> Any:
-    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
     diagnoses = import_companion("scripts.diagnoses")
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
@@ -762,14 +762,10 @@ class RunningStats:
         self.mean, self.count = mean + shift, total
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name not in ("exact", "pooled")}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
-
-
-def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
-    return stats.scale(x - stats.mean) if wanted else x
+        vars(self).update({name: np.array(x) for name, x in saved.items()})
 
 
 class Observer:
@@ -785,15 +781,15 @@ class Observer:
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
         diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = RunningStats((size,), exact), {}
+        self.stats, self.image_stats = FeatureStats((size,), exact), {}
         for name, (image, *_) in parts.items():
             large = min(image.shape[:2]) >= 36
-            picture = large and image.dtype == np.uint8 and np.ptp(image) >= 64  # dividing by 255 will do for these
-            if args.norm_images or (exact and not picture):
+            picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
+            if args.norm_images or (exact and not picture):  # for a picture, dividing by 255 will do
                 pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = RunningStats(image.shape, exact, pooled)
+                self.image_stats[name] = FeatureStats(image.shape, exact, pooled)
         self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = RunningStats(self.last.shape[1:], exact=True)
+        self.last_stats = FeatureStats(self.last.shape[1:], exact=True)
         parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 
@@ -919,10 +915,13 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
-    doom |= {"doom_config_path": os.devnull} | kwargs
-    game: Any = gym.make(spec, args.max_episode_steps, **doom)
+    kwargs = {"doom_config_path": os.devnull} | kwargs
+    if (spec.additional_wrappers or spec.max_episode_steps or doom.keys() & spec.kwargs) and not args.legacy_envs:
+        return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
+    game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
     screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
-    space = spaces.Dict({**game.observation_space, "screen": screen})
+    space: Any = spaces.Dict({**game.observation_space, "screen": screen})
+    space.contrast = 0  # the screen is a picture, however dim its first frame
     return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
 
 
@@ -930,7 +929,7 @@ class Suite(NamedTuple):
     mark: str  # a class that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
-    make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
+    make: Any = None  # builds one environment, where gym.make alone will not do
 
 
 SUITES = {
@@ -961,7 +960,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return spec, "other" if suite == "atari" and (varied or getattr(creator, "__name__", "") != "AtariEnv") else suite
+    return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 
 
 def find_registration(name: str, gym_id: str) -> EnvSpec:
@@ -984,10 +983,11 @@ def missing_package(gym_id: str, error: Exception) -> UsageError:
 
 def is_stock_game(spec: EnvSpec) -> bool:
     """Whether ALE's batched games can stand in for it: it adds no wrapper, limit or setting, and patches no method."""
-    usual = {"game", "frameskip", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode"}
-    changed = spec.kwargs.keys() - usual or spec.kwargs.get("max_num_frames_per_episode", 108_000) != 108_000
+    usual = {"frameskip": (1, 4, (2, 5)), "max_num_frames_per_episode": (108_000,)}
+    passed_on = {"game", "full_action_space", "repeat_action_probability"}
+    changed = any(value not in usual.get(name, ()) for name, value in spec.kwargs.items() if name not in passed_on)
     methods = [x for x in vars(sys.modules["ale_py"].AtariEnv).values() if hasattr(x, "__code__")]
-    patched = any("ale_py" not in x.__code__.co_filename for x in methods)
+    patched = any("ale_py" not in x.__globals__["__name__"] for x in methods)
     return not (patched or changed or spec.additional_wrappers or spec.max_episode_steps)
 
 
@@ -1010,7 +1010,6 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
 
 
 def quieten_mujoco() -> None:
-    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
     diagnose("show_mujoco_warnings_once")
 
 
@@ -1054,13 +1053,9 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
-    if device.type == "cpu":
-        return tensors
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
-    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
-    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
-    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+    if device.type != "cpu" and (fast := import_companion("fast.uploads")):
+        return fast.in_one_transfer(tensors, device)
+    return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
 
 
 class Envs:
@@ -1149,8 +1144,9 @@ class Envs:
                 total[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
-        return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        saved = {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        play = {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+        return saved | play | {"centring": {**self.centring}, "masked": bool(self.observer.maskers)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, stats in self.normalisers.items():
@@ -1161,7 +1157,6 @@ class Envs:
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
-    diagnose("check_size", args)
     torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
@@ -1344,9 +1339,7 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
-        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
+    peaks |= diagnose("own_peak_memory") or {}  # on Linux that figure can be the launching process's
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
@@ -1404,7 +1397,7 @@ class Run:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
             if self.args.resume:
-                self.restore(load_checkpoint(self.folder))
+                self.restore(diagnose("prepare_resume", self) or load_checkpoint(self.folder))
             (self.folder / "summary.json").unlink(missing_ok=True)
             self.save()
             store_source(self.folder)
@@ -1476,9 +1469,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # it may be a slip, so keep a way back
-            kept, others = self.folder / f"before-{self.meters.global_step}", ("before-*", ".lock", "events.*")
-            shutil.copytree(self.folder, kept, ignore=shutil.ignore_patterns(*others), dirs_exist_ok=True)
+        kept, others = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "events*")
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
+            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=others, dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
@@ -1603,7 +1596,7 @@ def is_finished(args: Args) -> bool:
 def main(argv: list[str] | None = None) -> None:
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.resume and is_finished(args):
+        if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)
@@ -1629,6 +1622,7 @@ def bounds_for_step(envs: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     for flag, value, least, what in (
         ("total-timesteps", args.total_timesteps, args.action_repeat, "--action-repeat"),
         ("buffer-size", args.buffer_size, args.batch_length, "--batch-length"),
@@ -1642,6 +1636,32 @@ def check_args(args: Args) -> None:
 
 def check_memory(args: Any, frame_bytes: int) -> None:
     diagnose("check_replay_size", args, frame_bytes)
+
+
+class FeatureStats(RunningStats):
+    age = 0  # in observations, of which a step counts at most 10; the run is `early` until 1,000
+
+    def update(self, batch: np.ndarray) -> None:
+        """Also note each feature's lowest and highest value, both `early` in the run and `ever`."""
+        super().update(batch)
+        values: np.ndarray = np.concatenate([batch, self.ever]) if self.age else batch
+        self.ever: np.ndarray = np.array([values.min(0), values.max(0)], float)
+        if self.age < 1000:
+            self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
+
+
+def standardise(stats: FeatureStats, x: np.ndarray, wanted: bool) -> np.ndarray:
+    """Unless it is wanted, rescale only a feature whose early range is very wide, very narrow or far from 0."""
+    if wanted or not stats.exact:
+        return stats.scale(x - stats.mean) if wanted else x
+    early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
+    middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
+    reach = abs(ever - middle).max(0).max(stats.pooled)
+    near = (abs(middle) <= radius + 2) & (radius <= (32 if middle.ndim == 1 else 4))  # MuJoCo's speeds reach 30
+    plain = near & (radius > 0.05 * (stats.age / 1000) ** 2)  # at first, any range is narrow
+    limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
+    unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
+    return near * middle + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
 
 
 CONTEXT, TRIALS = 5, 6  # the observations that the model sees before it predicts, and the sequences of a trial
@@ -1762,20 +1782,13 @@ class Progress:
 
 
 def reward_corrections(envs: Any) -> tuple[float, float] | None:
-    """What to add to each reward stored before the last step, and on top to each that terminated an episode.
-
-    It is as if they had all been centred by what is known now. None means that they are right as they are.
-    """
-    known = envs.centring
-    if envs.args.norm_reward or not (known["offset"] or "stored" in known):  # scaled rewards have no fixed unit
+    """What `centre`'s last step adds to each reward stored before it, and on top to each that terminated an episode."""
+    known, gamma = envs.centring, envs.args.gamma
+    taken = [known["offset"], known["offset"] * (len(known["lengths"]) > 1) * gamma / max(1 - gamma, 1e-3)]
+    before, known["taken"] = known.get("taken", [0.0, 0.0]), taken
+    if before == taken or envs.args.norm_reward:  # scaled rewards have no fixed unit
         return None
-    nothing, is_end = np.zeros(2), np.array([False, True])
-    settled = known | {"rewards": range(2**31)}  # so many that `centre` learns nothing from this call
-    anywhere, at_an_end = centre(nothing, is_end, nothing[:0], settled, envs.args).tolist()
-    before, known["stored"] = known.get("stored", [0.0, 0.0]), [anywhere, at_an_end - anywhere]
-    if before == known["stored"]:
-        return None
-    return known["stored"][0] - before[0], known["stored"][1] - before[1]
+    return before[0] - taken[0], before[1] - taken[1]
 
 
 def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:

@@ -139,7 +139,7 @@ def read_transitions(args: Args, envs: Envs) -> tuple[Tensor, float]:
 
 def seen_in(episodes: list[Episode], args: Args, envs: Envs) -> Iterator[np.ndarray]:
     """Each episode's T + 1 inputs of the network, as the Observer makes them in play, by the data's statistics."""
-    observer = envs.observer
+    observer: Any = envs.observer
     for episode in episodes if args.norm_obs else ():
         observer.stats.update(episode["observation"])
         observer.last_stats.update(last_steps(episode, args))
