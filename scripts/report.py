@@ -23,7 +23,7 @@ from .report_document import Block, Figure, Heading, Paragraph, Table, as_csv, a
 from .report_figures import drawing
 from .report_groups import Comparison, compare
 from .report_runs import LeftOut, find_folders, read_runs
-from .report_task import CSV_COLUMNS, csv_rows, task_section
+from .report_task import CSV_COLUMNS, SUCCESS_COLUMNS, csv_rows, task_section
 from .settings import slug
 from .usage import UsageError, require
 
@@ -85,10 +85,12 @@ def publish(root: Path, pool_machines: bool = False) -> None:
     with drawing():
         blocks = compose(root, comparisons, advice, left_out)
     title, folder = f"Which network: {root.resolve().name}", root / "report"
+    rows = [row for comparison in comparisons for row in csv_rows(comparison)]
+    columns = CSV_COLUMNS + [name for name in SUCCESS_COLUMNS if any(name in row for row in rows)]
     texts = {
         "index.html": as_html(title, blocks),
         "results.md": as_markdown(title, blocks),
-        "results.csv": as_csv(CSV_COLUMNS, [row for comparison in comparisons for row in csv_rows(comparison)]),
+        "results.csv": as_csv(columns, rows),
     }
     try:
         write(folder, texts, [block for block in blocks if isinstance(block, Figure)])

@@ -21,6 +21,11 @@ def caveats(comparison: Comparison) -> Iterator[str]:
         yield f"With too few seeds to be considered: {listed(few)}."
     if names := [name for name in comparison.unequal_settings() if name not in CHOSEN_BY_SWEEPS]:
         yield f"The rows differ in more than their architecture: {listed(names)}."
+    if 0 < len(legacy := [entry.label for entry in entries if entry.settings["legacy_envs"]]) < len(entries):
+        yield (
+            f"Trained with rightnet 0.1's treatment of the task, unlike the other rows: {listed(legacy)}. A difference "
+            "in return may come from that, so train them again before trusting the advice."
+        )
     if edited := [entry.label for entry in entries if entry.edit is not None]:
         yield f"Trained by an edited script, which may differ in more than its network: {listed(edited)}."
     sizes = [size for entry in entries if (size := entry.cost("parameters"))]
@@ -49,5 +54,9 @@ def entry_caveats(entry: Entry) -> Iterator[str]:
     if len(machines := group_by(entry.runs, machine_of)) > 1:
         names = " and ".join(f"[{hardware}; {backend}]" for hardware, backend in machines)
         yield f"{entry.label} pools its returns over {names}. Its costs are from {len(entry.timed)} runs on one."
+    if damaged := [run.folder.name for run in entry.runs if run.damaged_lines]:
+        yield f"The curve of {entry.label} passes over damaged lines in the metrics.jsonl of {listed(damaged)}."
+    if entry.success_rate is None and any(run.success_rate is not None for run in entry.runs):
+        yield f"{entry.label} has no success rate, as only some of its runs logged is_success."
     if (drift := max(run.summary.max_logprob_drift or 0 for run in entry.runs)) > 1e-3:
         yield f"{entry.label} did not train the policy that it acted with: its logprob_drift reached {drift:.2g}."

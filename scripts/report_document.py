@@ -145,5 +145,5 @@ def as_cell(value: object) -> object:
 
 def as_csv(columns: list[str], rows: list[dict[str, object]]) -> str:
     writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([columns, *([as_cell(row[name]) for name in columns] for row in rows)])
+    writer.writerows([columns, *([as_cell(row.get(name)) for name in columns] for row in rows)])
     return text.getvalue()

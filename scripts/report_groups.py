@@ -68,6 +68,12 @@ class Entry:
         return intervals.mean(self.returns)
 
     @cached_property
+    def success_rate(self) -> intervals.Estimate | None:
+        """If every run logged one. A mean over only some would leave out those that never succeeded."""
+        rates = [run.success_rate for run in self.runs]
+        return None if None in rates else intervals.mean(np.array(rates))
+
+    @cached_property
     def timed(self) -> list[Run]:
         """The runs that costs are taken from: those on the machine that had the most."""
         return max(group_by(self.runs, machine_of).values(), key=len)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -19,6 +20,8 @@ from .sources import Source
 NEWEST_FORMAT = 1
 CURVE_POINTS = 100
 TUNING_FOLDER = "rate-tuning"  # a sweep's runs that choose the learning rates
+EARLIER_STATE = "before-"  # how the copies that an extended run keeps of itself are named
+RECENT_EPISODES = 100
 RUN_FILES = {"config.json", "summary.json", "metrics.jsonl", "checkpoint.pt"}
 
 T = TypeVar("T")
@@ -85,6 +88,16 @@ class Row(msgspec.Struct, gc=False):
     global_step: Amount
     seconds: Amount = msgspec.field(name="metrics/train_seconds")
     episodic_return: Return | None = msgspec.field(name="charts/episodic_return", default=None)
+    episodic_length: Amount | None = msgspec.field(name="charts/episodic_length", default=None)
+    success: Return | None = msgspec.field(name="charts/is_success", default=None)
+
+
+class Metrics(NamedTuple):
+    """What can be read of a metrics.jsonl."""
+
+    rows: list[Row]
+    damaged_lines: int = 0
+    ends_in_damage: bool = False
 
 
 class Curve(NamedTuple):
@@ -107,6 +120,8 @@ class Run(NamedTuple):
     summary: Summary
     curve: Curve
     edit: str | None = None  # the digest of its script, if that was edited
+    success_rate: float | None = None  # if its task gives `is_success`
+    damaged_lines: int = 0  # in metrics.jsonl
 
 
 class LeftOut(NamedTuple):
@@ -140,11 +155,46 @@ def read_summary(folder: Path) -> Summary:
     return summary
 
 
-def read_curve(path: Path, last_step: int) -> Curve:
+def read_metrics(path: Path) -> Metrics:
+    """A damaged line is passed over."""
+    with suppress(Unusable):
+        return Metrics(decode(path, Row, lines=True))
+    decoder, lines = msgspec.json.Decoder(Row), [line for line in read_file(path).splitlines() if line.strip()]
+    rows: dict[int, Row] = {}
+    for number, line in enumerate(lines, 1):
+        with suppress(ValueError, RecursionError, msgspec.DecodeError):
+            rows[number] = decoder.decode(line)
+    return Metrics(list(rows.values()), len(lines) - len(rows), ends_in_damage=len(lines) not in rows)
+
+
+def reaches(metrics: Metrics, last_step: int) -> bool:
+    """Whether the rows go on to the run's end, or would if the last line were whole."""
+    steps = [row.global_step for row in metrics.rows]
+    missing = np.diff(steps, prepend=0).max() if metrics.ends_in_damage else 0
+    return steps[-1] + missing >= last_step
+
+
+def final_success_rate(rows: list[Row]) -> float | None:
+    """The mean over the last rows, which hold about 100 episodes. A row's episodes are its steps over their length."""
+    if all(row.success is None for row in rows):
+        return None
+    rows = [row for row in rows if row.episodic_return is not None or row.success is not None]
+    episodes = successes = 0.0
+    for before, row in reversed(list(zip([None, *rows], rows))):
+        if row.success is not None and episodes < RECENT_EPISODES:
+            steps = row.global_step - (before.global_step if before else 0)
+            number = max(steps / row.episodic_length, 1) if row.episodic_length else 1
+            episodes += number
+            successes += number * row.success
+    return successes / episodes
+
+
+def read_curve(path: Path, last_step: int, metrics: Metrics | None = None) -> Curve:
     """The first logged return as it is, and then the means over equal stretches of the run."""
-    rows = decode(path, Row, lines=True)
+    metrics = metrics or read_metrics(path)
+    rows = metrics.rows
     points = np.array([(r.global_step, r.seconds, r.episodic_return) for r in rows if r.episodic_return is not None])
-    if not len(points) or rows[-1].global_step < last_step:
+    if not len(points) or not reaches(metrics, last_step):
         raise Unusable(f"damaged: {path.name} lacks some of the run")
     if (np.diff(points[:, 0]) <= 0).any():
         raise Unusable(f"damaged: the steps in {path.name} are out of order")
@@ -170,6 +220,7 @@ def read_run(folder: Path) -> Run:
         seed, settings = msgspec.convert(config.args, Essentials).seed, settings_of(config.args)
     except (TypeError, ValueError, msgspec.ValidationError) as error:
         raise Unusable(f"damaged: the args in config.json: {error}") from None
+    metrics = read_metrics(folder / "metrics.jsonl")
     return Run(
         folder=folder,
         architecture=architecture_of(config.script, config.args),
@@ -182,13 +233,15 @@ def read_run(folder: Path) -> Run:
         software=config.versions | {"system": config.hardware.get("system"), "commit": config.git_commit},
         final_return=summary.final_return,
         summary=summary,
-        curve=read_curve(folder / "metrics.jsonl", summary.global_step),
+        curve=read_curve(folder / "metrics.jsonl", summary.global_step, metrics),
         edit=config.source.edit if config.source else None,
+        success_rate=final_success_rate(metrics.rows),
+        damaged_lines=metrics.damaged_lines,
     )
 
 
 def find_folders(root: Path, left_out: list[LeftOut]) -> Iterator[Path]:
-    """Links are followed, and each folder is met once."""
+    """Links are followed, and each folder is met once. A run's copies of its earlier states are no runs."""
     seen = set()
 
     def unreadable(error: OSError) -> None:
@@ -202,6 +255,7 @@ def find_folders(root: Path, left_out: list[LeftOut]) -> Iterator[Path]:
             left_out.append(LeftOut(folder, "these runs chose the learning rates"))
             children.clear()
         elif RUN_FILES.intersection(files):
+            children[:] = [child for child in children if not child.startswith(EARLIER_STATE)]
             yield folder
         seen.add(real)
         children.sort()

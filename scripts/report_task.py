@@ -20,6 +20,7 @@ COSTS = {  # by their names in summary.json
 }
 CSV_COLUMNS = ["task", "gym_id", "total_timesteps", "architecture", "label", "seeds", "final_return", "ci95_low"]
 CSV_COLUMNS += ["ci95_high", "sps", "train_minutes", *COSTS, "hardware", "backend", "settings", "by_seed"]
+SUCCESS_COLUMNS = ("success_rate", "success_ci95_low", "success_ci95_high")  # only if a task gives `is_success`
 MOST_SEEDS_SHOWN = 10
 
 
@@ -28,6 +29,7 @@ def return_row(entry: Entry, unequal: list[str]) -> dict[str, str]:
     return {
         "Architecture": entry.label,
         "Final return (95% interval)": with_interval(entry.final_return),
+        "Success rate (95% interval)": with_interval(entry.success_rate) if entry.success_rate else BLANK,
         "Seeds": str(len(entry.runs)),
         "By seed": by_seed,
         "Settings that differ": describe_settings(entry.settings, unequal) or BLANK,
@@ -91,4 +93,5 @@ def csv_rows(comparison: Comparison) -> Iterator[dict[str, object]]:
             "backend": entry.timed[0].backend,
             "settings": describe_settings(entry.settings, unequal),
             "by_seed": ", ".join(f"seed {run.seed}: {run.final_return:g}" for run in entry.runs),
+            **dict(zip(SUCCESS_COLUMNS, entry.success_rate or ())),
         }

@@ -11,10 +11,13 @@ from .protocols import Json, ScriptArgs
 
 Settings = Json
 
-COMMON = import_file(ROOT / "plumbing" / "settings.py")  # where the scripts, too, have these three from
+COMMON = import_file(ROOT / "plumbing" / "settings.py")  # where the scripts, too, have these from
 PORTABLE: Settings = COMMON.PORTABLE  # where and by which code a run computes, with values that work anywhere
 INCIDENTAL: set[str] = COMMON.INCIDENTAL | {"seed"}  # runs that differ only in these are one experiment
 IF_ABSENT: Settings = COMMON.IF_ABSENT  # how a run behaved that is older than the setting
+MOVABLE: set[str] = COMMON.MOVABLE  # what may change on a resume
+IDLE_IF_LEGACY = ("action_mask", "rescale_actions", "centre_rewards")  # --legacy-envs overrules them
+SINCE_LEGACY = (*IDLE_IF_LEGACY, "observe_action", "observe_reward")  # the runs of version 0.1 lack them
 
 # Each with its word in a task's name, and the value that needs no mention.
 TASK_OPTIONS: dict[str, tuple[str, object]] = {
@@ -37,6 +40,9 @@ def portable(args: ScriptArgs, **changes: object) -> ScriptArgs:
 def settings_of(args: Json) -> Settings:
     """The arguments that bear on what is learned, spelt one way."""
     settings = {name: value for name, value in {**IF_ABSENT, **args}.items() if name not in INCIDENTAL}
+    for name in SINCE_LEGACY:
+        if name not in settings or (settings["legacy_envs"] and name in IDLE_IF_LEGACY):
+            settings[name] = getattr(COMMON.CommonArgs, name)
     settings["env_kwargs"] = dict(sorted(dict(json.loads(args.get("env_kwargs", "{}"))).items()))
     settings["masked_indices"] = sorted(set(args.get("masked_indices", ())))
     return settings

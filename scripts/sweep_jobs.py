@@ -14,14 +14,25 @@ from typing import Literal, NamedTuple
 from .architectures import KNOWN
 from .cli import load_script
 from .protocols import Json, Script, ScriptArgs
-from .settings import INCIDENTAL, Settings, differing, settings_of, slug, spell, task_name
+from .settings import (
+    IDLE_IF_LEGACY,
+    IF_ABSENT,
+    INCIDENTAL,
+    MOVABLE,
+    Settings,
+    differing,
+    settings_of,
+    slug,
+    spell,
+    task_name,
+)
 from .sources import recorded_source, source_of
 from .sweep_flags import as_words
 from .usage import UsageError
 
 WANDB_NAMES = ["wandb_project_name", "wandb_entity"]
-KEPT_ON_RESUME = {"seed", "run_dir", "resume", "torch_deterministic", "save_model", "log_interval"}
-CHANGEABLE = sorted(INCIDENTAL - KEPT_ON_RESUME - set(WANDB_NAMES))
+CHANGEABLE = sorted(MOVABLE - {"resume"})
+KEPT_ON_RESUME = INCIDENTAL - {*CHANGEABLE, *WANDB_NAMES}
 
 
 class Variant(NamedTuple):
@@ -34,6 +45,7 @@ class Variant(NamedTuple):
     target: int | None = None  # the count that it was sized to
     sizes: dict[str, int] | None = None  # and the settings that did so
     sees_images: bool = False
+    continues_legacy: bool = False  # it has --legacy-envs only because version 0.1 began its sweep
 
     @property
     def script(self) -> Script:
@@ -52,6 +64,8 @@ class Variant(NamedTuple):
         """How its runs' paths begin. The digest leaves defaults out, so that a later release's new flags keep it."""
         usual = settings_of(asdict(self.script.Args()))
         unusual = {name: value for name, value in self.settings.items() if value != usual.get(name)}
+        for name in ("legacy_envs", *IDLE_IF_LEGACY) if self.continues_legacy else ():
+            unusual.pop(name, None)
         digest = hashlib.sha256(json.dumps(unusual, sort_keys=True).encode()).hexdigest()
         return f"{slug(self.task)}/{self.architecture}-{digest[:8]}"
 
@@ -119,7 +133,7 @@ def is_of_other_code(folder: Path, script: Script) -> bool:
 def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
     """Whether the folder says what it holds. If it does, that must be this very run."""
     try:
-        saved = asdict(variant.script.Args()) | read_json(folder / "config.json")["args"]
+        saved = asdict(variant.script.Args()) | IF_ABSENT | read_json(folder / "config.json")["args"]
         found, wanted = settings_of(saved) | {"seed": saved["seed"]}, variant.settings | {"seed": seed}
     except (KeyError, TypeError, ValueError):
         return False
@@ -129,6 +143,12 @@ def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
             "elsewhere, or choose another --out"
         )
     return True
+
+
+def holds_legacy_runs(root: Path, pattern: str) -> bool:
+    """Whether a run folder that matches the pattern has version 0.1's treatment of its task."""
+    saved = (read_json(path).get("args") for path in root.glob(f"{pattern}/config.json"))
+    return any((IF_ABSENT | args)["legacy_envs"] for args in saved if isinstance(args, dict))
 
 
 def read_json(path: Path) -> Json:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from contextlib import closing
 from dataclasses import asdict, replace
 from typing import NamedTuple
@@ -12,9 +13,10 @@ from torch import nn
 from .architectures import ARCHITECTURES, KNOWN, architecture_of
 from .cli import load_script
 from .protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
-from .settings import portable
+from .report_runs import TUNING_FOLDER
+from .settings import SINCE_LEGACY, portable, slug
 from .sweep_flags import Flag, check_flags, split_flags, split_text, words_for
-from .sweep_jobs import Variant
+from .sweep_jobs import Variant, holds_legacy_runs
 from .sweep_sizes import count_parameters, match_size
 from .usage import UsageError, require, translated_errors
 
@@ -129,7 +131,32 @@ def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
     return variants
 
 
+def plan_as_begun(task: Task, options: argparse.Namespace) -> list[Variant]:
+    """The task's variants with --legacy-envs, if version 0.1 began this very sweep in --out; or else none.
+
+    Its further seeds and architectures must have the same treatment, or the report could not compare them.
+    """
+    roots = (options.out, options.out / TUNING_FOLDER)
+    named = {flag.name.removeprefix("no-").replace("-", "_") for flag in task.flags}
+    if named & {"legacy_envs", *SINCE_LEGACY}:
+        return []
+    if not any(holds_legacy_runs(root, f"{slug(task.gym_id)}*/*") for root in roots):
+        return []
+    legacy = task._replace(flags=[*task.flags, *split_flags(["--legacy-envs"])])
+    variants = [variant._replace(continues_legacy=True) for variant in plan_task(legacy, options)]
+    tuned = [variant.with_settings(learning_rate=rate) for variant in variants for rate in options.learning_rates]
+    if not any(holds_legacy_runs(root, f"{variant.stem}-seed-*") for variant in tuned or variants for root in roots):
+        return []
+    print(
+        f"note: rightnet 0.1 began this sweep on {variants[0].task}, so it goes on with --legacy-envs. For today's "
+        "treatment of the task, choose another --out.",
+        file=sys.stderr,
+    )
+    return variants
+
+
 def plan(options: argparse.Namespace, words: list[str]) -> list[Variant]:
     """Every task with each of its architectures, once."""
     tasks = read_tasks(options, split_flags(words))
-    return list({variant.stem: variant for task in tasks for variant in plan_task(task, options)}.values())
+    variants = [variant for task in tasks for variant in plan_as_begun(task, options) or plan_task(task, options)]
+    return list({variant.stem: variant for variant in variants}.values())

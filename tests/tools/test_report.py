@@ -12,7 +12,7 @@ from made_up_runs import SCRIPTS, STORED, make_run, make_runs, markdown, results
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 import ppo
-from scripts import report, report_figures, report_runs
+from scripts import export, report, report_figures, report_runs
 from scripts.report_across import common_ground
 from scripts.report_caveats import caveats
 from scripts.report_document import number
@@ -47,6 +47,7 @@ def test_the_figures_of_a_task(capsys):
     assert [float(memoryless[name]) for name in columns] == pytest.approx([3, 3, 1, 6, 0.5])
     assert (memoryless["gpu_allocated_gb"], lstm["gpu_allocated_gb"], lstm["gpu_reserved_gb"]) == ("", "0.25", "0.5")
     assert "| ppo-1 | 3.00 (1.00 to 6.00) | 3 | 1.00 / 2.00 / 6.00 |" in markdown()
+    assert "success_rate" not in lstm and "Success rate" not in markdown()
     assert "The task needs memory" in capsys.readouterr().out
     figures = re.findall(r"\]\((figures/.*)\)", markdown())
     assert [Path("runs/report", name).read_bytes()[:4] for name in figures] == [b"\x89PNG"] * 2
@@ -75,6 +76,10 @@ def test_the_stored_runs_are_reported():
         ({"config": {"earlier_starts": [{"hardware": {"cpu": "M3"}}]}}, 2),
         ({"track": True, "save_interval": 7, "a_later_flag": None}, ["lstm"]),
         ({"norm_images": False}, ["lstm"]),
+        ({"legacy_envs": True, "rescale_actions": True, "observe_action": False}, ["lstm"]),  # as after a resume
+        ({"legacy_envs": True, "rescale_actions": False}, ["lstm"]),
+        ({"legacy_envs": False, "rescale_actions": True}, ["lstm (legacy_envs True)", "lstm (legacy_envs False)"]),
+        ({"legacy_envs": True, "observe_reward": True}, ["lstm (observe_reward False)", "lstm (observe_reward True)"]),
         ({"norm_images": True}, ["lstm (norm_images False)", "lstm (norm_images True)"]),
     ],
 )
@@ -164,6 +169,62 @@ def test_bad_runs_are_listed_and_left_out():
     assert [(row["seeds"], row["final_return"]) for row in results()] == [("1", "5.0")]
     for place, reason in enumerate(DAMAGE | ODD):
         assert re.search(rf"\| bad/{place} \| .*{reason}", markdown())
+
+
+def edit_lines(run, edit):
+    lines = (run / "metrics.jsonl").read_bytes().splitlines()
+    (run / "metrics.jsonl").write_bytes(b"\n".join(edit(lines)))
+
+
+@pytest.mark.parametrize("place", [0, 4, 9])
+@pytest.mark.parametrize("damage", [b'{"global_step": 5', b"\x00\xff", b"[1]"])
+def test_a_damaged_line_is_passed_over_and_mentioned(place, damage):
+    edit_lines(make_run("runs/a", final=9.0), lambda lines: [*lines[:place], damage, *lines[place + 1 :]])
+    (comparison,) = comparisons()
+    assert comparison.runs[0].curve.returns.tolist() == [n for n in range(10) if n != place]
+    assert any("damaged lines in the metrics.jsonl of a" in caveat for caveat in caveats(comparison))
+
+
+def test_metrics_that_stop_early_in_a_damaged_line_are_not_whole():
+    edit_lines(make_run("runs/a"), lambda lines: [*lines[:7], b'{"glo'])
+    assert not comparisons()
+
+
+def test_a_runs_earlier_states_are_no_runs():
+    for name, seed in (("a", 1), ("a/before-500", 2), ("a/before-undo-900", 3), ("before-tuning/b", 4)):
+        make_run(f"runs/{name}", seed=seed)
+    runs, left_out = report_runs.read_runs(Path("runs"))
+    assert ([run.seed for run in runs], left_out) == ([1, 4], [])
+    assert [run.seed for run in report_runs.read_runs(Path("runs/a/before-500"))[0]] == [2]
+
+
+def test_rows_of_two_treatments_get_a_warning():
+    make_runs("ppo-1", [1])
+    assert not any("0.1" in caveat for caveat in caveats(comparisons()[0]))
+    make_runs("lstm", [2], legacy_envs=False)
+    assert any("unlike the other rows: ppo-1." in caveat for caveat in caveats(comparisons()[0]))
+
+
+def log_success(run, *tail):
+    """Give the last rows, which have 100 steps each, these episode lengths and success rates. The rest all fail."""
+    tags = [
+        {"charts/episodic_length": x, "charts/is_success": rate} for x, rate in [(1, 0)] * (10 - len(tail)) + [*tail]
+    ]
+    edit_lines(run, lambda lines: [json.dumps(json.loads(x) | more).encode() for x, more in zip(lines, tags)])
+
+
+def test_the_success_rate_is_that_of_the_last_hundred_episodes():
+    log_success(make_run("runs/a", seed=1), (1.25, 0.25), (5, 1))  # 20 of 80 episodes, and then 20 of 20
+    log_success(make_run("runs/b", seed=2), (1, 0.8))
+    log_success(make_run("runs/c", "gru", seed=1), (1, 1))
+    make_run("runs/d", "gru", seed=2)
+    export.main(["runs", "copy"])
+    for folder in ("runs", "copy"):
+        report.main([folder])
+        lstm, gru = results(folder)
+        assert (float(lstm["success_rate"]), gru["success_rate"]) == (pytest.approx(0.6), "")
+        assert "| 0.600 (0.400 to 0.800) |" in markdown(folder)
+        assert "gru has no success rate" in markdown(folder)
 
 
 def test_files_that_an_editor_saved_are_read():

@@ -168,6 +168,29 @@ def test_a_run_with_other_settings_is_never_taken_for_finished(capsys):
         dry_run(command, capsys)
 
 
+def as_version_0_1_left_it(folder):
+    config = json.loads((folder / "config.json").read_text())
+    for name in ("legacy_envs", "action_mask", "rescale_actions", "centre_rewards", "observe_action", "observe_reward"):
+        del config["args"][name]
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_a_sweep_that_version_0_1_began_goes_on_with_its_treatment(capsys):
+    command = "--gym-id CartPole-v1 --archs ppo-1 --no-match-params --seeds 1 2 3"
+    finished, cut_off, new = (find_job(planned(command)[0], seed, Path("out")) for seed in (1, 2, 3))
+    as_version_0_1_left_it(pretend(finished))
+    (as_version_0_1_left_it(pretend(cut_off, status="interrupted")) / "checkpoint.pt").touch()
+    resumed, third = dry_run(command, capsys)
+    assert resumed[-2:] == ["--resume", str(cut_off.folder.absolute())]
+    assert third[-5:] == ["--legacy-envs", "--seed", "3", "--run-dir", str(new.folder.absolute())]
+    assert sum("--legacy-envs" in words for words in dry_run(f"{command} --archs ppo-1 gru", capsys)) == 1 + 3
+    for other in ("--gamma 0.9", "--observe-reward", "--no-rescale-actions"):  # another sweep in the same folder
+        assert ["--legacy-envs" in words for words in dry_run(f"{command} -- {other}", capsys)] == [False] * 3
+    with pytest.raises(SystemExit, match="holds a run with legacy_envs True, not False"):
+        dry_run(f"{command} -- --no-legacy-envs", capsys)
+
+
 def test_the_rate_is_chosen_on_other_seeds(capsys):
     """0.1 has the best run but also a failed one. 0.01 and 0.001 end level, and 0.001 got there sooner."""
     command = "--gym-id CartPole-v1 --archs ppo-1 --seeds 1 1001 --learning-rates 0.1 0.01 0.001 0.0001"
