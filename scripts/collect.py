@@ -109,10 +109,12 @@ def play(
 
 
 def make_checked_env(script: Script, args: ScriptArgs, max_steps: int | None) -> gym.Env:
-    """One environment, taken from the script's own batch, where a mistake in the task gets its message."""
+    """The script's own batch of one environment, where a mistake in the task gets its message."""
     vector = script.Envs(replace(args, num_envs=1), torch.device("cpu")).vector
-    env = vector.envs[0] if isinstance(vector, gym.vector.SyncVectorEnv) else SingleEnv(vector)
-    env = MaskInInfo(env) if isinstance(env, Task) else env
+    env: gym.Env = SingleEnv(vector)
+    if isinstance(vector, gym.vector.SyncVectorEnv):  # version 0.1's batch has no checks, and no masks
+        task = vector.envs[0]
+        env = MaskInInfo(env, task) if isinstance(task, Task) else task
     return gym.wrappers.TimeLimit(env, max_steps) if max_steps else env
 
 

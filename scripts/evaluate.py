@@ -70,7 +70,7 @@ class Referee(gym.vector.VectorWrapper):
             if self.owed[n]:
                 self.owed[n] -= 1
                 self.episodes.append(
-                    Episode(float(self.scores[n]), int(self.lengths[n]), bool(cut_off[n]), self.success(n))
+                    Episode(float(self.scores[n]), int(self.lengths[n]), bool(cut_off[n]), self.success(int(n)))
                 )
                 self.players.append(int(n))
             self.scores[n] = self.lengths[n] = 0

@@ -23,6 +23,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from torch import Tensor
 
 from .cli import find_scripts, import_file, load_script
+from .diagnoses.observation_checks import DiscreteParts, fault_in_observation
 from .generators import own_generators
 from .policy_inputs import MaskInInfo, as_reward, follow_run, take_over_masks
 from .protocols import (
@@ -36,6 +37,7 @@ from .protocols import (
     ScriptEnvs,
     SpaceValue,
     StateDict,
+    Task,
     Tensors,
     file_of,
     has_memory,
@@ -88,6 +90,8 @@ class Policy:
         self.agent = self._player.agent
         self._observer, self._action_space, self._device = envs.observer, envs.action_space, envs.device
         self._counts_lives = envs.atari and self.args.episodic_life
+        is_strict = self._envs is not None and not self._envs.args.legacy_envs
+        self._discrete = DiscreteParts(envs.observer.space) if is_strict else None
         self.reset()
 
     def reset(self) -> None:
@@ -129,7 +133,7 @@ class Policy:
         """A new environment, set up as in training. Its rewards are raw, and an Atari episode is a whole game."""
         with translated_errors(self._script), own_generators(self.args.seed):
             env = make_single_env(self._script, self.args, render_mode)
-        return MaskInInfo(env) if self._mask else env
+        return MaskInInfo(env, cast(Task, env)) if self._mask else env
 
     def _take_mask(self, mask: Any, info: Info | None, obs: SpaceValue) -> None:
         if self._mask:
@@ -147,12 +151,15 @@ class Policy:
         space = self._observer.space
         batch: SpaceValue = create_empty_array(space, 1)
         try:
-            return concatenate(space, [obs], batch)
+            batch = concatenate(space, [obs], batch)
         except (ValueError, TypeError, LookupError):
             kind = f"arrays of shape {space.shape}" if space.shape else space
             raise UsageError(
                 f"this policy observes {kind}, one at a time: take them from the environment of policy.make_env()"
             ) from None
+        if self._discrete and not self._discrete.fit(batch):  # made one-hot, it would pass for another value
+            raise UsageError(fault_in_observation(obs, space, values=True))
+        return batch
 
     def _lost_life(self, info: Info | None) -> bool:
         """An Atari agent that was trained to forget at each lost life does so here too."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, SupportsFloat, cast
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -22,6 +22,12 @@ def follow_run(envs: FaithfulEnvs, saved: StateDict) -> None:
         expect_masks(envs)
 
 
+def renew_stacks(envs: FaithfulEnvs) -> None:
+    """The frame stacks must have the parts and the types that the observer now makes."""
+    frames = envs.observer.frames(envs.vector.observation_space.sample(), np.ones(envs.args.num_envs, bool), False)
+    envs.observer.stacks = {name: np.tile(frame, envs.args.frame_stack) for name, frame in frames.items()}
+
+
 def expect_masks(envs: FaithfulEnvs) -> None:
     """Make room for the masks that the run had, though the first observation came with none."""
     vector = envs.vector.unwrapped
@@ -30,9 +36,7 @@ def expect_masks(envs: FaithfulEnvs) -> None:
     envs.observer.maskers = vector.envs
     for task in envs.observer.maskers:
         task.env.on_unused_mask = None  # the guard's refusal of a mask that has no room
-    options = numbers_of_options(envs.action_space)
-    width = len(options) * options.max() * envs.args.frame_stack
-    envs.observer.stacks["mask"] = np.ones((envs.args.num_envs, width), bool)
+    renew_stacks(envs)
 
 
 def follow_images(envs: FaithfulEnvs, saved: StateDict) -> None:
@@ -49,8 +53,7 @@ def follow_images(envs: FaithfulEnvs, saved: StateDict) -> None:
             observer.image_stats[name] = envs.normalisers[name] = stats
         else:
             del observer.image_stats[name], envs.normalisers[name]
-        is_scaled = wanted and envs.args.norm_obs
-        observer.stacks[name] = observer.stacks[name].astype(np.float32 if is_scaled else np.uint8)
+        renew_stacks(envs)
 
 
 def numbers_of_options(space: Any) -> np.ndarray:
@@ -119,6 +122,10 @@ def take_over_masks(envs: FaithfulEnvs) -> GivenMask | None:
 class MaskInInfo(gym.Wrapper):
     """Gives the task's mask as `info["action_mask"]`, however the task offers it. None allows every action."""
 
+    def __init__(self, env: gym.Env, task: Task) -> None:
+        super().__init__(env)
+        self.task = task
+
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[SpaceValue, Info]:
         obs, info = self.env.reset(seed=seed, options=options)
         return obs, self.with_mask(info)
@@ -128,7 +135,7 @@ class MaskInInfo(gym.Wrapper):
         return obs, reward, terminated, truncated, info if terminated or truncated else self.with_mask(info)
 
     def with_mask(self, info: Info) -> Info:
-        return {**info, "action_mask": cast(Task, self.env).legal()}
+        return {**info, "action_mask": self.task.legal()}
 
 
 def as_reward(reward: SupportsFloat | None) -> np.ndarray:

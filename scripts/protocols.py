@@ -41,7 +41,6 @@ class ScriptArgs(Protocol):
     max_episode_steps: int | None
     episodic_life: bool
     frame_stack: int
-    norm_obs: bool
     clip_rewards: bool
     seed: int
     total_timesteps: int
@@ -119,6 +118,7 @@ class FaithfulObserver(Observer, Protocol):
     stacks: dict[str, np.ndarray]
 
     def remember(self, actions: np.ndarray, reward: np.ndarray, /) -> None: ...
+    def frames(self, raw: SpaceValue, starts: np.ndarray, learn: bool, /) -> dict[str, np.ndarray]: ...
 
 
 class FaithfulArgs(ScriptArgs, Protocol):

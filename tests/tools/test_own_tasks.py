@@ -254,6 +254,14 @@ def test_a_run_of_version_0_1_keeps_its_preprocessing(capsys):
     assert policy.act(policy.make_env().reset(seed=1)[0], greedy=True) == pytest.approx([1.6761198], rel=1e-5)
 
 
+def test_a_discrete_value_out_of_range_is_refused():
+    train("--gym-id", "FrozenLake-v1", script=ppo)
+    policy = load_policy("run")
+    policy.act(15)
+    with pytest.raises(UsageError, match="is -1, outside the range 0 to 15"):
+        policy.act(-1)
+
+
 def test_loading_leaves_the_callers_generators_alone():
     def draws(between):
         random.seed(5), np.random.seed(5), torch.manual_seed(5)
@@ -347,6 +355,5 @@ def test_either_flag_lets_an_endless_task_be_played(monkeypatch, capsys, little_
 
 def test_collect_names_a_mistake_in_the_task(monkeypatch):
     monkeypatch.setattr(Toy, "step", lambda self, action: (np.zeros(1, np.float32), None, False, False, {}))
-    with pytest.raises(SystemExit, match="reward"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gym.wrappers.PassiveEnvChecker, "step", gym.Wrapper.step)  # which would warn first
+    with pytest.raises(SystemExit, match="reward"):
         collected("--gym-id", register(monkeypatch, Toy))
