@@ -435,7 +435,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "d0563d5e46464f3e"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "5a90e4de44f4cfcc"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1098,8 +1098,9 @@ class Logger:
         path, rows, end = folder / "metrics.jsonl", [], 0
         lines = path.read_bytes().splitlines() if path.exists() else []
         for number, line in enumerate(lines, 1):
-            with suppress(ValueError, LookupError, TypeError):  # a damaged line stays, unless it is after the cut
-                if (row := json.loads(line))["global_step"] <= step and sum(row.values(), row["metrics/train_seconds"]):
+            with suppress(Exception):  # a damaged line stays, unless it is after the cut
+                event = Event(step=(row := json.loads(line))["global_step"])
+                if event.step <= step and sum(row.values(), row["metrics/train_seconds"]):
                     rows.append(row)
                     end = number
         write_atomically(path, b"".join(line + b"\n" for line in lines[:end]))
@@ -1120,8 +1121,8 @@ class Logger:
             self.wandb.config.update(asdict(args), allow_val_change=True)
         self.total, self.printed_at = args.total_timesteps, -math.inf
         self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
-        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
-        self.bar = closing.enter_context(bar)
+        self.bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        closing.enter_context(self.bar)
 
     def say(self, text: str, file: Any = None) -> None:
         with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
@@ -1223,11 +1224,10 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    peaks |= diagnose("own_peak_memory") or {}  # on Linux that figure can be the launching process's
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
-    return peaks
+    return peaks | (diagnose("own_peak_memory") or {})  # on Linux, getrusage may give the launching process's peak
 
 
 def source_digest(text: str) -> str:

@@ -29,8 +29,9 @@ class Logger:
         path, rows, end = folder / "metrics.jsonl", [], 0
         lines = path.read_bytes().splitlines() if path.exists() else []
         for number, line in enumerate(lines, 1):
-            with suppress(ValueError, LookupError, TypeError):  # a damaged line stays, unless it is after the cut
-                if (row := json.loads(line))["global_step"] <= step and sum(row.values(), row["metrics/train_seconds"]):
+            with suppress(Exception):  # a damaged line stays, unless it is after the cut
+                event = Event(step=(row := json.loads(line))["global_step"])
+                if event.step <= step and sum(row.values(), row["metrics/train_seconds"]):
                     rows.append(row)
                     end = number
         write_atomically(path, b"".join(line + b"\n" for line in lines[:end]))
@@ -51,8 +52,8 @@ class Logger:
             self.wandb.config.update(asdict(args), allow_val_change=True)
         self.total, self.printed_at = args.total_timesteps, -math.inf
         self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
-        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
-        self.bar = closing.enter_context(bar)
+        self.bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        closing.enter_context(self.bar)
 
     def say(self, text: str, file: Any = None) -> None:
         with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save

@@ -80,8 +80,7 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    peaks |= diagnose("own_peak_memory") or {}  # on Linux that figure can be the launching process's
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
-    return peaks
+    return peaks | (diagnose("own_peak_memory") or {})  # on Linux, getrusage may give the launching process's peak

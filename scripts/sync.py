@@ -49,6 +49,7 @@ COMMON = [
     (SOFT, "soft_targets critic_loss actor_loss make_optimizers improve follow"),
     (META, "MetaSettings Weights mean_actions log_probabilities Agent World Episodes run_episodes advantages_of"),
     (META, "discounted_sums fit_baseline inner_step adapt outer_loss meta_update adaptation_tags time_limit"),
+    (META, "without_constant"),
 ]
 
 
