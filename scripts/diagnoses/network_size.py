@@ -47,7 +47,9 @@ def measure(script: Any, args: Any, task: Profile, actions: gym.Space) -> Networ
     shapes = {name: part.shape for name, part in task.observed(args).items()}
     args = replace(args, device="cpu", **({"scan": "torch"} if hasattr(args, "scan") else {}))  # no kernel is loaded
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        agent = script.Agent(args, SimpleNamespace(args=args, shapes=shapes, action_space=actions, units=(0, 1)))
+        observer = SimpleNamespace(stacks={name: torch.empty(1, *shape) for name, shape in shapes.items()})
+        envs = SimpleNamespace(args=args, shapes=shapes, observer=observer, action_space=actions, units=(0, 1))
+        agent = script.Agent(args, envs)
         networks = nn.ModuleList([agent])
         if hasattr(script, "Models"):  # MB-MPO's
             networks.append(script.Models(args, shapes["vector"][0], math.prod(actions.shape or ())))

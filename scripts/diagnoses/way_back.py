@@ -99,7 +99,7 @@ def read_kept(refusal: Refusal, path: Path, now: State, script: Any) -> State | 
 
 
 def describe(folder: Path, checkpoint: StateDict) -> State:
-    identity = {name: checkpoint[name] for name in ("run_id", "script", "source") if name in checkpoint}
+    identity: StateDict = {name: checkpoint[name] for name in ("run_id", "script", "source") if name in checkpoint}
     return State(folder, checkpoint["meters"]["global_step"], checkpoint["args"]["total_timesteps"], identity)
 
 
