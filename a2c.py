@@ -338,7 +338,7 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from ctypes.util import find_library
 from dataclasses import asdict, fields
@@ -350,7 +350,7 @@ from typing import Literal
 import filelock
 import numpy as np
 import tyro
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
@@ -368,7 +368,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "055624a54c5e3924"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "a5a5e11a50fb6a79"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -473,7 +473,7 @@ def import_companion(name: str) -> ModuleType | None:
 
 
 def diagnose(check: str, *facts: Any) -> Any:
-    """What this function of scripts/diagnoses.py makes of the facts. A lone copy does without, and gets None."""
+    """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
     diagnoses = import_companion("scripts.diagnoses")
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
@@ -539,10 +539,13 @@ class RunningStats:
         self.mean, self.count = mean + shift, total
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": self.count}
+        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name not in ("exact", "pooled")}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.mean, self.var, self.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+        vars(self).update({name: np.array(x) for name, x in saved.items()})
+
+
+FeatureStats = RunningStats  # for observations; the scripts that keep a replay have their own
 
 
 def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
@@ -562,15 +565,15 @@ class Observer:
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
         diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = RunningStats((size,), exact), {}
+        self.stats, self.image_stats = FeatureStats((size,), exact), {}
         for name, (image, *_) in parts.items():
             large = min(image.shape[:2]) >= 36
-            picture = large and image.dtype == np.uint8 and np.ptp(image) >= 64  # dividing by 255 will do for these
-            if args.norm_images or (exact and not picture):
+            picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
+            if args.norm_images or (exact and not picture):  # for a picture, dividing by 255 will do
                 pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = RunningStats(image.shape, exact, pooled)
+                self.image_stats[name] = FeatureStats(image.shape, exact, pooled)
         self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = RunningStats(self.last.shape[1:], exact=True)
+        self.last_stats = FeatureStats(self.last.shape[1:], exact=True)
         parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 
@@ -699,10 +702,13 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
-    doom |= {"doom_config_path": os.devnull} | kwargs
-    game: Any = gym.make(spec, args.max_episode_steps, **doom)
+    kwargs = {"doom_config_path": os.devnull} | kwargs
+    if (spec.additional_wrappers or spec.max_episode_steps or doom.keys() & spec.kwargs) and not args.legacy_envs:
+        return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
+    game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
     screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
-    space = spaces.Dict({**game.observation_space, "screen": screen})
+    space: Any = spaces.Dict({**game.observation_space, "screen": screen})
+    space.contrast = 0  # the screen is a picture, however dim its first frame
     return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
 
 
@@ -710,7 +716,7 @@ class Suite(NamedTuple):
     mark: str  # a class that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
-    make: Callable[..., gym.Env] | None = None  # builds one environment, where gym.make alone will not do
+    make: Any = None  # builds one environment, where gym.make alone will not do
 
 
 SUITES = {
@@ -733,15 +739,14 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
         if module:
             sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
             importlib.import_module(module)
-        entry_point: Any = find_registration(name, gym_id).entry_point
-        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+        spec = find_registration(name, gym_id)
+        creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
-    spec = gym.registry[name]
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return spec, "other" if suite == "atari" and (varied or getattr(creator, "__name__", "") != "AtariEnv") else suite
+    return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 
 
 def find_registration(name: str, gym_id: str) -> EnvSpec:
@@ -764,10 +769,11 @@ def missing_package(gym_id: str, error: Exception) -> UsageError:
 
 def is_stock_game(spec: EnvSpec) -> bool:
     """Whether ALE's batched games can stand in for it: it adds no wrapper, limit or setting, and patches no method."""
-    usual = {"game", "frameskip", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode"}
-    changed = spec.kwargs.keys() - usual or spec.kwargs.get("max_num_frames_per_episode", 108_000) != 108_000
+    usual = {"frameskip": (1, 4, (2, 5)), "max_num_frames_per_episode": (108_000,)}
+    passed_on = {"game", "full_action_space", "repeat_action_probability"}
+    changed = any(value not in usual.get(name, ()) for name, value in spec.kwargs.items() if name not in passed_on)
     methods = [x for x in vars(sys.modules["ale_py"].AtariEnv).values() if hasattr(x, "__code__")]
-    patched = any("ale_py" not in x.__code__.co_filename for x in methods)
+    patched = any("ale_py" not in x.__globals__["__name__"] for x in methods)
     return not (patched or changed or spec.additional_wrappers or spec.max_episode_steps)
 
 
@@ -790,7 +796,6 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
 
 
 def quieten_mujoco() -> None:
-    """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
     diagnose("show_mujoco_warnings_once")
 
 
@@ -840,13 +845,9 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    """Send tensors from the host in one transfer, as bytes, without waiting for the device."""
-    if device.type == "cpu":
-        return tensors
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # the widest first keeps all aligned
-    packed = torch.cat([tensors[name].flatten().view(torch.uint8) for name in names])
-    pieces = packed.to(device, non_blocking=device.type == "cuda").split([tensors[name].nbytes for name in names])
-    return {name: x.view(tensors[name].dtype).view(tensors[name].shape) for name, x in zip(names, pieces)}
+    if device.type != "cpu" and (fast := import_companion("fast.uploads")):
+        return fast.in_one_transfer(tensors, device)
+    return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
 
 
 def each_step(*sequences: Tensor) -> list[tuple[Tensor, ...]]:
@@ -879,6 +880,7 @@ class Envs:
         self.return_stats = RunningStats((), exact=not args.legacy_envs)
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
+        self.centres = args.centre_rewards and not args.legacy_envs and not args.clip_rewards
         self.centring: dict[str, Any] = {"rewards": [], "lengths": [], "offset": 0.0}  # what `centre` knows
         self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
@@ -912,7 +914,7 @@ class Envs:
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        if self.args.centre_rewards and not self.args.legacy_envs and not self.args.clip_rewards:
+        if self.centres and (self.centring["offset"] or len(self.centring["rewards"]) < 1000):
             learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
         self.keep_score(reward, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
@@ -947,8 +949,9 @@ class Envs:
                 total[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        saved = {"episodes": self.episodes, "recent_returns": list(self.recent_returns), "centring": {**self.centring}}
-        return saved | {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        saved = {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
+        play = {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
+        return saved | play | {"centring": {**self.centring}, "masked": bool(self.observer.maskers)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, stats in self.normalisers.items():
@@ -959,7 +962,6 @@ class Envs:
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
-    diagnose("check_size", args)
     torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
@@ -1017,8 +1019,9 @@ class Logger:
         path, rows, end = folder / "metrics.jsonl", [], 0
         lines = path.read_bytes().splitlines() if path.exists() else []
         for number, line in enumerate(lines, 1):
-            with suppress(ValueError, LookupError, TypeError):  # a damaged line stays, unless it is after the cut
-                if (row := json.loads(line))["global_step"] <= step and sum(row.values(), row["metrics/train_seconds"]):
+            with suppress(Exception):  # a damaged line stays, unless it is after the cut
+                event = Event(step=(row := json.loads(line))["global_step"])
+                if event.step <= step and sum(row.values(), row["metrics/train_seconds"]):
                     rows.append(row)
                     end = number
         write_atomically(path, b"".join(line + b"\n" for line in lines[:end]))
@@ -1039,8 +1042,8 @@ class Logger:
             self.wandb.config.update(asdict(args), allow_val_change=True)
         self.total, self.printed_at = args.total_timesteps, -math.inf
         self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
-        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
-        self.bar = closing.enter_context(bar)
+        self.bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        closing.enter_context(self.bar)
 
     def say(self, text: str, file: Any = None) -> None:
         with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
@@ -1142,13 +1145,10 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    with suppress(OSError, IndexError):  # on Linux that figure can be the launching process's, and this one cannot
-        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
-    return peaks
+    return peaks | (diagnose("own_peak_memory") or {})  # on Linux, getrusage may give the launching process's peak
 
 
 def source_digest(text: str) -> str:
@@ -1202,7 +1202,7 @@ class Run:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
             if self.args.resume:
-                self.restore(load_checkpoint(self.folder))
+                self.restore(diagnose("prepare_resume", self) or load_checkpoint(self.folder))
             (self.folder / "summary.json").unlink(missing_ok=True)
             self.save()
             store_source(self.folder)
@@ -1274,9 +1274,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # it may be a slip, so keep a way back
-            kept, others = self.folder / f"before-{self.meters.global_step}", ("before-*", ".lock", "events.*")
-            shutil.copytree(self.folder, kept, ignore=shutil.ignore_patterns(*others), dirs_exist_ok=True)
+        kept, others = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "events*")
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
+            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=others, dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
@@ -1401,7 +1401,7 @@ def is_finished(args: Args) -> bool:
 def main(argv: list[str] | None = None) -> None:
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.resume and is_finished(args):
+        if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)
@@ -1414,6 +1414,7 @@ def main(argv: list[str] | None = None) -> None:
 
 def check_args(args: Args) -> None:
     check_ranges(args)
+    diagnose("check_size", args)
     require(
         args.total_timesteps >= args.batch_size,
         f"--total-timesteps {args.total_timesteps} is less than one rollout: give at least {args.batch_size} "

@@ -45,8 +45,6 @@ class Actors:
         if self.args.num_actors:
             self.ray = self.closing.enter_context(running_ray(self.args))
             self.closing.callback(self.workers.clear)  # Ray ends an actor that nothing refers to
-        else:
-            self.closing.callback(lambda: [worker.actor.envs.vector.close() for worker in self.workers.values()])
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -95,7 +93,9 @@ class Actors:
         return asdict(args), index, run.envs.state_dict()
 
     def play_here(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any]:
-        self.workers = self.workers or {0: Worker(*self.settings(run, 0))}
+        if not self.workers:
+            self.workers[0] = Worker(*self.settings(run, 0))
+            run.closing.callback(self.workers[0].actor.envs.vector.close)  # within the run's deadline for stopping
         report = self.workers[0].play(weights, version, run.envs.state_dict())
         self.waited += report.get("seconds", 0)
         return report

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .lesson import Args
 from .rewards import centre
 
 SCRIPTS = ("impala", "apex_dqn")
 Saved = dict[str, Any]  # a state_dict
 
 
-def pool(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
+def pool(known: Saved, before: Saved, after: Saved, args: Any) -> Saved:
     """The learner's Envs.state_dict, with what that rollout has added."""
     pooled = known | {"centring": pool_centring(known["centring"], before["centring"], after["centring"], args)}
     for name in known:
@@ -49,7 +48,7 @@ def pool_ranges(known: Saved, before: Saved, after: Saved, num_envs: int) -> Sav
     return {"early": early, "ever": ever, "age": min(age + steps * min(num_envs, 10), 1000)}
 
 
-def pool_centring(known: Saved, before: Saved, after: Saved, args: Args) -> Saved:
+def pool_centring(known: Saved, before: Saved, after: Saved, args: Any) -> Saved:
     """The constant part of the rewards comes from the first that reach the learner, whichever actor they are from."""
     pooled = dict(known)
     if after["rewards"]:

@@ -16,6 +16,7 @@ import a2c
 import apex_dqn
 import dqn_atari
 import impala
+from scripts.policy import load_policy
 
 SMALL = "--num-envs 10 --hidden-dim 16 --device cpu --threads 1 --gamma 0.5"
 IDLE = "--learning-starts 1e9 --buffer-size 4000"  # it only fills the replay
@@ -55,6 +56,8 @@ def play_in_turns(monkeypatch):
 def test_a_faint_cue_is_learned_beside_a_large_wage(script, flags):
     train(script, f"{flags} --total-timesteps 2000", offset=48.1, scale=1e-4, wage=-1e4)
     assert read("summary")["final_return"] > -2e4 + 1.85  # chance earns 1 of the 2
+    policy = load_policy("run", gym_id="doors:Salary-v0")
+    assert [policy.act(np.array([48.1 + 1e-4 * cue]), greedy=True) for cue in (0, 1)] == [0, 1]
 
 
 def test_cartpole_is_played_as_it_was_before_units_were_looked_at():

@@ -14,6 +14,7 @@ import a2c
 import apex_dqn
 import dqn_atari
 import impala
+from scripts.policy import load_policy
 
 CPU = torch.device("cpu")
 DOORS = "--gym-id doors:Doors-v0 --num-envs 2 --hidden-dim 8 --device cpu --threads 1 --log-interval 40"
@@ -60,6 +61,10 @@ def test_a_run_and_its_resume_stay_legal_and_log_the_measures(name):
     script.main(["--resume", "run", "--total-timesteps", "160"])
     assert logged("charts/is_success") == [1] * 4 and logged("charts/doors") == [4] * 4
     assert max(map(abs, logged("charts/mean_value"))) < 100
+    policy = load_policy("run", gym_id="doors:Doors-v0")
+    env = policy.make_env()
+    obs, info = env.reset(seed=0)
+    assert env.step(policy.act(obs, info))[1] in info["action_mask"].nonzero()[0]
 
 
 @pytest.mark.parametrize("script", [dqn_atari, apex_dqn])
@@ -70,6 +75,13 @@ def test_exploration_is_even_over_the_legal_actions(script):
     counts = actions.bincount(minlength=5)
     assert counts[0] == counts[2] == 0 and (counts / 9000).tolist() == pytest.approx([0, 0.2, 0, 0.6, 0.2], abs=0.02)
     assert set(agent.act(obs, greedy=True).tolist()) == {3} and set(agent.act(obs).tolist()) == {1, 3, 4}
+
+
+@pytest.mark.parametrize("script", [dqn_atari, apex_dqn])
+def test_q_values_depend_on_what_is_legal(script):
+    """Where only the mask tells which cards are left, a network that is blind to it plays no better than chance."""
+    first, second = prepare(script)[2](showing([1, 1, 0, 0, 0], [1, 0, 1, 0, 0]))
+    assert (first[0] - second[0]).abs() > 1e-4
 
 
 @pytest.mark.parametrize(("double", "expected"), [(False, [20, 50, 10]), (True, [10, 40, 10])])
