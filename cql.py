@@ -425,7 +425,7 @@ import filelock
 import gymnasium as gym
 import numpy as np
 import tyro
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
@@ -443,7 +443,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "277a59bf90897629"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "937d2f7fe7800d47"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -806,11 +806,10 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
         if module:
             sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
             importlib.import_module(module)
-        entry_point: Any = find_registration(name, gym_id).entry_point
-        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+        spec = find_registration(name, gym_id)
+        creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
-    spec = gym.registry[name]
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
@@ -936,6 +935,7 @@ class Envs:
         self.return_stats = RunningStats((), exact=not args.legacy_envs)
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
+        self.centres = args.centre_rewards and not args.legacy_envs and not args.clip_rewards
         self.centring: dict[str, Any] = {"rewards": [], "lengths": [], "offset": 0.0}  # what `centre` knows
         self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
@@ -969,7 +969,7 @@ class Envs:
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        if self.args.centre_rewards and not self.args.legacy_envs and not self.args.clip_rewards:
+        if self.centres and (self.centring["offset"] or len(self.centring["rewards"]) < 1000):
             learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
         self.keep_score(reward, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
@@ -1074,8 +1074,9 @@ class Logger:
         path, rows, end = folder / "metrics.jsonl", [], 0
         lines = path.read_bytes().splitlines() if path.exists() else []
         for number, line in enumerate(lines, 1):
-            with suppress(ValueError, LookupError, TypeError):  # a damaged line stays, unless it is after the cut
-                if (row := json.loads(line))["global_step"] <= step and sum(row.values(), row["metrics/train_seconds"]):
+            with suppress(Exception):  # a damaged line stays, unless it is after the cut
+                event = Event(step=(row := json.loads(line))["global_step"])
+                if event.step <= step and sum(row.values(), row["metrics/train_seconds"]):
                     rows.append(row)
                     end = number
         write_atomically(path, b"".join(line + b"\n" for line in lines[:end]))
@@ -1096,8 +1097,8 @@ class Logger:
             self.wandb.config.update(asdict(args), allow_val_change=True)
         self.total, self.printed_at = args.total_timesteps, -math.inf
         self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
-        bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
-        self.bar = closing.enter_context(bar)
+        self.bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
+        closing.enter_context(self.bar)
 
     def say(self, text: str, file: Any = None) -> None:
         with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run has yet to save
@@ -1199,11 +1200,10 @@ def peak_memory(device: torch.device) -> dict[str, float]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-    peaks |= diagnose("own_peak_memory") or {}  # on Linux that figure can be the launching process's
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
-    return peaks
+    return peaks | (diagnose("own_peak_memory") or {})  # on Linux, getrusage may give the launching process's peak
 
 
 def source_digest(text: str) -> str:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from .companions import diagnose, import_companion
 from .errors import UsageError, require
@@ -46,11 +46,10 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
         if module:
             sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
             importlib.import_module(module)
-        entry_point: Any = find_registration(name, gym_id).entry_point
-        creator = gym.envs.registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+        spec = find_registration(name, gym_id)
+        creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
-    spec = gym.registry[name]
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"

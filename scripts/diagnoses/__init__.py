@@ -8,8 +8,8 @@ from .loading import explain_construction, show_mujoco_warnings_once, suggest_pa
 from .machine import add_details, check_wandb, explain_full_disk, own_peak_memory
 from .q_learning import check_q_learning
 from .sizes import check_replay_size, check_size
-from .watch import watch
-from .way_back import prepare_resume, return_to_finished, step_to_return_to
+from .watch import prepare_resume, watch
+from .way_back import return_to_finished, step_to_return_to
 
 __all__ = [
     "add_details",

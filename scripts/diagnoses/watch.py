@@ -5,16 +5,28 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from ..protocols import Refusal, TrainingRun
+from ..policy_inputs import follow_images
+from ..protocols import Refusal, StateDict, TrainingRun
 from .deadline import set_deadline
 from .notices import give_notices, plays_to_learn
 from .overview import describe_task
+from .sizes import watch_memory
+from .way_back import checkpoint_to_resume
+
+
+def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
+    """The checkpoint to go on from. Its images are treated as they were, whatever the first frame looks like now."""
+    checkpoint = checkpoint_to_resume(refusal, run)
+    if checkpoint:
+        follow_images(run.envs, checkpoint["envs"])
+    return checkpoint
 
 
 def watch(refusal: Refusal, run: TrainingRun, closing: ExitStack) -> None:
     describe_task(run, closing)
     count_steps(run)
     give_notices(run, closing)
+    watch_memory(refusal, run, closing)
     set_deadline(run, closing)
 
 

@@ -46,7 +46,7 @@ def return_to_finished(refusal: Refusal, args: Any) -> bool:
     return True
 
 
-def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
+def checkpoint_to_resume(refusal: Refusal, run: Any) -> StateDict | None:
     """The checkpoint to go on from, after any return, and with a way back to it. The run holds the folder's lock."""
     script, total = script_of(run.args), run.args.total_timesteps
     if not script:

@@ -60,11 +60,15 @@ def test_tables_and_images_in_odd_units_are_learned(learn, space, encode):
     assert learn(Quiz, "--learning-rate", 1e-3, space=space, encode=encode) > 9
 
 
-def test_a_photo_stays_in_bytes_and_is_the_same_after_a_resume(learn):
-    space, encode = Box(0, 255, (36, 36, 1), np.uint8), patch((36, 36, 1), 0, 100, noise=100)
-    learn(Quiz, space=space, encode=encode, steps=256)
-    assert "image0_stats" not in checkpoint()["envs"]
-    assert make_envs("--gym-id", "Toy-v0").obs["image0"].dtype == torch.uint8
+@pytest.mark.parametrize("first, later", [(100, 1), (1, 100)])
+def test_only_a_picture_stays_in_bytes_and_a_resume_keeps_the_choice(monkeypatch, first, later):
+    space = Box(0, 255, (36, 36, 1), np.uint8)
+    train("--gym-id", register(monkeypatch, Quiz, space=space, encode=patch(space.shape, 0, first)))
+    assert make_envs("--gym-id", "Toy-v0").obs["image0"].dtype == (torch.uint8 if first == 100 else torch.float32)
+    register(monkeypatch, Quiz, space=space, encode=patch(space.shape, 0, later))
+    resume("--total-timesteps", 32)
+    assert read("summary")["global_step"] == 32
+    assert ("image0_stats" in checkpoint()["envs"]) == (first == 1)
 
 
 def test_the_statistics_are_numpys_from_the_first_batch_on():
