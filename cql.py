@@ -443,7 +443,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "937d2f7fe7800d47"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "980206c2ed334da4"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -525,10 +525,10 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """The middle and half the width of each entry's range. An open range counts as 2 wide, and near 0 if it can be."""
-    low = np.where(space.low > -1e30, space.low, np.minimum(-1, space.high - 2.0)).astype(float)
-    high = np.where(space.high < 1e30, space.high, np.maximum(1, low + 2))
-    return (high + low) / 2, (high - low) / 2
+    """The middle and half the width of each entry's range. An open range counts as 2 wide, as near 0 as it can be."""
+    low, high = (np.clip(bound.astype(float), -1e30, 1e30) for bound in (space.low, space.high))
+    is_open = np.maximum(-low, high) == 1e30
+    return np.where(is_open, np.clip(0, low + 1, high - 1), (high + low) / 2), np.where(is_open, 1, (high - low) / 2)
 
 
 def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, Any] = (0, 1)) -> np.ndarray:
@@ -720,16 +720,17 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 
 def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, known: Any, args: Args) -> np.ndarray:
-    """Subtract the mean of the first 1,000 rewards, if it dwarfs their spread and the episodes are equally long."""
+    """While episodes are equally long, subtract a mean that dwarfs the spread: of all steps, then of the last steps."""
     known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
-    uneven = len(known["lengths"]) > 1
-    if len(known["rewards"]) < 1000:
-        known["rewards"] = rewards = known["rewards"] + reward.tolist()
-        size, spread = abs(np.mean(rewards)), np.std(np.subtract(rewards, rewards[0]))
-        large = size > 5 * spread and (size > 10 or (args.norm_reward and spread > 0))
-        known["offset"] = float(np.mean(rewards)) if large and not uneven else 0.0
-    # If lengths differ only later, an episode's end is charged the rest of the series, so the best policy is the same.
-    return reward - known["offset"] * (1 + uneven * terminated * args.gamma / max(1 - args.gamma, 1e-3))
+    for constant, sample, rows in (("offset", "rewards", np.ones_like(terminated)), ("bonus", "ends", terminated)):
+        if len(known[sample]) < 1000 and rows.any():
+            known[sample] = seen = known[sample] + reward[rows].tolist()
+            size, spread = abs(np.mean(seen)), np.std(np.subtract(seen, seen[0]))
+            large = len(seen) > 1 and size > 5 * spread and (size > 2 or (args.norm_reward and spread > 0))
+            known[constant] = float(np.mean(seen)) if large else 0.0
+        known[constant] *= len(known["lengths"]) < 2  # otherwise it is the pay for living long, or for finishing
+        reward = reward - known[constant] * rows
+    return reward
 
 
 def prepare_opengl(gym_id: str) -> None:
@@ -744,14 +745,13 @@ def prepare_opengl(gym_id: str) -> None:
 
 
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    view = args.agent_view_size
-    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
-    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
+    settings: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
     # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
     space, view = env.observation_space, env.unwrapped.agent_view_size
-    if space is not env.unwrapped.observation_space and not args.legacy_envs:  # a wrapper chooses what is shown
+    usual = isinstance(space, spaces.Dict) and space.get("image") == spaces.Box(0, 255, (view, view, 3), np.uint8)
+    if not (usual and space is env.unwrapped.observation_space) and not args.legacy_envs:  # the user chose what to show
         return env
     pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
     symbolic = args.minigrid_obs == "symbolic"  # each cell in view is an object, a colour and a state
@@ -877,12 +877,12 @@ class Task(gym.Wrapper):
         self.obs, reward, terminated, truncated, self.info = self.env.step(action)
         return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
 
-    def legal(self) -> Any:
-        """The mask for the next action, or None."""
+    def legal(self) -> Any:  # the mask for the next action, or None
         for source in (self.info, self.obs):
             if isinstance(source, dict) and "action_mask" in source:
                 return source["action_mask"]
-        return self.get_wrapper_attr("action_masks")() if self.has_wrapper_attr("action_masks") else None
+        masks = self.get_wrapper_attr("action_masks") if self.has_wrapper_attr("action_masks") else None
+        return masks() if callable(masks) else masks
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
@@ -936,7 +936,7 @@ class Envs:
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
         self.centres = args.centre_rewards and not args.legacy_envs and not args.clip_rewards
-        self.centring: dict[str, Any] = {"rewards": [], "lengths": [], "offset": 0.0}  # what `centre` knows
+        self.centring: dict[str, Any] = {"lengths": [], "rewards": [], "offset": 0.0, "ends": [], "bonus": 0.0}
         self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
 
@@ -969,7 +969,7 @@ class Envs:
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        if self.centres and (self.centring["offset"] or len(self.centring["rewards"]) < 1000):
+        if self.centres and len(self.centring["lengths"]) < 2:
             learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
         self.keep_score(reward, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode

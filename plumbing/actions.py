@@ -21,10 +21,10 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """The middle and half the width of each entry's range. An open range counts as 2 wide, and near 0 if it can be."""
-    low = np.where(space.low > -1e30, space.low, np.minimum(-1, space.high - 2.0)).astype(float)
-    high = np.where(space.high < 1e30, space.high, np.maximum(1, low + 2))
-    return (high + low) / 2, (high - low) / 2
+    """The middle and half the width of each entry's range. An open range counts as 2 wide, as near 0 as it can be."""
+    low, high = (np.clip(bound.astype(float), -1e30, 1e30) for bound in (space.low, space.high))
+    is_open = np.maximum(-low, high) == 1e30
+    return np.where(is_open, np.clip(0, low + 1, high - 1), (high + low) / 2), np.where(is_open, 1, (high - low) / 2)
 
 
 def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, Any] = (0, 1)) -> np.ndarray:

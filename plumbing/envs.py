@@ -41,7 +41,7 @@ class Envs:
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
         self.centres = args.centre_rewards and not args.legacy_envs and not args.clip_rewards
-        self.centring: dict[str, Any] = {"rewards": [], "lengths": [], "offset": 0.0}  # what `centre` knows
+        self.centring: dict[str, Any] = {"lengths": [], "rewards": [], "offset": 0.0, "ends": [], "bonus": 0.0}
         self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
 
@@ -74,7 +74,7 @@ class Envs:
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        if self.centres and (self.centring["offset"] or len(self.centring["rewards"]) < 1000):
+        if self.centres and len(self.centring["lengths"]) < 2:
             learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
         self.keep_score(reward, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode

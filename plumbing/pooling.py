@@ -50,7 +50,8 @@ def pool_ranges(known: Saved, before: Saved, after: Saved, num_envs: int) -> Sav
 
 def pool_centring(known: Saved, before: Saved, after: Saved, args: Any) -> Saved:
     """The constant part of the rewards comes from the first that reach the learner, whichever actor they are from."""
-    pooled = dict(known)
+    ends = known["ends"] + after["ends"][len(before["ends"]) :]
+    pooled = known | {"ends": ends[:1000], "bonus": after["bonus"]}  # the actor's sample began with the learner's
     if after["rewards"]:
         rewards = np.array(after["rewards"][len(before["rewards"]) :])
         centre(rewards, np.zeros(len(rewards), bool), np.array(after["lengths"]), pooled, args)

@@ -9,8 +9,8 @@ SCRIPTS = ("sac", "dreamer", "dqn_atari", "apex_dqn")
 
 def reward_corrections(envs: Any) -> tuple[float, float] | None:
     """What `centre`'s last step adds to each reward stored before it, and on top to each that terminated an episode."""
-    known, gamma = envs.centring, envs.args.gamma
-    taken = [known["offset"], known["offset"] * (len(known["lengths"]) > 1) * gamma / max(1 - gamma, 1e-3)]
+    known = envs.centring
+    taken = [known["offset"], known["bonus"]]
     before, known["taken"] = known.get("taken", [0.0, 0.0]), taken
     if before == taken or envs.args.norm_reward:  # scaled rewards have no fixed unit
         return None

@@ -10,13 +10,14 @@ from .lesson import Args
 
 
 def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, known: Any, args: Args) -> np.ndarray:
-    """Subtract the mean of the first 1,000 rewards, if it dwarfs their spread and the episodes are equally long."""
+    """While episodes are equally long, subtract a mean that dwarfs the spread: of all steps, then of the last steps."""
     known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
-    uneven = len(known["lengths"]) > 1
-    if len(known["rewards"]) < 1000:
-        known["rewards"] = rewards = known["rewards"] + reward.tolist()
-        size, spread = abs(np.mean(rewards)), np.std(np.subtract(rewards, rewards[0]))
-        large = size > 5 * spread and (size > 10 or (args.norm_reward and spread > 0))
-        known["offset"] = float(np.mean(rewards)) if large and not uneven else 0.0
-    # If lengths differ only later, an episode's end is charged the rest of the series, so the best policy is the same.
-    return reward - known["offset"] * (1 + uneven * terminated * args.gamma / max(1 - args.gamma, 1e-3))
+    for constant, sample, rows in (("offset", "rewards", np.ones_like(terminated)), ("bonus", "ends", terminated)):
+        if len(known[sample]) < 1000 and rows.any():
+            known[sample] = seen = known[sample] + reward[rows].tolist()
+            size, spread = abs(np.mean(seen)), np.std(np.subtract(seen, seen[0]))
+            large = len(seen) > 1 and size > 5 * spread and (size > 2 or (args.norm_reward and spread > 0))
+            known[constant] = float(np.mean(seen)) if large else 0.0
+        known[constant] *= len(known["lengths"]) < 2  # otherwise it is the pay for living long, or for finishing
+        reward = reward - known[constant] * rows
+    return reward

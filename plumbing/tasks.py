@@ -28,12 +28,12 @@ class Task(gym.Wrapper):
         self.obs, reward, terminated, truncated, self.info = self.env.step(action)
         return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
 
-    def legal(self) -> Any:
-        """The mask for the next action, or None."""
+    def legal(self) -> Any:  # the mask for the next action, or None
         for source in (self.info, self.obs):
             if isinstance(source, dict) and "action_mask" in source:
                 return source["action_mask"]
-        return self.get_wrapper_attr("action_masks")() if self.has_wrapper_attr("action_masks") else None
+        masks = self.get_wrapper_attr("action_masks") if self.has_wrapper_attr("action_masks") else None
+        return masks() if callable(masks) else masks
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:

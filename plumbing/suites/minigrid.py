@@ -10,19 +10,17 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from ..errors import require
 from ..lesson import Args
 
 
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    view = args.agent_view_size
-    require(view is None or (view >= 3 and view % 2 == 1), f"--agent-view-size {view} must be odd and at least 3")
-    settings: dict[str, Any] = {"agent_view_size": view, "max_episode_steps": args.max_episode_steps}
+    settings: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
     # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
     space, view = env.observation_space, env.unwrapped.agent_view_size
-    if space is not env.unwrapped.observation_space and not args.legacy_envs:  # a wrapper chooses what is shown
+    usual = isinstance(space, spaces.Dict) and space.get("image") == spaces.Box(0, 255, (view, view, 3), np.uint8)
+    if not (usual and space is env.unwrapped.observation_space) and not args.legacy_envs:  # the user chose what to show
         return env
     pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
     symbolic = args.minigrid_obs == "symbolic"  # each cell in view is an object, a colour and a state

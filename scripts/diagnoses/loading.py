@@ -74,6 +74,9 @@ def explain_construction(refusal: Refusal, args: ScriptArgs, error: Exception) -
     """Refuse what the flags or a missing package caused. A fault in the environment keeps its traceback."""
     if isinstance(error, refusal):
         return
+    view = getattr(args, "agent_view_size", None)
+    if isinstance(error, AssertionError) and view is not None and (view < 3 or view % 2 == 0):  # MiniGrid's own check
+        raise refusal(f"--agent-view-size {view} must be odd and at least 3") from None
     kwargs = None
     with suppress(ValueError):
         kwargs = json.loads(args.env_kwargs)

@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from .api_checks import layers
 from .checked import Checked, Voice
+from .observation_checks import parts_of
 
 OR_IGNORE = "or give --no-action-mask to ignore it"
 IN_INFO, IN_OBSERVATION, BY_METHOD = 'info["action_mask"]', 'obs["action_mask"]', "action_masks()"
@@ -26,9 +27,12 @@ def guard_masks(tasks: list[Any], space: gym.Space, voice: Voice) -> None:
         """The Observer asks the first task for its mask once, and makes room for masks only if it gets one."""
         del tasks[0].legal
         if tasks[0].legal() is None and not may_give_mask(tasks[0].env.env):
+            warn_of_hidden_mask(tasks[0], voice)
             for task in tasks:
                 task.env.on_unused_mask = refuse_late_mask
             return None
+        if tasks[0].legal() is None:
+            warn_of_hidden_mask(tasks[0], voice)
         layout = Layout(space)
         for task in tasks:
             task.legal = CheckedMask(task, layout)
@@ -46,6 +50,16 @@ def warn_of_any_mask(tasks: list[Any], voice: Voice) -> None:
         say_so()
     for task in tasks:
         task.env.on_unused_mask = say_so
+
+
+def warn_of_hidden_mask(task: Any, voice: Voice) -> None:
+    """A wrapper may have flattened the key away, or it may lie inside another part of the observation."""
+    parts = [part for layer in layers(task) for part in parts_of(layer.observation_space)]
+    if any("action_mask" in keys for keys, _ in parts):
+        voice.warn_once(
+            "has an action_mask in its observation, but under a wrapper or another key, where it is not honoured: "
+            f"give it at the top of the observation, or as {IN_INFO}"
+        )
 
 
 def refuse_late_mask(checked: Checked) -> None:
@@ -97,6 +111,8 @@ class Layout:
     def flatten(self, mask: Any) -> np.ndarray:
         """As one array. Raises a ValueError that says what is wrong with its size or its values."""
         flat = mask if type(mask) is np.ndarray and mask.ndim == 1 else self.join(mask)
+        if type(mask) is np.ndarray and mask.shape[1:] == (self.size,) and len(mask) > 1:
+            raise ValueError(f"is a stack of {len(mask)} masks: give only the newest, or use --frame-stack to stack")
         if flat.dtype.kind not in "biuf":
             raise ValueError(f"is {reprlib.repr(mask)}: {self.wanted()}")
         if flat.dtype.kind != "b" and np.count_nonzero(flat) != np.count_nonzero(flat == 1):

@@ -1,4 +1,4 @@
-"""What a run says, once each, as it goes: that no episode ends, and that a constant is taken out of the rewards."""
+"""What a run says, once each, as it goes: that no episode ends, and what becomes of a constant in the rewards."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from tqdm import tqdm
 
 from .api_checks import layers
@@ -50,7 +51,7 @@ class Notices:
         self.run, self.envs, self.limit = run, run.envs, time_limit(run.envs)
         self.environments = self.envs.args.num_envs * (getattr(run.args, "num_actors", 0) or 1)
         self.episodes, self.last_end = self.envs.episodes, run.meters.global_step
-        self.said_endless, self.said_centred = not plays_to_learn(run.args), False
+        self.said_endless, self.said_of_constants = not plays_to_learn(run.args), set[str]()
 
     def steps_without_end(self) -> int:
         """Of each environment, on average."""
@@ -66,21 +67,18 @@ class Notices:
                 f"no episode has ended in {steps:,} steps of each environment, so there is no new return to report. "
                 "Training goes on. If the task has no end, give it a time limit, such as --max-episode-steps 1000"
             )
-        if len(self.envs.centring["rewards"]) >= 1000:  # until then the constant may still change
-            self.say_if_centred()
+        self.speak_of_constants(least=1000)  # until then they may still change
 
-    def say_if_centred(self) -> None:
-        if (offset := self.envs.centring["offset"]) and not self.said_centred:
-            self.said_centred = True
-            say(
-                f"The rewards have a large constant part, so the agent learns from each reward less {offset:.6g}. "
-                "Reported returns are raw, and --no-centre-rewards turns this off."
-            )
+    def speak_of_constants(self, least: int) -> None:
+        for topic, text in on_constants(self.envs.centring, least).items():
+            if topic not in self.said_of_constants:
+                self.said_of_constants.add(topic)
+                say(text)
 
     def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if isinstance(error, Exception):
             return
-        self.say_if_centred()
+        self.speak_of_constants(least=0)
         steps = self.steps_without_end()
         if self.envs.episodes or not steps or not plays_to_learn(self.run.args):
             return
@@ -89,6 +87,28 @@ class Notices:
             say(f"Note: {reason}. The time limit is {self.limit:,}: train for longer, or lower --max-episode-steps.")
         else:
             warn(f"{reason}: if the task has no end, give it a time limit with --max-episode-steps; else train longer")
+
+
+def on_constants(known: dict[str, Any], least: int) -> dict[str, str]:
+    """What there is to say of the rewards' constant parts, by topic, once `least` rewards have been seen."""
+    rewards, texts = known["rewards"], {}
+    raw = "Reported returns are raw, and --no-centre-rewards turns this off."
+    if known["offset"] and len(rewards) >= least:
+        texts["offset"] = (
+            f"The rewards have a large constant part, so the agent learns from each reward less {known['offset']:.6g}. "
+            + raw
+        )
+    if known["bonus"] and len(known["ends"]) >= least / 100:
+        texts["bonus"] = (
+            f"An episode's last reward has a large constant part, {known['bonus']:.6g}. It is taken out. {raw}"
+        )
+    if len(known["lengths"]) > 1 and abs(np.mean(rewards)) > max(10, 5 * np.std(rewards)):
+        texts["kept"] = (
+            f"The rewards have a large constant part, about {np.mean(rewards):.6g}. Episodes differ in length, so it "
+            "is part of the goal and stays in from now on. It can drown the rest: if you do not mean it, take it out "
+            "in the task."
+        )
+    return texts
 
 
 def say(text: str) -> None:

@@ -234,19 +234,17 @@ def test_a_replay_forgets_a_constant_that_turns_out_to_be_none(monkeypatch, scri
     assert script is sac or not replay["rings"][2][replay["rings"][4]].any()  # nothing is paid at a start
 
 
-def test_stored_ends_are_charged_once_lengths_begin_to_differ():
+def test_stored_rewards_get_their_constants_back_once_lengths_begin_to_differ():
     args = sac.Args("Dial-v0", gamma=0.5, buffer_size=2)
     envs = sac.Envs(args, CPU)
     replay, obs = sac.Replay(args, envs), torch.zeros(2, 2)
-    envs.centring = {"rewards": [20.0] * 1000, "lengths": [4], "offset": 20.0}
+    envs.centring |= {"rewards": [20.0] * 1000, "lengths": [4], "offset": 20.0, "bonus": 300.0}
     sac.reward_corrections(envs)
     replay.add(sac.Batch(obs, obs[:, :1], torch.tensor([1.0, 2]), torch.tensor([0.5, 0]), obs))
     assert sac.reward_corrections(envs) is None
-    envs.centring["lengths"] = [3, 4]
+    fresh = sac.centre(np.array([21.0, 322]), np.array([False, True]), np.array([3]), envs.centring, args)
     replay.correct_rewards(*sac.reward_corrections(envs))
-    assert replay.rows[:, 3].tolist() == [1, 2 - 20]  # the end loses 20 (1/2 + 1/4 + ...)
-    fresh = sac.centre(np.array([21.0, 22]), np.array([False, True]), np.array([3]), envs.centring, args)
-    assert fresh.tolist() == [1, 2 - 20]
+    assert replay.rows[:, 3].tolist() == fresh.tolist() == [21, 322]
 
 
 def dataset_rows(*flags, limits=(4, 4), **task):

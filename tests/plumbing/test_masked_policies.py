@@ -92,3 +92,24 @@ def test_it_learns_the_best_legal_action(monkeypatch):
 def test_the_mask_can_be_turned_off(monkeypatch):
     with pytest.raises(PermissionError):
         train("--gym-id", register(monkeypatch, Doors), "--no-action-mask")
+
+
+def test_action_masks_may_be_an_attribute(monkeypatch):
+    def make():
+        env = Doors(source="attribute")
+        env.action_masks = env.mask
+        return env
+
+    train("--gym-id", register(monkeypatch, make))
+    assert logged("losses/entropy")[0] == pytest.approx(math.log(2), abs=0.01)
+
+
+def test_a_mask_that_a_wrapper_has_flattened_away_is_pointed_out(monkeypatch, capsys):
+    with pytest.raises(PermissionError):
+        train("--gym-id", register(monkeypatch, lambda: gym.wrappers.FlattenObservation(Doors("observation"))))
+    assert "action_mask in its observation, but under a wrapper" in capsys.readouterr().err
+
+
+def test_a_stack_of_masks_is_refused(monkeypatch):
+    with pytest.raises(SystemExit, match="a stack of 2 masks"):
+        train("--gym-id", register(monkeypatch, lambda: gym.wrappers.FrameStackObservation(Doors("observation"), 2)))

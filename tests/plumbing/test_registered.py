@@ -76,6 +76,19 @@ def test_a_key_that_is_added_to_minigrid_is_shown(monkeypatch):
     assert seen.tolist() == [*stock.tolist(), 0, 0, 1]
 
 
+class Compass(EmptyEnv):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.observation_space = gym.spaces.Box(0, 8, (2,))
+
+    def gen_obs(self):
+        return np.float32(self.agent_pos)
+
+
+def test_a_minigrid_task_may_show_something_else(monkeypatch):
+    assert make_envs("--gym-id", register(monkeypatch, Compass), "--no-norm-obs").obs["vector"][0].tolist() == [1, 1]
+
+
 class Tally(Counter):
     """Pays the count that it keeps in the list that it was given."""
 

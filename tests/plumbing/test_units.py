@@ -9,6 +9,7 @@ from tiny_runs import checkpoint, logged, make_envs, read, resume, train
 from toy_envs import Counter, register
 
 import ppo
+from plumbing.actions import action_units
 from plumbing.lesson import Args
 from plumbing.rewards import centre
 from plumbing.statistics import RunningStats
@@ -95,6 +96,11 @@ def test_actions_of_any_range_give_the_run_of_their_twin(learn, low, high):
     assert odd > logged("charts/episodic_return")[0] + 1
 
 
+def test_an_open_range_is_never_stretched():
+    space = Box(np.float32([-100, -np.inf, 5, -np.inf, -3e38]), np.float32([np.inf, 100, np.inf, -5, 3e38]))
+    assert [x.tolist() for x in action_units(space)] == [[0, 0, 6, -6, 0], [1] * 5]
+
+
 @pytest.mark.parametrize("flag", ["--no-rescale-actions", "--legacy-envs"])
 def test_actions_can_be_sent_as_they_are(monkeypatch, flag):
     envs = make_envs("--gym-id", register(monkeypatch, Dial, low=[16], high=[26]), flag)
@@ -124,18 +130,67 @@ def centred(rewards, ends_at, known):
     return results
 
 
+def nothing_known():
+    return {"lengths": [], "rewards": [], "offset": 0.0, "ends": [], "bonus": 0.0}
+
+
 def test_the_constant_stays_where_it_pays_to_live_long():
-    known = {"rewards": [], "lengths": [], "offset": 0.0}
-    assert centred([100.0] * 2, 2, known) == [0, 0]
-    assert centred([100.0] * 3, 3, known)[-1] == 100
-    assert centred([100.0] * 2, 2, known) == [100, 100]
+    known = nothing_known()
+    assert centred([100.0] * 3, 3, known) == [100, 0, 0]  # one reward is no sample
+    assert centred([100.0] * 2, 2, known) == [0, 100]
+    assert centred([100.0] * 3, 3, known) == [100, 100, 100]
 
 
-def test_if_lengths_differ_only_later_every_return_falls_by_the_same_amount():
-    known = {"rewards": [100.0] * 1000, "lengths": [9], "offset": 100.0}
-    for rewards in ([101.0], [100.0, 104.0], [99.0, 100.0, 108.0]):
-        discounts = 0.5 ** np.arange(len(rewards))
-        assert discounts @ centred(rewards, len(rewards), known) == discounts @ rewards - 100 / (1 - 0.5)
+def test_it_comes_back_if_lengths_differ_only_late():
+    known = nothing_known() | {"rewards": [100.0] * 1000, "lengths": [2], "offset": 100.0}
+    assert centred([101.0, 99.0], 2, known) == [1, -1]
+    assert centred([107.0], 1, known) == [107]
+    assert centred([101.0, 99.0], 2, known) == [101, 99]
+
+
+def test_a_constant_at_the_end_is_taken_from_the_end_alone():
+    known = nothing_known()
+    assert [centred([1.0, 0.0, last], 3, known) for last in (500.0, 502.0, 504.0)] == [
+        [1, 0, 500],
+        [1, 0, 1],
+        [1, 0, 2],
+    ]
+
+
+class Graduation(Quiz):
+    def mark(self, action):
+        return super().mark(action) + 1000 * (self.asked == 9)
+
+
+def test_a_constant_at_the_end_is_no_obstacle(learn, capsys):
+    assert learn(Graduation) > 1009
+    assert "last reward has a large constant part, 1000." in capsys.readouterr().out
+
+
+class Pension(Quiz):
+    """Pays 20 a step for 300 steps. At step 150, action 1 takes 1,500 and ends a step later, which is worse."""
+
+    def step(self, action):
+        self.asked += 1
+        self.retired = action == 1 if self.asked == 150 else self.asked == 151 and self.retired
+        pay = 1500.0 if self.retired and self.asked == 150 else 20.0
+        return self.ask(), pay, bool(self.retired and self.asked == 151), self.asked == 300, {}
+
+
+def test_once_an_early_end_shows_that_the_constant_matters_the_agent_gets_it(monkeypatch):
+    envs = make_envs("--gym-id", register(monkeypatch, Pension), "--num-envs", 8)
+    choices = torch.tensor([[1]] + [[0]] * 7)
+    rewards = torch.stack([envs.step(choices)[0] for _ in range(451)])  # [steps, environments]
+    assert rewards[100].tolist() == [0] * 8
+    assert (rewards[-100:] > 0).all() and rewards.max() <= 10
+    later = torch.stack([envs.step(choices)[0] for _ in range(3)])[:, 0]  # the third retirement is at step 452
+    assert (later[0] / later[1]).item() == pytest.approx(1500 / 20, rel=0.05)
+
+
+def test_a_constant_that_stays_in_is_pointed_out(monkeypatch, capsys):
+    lengths = iter([2, 3])
+    train("--gym-id", register(monkeypatch, lambda: Counter(next(lengths), reward=50.0)))
+    assert "constant part, about 50. Episodes differ in length" in capsys.readouterr().out
 
 
 def test_scaled_rewards_never_saturate_on_a_constant(monkeypatch):
