@@ -80,9 +80,8 @@ def test_all_of_dqns_stored_rewards_lack_the_same_constant(shorten_at):
     train(dqn_atari, f"{IDLE} --total-timesteps 1500", wage=20, shorten_at=shorten_at)
     saved = checkpoint()
     offset, arrays = saved["envs"]["centring"]["offset"], saved["replay"]["arrays"]
-    assert offset == (0 if shorten_at == 20 else pytest.approx(20.5, abs=0.06))
-    charges = offset * arrays["terminal"][:1500] * (shorten_at == 120)  # offset × γ / (1 - γ), once lengths differ
-    paid = (arrays["rewards"][:1500] + offset + charges).numpy()
+    assert offset == (pytest.approx(20.5, abs=0.06) if shorten_at > 1500 else 0)  # it is put back once lengths differ
+    paid = (arrays["rewards"][:1500] + offset).numpy()
     assert set(paid.round(3)) == {20, 21}
 
 
