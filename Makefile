@@ -18,7 +18,7 @@ lint: .venv/installed-dev
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# All but the tests that tests/slow.txt lists.
+# The first case of each test that tests/slow.txt does not list.
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --durations 5
 

@@ -1,5 +1,6 @@
 """Every test runs on one thread, offline, from one seed, in an empty working folder."""
 
+import gc
 import os
 import signal
 
@@ -17,9 +18,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses by the marks
 def pytest_collection_modifyitems(items):
+    seen = set()
     for item in items:
-        if is_slow(item.nodeid):
+        test = item.nodeid.partition("[")[0]
+        if is_slow(test) or test in seen:  # the quick target runs only a test's first case
             item.add_marker("slow")
+        seen.add(test)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection of garbage walks through all that the test files imported
 
 
 @pytest.fixture(autouse=True)

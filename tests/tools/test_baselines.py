@@ -1,15 +1,12 @@
 """Every shell script in scripts/baselines, from another folder: what it would run, and a tiny real run."""
 
-import os
 import shlex
-import subprocess
-import sys
 from dataclasses import asdict
 from functools import cache
-from pathlib import Path
 
 import pytest
 from made_up_runs import results
+from shell_sweeps import run_shell, sweep_words
 from tiny_runs import ROOT
 
 from scripts import collect, sweep
@@ -69,19 +66,10 @@ def stand_in_datasets(name):
         collect.main(["--gym-id", gym_id, "--dataset-id", dataset_id, "--steps", "5"])
 
 
-def run_baseline(name, *words, python=sys.executable):
-    command = ["bash", BASELINES / f"{name}.sh", *words]
-    done = subprocess.run(command, env=os.environ | {"PYTHON": python}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @cache
 def variants_of(name):
     """As the sweep reads the words that the shell hands it."""
-    Path("echo").write_text("#!/bin/sh\nshift\nprintf '%s\\0' \"$@\"")
-    Path("echo").chmod(0o755)
-    options, words = sweep.parse_options(run_baseline(name, python="./echo").split("\0")[:-1])
+    options, words = sweep.parse_options(sweep_words(BASELINES / f"{name}.sh"))
     return [resolve(task, name) for task in read_tasks(options, split_flags(words)) for name in task.architectures]
 
 
@@ -109,7 +97,10 @@ def test_the_reference_settings():
 @pytest.mark.parametrize("name", TINY_SWEEPS)
 def test_a_tiny_run_ends_in_a_report(name, stand_in_datasets):
     options, more, rows = TINY_SWEEPS[name]
-    flags = f"{TINY} {more}"
-    run_baseline(name, *shlex.split(options), "--seeds", "1", "--out", "my runs", "--", *flags.split())
+    words = [*shlex.split(options), "--seeds", "1", "--out", "my runs", "--", *f"{TINY} {more}".split()]
+    if name in ("dreamer", "vizdoom"):  # these load OpenGL or start a game, so they get a process of their own
+        run_shell(BASELINES / f"{name}.sh", *words)
+    else:
+        assert sweep.main(sweep_words(BASELINES / f"{name}.sh", *words)) == 0
     assert [row["total_timesteps"] for row in results("my runs")] == ["32"] * rows
     assert {row["architecture"] for row in results("my runs")} <= KNOWN.keys()
