@@ -157,8 +157,11 @@ class Core(nn.Module):
 
     def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         """Map x [B, T, D] to [B, T, H] and the next state. `starts` [B, T] marks new episodes."""
-        if x.shape[1] == 1:  # acting
-            return self.run_steps(x, state, starts)
+        if x.shape[1] == 1:  # acting: the same as `run_steps`, without the cost of its loop
+            start = send_like(starts, x)
+            state = {name: value.masked_fill(start, 0) for name, value in state.items()}
+            state = self.step(x[:, 0], state)
+            return state["h"][:, None], state
         if self.kernel and x.is_cpu and x.dtype == torch.float32:
             return self.kernel(self.rnn, x, state, starts)
         return self.run_pieces(x, state, starts.cpu())
@@ -549,7 +552,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "9af3a30eb1adf132"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "34425fa224305f61"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
