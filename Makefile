@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo install lint test test-quick test-gpu
 
 demo: install
-	$(BIN)/python ppo_mamba.py --gym-id CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5 --device cpu
+	$(BIN)/python ppo_mamba.py --gym-id CartPole-v1 --masked-indices 1,3 --device cpu
 
 install: .venv/installed
 

@@ -412,7 +412,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from ctypes.util import find_library
 from dataclasses import asdict, fields
 from datetime import datetime
 from pathlib import Path
@@ -439,7 +438,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "c5b4613bad1cc926"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "68be9287a8918dba"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -447,7 +446,7 @@ Signed = float  # a setting that may be negative
 # The settings that say where and by which code a run computes, with values that work on any machine.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
-IF_ABSENT: dict[str, Any] = {"norm_images": False, "legacy_envs": True}  # what runs had before these settings existed
+IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "legacy_init": True}  # what older runs had
 
 
 @dataclass
@@ -729,17 +728,6 @@ def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, know
     return reward
 
 
-def prepare_opengl(gym_id: str) -> None:
-    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
-    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
-        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
-        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
-    if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
-        with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
-            importlib.import_module("triton")
-
-
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     settings: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
@@ -762,6 +750,14 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     return gym.wrappers.TransformObservation(env, show, spaces.Dict(added | {"image": image}) if added else image)
 
 
+def quieten_mujoco() -> None:
+    diagnose("show_mujoco_warnings_once")
+
+
+def prepare_opengl(gym_id: str) -> None:
+    diagnose("choose_opengl", gym_id)  # a lone copy draws nothing
+
+
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
@@ -776,7 +772,7 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
 
 
 class Suite(NamedTuple):
-    mark: str  # a class that its tasks descend from, or their namespace
+    mark: str  # the classes that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
     make: Any = None  # builds one environment, where gym.make alone will not do
@@ -784,6 +780,7 @@ class Suite(NamedTuple):
 
 SUITES = {
     "mujoco": Suite("MujocoEnv"),
+    "box2d": Suite("LunarLander BipedalWalker"),  # not CarRacing, which shows pixels
     "vizdoom": Suite("VizdoomEnv", "Vizdoom", ("vizdoom.gymnasium_wrapper",), make_doom),
     "dm_control": Suite("dm_control", "dm_control/", ("dm_control", "shimmy")),  # Shimmy alone registers nothing
     "popgym": Suite("", "popgym-", ("popgym",)),
@@ -807,7 +804,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
-    suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
+    suite = next((suite for suite in SUITES if marks & set(SUITES[suite].mark.split())), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
     return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 
@@ -856,10 +853,6 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def quieten_mujoco() -> None:
-    diagnose("show_mujoco_warnings_once")
 
 
 class Task(gym.Wrapper):
@@ -1425,7 +1418,7 @@ def parse_args(argv: list[str]) -> Args:
 def saved_args(checkpoint: dict[str, Any]) -> Args:
     unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
     require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
-    return Args(**IF_ABSENT | checkpoint["args"])
+    return Args(**{name: x for name, x in IF_ABSENT.items() if hasattr(Args, name)} | checkpoint["args"])
 
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
@@ -1442,11 +1435,7 @@ def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
 
 
 def is_finished(args: Args) -> bool:
-    """Whether --resume names a run that has used up this very budget."""
-    with suppress(OSError, ValueError, LookupError):
-        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
-        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
-    return False
+    return bool(diagnose("used_up_budget", args))  # a lone copy resumes such a run, and finds nothing left to do
 
 
 def main(argv: list[str] | None = None) -> None:

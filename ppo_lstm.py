@@ -57,6 +57,7 @@ class PPOSettings:
     gae: bool = True  # use generalised advantage estimation; without it λ = 1
     gae_lambda: Fraction = 0.95  # its λ
     norm_adv: bool = True  # standardise the advantages of each minibatch
+    adv_floor: float = 0.2  # but divide them by no less than this; 0 gives the textbook's loss
     clip_coef: float = 0.2  # the clipping range ε
     clip_vloss: bool = True  # clip the change of the value by ε too
     ent_coef: float = 0.01  # the weight of the entropy bonus at the start (also --init-ent-coef)
@@ -88,6 +89,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "clip_rewards": True,
     },
     "mujoco": {"total_timesteps": 1_000_000, "num_steps": 64, "ent_coef": 0.0, "init_log_std": -0.7},
+    "box2d": {"gamma": 0.997, "gae_lambda": 0.97, "clip_vloss": False, "ent_coef": 0.003},
     "minigrid": {
         "total_timesteps": 2_000_000,
         "num_envs": 64,
@@ -105,11 +107,28 @@ class Settings(PPOSettings):
 
     rnn_type: Literal["lstm", "gru"] = "lstm"  # the recurrent network
     rnn_hidden_dim: Count | None = None  # its width; by default --hidden-dim
+    legacy_init: bool = False  # start the core's weights as rightnet 0.2 did
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent-coef"}
 
 # ---------------------------------------------- Core ----------------------------------------------
+
+
+def initialise_rnn(rnn: nn.RNNBase, args: Args) -> None:
+    """Start with a long memory. Otherwise a cue fades before the policy has learned to use it."""
+    for name, parameter in rnn.named_parameters():
+        initialise = nn.init.orthogonal_ if "weight" in name else nn.init.zeros_
+        initialise(parameter)
+    # torch stacks the gates: i, f, g, o for an LSTM, and r, z, n for a GRU.
+    biases = rnn.get_parameter("bias_hh_l0").detach().split(rnn.hidden_size)
+    weights = rnn.get_parameter("weight_hh_l0").detach().split(rnn.hidden_size)
+    if args.rnn_type == "lstm" or not args.legacy_init:
+        biases[1].fill_(2.0)  # f or z keeps 0.88 of the state
+    if not args.legacy_init:
+        # g or n feeds the state back into itself. The GRU's r halves that. With a gain of 2 the LSTM
+        # would be chaotic, and rounding would set acting and training apart.
+        nn.init.orthogonal_(weights[2], 1.0 if args.rnn_type == "lstm" else 2.0)
 
 
 class Core(nn.Module):
@@ -126,12 +145,7 @@ class Core(nn.Module):
         self.is_lstm = args.rnn_type == "lstm"
         network = nn.LSTM if self.is_lstm else nn.GRU
         self.rnn = network(args.hidden_dim, self.output_dim, batch_first=True)
-        for name, parameter in self.rnn.named_parameters():
-            initialise = nn.init.orthogonal_ if "weight" in name else nn.init.zeros_
-            initialise(parameter)
-        if self.is_lstm:  # start f near 0.9: at 0.5 a cue fades before the policy learns to use it
-            _, forget_bias, _, _ = self.rnn.get_parameter("bias_hh_l0").detach().chunk(4)
-            forget_bias.fill_(2.0)
+        initialise_rnn(self.rnn, args)
         self.kernel, self.backend = pick_kernel("rnn_numba", args, self.rnn, self.run_steps)
 
     def initial_state(self, batch: int) -> Tensors:
@@ -394,14 +408,19 @@ def estimate_advantages(
 
 
 def ppo_loss(
-    logprobs: Tensor, entropy: Tensor, values: Tensor, old: Rollout, ent_coef: float, args: Args
+    logprobs: Tensor, entropy: Tensor, values: Tensor, old: Rollout, ent_coef: float | Tensor, args: Args
 ) -> tuple[Tensor, Tensors]:
     """The loss of the present policy and values on a minibatch, and its diagnostics."""
     eps = args.clip_coef
     returns = old.advantages + old.values
     advantages = old.advantages
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        # Tiny advantages are the critic's noise: all episodes are perfect, or none has paid. The
+        # floor keeps that noise small. The entropy bonus shrinks alike, or it would take over.
+        spread = advantages.std() + 1e-8
+        divisor = spread.clamp(min=args.adv_floor)
+        advantages = (advantages - advantages.mean()) / divisor
+        ent_coef = ent_coef * (spread / divisor)
 
     log_ratio = logprobs - old.logprobs
     ratio = log_ratio.exp()
@@ -525,7 +544,6 @@ import sys
 import time
 from collections import deque
 from contextlib import ExitStack, suppress
-from ctypes.util import find_library
 from dataclasses import asdict, fields
 from datetime import datetime
 from pathlib import Path
@@ -552,7 +570,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "34425fa224305f61"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "ad48e1670d1be067"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -560,7 +578,7 @@ Signed = float  # a setting that may be negative
 # The settings that say where and by which code a run computes, with values that work on any machine.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
-IF_ABSENT: dict[str, Any] = {"norm_images": False, "legacy_envs": True}  # what runs had before these settings existed
+IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "legacy_init": True}  # what older runs had
 
 
 @dataclass
@@ -855,17 +873,6 @@ def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, know
     return reward
 
 
-def prepare_opengl(gym_id: str) -> None:
-    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
-    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
-        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
-        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
-    if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
-        with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
-            importlib.import_module("triton")
-
-
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     settings: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
@@ -888,6 +895,14 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     return gym.wrappers.TransformObservation(env, show, spaces.Dict(added | {"image": image}) if added else image)
 
 
+def quieten_mujoco() -> None:
+    diagnose("show_mujoco_warnings_once")
+
+
+def prepare_opengl(gym_id: str) -> None:
+    diagnose("choose_opengl", gym_id)  # a lone copy draws nothing
+
+
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
@@ -902,7 +917,7 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
 
 
 class Suite(NamedTuple):
-    mark: str  # a class that its tasks descend from, or their namespace
+    mark: str  # the classes that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
     make: Any = None  # builds one environment, where gym.make alone will not do
@@ -910,6 +925,7 @@ class Suite(NamedTuple):
 
 SUITES = {
     "mujoco": Suite("MujocoEnv"),
+    "box2d": Suite("LunarLander BipedalWalker"),  # not CarRacing, which shows pixels
     "vizdoom": Suite("VizdoomEnv", "Vizdoom", ("vizdoom.gymnasium_wrapper",), make_doom),
     "dm_control": Suite("dm_control", "dm_control/", ("dm_control", "shimmy")),  # Shimmy alone registers nothing
     "popgym": Suite("", "popgym-", ("popgym",)),
@@ -933,7 +949,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
-    suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
+    suite = next((suite for suite in SUITES if marks & set(SUITES[suite].mark.split())), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
     return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 
@@ -982,10 +998,6 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def quieten_mujoco() -> None:
-    diagnose("show_mujoco_warnings_once")
 
 
 class Task(gym.Wrapper):
@@ -1575,7 +1587,7 @@ def parse_args(argv: list[str]) -> Args:
 def saved_args(checkpoint: dict[str, Any]) -> Args:
     unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
     require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
-    return Args(**IF_ABSENT | checkpoint["args"])
+    return Args(**{name: x for name, x in IF_ABSENT.items() if hasattr(Args, name)} | checkpoint["args"])
 
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
@@ -1592,11 +1604,7 @@ def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
 
 
 def is_finished(args: Args) -> bool:
-    """Whether --resume names a run that has used up this very budget."""
-    with suppress(OSError, ValueError, LookupError):
-        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
-        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
-    return False
+    return bool(diagnose("used_up_budget", args))  # a lone copy resumes such a run, and finds nothing left to do
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -41,6 +41,7 @@ from gymnasium import spaces
 from torch import Tensor, einsum, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
+Scanned = tuple[Tensor, Tensor]  # the outputs of all steps, and the state after the last
 
 # ------------------------------------------- Arguments --------------------------------------------
 
@@ -61,6 +62,7 @@ class PPOSettings:
     gae: bool = True  # use generalised advantage estimation; without it λ = 1
     gae_lambda: Fraction = 0.95  # its λ
     norm_adv: bool = True  # standardise the advantages of each minibatch
+    adv_floor: float = 0.2  # but divide them by no less than this; 0 gives the textbook's loss
     clip_coef: float = 0.2  # the clipping range ε
     clip_vloss: bool = True  # clip the change of the value by ε too
     ent_coef: float = 0.01  # the weight of the entropy bonus at the start (also --init-ent-coef)
@@ -92,6 +94,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "clip_rewards": True,
     },
     "mujoco": {"total_timesteps": 1_000_000, "num_steps": 64, "ent_coef": 0.0, "init_log_std": -0.7},
+    "box2d": {"gamma": 0.997, "gae_lambda": 0.97, "clip_vloss": False, "ent_coef": 0.003},
     "minigrid": {
         "total_timesteps": 2_000_000,
         "num_envs": 64,
@@ -115,6 +118,7 @@ class Settings(PPOSettings):
     dt_init: Literal["random", "constant"] = "random"  # v1: how the weights that compute Δ start
     dt_scale: float = 1.0  # v1: and their scale
     scan: Literal["auto", "torch", "numba", "triton", "mamba-ssm"] = "auto"  # torch: the code below
+    legacy_init: bool = False  # start the core's weights as rightnet 0.2 did
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent-coef"}
@@ -122,9 +126,7 @@ ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent
 # ---------------------------------------------- Core ----------------------------------------------
 
 
-def selective_scan(
-    x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor
-) -> tuple[Tensor, Tensor]:
+def selective_scan(x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor) -> Scanned:
     """Mamba's recurrence, by its definition. Returns y [B, T, E], without D x, and the last h.
 
     x and Δ are [B, T, E], A is [N, E], B and C are [B, T, N], and h is [B, N, E].
@@ -137,9 +139,7 @@ def selective_scan(
     return stack_steps(ys), h
 
 
-def head_scan(
-    x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor
-) -> tuple[Tensor, Tensor]:
+def head_scan(x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor) -> Scanned:
     """Mamba-2's recurrence, by its definition: the same, but a head's channels share Δ and A.
 
     x is [B, T, H, P], Δ is [B, T, H], A is [H], B and C are [B, T, N], and h is [B, H, N, P].
@@ -154,7 +154,7 @@ def head_scan(
 
 def chunked_scan(
     x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor, starts: Tensor, chunk: int = 32
-) -> tuple[Tensor, Tensor]:
+) -> Scanned:
     """What `head_scan` computes, a chunk of steps at a time (Mamba-2's paper, section 6).
 
     Unrolled, yₜ = Σₛ (Cₜ · Bₛ) decay(s → t) Δₛ xₛ: attention, with a decay in place of the softmax.
@@ -199,7 +199,7 @@ def into_chunks(x: Tensor, size: int) -> Tensor:
     return x.unflatten(1, (-1, size))
 
 
-def causal_conv(conv: Any, x: Tensor, past: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+def causal_conv(conv: Any, x: Tensor, past: Tensor, starts: Tensor) -> Scanned:
     """Convolve each channel of x [B, T, E] over its episode's last K steps, and apply SiLU.
 
     `past` [B, K - 1, E] holds the inputs before x. Returns y, and the `past` for the next call.
@@ -234,14 +234,16 @@ class Mamba(nn.Module):
         self.x_proj = nn.Linear(E, rank + 2 * N, bias=False)
         self.dt_proj = nn.Linear(rank, E)
         bound = args.dt_scale / math.sqrt(rank)
-        if args.dt_init == "random":
-            nn.init.uniform_(self.dt_proj.weight, -bound, bound)
-        else:
-            nn.init.constant_(self.dt_proj.weight, bound)
+        nn.init.uniform_(self.dt_proj.weight, -bound if args.dt_init == "random" else bound, bound)
         self.dt_proj.bias = initial_delta_bias(E)
         self.A_log = nn.Parameter(torch.arange(1.0, N + 1).log().repeat(E, 1))
         self.D = nn.Parameter(torch.ones(E))
         self.out_proj = nn.Linear(E, width, bias=False)
+        if not args.legacy_init:  # the paper's start leaves the past too faint for a policy
+            self.x_proj.weight.data[-N:] = self.x_proj.weight.data[rank:-N]  # C reads what B wrote
+            self.conv1d.bias = nn.Parameter(torch.zeros(E))  # no constant piles up in the state
+            for layer, gain in ((self.x_proj, 4), (self.dt_proj, 8), (self.out_proj, 4)):
+                layer.weight.data *= gain  # the past is louder, and Δ differs widely between inputs
         self.sizes = [rank, N, N]
         self.shapes = {"conv": (args.d_conv - 1, E), "ssm": (N, E)}  # of one environment's state
         # causal_conv and selective_scan, or kernels from fast/ that were checked against them
@@ -265,7 +267,8 @@ class Mamba2(nn.Module):
         super().__init__()
         width, E, N = args.hidden_dim, args.hidden_dim * args.expand, args.d_state
         divisors = [size for size in range(1, min(E, 4096) + 1) if E % size == 0]
-        P = min(divisors, key=lambda size: abs(math.log(size / 64)))  # nearest to the paper's 64
+        wanted = 64 if args.legacy_init else min(64, E / 8)  # the paper's width, or else 8 heads
+        P = min(divisors, key=lambda size: abs(math.log(size / wanted)))
         H = E // P
         self.in_proj = nn.Linear(width, 2 * E + 2 * N + H, bias=False)
         self.conv1d = nn.Conv1d(E + 2 * N, E + 2 * N, args.d_conv, groups=E + 2 * N)
@@ -274,6 +277,12 @@ class Mamba2(nn.Module):
         self.D = nn.Parameter(torch.ones(H))
         self.norm = nn.RMSNorm(E, eps=1e-5)
         self.out_proj = nn.Linear(E, width, bias=False)
+        if not args.legacy_init:  # the paper's start leaves the past too faint for a policy
+            self.dt_bias.data = torch.logspace(-2.5, -1, H).expm1().log()  # Δ: 0.003 to 0.1
+            self.A_log.data.zero_()  # so the heads remember for 300 to 10 steps
+            self.in_proj.weight.data[-H:] *= 4  # Δ differs widely between inputs
+            self.conv1d.bias = nn.Parameter(F.pad(torch.ones(2 * N), (E, 0)))  # C · B is positive
+            self.norm.weight.data /= 4  # the block does not drown its input
         self.sizes = (E, N, H)
         self.shapes = {"conv": (args.d_conv - 1, E + 2 * N), "ssm": (H, N, P)}
         self.conv, self.scan, self.backend = pick_kernels(args, chunked_scan)
@@ -504,14 +513,19 @@ def estimate_advantages(
 
 
 def ppo_loss(
-    logprobs: Tensor, entropy: Tensor, values: Tensor, old: Rollout, ent_coef: float, args: Args
+    logprobs: Tensor, entropy: Tensor, values: Tensor, old: Rollout, ent_coef: float | Tensor, args: Args
 ) -> tuple[Tensor, Tensors]:
     """The loss of the present policy and values on a minibatch, and its diagnostics."""
     eps = args.clip_coef
     returns = old.advantages + old.values
     advantages = old.advantages
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        # Tiny advantages are the critic's noise: all episodes are perfect, or none has paid. The
+        # floor keeps that noise small. The entropy bonus shrinks alike, or it would take over.
+        spread = advantages.std() + 1e-8
+        divisor = spread.clamp(min=args.adv_floor)
+        advantages = (advantages - advantages.mean()) / divisor
+        ent_coef = ent_coef * (spread / divisor)
 
     log_ratio = logprobs - old.logprobs
     ratio = log_ratio.exp()
@@ -635,7 +649,6 @@ import sys
 import time
 from collections import deque
 from contextlib import ExitStack, suppress
-from ctypes.util import find_library
 from dataclasses import asdict, fields
 from datetime import datetime
 from pathlib import Path
@@ -662,7 +675,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "f59efcb6e3d0c375"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "b42da54f44580a49"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -670,7 +683,7 @@ Signed = float  # a setting that may be negative
 # The settings that say where and by which code a run computes, with values that work on any machine.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
-IF_ABSENT: dict[str, Any] = {"norm_images": False, "legacy_envs": True}  # what runs had before these settings existed
+IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "legacy_init": True}  # what older runs had
 
 
 @dataclass
@@ -965,17 +978,6 @@ def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, know
     return reward
 
 
-def prepare_opengl(gym_id: str) -> None:
-    """dm_control chooses its renderer when it is imported, and without a display it chooses one that cannot draw."""
-    if gym_id.startswith("dm_control/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        libraries = ("EGL", "OSMesa") if torch.cuda.is_available() else ("OSMesa", "EGL")
-        os.environ.setdefault("MUJOCO_GL", next(filter(find_library, libraries), "disable").lower())
-        os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails loudly at an early exit
-    if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
-        with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
-            importlib.import_module("triton")
-
-
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     settings: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
     env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
@@ -998,6 +1000,14 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     return gym.wrappers.TransformObservation(env, show, spaces.Dict(added | {"image": image}) if added else image)
 
 
+def quieten_mujoco() -> None:
+    diagnose("show_mujoco_warnings_once")
+
+
+def prepare_opengl(gym_id: str) -> None:
+    diagnose("choose_opengl", gym_id)  # a lone copy draws nothing
+
+
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
@@ -1012,7 +1022,7 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
 
 
 class Suite(NamedTuple):
-    mark: str  # a class that its tasks descend from, or their namespace
+    mark: str  # the classes that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
     make: Any = None  # builds one environment, where gym.make alone will not do
@@ -1020,6 +1030,7 @@ class Suite(NamedTuple):
 
 SUITES = {
     "mujoco": Suite("MujocoEnv"),
+    "box2d": Suite("LunarLander BipedalWalker"),  # not CarRacing, which shows pixels
     "vizdoom": Suite("VizdoomEnv", "Vizdoom", ("vizdoom.gymnasium_wrapper",), make_doom),
     "dm_control": Suite("dm_control", "dm_control/", ("dm_control", "shimmy")),  # Shimmy alone registers nothing
     "popgym": Suite("", "popgym-", ("popgym",)),
@@ -1043,7 +1054,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
-    suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
+    suite = next((suite for suite in SUITES if marks & set(SUITES[suite].mark.split())), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
     return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 
@@ -1092,10 +1103,6 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
-
-
-def quieten_mujoco() -> None:
-    diagnose("show_mujoco_warnings_once")
 
 
 class Task(gym.Wrapper):
@@ -1680,7 +1687,7 @@ def parse_args(argv: list[str]) -> Args:
 def saved_args(checkpoint: dict[str, Any]) -> Args:
     unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
     require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
-    return Args(**IF_ABSENT | checkpoint["args"])
+    return Args(**{name: x for name, x in IF_ABSENT.items() if hasattr(Args, name)} | checkpoint["args"])
 
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
@@ -1697,11 +1704,7 @@ def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
 
 
 def is_finished(args: Args) -> bool:
-    """Whether --resume names a run that has used up this very budget."""
-    with suppress(OSError, ValueError, LookupError):
-        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
-        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
-    return False
+    return bool(diagnose("used_up_budget", args))  # a lone copy resumes such a run, and finds nothing left to do
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -1739,10 +1742,7 @@ def pick_kernels(args: Args, scan: Any) -> tuple[Any, Any, str]:
     if not (scans := import_companion("fast.scans")):
         require(args.scan in ("auto", "torch"), f"--scan {args.scan} needs rightnet's fast/ folder: use --scan torch")
         return causal_conv, scan, "torch"
-    try:
-        return scans.pick_for_mixer(args.scan, args.mamba_version, pick_device(args), causal_conv, scan)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    return scans.pick_or_refuse(UsageError, args.scan, args.mamba_version, pick_device(args), causal_conv, scan)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,14 @@ BACKENDS = {
     "mamba-ssm": Backend("v2", "cuda", "mamba_ssm", "chunked_scan", "pip install --no-build-isolation mamba-ssm"),
 }
 RESULTS = ["y", "the last state", *(f"the gradient of {name}" for name in ("x", "delta", "A", "B", "C", "the state"))]
+
+
+def pick_or_refuse(refusal: type[Exception], *request: Any) -> tuple[Scan, Scan, str]:
+    """`pick_for_mixer`, with its errors raised as the script's own."""
+    try:
+        return pick_for_mixer(*request)
+    except ValueError as error:
+        raise refusal(str(error)) from None
 
 
 def pick_for_mixer(name: str, version: str, device: torch.device, conv: Scan, scan: Scan) -> tuple[Scan, Scan, str]:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import sys
-from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -71,7 +69,7 @@ def parse_args(argv: list[str]) -> Args:
 def saved_args(checkpoint: dict[str, Any]) -> Args:
     unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
     require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
-    return Args(**IF_ABSENT | checkpoint["args"])
+    return Args(**{name: x for name, x in IF_ABSENT.items() if hasattr(Args, name)} | checkpoint["args"])
 
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
@@ -88,11 +86,7 @@ def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
 
 
 def is_finished(args: Args) -> bool:
-    """Whether --resume names a run that has used up this very budget."""
-    with suppress(OSError, ValueError, LookupError):
-        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
-        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
-    return False
+    return bool(diagnose("used_up_budget", args))  # a lone copy resumes such a run, and finds nothing left to do
 
 
 def main(argv: list[str] | None = None) -> None:

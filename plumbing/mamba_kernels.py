@@ -18,7 +18,4 @@ def pick_kernels(args: Args, scan: Any) -> tuple[Any, Any, str]:
     if not (scans := import_companion("fast.scans")):
         require(args.scan in ("auto", "torch"), f"--scan {args.scan} needs rightnet's fast/ folder: use --scan torch")
         return causal_conv, scan, "torch"
-    try:
-        return scans.pick_for_mixer(args.scan, args.mamba_version, pick_device(args), causal_conv, scan)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    return scans.pick_or_refuse(UsageError, args.scan, args.mamba_version, pick_device(args), causal_conv, scan)

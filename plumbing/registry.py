@@ -14,13 +14,13 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from .companions import diagnose, import_companion
 from .errors import UsageError, require
-from .suites.dm_control import prepare_opengl
 from .suites.minigrid import make_minigrid
+from .suites.mujoco import prepare_opengl
 from .suites.vizdoom import make_doom
 
 
 class Suite(NamedTuple):
-    mark: str  # a class that its tasks descend from, or their namespace
+    mark: str  # the classes that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
     packages: tuple[str, ...] = ()  # importing these registers its tasks
     make: Any = None  # builds one environment, where gym.make alone will not do
@@ -28,6 +28,7 @@ class Suite(NamedTuple):
 
 SUITES = {
     "mujoco": Suite("MujocoEnv"),
+    "box2d": Suite("LunarLander BipedalWalker"),  # not CarRacing, which shows pixels
     "vizdoom": Suite("VizdoomEnv", "Vizdoom", ("vizdoom.gymnasium_wrapper",), make_doom),
     "dm_control": Suite("dm_control", "dm_control/", ("dm_control", "shimmy")),  # Shimmy alone registers nothing
     "popgym": Suite("", "popgym-", ("popgym",)),
@@ -51,7 +52,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise missing_package(gym_id, error) from None
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
-    suite = next((suite for suite in SUITES if SUITES[suite].mark in marks), "other")
+    suite = next((suite for suite in SUITES if marks & set(SUITES[suite].mark.split())), "other")
     varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
     return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
 

@@ -21,7 +21,7 @@ MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "
 # All the settings that leave a run's result unchanged.
 INCIDENTAL = MOVABLE | {"run_dir", "torch_deterministic", "save_model", "log_interval"}
 INCIDENTAL |= {"wandb_project_name", "wandb_entity"}
-IF_ABSENT: dict[str, Any] = {"norm_images": False, "legacy_envs": True}  # what runs had before these settings existed
+IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "legacy_init": True}  # what older runs had
 
 
 @dataclass

@@ -18,6 +18,7 @@ IF_ABSENT: Settings = COMMON.IF_ABSENT  # how a run behaved that is older than t
 MOVABLE: set[str] = COMMON.MOVABLE  # what may change on a resume
 IDLE_IF_LEGACY = ("action_mask", "rescale_actions", "centre_rewards")  # --legacy-envs overrules them
 SINCE_LEGACY = (*IDLE_IF_LEGACY, "observe_action", "observe_reward")  # the runs of version 0.1 lack them
+CORE_CHOICES = {"rnn_type", "gating", "mamba_version"}  # each PPO script with a core has one of these
 
 # Each with its word in a task's name, and the value that needs no mention.
 TASK_OPTIONS: dict[str, tuple[str, object]] = {
@@ -37,9 +38,16 @@ def portable(args: ScriptArgs, **changes: object) -> ScriptArgs:
     return replace(args, **{name: value for name, value in PORTABLE.items() if name in vars(args)} | changes)
 
 
+def with_absent(args: Json) -> Settings:
+    """A run's arguments, and the values that it had for those that its script has gained since."""
+    is_ppo = "clip_vloss" in args
+    has = {"adv_floor": is_ppo, "legacy_init": is_ppo and bool(CORE_CHOICES & args.keys())}
+    return {name: value for name, value in IF_ABSENT.items() if has.get(name, True)} | args
+
+
 def settings_of(args: Json) -> Settings:
     """The arguments that bear on what is learned, spelt one way."""
-    settings = {name: value for name, value in {**IF_ABSENT, **args}.items() if name not in INCIDENTAL}
+    settings = {name: value for name, value in with_absent(args).items() if name not in INCIDENTAL}
     for name in SINCE_LEGACY:
         if name not in settings or (settings["legacy_envs"] and name in IDLE_IF_LEGACY):
             settings[name] = getattr(COMMON.CommonArgs, name)

@@ -15,8 +15,6 @@ from .architectures import KNOWN
 from .cli import load_script
 from .protocols import Json, Script, ScriptArgs
 from .settings import (
-    IDLE_IF_LEGACY,
-    IF_ABSENT,
     INCIDENTAL,
     MOVABLE,
     Settings,
@@ -25,6 +23,7 @@ from .settings import (
     slug,
     spell,
     task_name,
+    with_absent,
 )
 from .sources import recorded_source, source_of
 from .sweep_flags import as_words
@@ -45,7 +44,7 @@ class Variant(NamedTuple):
     target: int | None = None  # the count that it was sized to
     sizes: dict[str, int] | None = None  # and the settings that did so
     sees_images: bool = False
-    continues_legacy: bool = False  # it has --legacy-envs only because version 0.1 began its sweep
+    old_defaults: Settings | None = None  # those that it has only because an earlier release began its sweep
 
     @property
     def script(self) -> Script:
@@ -62,10 +61,8 @@ class Variant(NamedTuple):
     @property
     def stem(self) -> str:
         """How its runs' paths begin. The digest leaves defaults out, so that a later release's new flags keep it."""
-        usual = settings_of(asdict(self.script.Args()))
+        usual = settings_of(asdict(self.script.Args()) | (self.old_defaults or {}))
         unusual = {name: value for name, value in self.settings.items() if value != usual.get(name)}
-        for name in ("legacy_envs", *IDLE_IF_LEGACY) if self.continues_legacy else ():
-            unusual.pop(name, None)
         digest = hashlib.sha256(json.dumps(unusual, sort_keys=True).encode()).hexdigest()
         return f"{slug(self.task)}/{self.architecture}-{digest[:8]}"
 
@@ -133,7 +130,7 @@ def is_of_other_code(folder: Path, script: Script) -> bool:
 def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
     """Whether the folder says what it holds. If it does, that must be this very run."""
     try:
-        saved = asdict(variant.script.Args()) | IF_ABSENT | read_json(folder / "config.json")["args"]
+        saved = asdict(variant.script.Args()) | with_absent(read_json(folder / "config.json")["args"])
         found, wanted = settings_of(saved) | {"seed": saved["seed"]}, variant.settings | {"seed": seed}
     except (KeyError, TypeError, ValueError):
         return False
@@ -143,12 +140,6 @@ def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
             "elsewhere, or choose another --out"
         )
     return True
-
-
-def holds_legacy_runs(root: Path, pattern: str) -> bool:
-    """Whether a run folder that matches the pattern has version 0.1's treatment of its task."""
-    saved = (read_json(path).get("args") for path in root.glob(f"{pattern}/config.json"))
-    return any((IF_ABSENT | args)["legacy_envs"] for args in saved if isinstance(args, dict))
 
 
 def read_json(path: Path) -> Json:

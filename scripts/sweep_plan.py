@@ -14,9 +14,10 @@ from .architectures import ARCHITECTURES, KNOWN, architecture_of
 from .cli import load_script
 from .protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
 from .report_runs import TUNING_FOLDER
-from .settings import SINCE_LEGACY, portable, slug
+from .settings import portable, slug
 from .sweep_flags import Flag, check_flags, split_flags, split_text, words_for
-from .sweep_jobs import Variant, holds_legacy_runs
+from .sweep_jobs import Variant
+from .sweep_legacy import RELEASES, Release, defaults_of, holds_runs_of, words_of
 from .sweep_sizes import count_parameters, match_size
 from .usage import UsageError, require, translated_errors
 
@@ -25,6 +26,7 @@ class Task(NamedTuple):
     gym_id: str
     flags: list[Flag]  # where one comes twice, the later holds
     architectures: list[str]
+    release: Release | None = None  # an earlier one, whose defaults hold
 
 
 def read_tasks(options: argparse.Namespace, flags: list[Flag]) -> list[Task]:
@@ -69,8 +71,11 @@ def check_conflicts(task: Task, options: argparse.Namespace) -> None:
 
 def resolve(task: Task, architecture: str) -> Variant:
     name, own_flags = KNOWN[architecture]
-    words = ["--gym-id", task.gym_id, *own_flags, *words_for(name, task.flags)]
-    return Variant(architecture, words, load_script(name).parse_args(words))
+    script = load_script(name)
+    old_words = words_of(task.release, script, task.gym_id) if task.release else []
+    words = ["--gym-id", task.gym_id, *own_flags, *old_words, *words_for(name, task.flags)]
+    old_defaults = defaults_of(task.release, script) if task.release else None
+    return Variant(architecture, words, script.parse_args(words), old_defaults=old_defaults)
 
 
 def open_envs(variant: Variant) -> ScriptEnvs:
@@ -131,32 +136,32 @@ def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
     return variants
 
 
-def plan_as_begun(task: Task, options: argparse.Namespace) -> list[Variant]:
-    """The task's variants with --legacy-envs, if version 0.1 began this very sweep in --out; or else none.
-
-    Its further seeds and architectures must have the same treatment, or the report could not compare them.
-    """
+def plan_as_begun(task: Task, release: Release, options: argparse.Namespace) -> list[Variant]:
+    """The task's variants with the release's defaults, if it began this very sweep in --out; or else none."""
     roots = (options.out, options.out / TUNING_FOLDER)
-    named = {flag.name.removeprefix("no-").replace("-", "_") for flag in task.flags}
-    if named & {"legacy_envs", *SINCE_LEGACY}:
+    if {flag.name.replace("-", "_") for flag in task.flags} & {*release.later_settings}:
         return []
-    if not any(holds_legacy_runs(root, f"{slug(task.gym_id)}*/*") for root in roots):
+    if not any(holds_runs_of(release, root, f"{slug(task.gym_id)}*/*") for root in roots):
         return []
-    legacy = task._replace(flags=[*task.flags, *split_flags(["--legacy-envs"])])
-    variants = [variant._replace(continues_legacy=True) for variant in plan_task(legacy, options)]
+    variants = plan_task(task._replace(release=release), options)
     tuned = [variant.with_settings(learning_rate=rate) for variant in variants for rate in options.learning_rates]
-    if not any(holds_legacy_runs(root, f"{variant.stem}-seed-*") for variant in tuned or variants for root in roots):
+    if not any(holds_runs_of(release, root, f"{each.stem}-seed-*") for each in tuned or variants for root in roots):
         return []
     print(
-        f"note: rightnet 0.1 began this sweep on {variants[0].task}, so it goes on with --legacy-envs. For today's "
-        "treatment of the task, choose another --out.",
+        f"note: rightnet {release.name} began this sweep on {variants[0].task}, so it goes on with that release's "
+        "defaults. For today's, choose another --out.",
         file=sys.stderr,
     )
     return variants
 
 
+def plan_today_or_as_begun(task: Task, options: argparse.Namespace) -> list[Variant]:
+    begun = (plan_as_begun(task, release, options) for release in RELEASES)
+    return next(filter(None, begun), None) or plan_task(task, options)
+
+
 def plan(options: argparse.Namespace, words: list[str]) -> list[Variant]:
     """Every task with each of its architectures, once."""
     tasks = read_tasks(options, split_flags(words))
-    variants = [variant for task in tasks for variant in plan_as_begun(task, options) or plan_task(task, options)]
+    variants = [variant for task in tasks for variant in plan_today_or_as_begun(task, options)]
     return list({variant.stem: variant for variant in variants}.values())

@@ -1,4 +1,4 @@
-"""The DeepMind Control suite, through Shimmy."""
+"""The DeepMind Control suite, through Shimmy, for the script that learns from its pixels."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from gymnasium.envs.registration import EnvSpec
+
+SCRIPTS = ("dreamer",)
 
 
 def prepare_opengl(gym_id: str) -> None:

@@ -7,3 +7,7 @@ from ..companions import diagnose
 
 def quieten_mujoco() -> None:
     diagnose("show_mujoco_warnings_once")
+
+
+def prepare_opengl(gym_id: str) -> None:
+    diagnose("choose_opengl", gym_id)  # a lone copy draws nothing

@@ -4,12 +4,12 @@ Each function is given the script's own UsageError first, as `refusal`, and rais
 """
 
 from .guard import check_masked_indices, guard
-from .loading import explain_construction, show_mujoco_warnings_once, suggest_package, suggest_task
+from .loading import choose_opengl, explain_construction, show_mujoco_warnings_once, suggest_package, suggest_task
 from .machine import add_details, check_wandb, explain_full_disk, own_peak_memory
 from .q_learning import check_q_learning
 from .sizes import check_replay_size, check_size
 from .watch import prepare_resume, watch
-from .way_back import return_to_finished, step_to_return_to
+from .way_back import return_to_finished, step_to_return_to, used_up_budget
 
 __all__ = [
     "add_details",
@@ -18,6 +18,7 @@ __all__ = [
     "check_replay_size",
     "check_size",
     "check_wandb",
+    "choose_opengl",
     "explain_construction",
     "explain_full_disk",
     "guard",
@@ -28,5 +29,6 @@ __all__ = [
     "step_to_return_to",
     "suggest_package",
     "suggest_task",
+    "used_up_budget",
     "watch",
 ]

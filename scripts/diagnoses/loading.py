@@ -12,6 +12,7 @@ from functools import cache
 
 import gymnasium as gym
 
+from ..cli import ROOT, import_file
 from ..protocols import Refusal, ScriptArgs
 
 PORT = (
@@ -91,6 +92,11 @@ def explain_construction(refusal: Refusal, args: ScriptArgs, error: Exception) -
     words = re.findall(r"\w+", str(error.__context__ or error))
     if isinstance(error, (TypeError, ValueError, gym.error.Error)) and kwargs.keys() & words:
         raise refusal(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
+
+
+def choose_opengl(refusal: Refusal, gym_id: str) -> None:
+    """What dreamer.py does for its pixels, for the other scripts' videos."""
+    import_file(ROOT / "plumbing" / "suites" / "dm_control.py").prepare_opengl(gym_id)
 
 
 def show_mujoco_warnings_once(refusal: Refusal) -> None:

@@ -142,7 +142,7 @@ def sb3_twin(learner, rollout):
     ids=["discrete", "continuous", "clipped gradient"],
 )
 def test_loss_gradients_and_step_equal_sb3(name, settings):
-    learner = Learner(name, clip_vloss=False, ent_coef=0.3, vf_coef=0.7, **settings)
+    learner = Learner(name, clip_vloss=False, adv_floor=0, ent_coef=0.3, vf_coef=0.7, **settings)
     randomise(learner.agent)
     learner.collect()
     rollout = learner.collect()  # the second one begins inside episodes
@@ -277,6 +277,27 @@ def test_value_clipping_by_hand(script, value, clip, loss, gradient):
     total, stats = script.ppo_loss(zero, zero, value, old, 0, args)
     total.backward()
     assert (stats["value_loss"].item(), value.grad.item()) == (loss, gradient)
+
+
+@pytest.mark.parametrize(
+    ("spread", "settings", "size"),
+    [
+        (2.0, {}, 1),  # above the floor, as in the textbook
+        (0.05, {}, 0.25),  # a quarter of the floor
+        (0.05, {"adv_floor": 0.1}, 0.5),
+        (0.05, {"adv_floor": 0}, 1),
+        (0.0, {}, 0),  # with nothing to learn, the entropy bonus does not wear the policy away
+    ],
+)
+def test_the_floor_shrinks_small_advantages_and_the_entropy_bonus_alike(script, spread, settings, size):
+    """The advantages are 1 - spread, 1 and 1 + spread, so their deviation is `spread`."""
+    logprobs, entropy, values = (torch.zeros(3, requires_grad=True) for _ in range(3))
+    advantages = 1 + spread * torch.tensor([-1.0, 0, 1])
+    old = SimpleNamespace(logprobs=torch.zeros(3), values=torch.zeros(3), advantages=advantages)
+    script.ppo_loss(logprobs, entropy, values, old, 0.6, script.Args(**settings))[0].backward()
+    assert logprobs.grad.tolist() == pytest.approx([size / 3, 0, -size / 3], abs=1e-5)
+    assert entropy.grad.tolist() == pytest.approx([-0.6 * size / 3] * 3, abs=1e-5)
+    assert values.grad.tolist() == pytest.approx((-0.5 * advantages / 3).tolist())  # the critic learns as before
 
 
 @every_script

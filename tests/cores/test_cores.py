@@ -24,7 +24,7 @@ VARIANTS = [
     ("mamba", {"plain": True}),
     ("mamba", {"hidden_dim": 17, "expand": 1, "d_conv": 1, "d_state": 1}),
     ("mamba2", {"hidden_dim": 7, "expand": 1, "d_conv": 1, "d_state": 1}),
-    ("mamba2", {"hidden_dim": 25, "expand": 3, "d_conv": 11, "d_state": 3}),  # three heads
+    ("mamba2", {"hidden_dim": 25, "expand": 3, "d_conv": 11, "d_state": 3, "legacy_init": True}),  # one head
     ("trxl", {"trxl_memory_length": 1, "trxl_num_layers": 3}),
     ("gtrxl", {"hidden_dim": 9, "trxl_num_heads": 3, "trxl_memory_length": 5, "trxl_num_layers": 2}),
     ("trxl", {"trxl_positional_encoding": "absolute", "trxl_memory_length": 3, "trxl_num_layers": 2}),
@@ -107,3 +107,28 @@ def test_the_past_gets_a_gradient_from_the_first_update_on(name):
     core, (x, starts) = new_core(name), make_inputs(6)
     (gradient,) = gradients([core(x, core.initial_state(4), starts)[0][1, 5]], [x])
     assert gradient[1, 0].abs().max() > 1e-6
+
+
+@torch.no_grad()
+def trace_of_a_cue(name, **settings):
+    """How far two outputs lie apart, for their size, 48 steps after their inputs differed. Averaged over 16 cues."""
+    core, generator = new_core(name, hidden_dim=64, **settings), torch.Generator().manual_seed(0)
+    x = 0.02 * torch.randn(16, 1, 64, generator=generator).repeat(2, 49, 1)  # a faint corridor
+    x[:, 0], x[:, -1] = torch.randn(32, 64, generator=generator).sign(), torch.randn(64, generator=generator).sign()
+    y = core(x, core.initial_state(32), torch.zeros(32, 49, dtype=torch.bool))[0][:, -1]
+    return ((y[:16] - y[16:]).norm() / y.norm()).item()
+
+
+@pytest.mark.parametrize("name", WITH_MEMORY)
+def test_every_core_starts_with_a_trace_of_the_past(name):
+    assert trace_of_a_cue(name) > 1e-3
+    if name not in ("lstm", "trxl"):
+        assert trace_of_a_cue(name, legacy_init=True) < 1e-3
+
+
+@pytest.mark.parametrize("name", WITH_MEMORY)
+@torch.no_grad()
+def test_no_core_starts_so_chaotic_that_rounding_grows(name):
+    core, x = new_core(name, hidden_dim=128), 0.02 * torch.randn(2, 200, 128)
+    starts, state = torch.zeros(2, 200, dtype=torch.bool), core.initial_state(2)
+    assert_same([run_in_parts(core, x, state, starts, range(201))[0]], [core(x, state, starts)[0]])

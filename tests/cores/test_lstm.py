@@ -44,9 +44,16 @@ def test_the_plain_path_calls_the_library_once_for_each_binary_digit(resets, siz
     assert calls == sizes
 
 
+@pytest.mark.parametrize(("name", "gain"), [("lstm", 1), ("gru", 2)])
+def test_the_state_starts_mostly_kept_and_feeds_back_into_itself(name, gain):
+    rnn = new_core(name).rnn
+    assert rnn.bias_hh_l0.tolist() == [0] * WIDTH + [2] * WIDTH + [0] * (2 if name == "lstm" else 1) * WIDTH
+    assert torch.linalg.svdvals(rnn.weight_hh_l0[2 * WIDTH : 3 * WIDTH]).tolist() == pytest.approx([gain] * WIDTH)
+
+
 @pytest.mark.parametrize("name", ["lstm", "gru"])
-def test_weights_start_orthogonal_and_biases_at_zero_but_for_the_forget_gate(name):
-    for key, parameter in new_core(name).named_parameters():
+def test_legacy_weights_start_orthogonal_and_biases_at_zero_but_for_the_forget_gate(name):
+    for key, parameter in new_core(name, legacy_init=True).named_parameters():
         if "weight" in key:
             torch.testing.assert_close(parameter.T @ parameter, torch.eye(WIDTH))
         elif (name, key) == ("lstm", "rnn.bias_hh_l0"):

@@ -51,10 +51,11 @@ def test_mamba_matches_transformers(backend, width, expand, states, taps):
 
 
 @pytest.mark.parametrize(
-    ("width", "expand", "states", "taps", "heads"), [(16, 2, 16, 4, 1), (64, 2, 5, 4, 2), (450, 1, 3, 2, 6)]
+    ("width", "expand", "states", "taps", "heads", "legacy"),
+    [(16, 2, 16, 4, 8, False), (64, 2, 5, 4, 8, False), (450, 1, 3, 2, 9, False), (64, 2, 5, 4, 2, True)],
 )
-def test_mamba2_matches_transformers_at_ordinary_widths(width, expand, states, taps, heads):
-    core = make_core("mamba2", hidden_dim=width, expand=expand, d_state=states, d_conv=taps)
+def test_mamba2_matches_transformers_at_ordinary_widths(width, expand, states, taps, heads, legacy):
+    core = make_core("mamba2", hidden_dim=width, expand=expand, d_state=states, d_conv=taps, legacy_init=legacy)
     sizes = {"hidden_size": width, "expand": expand, "state_size": states, "conv_kernel": taps}
     config = Mamba2Config(**sizes, num_heads=heads, head_dim=width * expand // heads, n_groups=1, chunk_size=8)
     assert_matches(core, Mamba2Mixer(config, layer_idx=0), width)
@@ -79,10 +80,18 @@ def test_steps_start_log_uniform_between_a_thousandth_and_a_tenth():
     torch.testing.assert_close(exponents, torch.linspace(-3, -1, 4000), rtol=0, atol=0.05)
 
 
-def test_parameters_start_as_in_the_papers():
-    first, second = new_core("mamba", d_state=4).mixer, new_core("mamba2", hidden_dim=67).mixer
+def test_mamba2_has_eight_heads_with_spread_memories_until_they_are_64_wide():
+    mixer = new_core("mamba2", hidden_dim=64).mixer
+    steps = 1 / (F.softplus(mixer.dt_bias) * mixer.A_log.exp())
+    assert steps.tolist() == pytest.approx([316, 193, 118, 72, 44, 27, 16.4, 10], rel=0.01)
+    assert new_core("mamba2", hidden_dim=512).mixer.shapes["ssm"] == (16, 16, 64)
+
+
+def test_legacy_parameters_start_as_in_the_papers():
+    first = new_core("mamba", d_state=4, legacy_init=True).mixer
+    second = new_core("mamba2", hidden_dim=67, legacy_init=True).mixer
     torch.testing.assert_close(first.A_log.exp(), torch.tensor([1.0, 2, 3, 4]).expand_as(first.A_log))
-    rates = new_core("mamba2", hidden_dim=16, expand=256).mixer.A_log.exp()
+    rates = new_core("mamba2", hidden_dim=16, expand=256, legacy_init=True).mixer.A_log.exp()
     assert 1 <= rates.min() < 3 and 14 < rates.max() <= 16
     for mixer, bias in [(first, first.dt_proj.bias), (second, second.dt_bias)]:
         assert (mixer.D == 1).all()
@@ -91,7 +100,7 @@ def test_parameters_start_as_in_the_papers():
 
 @pytest.mark.parametrize(("dt_init", "lowest"), [("random", -1.5), ("constant", 1.5)])
 def test_dt_init_and_scale(dt_init, lowest):
-    weight = new_core("mamba", hidden_dim=64, dt_init=dt_init, dt_scale=3.0).mixer.dt_proj.weight  # rank 4: 3 / √4
+    weight = new_core("mamba", hidden_dim=64, dt_init=dt_init, dt_scale=3 / 8).mixer.dt_proj.weight  # 3 / √4
     assert [weight.min().item(), weight.max().item()] == pytest.approx([lowest, 1.5], abs=0.05)
 
 

@@ -118,7 +118,9 @@ def test_environments_and_neighbouring_seeds_share_no_episode():
         ("PongNoFrameskip-v4", "atari"),
         ("HalfCheetah-v4", "mujoco"),
         ("MiniGrid-DoorKey-8x8-v0", "minigrid"),
-        ("LunarLander-v3", "other"),
+        ("LunarLander-v3", "box2d"),
+        ("BipedalWalker-v3", "box2d"),
+        ("CarRacing-v3", "other"),
         ("TMaze-v0", "other"),
     ],
 )

@@ -168,12 +168,30 @@ def test_a_run_with_other_settings_is_never_taken_for_finished(capsys):
         dry_run(command, capsys)
 
 
-def as_version_0_1_left_it(folder):
+def as_version_0_2_left_it(folder, also_without=()):
     config = json.loads((folder / "config.json").read_text())
-    for name in ("legacy_envs", "action_mask", "rescale_actions", "centre_rewards", "observe_action", "observe_reward"):
-        del config["args"][name]
+    for name in ("adv_floor", "legacy_init", *also_without):
+        config["args"].pop(name, None)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def as_version_0_1_left_it(folder):
+    later = ("legacy_envs", "action_mask", "rescale_actions", "centre_rewards", "observe_action", "observe_reward")
+    return as_version_0_2_left_it(folder, later)
+
+
+def test_a_sweep_that_version_0_2_began_goes_on_with_its_recipe_and_its_presets(capsys):
+    command = "--gym-id LunarLander-v3 --archs gru --no-match-params --seeds 1 2"
+    as_then = (
+        "-- --gamma 0.99 --gae-lambda 0.95 --clip-vloss --ent-coef 0.01 --learning-rate 1e-3"  # the general preset
+    )
+    as_version_0_2_left_it(pretend(find_job(planned(f"{command} {as_then}")[0], 1, Path("out"))))
+    (words,) = dry_run(command, capsys)
+    args = planned(command)[0].script.parse_args(words[words.index("--gym-id") :])
+    assert (args.seed, args.adv_floor, args.legacy_init, args.legacy_envs) == (2, 0, True, False)
+    assert (args.gamma, args.gae_lambda, args.clip_vloss, args.ent_coef) == (0.99, 0.95, True, 0.01)
+    assert ["--legacy-init" in words for words in dry_run(f"{command} -- --vf-coef 1", capsys)] == [False] * 2
 
 
 def test_a_sweep_that_version_0_1_began_goes_on_with_its_treatment(capsys):
@@ -183,7 +201,8 @@ def test_a_sweep_that_version_0_1_began_goes_on_with_its_treatment(capsys):
     (as_version_0_1_left_it(pretend(cut_off, status="interrupted")) / "checkpoint.pt").touch()
     resumed, third = dry_run(command, capsys)
     assert resumed[-2:] == ["--resume", str(cut_off.folder.absolute())]
-    assert third[-5:] == ["--legacy-envs", "--seed", "3", "--run-dir", str(new.folder.absolute())]
+    assert third[-8:-4] == ["--adv-floor", "0.0", "--legacy-envs", "True"]
+    assert third[-4:] == ["--seed", "3", "--run-dir", str(new.folder.absolute())]
     assert sum("--legacy-envs" in words for words in dry_run(f"{command} --archs ppo-1 gru", capsys)) == 1 + 3
     for other in ("--gamma 0.9", "--observe-reward", "--no-rescale-actions"):  # another sweep in the same folder
         assert ["--legacy-envs" in words for words in dry_run(f"{command} -- {other}", capsys)] == [False] * 3

@@ -1,0 +1,52 @@
+"""The defaults of earlier releases, with which a sweep that one of them began goes on.
+
+Its further seeds and architectures must be trained like its first runs, or the report could not compare them.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from .protocols import Script
+from .settings import IF_ABSENT, SINCE_LEGACY, Settings, with_absent
+from .sweep_flags import as_words
+from .sweep_jobs import read_json
+
+
+class Release(NamedTuple):
+    name: str
+    defaults: Settings  # those of its defaults that have changed since, whatever the suite
+    marks: tuple[str, ...]  # its runs have IF_ABSENT's value for one of these, and newer runs do not by default
+    later_settings: tuple[str, ...]  # a command that names one of these was not written for it
+
+
+RECIPE_0_2: Settings = {"adv_floor": 0.0, "legacy_init": True}
+RELEASES = (
+    Release("0.1", {**RECIPE_0_2, "legacy_envs": True}, ("legacy_envs",), (*RECIPE_0_2, "legacy_envs", *SINCE_LEGACY)),
+    Release("0.2", RECIPE_0_2, tuple(RECIPE_0_2), tuple(RECIPE_0_2)),
+)
+# Where PPO's presets of 0.1 and 0.2 differ from today's.
+PPO_PRESETS_0_2: dict[str, Settings] = {
+    "box2d": {"gamma": 0.99, "gae_lambda": 0.95, "clip_vloss": True, "ent_coef": 0.01},
+}
+
+
+def defaults_of(release: Release, script: Script) -> Settings:
+    """Those of the release's defaults that this script has a flag for."""
+    known = vars(script.Args())
+    return {name: value for name, value in release.defaults.items() if name in known}
+
+
+def words_of(release: Release, script: Script, gym_id: str) -> list[str]:
+    """The flags that make today's script train on this task as the release did."""
+    defaults = defaults_of(release, script)
+    preset = PPO_PRESETS_0_2.get(script.find_task(gym_id)[1], {}) if "adv_floor" in defaults else {}
+    return as_words(preset | defaults)
+
+
+def holds_runs_of(release: Release, root: Path, pattern: str) -> bool:
+    """Whether a run folder that matches the pattern has the release's defaults."""
+    saved = (read_json(path).get("args") for path in root.glob(f"{pattern}/config.json"))
+    runs = (with_absent(args) for args in saved if isinstance(args, dict))
+    return any(run.get(name) == IF_ABSENT[name] for run in runs for name in release.marks)
