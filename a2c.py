@@ -367,7 +367,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "97e22325c06435eb"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "696633d0449745ea"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -692,7 +692,10 @@ def quieten_mujoco() -> None:
 
 
 def prepare_opengl(gym_id: str) -> None:
-    diagnose("choose_opengl", gym_id)  # a lone copy draws nothing
+    diagnose("choose_opengl", gym_id)
+    if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
+            importlib.import_module("triton")
 
 
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
@@ -1384,7 +1387,10 @@ def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
 
 
 def is_finished(args: Args) -> bool:
-    return bool(diagnose("used_up_budget", args))  # a lone copy resumes such a run, and finds nothing left to do
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -596,7 +596,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "2ad169885c038d14"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "0037ea0e5b9186a8"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1571,7 +1571,10 @@ def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
 
 
 def is_finished(args: Args) -> bool:
-    return bool(diagnose("used_up_budget", args))  # a lone copy resumes such a run, and finds nothing left to do
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -76,25 +76,21 @@ class PPOSettings:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "atari": {
-        "total_timesteps": 10_000_000,
-        "num_minibatches": 8,
-        "learning_rate": 2.5e-4,
-        "clip_coef": 0.1,
-        "hidden_dim": 512,
-        "norm_reward": False,
-        "clip_rewards": True,
-    },
-    "mujoco": {"total_timesteps": 1_000_000, "num_steps": 64, "ent_coef": 0.0, "init_log_std": -0.7},
-    "box2d": {"gamma": 0.997, "gae_lambda": 0.97, "clip_vloss": False, "ent_coef": 0.003},
-    "minigrid": {
-        "total_timesteps": 2_000_000,
-        "num_envs": 64,
-        "num_steps": 64,
-        "learning_rate": 3e-3,
-        "ent_coef": 0.02,
-    },
-    "vizdoom": {"num_steps": 32, "learning_rate": 4e-4, "hidden_dim": 128, "norm_images": True},
+    "atari": dict(
+        total_timesteps=10_000_000,
+        num_minibatches=8,
+        learning_rate=2.5e-4,
+        clip_coef=0.1,
+        hidden_dim=512,
+        norm_reward=False,
+        clip_rewards=True,
+    ),
+    "mujoco": dict(
+        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.5
+    ),
+    "box2d": dict(gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
+    "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, learning_rate=3e-3, ent_coef=0.02),
+    "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
 }
 
 
@@ -441,7 +437,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "4603690aca334cd0"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "cf2641cb01775f36"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -771,7 +767,10 @@ def quieten_mujoco() -> None:
 
 
 def prepare_opengl(gym_id: str) -> None:
-    diagnose("choose_opengl", gym_id)  # a lone copy draws nothing
+    diagnose("choose_opengl", gym_id)
+    if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
+            importlib.import_module("triton")
 
 
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
@@ -1470,7 +1469,10 @@ def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
 
 
 def is_finished(args: Args) -> bool:
-    return bool(diagnose("used_up_budget", args))  # a lone copy resumes such a run, and finds nothing left to do
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
 
 
 def main(argv: list[str] | None = None) -> None:

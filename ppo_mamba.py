@@ -84,25 +84,21 @@ class PPOSettings:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "atari": {
-        "total_timesteps": 10_000_000,
-        "num_minibatches": 8,
-        "learning_rate": 2.5e-4,
-        "clip_coef": 0.1,
-        "hidden_dim": 512,
-        "norm_reward": False,
-        "clip_rewards": True,
-    },
-    "mujoco": {"total_timesteps": 1_000_000, "num_steps": 64, "ent_coef": 0.0, "init_log_std": -0.7},
-    "box2d": {"gamma": 0.997, "gae_lambda": 0.97, "clip_vloss": False, "ent_coef": 0.003},
-    "minigrid": {
-        "total_timesteps": 2_000_000,
-        "num_envs": 64,
-        "num_steps": 64,
-        "learning_rate": 3e-3,
-        "ent_coef": 0.02,
-    },
-    "vizdoom": {"num_steps": 32, "learning_rate": 4e-4, "hidden_dim": 128, "norm_images": True},
+    "atari": dict(
+        total_timesteps=10_000_000,
+        num_minibatches=8,
+        learning_rate=2.5e-4,
+        clip_coef=0.1,
+        hidden_dim=512,
+        norm_reward=False,
+        clip_rewards=True,
+    ),
+    "mujoco": dict(
+        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.5
+    ),
+    "box2d": dict(gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
+    "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, learning_rate=3e-3, ent_coef=0.02),
+    "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
 }
 
 
@@ -234,7 +230,9 @@ class Mamba(nn.Module):
         self.x_proj = nn.Linear(E, rank + 2 * N, bias=False)
         self.dt_proj = nn.Linear(rank, E)
         bound = args.dt_scale / math.sqrt(rank)
-        nn.init.uniform_(self.dt_proj.weight, -bound if args.dt_init == "random" else bound, bound)
+        nn.init.constant_(self.dt_proj.weight, bound)
+        if args.dt_init == "random":
+            nn.init.uniform_(self.dt_proj.weight, -bound, bound)
         self.dt_proj.bias = initial_delta_bias(E)
         self.A_log = nn.Parameter(torch.arange(1.0, N + 1).log().repeat(E, 1))
         self.D = nn.Parameter(torch.ones(E))
@@ -246,8 +244,7 @@ class Mamba(nn.Module):
                 layer.weight.data *= gain  # the past is louder, and Δ differs widely between inputs
         self.sizes = [rank, N, N]
         self.shapes = {"conv": (args.d_conv - 1, E), "ssm": (N, E)}  # of one environment's state
-        # causal_conv and selective_scan, or kernels from fast/ that were checked against them
-        self.conv, self.scan, self.backend = pick_kernels(args, selective_scan)
+        self.conv, self.scan, self.backend = pick_kernels(args, selective_scan)  # or fast/'s equals
 
     def forward(self, u: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         x, gate = self.in_proj(u).chunk(2, -1)  # [B, T, E] each
@@ -596,11 +593,8 @@ def summarise_update(history: list[Tensors], rollout: Rollout) -> Tensors:
 def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     """The core is a group of its own, whose rate `anneal` multiplies by its `scale`."""
     outside = [x for name, x in agent.named_parameters() if not name.startswith("core.")]
-    groups = [
-        {"params": outside, "scale": 1.0},
-        {"params": list(agent.core.parameters()), "scale": agent.core.lr_scale},
-    ]
-    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, fused=True)
+    core = {"params": list(agent.core.parameters()), "scale": agent.core.lr_scale}
+    return torch.optim.Adam([{"params": outside, "scale": 1.0}, core], args.learning_rate, eps=1e-5, fused=True)
 
 
 def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
@@ -675,7 +669,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "b42da54f44580a49"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "0114ce220a8ac148"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1005,7 +999,10 @@ def quieten_mujoco() -> None:
 
 
 def prepare_opengl(gym_id: str) -> None:
-    diagnose("choose_opengl", gym_id)  # a lone copy draws nothing
+    diagnose("choose_opengl", gym_id)
+    if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
+        with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
+            importlib.import_module("triton")
 
 
 def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
@@ -1704,7 +1701,10 @@ def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
 
 
 def is_finished(args: Args) -> bool:
-    return bool(diagnose("used_up_budget", args))  # a lone copy resumes such a run, and finds nothing left to do
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import sys
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -86,7 +88,10 @@ def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
 
 
 def is_finished(args: Args) -> bool:
-    return bool(diagnose("used_up_budget", args))  # a lone copy resumes such a run, and finds nothing left to do
+    with suppress(OSError, ValueError, LookupError):
+        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
+    return False
 
 
 def main(argv: list[str] | None = None) -> None:

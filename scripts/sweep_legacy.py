@@ -5,11 +5,12 @@ Its further seeds and architectures must be trained like its first runs, or the 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from .protocols import Script
-from .settings import IF_ABSENT, SINCE_LEGACY, Settings, with_absent
+from .settings import IF_ABSENT, SINCE_LEGACY, Settings, settings_of
 from .sweep_flags import as_words
 from .sweep_jobs import read_json
 
@@ -28,6 +29,7 @@ RELEASES = (
 )
 # Where PPO's presets of 0.1 and 0.2 differ from today's.
 PPO_PRESETS_0_2: dict[str, Settings] = {
+    "mujoco": {"num_steps": 64, "num_minibatches": 4, "update_epochs": 4, "clip_vloss": True, "init_log_std": -0.7},
     "box2d": {"gamma": 0.99, "gae_lambda": 0.95, "clip_vloss": True, "ent_coef": 0.01},
 }
 
@@ -45,8 +47,11 @@ def words_of(release: Release, script: Script, gym_id: str) -> list[str]:
     return as_words(preset | defaults)
 
 
-def holds_runs_of(release: Release, root: Path, pattern: str) -> bool:
-    """Whether a run folder that matches the pattern has the release's defaults."""
-    saved = (read_json(path).get("args") for path in root.glob(f"{pattern}/config.json"))
-    runs = (with_absent(args) for args in saved if isinstance(args, dict))
-    return any(run.get(name) == IF_ABSENT[name] for run in runs for name in release.marks)
+def runs_of(release: Release, roots: list[Path], pattern: str) -> Iterator[tuple[str, Settings]]:
+    """The script and the settings of each run that matches the pattern and was stored by the release."""
+    for path in (path for root in roots for path in root.glob(f"{pattern}/config.json")):
+        config = read_json(path)
+        if isinstance(args := config.get("args"), dict):
+            settings = settings_of(args)
+            if any(settings.get(name) == IF_ABSENT[name] for name in release.marks):
+                yield str(config.get("script")), settings

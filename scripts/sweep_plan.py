@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -13,12 +13,13 @@ from torch import nn
 from .architectures import ARCHITECTURES, KNOWN, architecture_of
 from .cli import load_script
 from .protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
+from .report_groups import group_by
 from .report_runs import TUNING_FOLDER
-from .settings import portable, slug
+from .settings import differing, portable, slug
 from .sweep_flags import Flag, check_flags, split_flags, split_text, words_for
 from .sweep_jobs import Variant
-from .sweep_legacy import RELEASES, Release, defaults_of, holds_runs_of, words_of
-from .sweep_sizes import count_parameters, match_size
+from .sweep_legacy import RELEASES, Release, defaults_of, runs_of, words_of
+from .sweep_sizes import FINE_SIZES, count_parameters, match_size
 from .usage import UsageError, require, translated_errors
 
 
@@ -136,32 +137,40 @@ def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
     return variants
 
 
-def plan_as_begun(task: Task, release: Release, options: argparse.Namespace) -> list[Variant]:
-    """The task's variants with the release's defaults, if it began this very sweep in --out; or else none."""
-    roots = (options.out, options.out / TUNING_FOLDER)
+def was_begun_by(release: Release, task: Task, options: argparse.Namespace) -> bool:
+    """Whether --out holds a run that the release made for this very task, with any architecture, size or rate."""
     if {flag.name.replace("-", "_") for flag in task.flags} & {*release.later_settings}:
-        return []
-    if not any(holds_runs_of(release, root, f"{slug(task.gym_id)}*/*") for root in roots):
-        return []
-    variants = plan_task(task._replace(release=release), options)
-    tuned = [variant.with_settings(learning_rate=rate) for variant in variants for rate in options.learning_rates]
-    if not any(holds_runs_of(release, root, f"{each.stem}-seed-*") for each in tuned or variants for root in roots):
-        return []
-    print(
-        f"note: rightnet {release.name} began this sweep on {variants[0].task}, so it goes on with that release's "
-        "defaults. For today's, choose another --out.",
-        file=sys.stderr,
-    )
-    return variants
+        return False
+    runs = runs_of(release, [options.out, options.out / TUNING_FOLDER], f"{slug(task.gym_id)}*/*")
+    for architecture, stored in group_by(runs, lambda run: architecture_of(*run)).items():
+        if architecture in KNOWN:
+            with suppress(load_script(KNOWN[architecture].script).UsageError):  # planning the task will report it
+                wanted = resolve(task._replace(release=release), architecture).settings
+                if any({*differing([found, wanted])} <= chosen_by_sweep(options) for _, found in stored):
+                    return True
+    return False
 
 
-def plan_today_or_as_begun(task: Task, options: argparse.Namespace) -> list[Variant]:
-    begun = (plan_as_begun(task, release, options) for release in RELEASES)
-    return next(filter(None, begun), None) or plan_task(task, options)
+def chosen_by_sweep(options: argparse.Namespace) -> set[str]:
+    sizes = {"hidden_dim", *FINE_SIZES} if options.match_params else set()
+    return sizes | ({"learning_rate"} if options.learning_rates else set())
+
+
+def as_begun(tasks: list[Task], options: argparse.Namespace) -> list[Task]:
+    """The tasks, all with an earlier release's defaults if that began this sweep on any of them."""
+    for release in RELEASES:
+        if any(was_begun_by(release, task, options) for task in tasks):
+            print(
+                f"note: rightnet {release.name} began this sweep, so it goes on with that release's defaults. For "
+                "today's, choose another --out.",
+                file=sys.stderr,
+            )
+            return [task._replace(release=release) for task in tasks]
+    return tasks
 
 
 def plan(options: argparse.Namespace, words: list[str]) -> list[Variant]:
     """Every task with each of its architectures, once."""
-    tasks = read_tasks(options, split_flags(words))
-    variants = [variant for task in tasks for variant in plan_today_or_as_begun(task, options)]
+    tasks = as_begun(read_tasks(options, split_flags(words)), options)
+    variants = [variant for task in tasks for variant in plan_task(task, options)]
     return list({variant.stem: variant for variant in variants}.values())

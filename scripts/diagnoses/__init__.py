@@ -9,7 +9,7 @@ from .machine import add_details, check_wandb, explain_full_disk, own_peak_memor
 from .q_learning import check_q_learning
 from .sizes import check_replay_size, check_size
 from .watch import prepare_resume, watch
-from .way_back import return_to_finished, step_to_return_to, used_up_budget
+from .way_back import return_to_finished, step_to_return_to
 
 __all__ = [
     "add_details",
@@ -29,6 +29,5 @@ __all__ = [
     "step_to_return_to",
     "suggest_package",
     "suggest_task",
-    "used_up_budget",
     "watch",
 ]

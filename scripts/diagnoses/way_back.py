@@ -31,15 +31,6 @@ def step_to_return_to(refusal: Refusal, args: Any) -> int | None:
     return max(1, way[1].step) if way else None
 
 
-def used_up_budget(refusal: Refusal, args: Any) -> bool:
-    """Whether --resume names a run that has finished with this very total."""
-    folder = Path(args.resume or "")
-    with suppress(OSError, ValueError, LookupError):
-        total = json.loads((folder / "config.json").read_text())["args"]["total_timesteps"]
-        return has_finished(folder) and total == args.total_timesteps
-    return False
-
-
 def return_to_finished(refusal: Refusal, args: Any) -> bool:
     """Make the run the finished one that had this very total, if that was kept. It needs neither task nor network."""
     way = find_way(refusal, args)
