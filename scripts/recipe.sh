@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The checks of PPO's defaults in docs/ppo.md, a part at a time: bash scripts/recipe.sh PART.
+# Checks PPO's defaults, a part at a time: bash scripts/recipe.sh PART.
 # No default was chosen on these seeds. Further arguments go on to sweep.py.
 source "$(dirname -- "${BASH_SOURCE[0]}")/baselines/sweep.bash"
 
