@@ -203,6 +203,8 @@ def test_a_policy_acts_as_in_training(name):
     flags = [*flags, "--scan", "torch"] if script is ppo_mamba else flags  # nothing to compile
     train("--gym-id", "Pendulum-v1", "--max-episode-steps", 12, "--masked-indices", 2, *flags, script=script)
     scramble()
+    weights = checkpoint()["agent"]  # small outputs, since actions at their bounds would hide a difference
+    edit_checkpoint(agent=weights | {name: weights[name] / 4 for name in ("actor.2.weight", "actor.2.bias")})
     seed, expected, episodes = play_as_in_training(script, 30)
     assert episodes == 3
     assert len(np.unique(expected)) > 10
