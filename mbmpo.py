@@ -750,7 +750,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "d0687abf84af0013"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "5246b66adcdfab15"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -869,7 +869,7 @@ def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
     require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
-    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+    return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
 
 def make_recorder(args: Args) -> Any:

@@ -382,12 +382,13 @@ def train(args: Args) -> dict[str, Any]:
     agent = Agent(args, envs).to(envs.device)
     optimizer = make_optimizer(agent, args)
     backend = speed_up(agent, args, "torch")
+    collect, learn = getattr(agent, "shortcuts", (collect_rollout, update))  # fast/'s equals, until you edit them
     with Run(args, envs, agent, backend, optimizer=optimizer) as run:
         while run.meters.global_step + args.batch_size <= args.total_timesteps:
             rate, ent_coef = anneal(optimizer, run.meters.global_step / args.total_timesteps, args)
-            rollout = collect_rollout(agent, envs, args, run.meters)
+            rollout = collect(agent, envs, args, run.meters)
             with run.meters.updating:
-                tags = update(agent, optimizer, rollout, ent_coef, args)
+                tags = learn(agent, optimizer, rollout, ent_coef, args)
             schedule = {"charts/learning_rate": rate, "charts/ent_coef": ent_coef}
             run.log(args.batch_size, tags | schedule)
     return run.summary
@@ -437,7 +438,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "cf2641cb01775f36"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "c87217efef2652d5"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -556,7 +557,7 @@ def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
     require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
-    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+    return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
 
 def make_recorder(args: Args) -> Any:

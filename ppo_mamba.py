@@ -234,14 +234,14 @@ class Mamba(nn.Module):
         if args.dt_init == "random":
             nn.init.uniform_(self.dt_proj.weight, -bound, bound)
         self.dt_proj.bias = initial_delta_bias(E)
-        self.A_log = nn.Parameter(torch.arange(1.0, N + 1).log().repeat(E, 1))
+        self.A_log = nn.Parameter((torch.arange(1, N + 1) / (1 if args.legacy_init else 4)).log().repeat(E, 1))
         self.D = nn.Parameter(torch.ones(E))
         self.out_proj = nn.Linear(E, width, bias=False)
         if not args.legacy_init:  # the paper's start leaves the past too faint for a policy
             self.x_proj.weight.data[-N:] = self.x_proj.weight.data[rank:-N]  # C reads what B wrote
             self.conv1d.bias = nn.Parameter(torch.zeros(E))  # no constant piles up in the state
-            for layer, gain in ((self.x_proj, 4), (self.dt_proj, 8), (self.out_proj, 4)):
-                layer.weight.data *= gain  # the past is louder, and Δ differs widely between inputs
+            for layer in (self.x_proj, self.dt_proj):
+                layer.weight.data *= 4  # the past is louder, and Δ differs widely between inputs
         self.sizes = [rank, N, N]
         self.shapes = {"conv": (args.d_conv - 1, E), "ssm": (N, E)}  # of one environment's state
         self.conv, self.scan, self.backend = pick_kernels(args, selective_scan)  # or fast/'s equals
@@ -277,7 +277,7 @@ class Mamba2(nn.Module):
         if not args.legacy_init:  # the paper's start leaves the past too faint for a policy
             self.dt_bias.data = torch.logspace(-2.5, -1, H).expm1().log()  # Δ: 0.003 to 0.1
             self.A_log.data.zero_()  # so the heads remember for 300 to 10 steps
-            self.in_proj.weight.data[-H:] *= 4  # Δ differs widely between inputs
+            self.in_proj.weight.data[-H:] *= 8  # Δ differs widely between inputs
             self.conv1d.bias = nn.Parameter(F.pad(torch.ones(2 * N), (E, 0)))  # C · B is positive
             self.norm.weight.data /= 4  # the block does not drown its input
         self.sizes = (E, N, H)
@@ -304,8 +304,7 @@ class Core(nn.Module):
         super().__init__()
         self.norm = nn.RMSNorm(args.hidden_dim, eps=1e-5)
         self.mixer = Mamba(args) if args.mamba_version == "v1" else Mamba2(args)
-        self.output_dim = args.hidden_dim
-        self.backend = self.mixer.backend
+        self.output_dim, self.backend = args.hidden_dim, self.mixer.backend
         require(args.learning_rate > 0 or not args.mamba_lr, "--mamba-lr needs --learning-rate > 0")
         self.lr_scale = 1.0 if args.mamba_lr is None else args.mamba_lr / (args.learning_rate or 1)
 
@@ -615,12 +614,13 @@ def train(args: Args) -> dict[str, Any]:
     optimizer = make_optimizer(agent, args)
     state = agent.core.initial_state(args.num_envs)
     backend = speed_up(agent, args, agent.core.backend)
+    collect, learn = getattr(agent, "shortcuts", (collect_rollout, update))  # fast/'s equals, until you edit them
     with Run(args, envs, agent, backend, optimizer=optimizer) as run:
         while run.meters.global_step + args.batch_size <= args.total_timesteps:
             rate, ent_coef = anneal(optimizer, run.meters.global_step / args.total_timesteps, args)
-            rollout, state = collect_rollout(agent, envs, state, args, run.meters)
+            rollout, state = collect(agent, envs, state, args, run.meters)
             with run.meters.updating:
-                tags = update(agent, optimizer, rollout, ent_coef, args)
+                tags = learn(agent, optimizer, rollout, ent_coef, args)
             schedule = {"charts/learning_rate": rate, "charts/ent_coef": ent_coef}
             run.log(args.batch_size, tags | schedule)
     return run.summary
@@ -669,7 +669,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "0114ce220a8ac148"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "1cec524c19a32ee6"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -788,7 +788,7 @@ def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
     require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
-    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+    return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
 
 def make_recorder(args: Args) -> Any:

@@ -163,6 +163,7 @@ class Attention(nn.Module):
         self.query = nn.Linear(D, D, bias=False)
         self.key_value = nn.Linear(D, 2 * D, bias=False)
         self.out = nn.Linear(D, D, bias=False)
+        self.kernel, _ = pick_kernel("attention_numba", args, banded_attention)  # fast/'s equal
         if self.encoding in ("relative", "learned"):
             self.u = nn.Parameter(torch.zeros(self.heads, 1, D // self.heads))
             self.v = nn.Parameter(torch.zeros(self.heads, 1, D // self.heads))
@@ -173,9 +174,10 @@ class Attention(nn.Module):
         if self.encoding == "learned":
             self.table = nn.Parameter(0.02 * torch.randn(W + 1, D))
         if not (args.gating and args.legacy_init):  # torch's default leaves the past too faint
-            key_weight, value_weight = self.key_value.weight.detach().split(D)
-            for weight in (self.query.weight, key_weight, value_weight, self.out.weight):
-                nn.init.orthogonal_(weight, math.sqrt(2))
+            sharp = 2 if args.legacy_init else 4 if args.gating else 8  # so that a head picks out a few steps
+            weights = self.query.weight, *self.key_value.weight.detach().split(D), self.out.weight
+            for weight, square in zip(weights, (sharp, sharp, 2, 2)):
+                nn.init.orthogonal_(weight, math.sqrt(square))
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[..., T, D] → [..., H, T, d]"""
@@ -199,7 +201,8 @@ class Attention(nn.Module):
         if "R" in cache:  # the score by distance
             bias = bias + einsum("bhtd,hwd->bhtw", (q + self.v) / math.sqrt(q.shape[3]), cache["R"])
             q = q + self.u
-        y = banded_attention(q, k, v, bias).transpose(1, 2).flatten(2)  # [B, T, D]
+        fused = self.kernel and length > 1 and q.is_cpu and q.dtype == torch.float32
+        y = (self.kernel if fused else banded_attention)(q, k, v, bias).transpose(1, 2).flatten(2)  # [B, T, D]
         return self.out(y), cache | {"k": k[:, :, length:], "v": v[:, :, length:]}
 
 
@@ -599,12 +602,13 @@ def train(args: Args) -> dict[str, Any]:
     optimizer = make_optimizer(agent, args)
     state = agent.core.initial_state(args.num_envs)
     backend = speed_up(agent, args, agent.core.backend)
+    collect, learn = getattr(agent, "shortcuts", (collect_rollout, update))  # fast/'s equals, until you edit them
     with Run(args, envs, agent, backend, optimizer=optimizer) as run:
         while run.meters.global_step + args.batch_size <= args.total_timesteps:
             rate, ent_coef = anneal(optimizer, run.meters.global_step / args.total_timesteps, args)
-            rollout, state = collect_rollout(agent, envs, state, args, run.meters)
+            rollout, state = collect(agent, envs, state, args, run.meters)
             with run.meters.updating:
-                tags = update(agent, optimizer, rollout, ent_coef, args)
+                tags = learn(agent, optimizer, rollout, ent_coef, args)
             schedule = {"charts/learning_rate": rate, "charts/ent_coef": ent_coef}
             run.log(args.batch_size, tags | schedule)
     return run.summary
@@ -653,7 +657,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "14617f8b215e0539"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "297f6cec1576ec76"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -772,7 +776,7 @@ def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
     require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
-    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+    return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
 
 def make_recorder(args: Args) -> Any:

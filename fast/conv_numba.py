@@ -5,44 +5,43 @@
 
 Shapes: B batch, T time, E channels, K taps.
 
-Steps before x have s < 0. They are the rows of `past`, where Python's negative indices find them: past[b, -1] is
-step -1. In the same way, taps[-1] weighs the current step.
+Steps before x have s < 0. They are the K - 1 rows of `past`, the oldest first. The last tap weighs the current step.
 """
 
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import checks
-from .numba_common import ONE, Array, call, check_inputs, kernel, sigmoid
+from .numba_common import ONE, Array, call, check_inputs, empty, kernel, sigmoid, zeros
+from .products import transposed
+from .simd import LANES, load, store
 
 
 @kernel
 def conv_forward(x: Array, past: Array, weight: Array, bias: Array, starts: Array) -> tuple[Array, ...]:
     """y, the next `past`, and z for the backward pass."""
-    taps = weight[:, 0].T.copy()  # [K, E]
-    (batch, T, E), K = x.shape, len(taps)
-    y, next_past, z = np.empty_like(x), np.zeros_like(past), np.empty_like(x)
+    (batch, T, E), K = x.shape, weight.shape[2]
+    taps = transposed(weight.reshape(E, K))
+    y, next_past, z = empty(x.shape), zeros(past.shape), empty(x.shape)
     for b in range(batch):
         first = -K  # where the episode began
         for t in range(T):
             first = t if starts[b, t] else first
-            for e in range(E):
-                z[b, t, e] = bias[e]
-            for s in range(max(first, t - K + 1), t + 1):
-                source = past if s < 0 else x
-                for e in range(E):
-                    z[b, t, e] += taps[s - t - 1, e] * source[b, s, e]
-            for e in range(E):
-                y[b, t, e] = z[b, t, e] * sigmoid(z[b, t, e])
+            for e in range(0, E, LANES):
+                mixed = load(bias, (e,))
+                for s in range(max(first, t - K + 1), t + 1):
+                    source = load(past, (b, s + K - 1, e)) if s < 0 else load(x, (b, s, e))
+                    mixed += load(taps, (s - t + K - 1, e)) * source
+                store(z, (b, t, e), mixed)
+                store(y, (b, t, e), mixed * sigmoid(mixed))
         for s in range(max(first, T - K + 1), T):
-            source = past if s < 0 else x
-            for e in range(E):
-                next_past[b, s - T, e] = source[b, s, e]
+            for e in range(0, E, LANES):
+                source = load(past, (b, s + K - 1, e)) if s < 0 else load(x, (b, s, e))
+                store(next_past, (b, s - T + K - 1, e), source)
     return y, next_past, z
 
 
@@ -51,28 +50,28 @@ def conv_backward(
     x: Array, past: Array, weight: Array, starts: Array, z: Array, dy: Array, dnext_past: Array
 ) -> tuple[Array, ...]:
     """Gradients of x, past, weight and bias: the same loops, with each product read the other way."""
-    taps = weight[:, 0].T.copy()
-    (batch, T, E), K = x.shape, len(taps)
-    dx, dpast, dtaps = np.zeros_like(x), np.zeros_like(past), np.zeros_like(taps)
-    dbias, dz = np.zeros(E, x.dtype), np.empty(E, x.dtype)
+    (batch, T, E), K = x.shape, weight.shape[2]
+    taps = transposed(weight.reshape(E, K))
+    dsteps, dtaps, dbias = zeros((batch, K - 1 + T, E)), zeros(taps.shape), zeros((E,))  # dsteps: of past, then x
     for b in range(batch):
         first = -K
         for t in range(T):
             first = t if starts[b, t] else first
-            for e in range(E):
-                gate = sigmoid(z[b, t, e])
-                dz[e] = dy[b, t, e] * gate * (ONE + z[b, t, e] * (ONE - gate))
-                dbias[e] += dz[e]
-            for s in range(max(first, t - K + 1), t + 1):
-                source, dsource = (past, dpast) if s < 0 else (x, dx)
-                for e in range(E):
-                    dsource[b, s, e] += dz[e] * taps[s - t - 1, e]
-                    dtaps[s - t - 1, e] += dz[e] * source[b, s, e]
+            for e in range(0, E, LANES):
+                mixed = load(z, (b, t, e))
+                gate = sigmoid(mixed)
+                dz = load(dy, (b, t, e)) * gate * (ONE + mixed * (ONE - gate))
+                store(dbias, (e,), load(dbias, (e,)) + dz)
+                for s in range(max(first, t - K + 1), t + 1):
+                    step, tap = (b, s + K - 1, e), (s - t + K - 1, e)
+                    source = load(past, step) if s < 0 else load(x, (b, s, e))
+                    store(dsteps, step, load(dsteps, step) + dz * load(taps, tap))
+                    store(dtaps, tap, load(dtaps, tap) + dz * source)
         for s in range(max(first, T - K + 1), T):
-            dsource = dpast if s < 0 else dx
-            for e in range(E):
-                dsource[b, s, e] += dnext_past[b, s - T, e]
-    return dx, dpast, dtaps.T[:, None], dbias
+            for e in range(0, E, LANES):
+                step = b, s + K - 1, e
+                store(dsteps, step, load(dsteps, step) + load(dnext_past, (b, s - T + K - 1, e)))
+    return dsteps[:, K - 1 :], dsteps[:, : K - 1], transposed(dtaps).reshape(weight.shape), dbias
 
 
 class Conv(torch.autograd.Function):

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import deconv, linear_onednn
+from . import deconv, lessons, linear_onednn
+
+WIDEST = 256  # beyond this, the time goes to matrix products, at which PyTorch is as good
 
 
-def speed_up(network: nn.Module, compiled: bool) -> list[str]:
-    """Change the network in place, and return the names of what was applied."""
+def speed_up(network: nn.Module, compiled: bool, args: Any = None) -> list[str]:
+    """Change the network in place, and return the names of what was applied. `args` are the script's."""
     keep_freed_memory()
     if compiled:
         compile_forward(network)
@@ -20,7 +22,28 @@ def speed_up(network: nn.Module, compiled: bool) -> list[str]:
         for module in network.modules():
             if type(module) is nn.Tanh:
                 module.__class__ = Tanh
-    return [name for name, module in (("onednn", linear_onednn), ("deconv", deconv)) if module.convert(network)]
+    applied = [name for name, module in (("onednn", linear_onednn), ("deconv", deconv)) if module.convert(network)]
+    if args and (shortcuts := ppo_shortcuts(network, args)):
+        vars(network)["shortcuts"] = shortcuts  # for the script's `train`
+        applied.append("fused")
+    return applied
+
+
+def ppo_shortcuts(agent: Any, args: Any) -> tuple[Any, Any] | None:
+    """PPO's `collect_rollout` and `update`, or faster equals of those that are unedited; None if it has neither."""
+    names = lessons.names_of(agent)
+    if type(agent) is not names.get("Agent") or not lessons.are_unedited(names, lessons.NETWORK):
+        return None
+    on_one_cpu = torch.get_num_threads() == 1 and all(x.is_cpu and x.dtype == torch.float32 for x in agent.parameters())
+    if not on_one_cpu or list(agent.encoder.parts) != ["vector"] or args.hidden_dim > WIDEST:
+        return None
+    try:
+        from . import ppo_acting, ppo_update
+    except ImportError:  # of Numba
+        return None
+    collect = lessons.are_unedited(names, lessons.ACTING) and ppo_acting.pick(agent)
+    learn = lessons.are_unedited(names, lessons.LEARNING) and ppo_update.pick(agent, args)
+    return (collect or names["collect_rollout"], learn or names["update"]) if collect or learn else None
 
 
 class Tanh(nn.Tanh):

@@ -1,7 +1,6 @@
 """What the Numba kernels share: how they are compiled and called, and activation functions that vectorise.
 
-LLVM turns an innermost loop over adjacent, independent channels into SIMD instructions for the CPU at hand. That
-needs an `exp` without a library call, and float32 constants throughout.
+The activations take a number, or a vector of simd.py. They make no library call, and keep to float32.
 """
 
 import math
@@ -14,22 +13,24 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numpy import float32, int32
+from numpy import float32
 from numpy.typing import NDArray
 from torch import Tensor
+
+from .simd import if_less, split_power
 
 Array = NDArray[Any]
 
 ONE, TWO = float32(1), float32(2)
 LOG2_E = float32(math.log2(math.e))
 EXP2_TAYLOR = tuple(float32(math.log(2) ** i / math.factorial(i)) for i in reversed(range(8)))
-CHECKSUM = zlib.crc32(Path(__file__).read_bytes())
+CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
 def kernel(function: Callable[..., Any], exact: bool = False) -> Callable[..., Any]:
     """Compile on first use, and keep the machine code on disk. An `exact` kernel rounds just as Python would."""
     # Cached code imports the module that compiled it, so `fast` and `rightnet.fast` each need their own entry.
-    # Numba notices an edit to the kernel's own file only; the checksum makes one to this file count too.
+    # Numba notices an edit to the kernel's own file only; the checksum makes one to those that it calls count.
     function.__qualname__ = f"{function.__module__}.{function.__name__}_{CHECKSUM}"
     # Allow fused multiply-adds and sums in SIMD order. The rest of fastmath would assume that NaN never occurs.
     fastmath: Any = False if exact else {"contract", "reassoc"}
@@ -38,37 +39,52 @@ def kernel(function: Callable[..., Any], exact: bool = False) -> Callable[..., A
     return numba.njit(function, fastmath=fastmath)
 
 
-# For functions of one number. NumPy's error model drops the test for division by zero, which would prevent SIMD.
+# For small functions. NumPy's error model drops the test for division by zero, which would prevent SIMD.
 inline = numba.njit(fastmath={"contract"}, error_model="numpy", forceinline=True)
 
 
 @inline
-def exp(z: float32) -> float32:
+def exp(z: Any) -> Any:
     """e^z = 2^k 2^r for a whole k and |r| ≤ 1/2: 2^k is a float's exponent field, and 2^r a short Taylor series."""
     power = z * LOG2_E
-    clamped = power if power > float32(-127) else float32(-127)  # the field reads 2^-127 as 0 ...
-    clamped = clamped if clamped < float32(128) else float32(128)  # ... and 2^128 as infinity
-    k = np.rint(clamped)
-    r = clamped - k
-    series = EXP2_TAYLOR[0]
-    for coefficient in EXP2_TAYLOR[1:]:
+    power = if_less(power, -127, -127, power)  # in this form, NaN stays NaN
+    two_to_k, r = split_power(if_less(128, power, 128, power))
+    series = EXP2_TAYLOR[0] * r + EXP2_TAYLOR[1]
+    for coefficient in EXP2_TAYLOR[2:]:
         series = series * r + coefficient
-    two_to_k = int32((int32(k) + 127) << 23).view(float32)
-    return z if np.isnan(z) else two_to_k * series
+    return two_to_k * series
 
 
 @inline
-def sigmoid(z: float32) -> float32:
-    return ONE / (ONE + exp(-z))
+def sigmoid(z: Any) -> Any:
+    return ONE / (ONE + exp(z * -ONE))
 
 
 @inline
-def tanh(z: float32) -> float32:
+def tanh(z: Any) -> Any:
     """2 σ(2z) - 1. Near 0 that difference cancels, so a Padé approximant takes over."""
     square = z * z
-    near_zero = z * (float32(105) + float32(10) * square) / (float32(105) + (float32(45) + square) * square)
-    elsewhere = TWO * sigmoid(TWO * z) - ONE
-    return near_zero if square < float32(0.25) else elsewhere
+    above = if_less(square, 0.25, z * (float32(105) + float32(10) * square), TWO)
+    below = if_less(square, 0.25, float32(105) + (float32(45) + square) * square, ONE + exp(z * -TWO))
+    return above / below - if_less(square, 0.25, 0, ONE)
+
+
+@kernel
+def empty(shape: Any) -> Array:
+    """A float32 array that begins at a cache line, so that no vector straddles two."""
+    size = 1
+    for length in shape:
+        size *= length
+    memory = np.empty(size + 15, float32)
+    first = -np.intp(memory.ctypes.data) // 4 % 16
+    return memory[first : first + size].reshape(shape)
+
+
+@kernel
+def zeros(shape: Any) -> Array:
+    result = empty(shape)
+    result.ravel()[:] = 0
+    return result
 
 
 def call(function: Callable[..., tuple[Array, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:

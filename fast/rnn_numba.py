@@ -16,120 +16,110 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy import float32
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from . import checks, linear_onednn
-from .numba_common import ONE, Array, call, check_inputs, inline, kernel, sigmoid, tanh
+from .numba_common import ONE, Array, call, check_inputs, empty, inline, kernel, sigmoid, tanh
+from .products import add_product, array, dense, transposed
+from .simd import LANES, load, store
 
 ONEDNN = linear_onednn.pays_here() and linear_onednn.works()
 
-# ------------------------------------------- One step of one sequence -------------------------------------------
+# ----------------------------------------------------- One step -----------------------------------------------------
+# Here u and v are [B, gates, H], and a state is [S, B, H].
 
 
 @inline
-def lstm_gates(u: Array, v: Array, j: int, H: int) -> tuple[float32, ...]:
-    i, f, g, o = j, H + j, 2 * H + j, 3 * H + j
-    return sigmoid(u[i] + v[i]), sigmoid(u[f] + v[f]), tanh(u[g] + v[g]), sigmoid(u[o] + v[o])
-
-
-@kernel
-def lstm_step(u: Array, v: Array, h: Array, c: Array) -> None:
-    H = len(h)
-    for j in range(H):
-        i, f, g, o = lstm_gates(u, v, j, H)
-        c[j] = f * c[j] + i * g
-        h[j] = o * tanh(c[j])
-
-
-@kernel
-def lstm_step_back(u: Array, v: Array, c: Array, du: Array, dh: Array, dc: Array) -> None:
-    """Given the c before the step, fill du (which is dv too) and take dh and dc back, leaving out the path via v."""
-    H = len(dh)
-    for j in range(H):
-        i, f, g, o = lstm_gates(u, v, j, H)
-        squashed = tanh(f * c[j] + i * g)
-        dcell = dc[j] + dh[j] * o * (ONE - squashed * squashed)
-        du[j] = dcell * g * i * (ONE - i)
-        du[H + j] = dcell * c[j] * f * (ONE - f)
-        du[2 * H + j] = dcell * i * (ONE - g * g)
-        du[3 * H + j] = dh[j] * squashed * o * (ONE - o)
-        dh[j], dc[j] = 0, dcell * f
+def summed(u: Array, v: Array, b: int, gate: int, j: int) -> Any:
+    return load(u, (b, gate, j)) + load(v, (b, gate, j))
 
 
 @inline
-def gru_gates(u: Array, v: Array, j: int, H: int) -> tuple[float32, ...]:
-    r = sigmoid(u[j] + v[j])
-    return r, sigmoid(u[H + j] + v[H + j]), tanh(u[2 * H + j] + r * v[2 * H + j])
+def lstm_gates(u: Array, v: Array, b: int, j: int) -> tuple[Any, ...]:
+    i, f, o = sigmoid(summed(u, v, b, 0, j)), sigmoid(summed(u, v, b, 1, j)), sigmoid(summed(u, v, b, 3, j))
+    return i, f, tanh(summed(u, v, b, 2, j)), o
+
+
+@inline
+def gru_gates(u: Array, v: Array, b: int, j: int) -> tuple[Any, ...]:
+    r = sigmoid(summed(u, v, b, 0, j))
+    return r, sigmoid(summed(u, v, b, 1, j)), tanh(load(u, (b, 2, j)) + r * load(v, (b, 2, j)))
 
 
 @kernel
-def gru_step(u: Array, v: Array, h: Array) -> None:
-    H = len(h)
-    for j in range(H):
-        _, z, n = gru_gates(u, v, j, H)
-        h[j] = (ONE - z) * n + z * h[j]
+def advance(u: Array, v: Array, state: Array) -> None:
+    """Take the state one step on."""
+    S, batch, H = state.shape
+    for b in range(batch):
+        for j in range(0, H, LANES):
+            if S == 2:
+                i, f, g, o = lstm_gates(u, v, b, j)
+                c = f * load(state, (1, b, j)) + i * g
+                store(state, (1, b, j), c)
+                store(state, (0, b, j), o * tanh(c))
+            else:
+                _, z, n = gru_gates(u, v, b, j)
+                store(state, (0, b, j), (ONE - z) * n + z * load(state, (0, b, j)))
 
 
 @kernel
-def gru_step_back(u: Array, v: Array, h: Array, du: Array, dv: Array, dh: Array) -> None:
-    """Given the h before the step, fill du and dv and take dh back, leaving out the path via v."""
-    H = len(dh)
-    for j in range(H):
-        r, z, n = gru_gates(u, v, j, H)
-        dcandidate = dh[j] * (ONE - z) * (ONE - n * n)
-        du[j] = dv[j] = dcandidate * v[2 * H + j] * r * (ONE - r)
-        du[H + j] = dv[H + j] = dh[j] * (h[j] - n) * z * (ONE - z)
-        du[2 * H + j], dv[2 * H + j] = dcandidate, dcandidate * r
-        dh[j] *= z
-
-
-# ------------------------------------------------- The recurrence -------------------------------------------------
-
-
-@kernel
-def add_product(out: Array, x: Array, W: Array) -> None:
-    """out += x W. Four rows of W at a time serve the whole batch while they are in the nearest cache."""
-    rows, columns = W.shape
-    for k in range(0, rows - 3, 4):
-        for b in range(len(x)):
-            x0, x1, x2, x3 = x[b, k], x[b, k + 1], x[b, k + 2], x[b, k + 3]
-            for j in range(columns):
-                out[b, j] += x0 * W[k, j] + x1 * W[k + 1, j] + x2 * W[k + 2, j] + x3 * W[k + 3, j]
-    for k in range(rows - rows % 4, rows):
-        for b in range(len(x)):
-            for j in range(columns):
-                out[b, j] += x[b, k] * W[k, j]
+def lstm_step_back(u: Array, v: Array, c: Array, du: Array, dstate: Array) -> None:
+    """Given the c before the step, fill du (which is dv too) and take dstate back, leaving out the path via v."""
+    for b in range(len(c)):
+        for j in range(0, c.shape[1], LANES):
+            i, f, g, o = lstm_gates(u, v, b, j)
+            old, dh = load(c, (b, j)), load(dstate, (0, b, j))
+            squashed = tanh(f * old + i * g)
+            dc = load(dstate, (1, b, j)) + dh * o * (ONE - squashed * squashed)
+            store(du, (b, 0, j), dc * g * i * (ONE - i))
+            store(du, (b, 1, j), dc * old * f * (ONE - f))
+            store(du, (b, 2, j), dc * i * (ONE - g * g))
+            store(du, (b, 3, j), dh * squashed * o * (ONE - o))
+            store(dstate, (0, b, j), 0 * dh)
+            store(dstate, (1, b, j), dc * f)
 
 
 @kernel
-def copy(source: Array, target: Array) -> None:
-    """target[:] = source, which Numba would compile and run far more slowly."""
-    for j in range(len(target)):
-        target[j] = source[j]
+def gru_step_back(u: Array, v: Array, h: Array, du: Array, dv: Array, dstate: Array) -> None:
+    """Given the h before the step, fill du and dv and take dstate back, leaving out the path via v."""
+    for b in range(len(h)):
+        for j in range(0, h.shape[1], LANES):
+            r, z, n = gru_gates(u, v, b, j)
+            dh = load(dstate, (0, b, j))
+            dn = dh * (ONE - z) * (ONE - n * n)
+            dr, dz = dn * load(v, (b, 2, j)) * r * (ONE - r), dh * (load(h, (b, j)) - n) * z * (ONE - z)
+            for gate, for_u, for_v in ((0, dr, dr), (1, dz, dz), (2, dn, dn * r)):
+                store(du, (b, gate, j), for_u)
+                store(dv, (b, gate, j), for_v)
+            store(dstate, (0, b, j), dh * z)
+
+
+# -------------------------------------------------- The recurrence --------------------------------------------------
 
 
 @kernel
 def rnn_forward(u: Array, W: Array, bias: Array, state: Array, starts: Array) -> tuple[Array, ...]:
     """u [T, B, G]; W = W_hhᵀ; state [S, B, H] -> y [B, T, H], the last state, v, the state before each step."""
-    T, (S, batch, H), state = len(u), state.shape, state.copy()
-    y, v, before = np.empty((batch, T, H), u.dtype), np.empty_like(u), np.empty((S, T, batch, H), u.dtype)
+    (T, batch, G), (S, _, H), state = u.shape, state.shape, state.copy()
+    y, v, before = empty((batch, T, H)), empty(u.shape), empty((S, T, batch, H))
+    by_gate = T, batch, G // H, H
+    u_gates, v_gates = u.reshape(by_gate), v.reshape(by_gate)
     for t in range(T):
         for b in range(batch):
+            if starts[b, t]:
+                state[:, b] = 0
             for s in range(S):
-                if starts[b, t]:
-                    state[s, b] = 0
-                copy(state[s, b], before[s, t, b])
-            copy(bias, v[t, b])
+                for j in range(0, H, LANES):
+                    store(before, (s, t, b, j), load(state, (s, b, j)))
+            for j in range(0, G, LANES):
+                store(v, (t, b, j), load(bias, (j,)))
         add_product(v[t], state[0], W)
+        advance(u_gates[t], v_gates[t], state)
         for b in range(batch):
-            if S == 2:
-                lstm_step(u[t, b], v[t, b], state[0, b], state[1, b])
-            else:
-                gru_step(u[t, b], v[t, b], state[0, b])
-            copy(state[0, b], y[b, t])
+            for j in range(0, H, LANES):
+                store(y, (b, t, j), load(state, (0, b, j)))
     return y, state, v, before
 
 
@@ -139,16 +129,19 @@ def rnn_backward(
 ) -> tuple[Array, ...]:
     """Gradients of u, v and the first state, given those of y and the last state. Here W = W_hh."""
     (S, T, batch, H), dstate = before.shape, dstate.copy()
-    du = np.empty_like(u)
-    dv = du if S == 2 else np.empty_like(v)
+    du = empty(u.shape)
+    dv = du if S == 2 else empty(v.shape)
+    by_gate = T, batch, len(W) // H, H
+    u_gates, v_gates = u.reshape(by_gate), v.reshape(by_gate)
+    du_gates, dv_gates = du.reshape(by_gate), dv.reshape(by_gate)
     for t in range(T - 1, -1, -1):
         for b in range(batch):
-            for j in range(H):
-                dstate[0, b, j] += dy[b, t, j]
-            if S == 2:
-                lstm_step_back(u[t, b], v[t, b], before[1, t, b], du[t, b], dstate[0, b], dstate[1, b])
-            else:
-                gru_step_back(u[t, b], v[t, b], before[0, t, b], du[t, b], dv[t, b], dstate[0, b])
+            for j in range(0, H, LANES):
+                store(dstate, (0, b, j), load(dstate, (0, b, j)) + load(dy, (b, t, j)))
+        if S == 2:
+            lstm_step_back(u_gates[t], v_gates[t], before[1, t], du_gates[t], dstate)
+        else:
+            gru_step_back(u_gates[t], v_gates[t], before[0, t], du_gates[t], dv_gates[t], dstate)
         add_product(dstate[0], dv[t], W)
         for b in range(batch):
             if starts[b, t]:
@@ -190,6 +183,24 @@ def run(rnn: nn.RNNBase, x: Tensor, state: dict[str, Tensor], starts: Tensor) ->
     u = linear(x.transpose(0, 1).contiguous(), w_input, b_input)  # [T, B, G]: time first, so that a step is one block
     y, last = Recurrence.apply(u, w_hidden, b_hidden, first, starts)
     return y, dict(zip(names, last))
+
+
+class Player:
+    """Acts for one rollout, as ppo_acting.py asks. Its state is h, and c for an LSTM, as one array [S, B, H]."""
+
+    def __init__(self, core: Any, state: dict[str, Tensor], steps: int) -> None:
+        w_input, self.w_hidden, b_input, self.b_hidden = map(array, core.rnn.all_weights[0])
+        self.w_hidden, self.input_layer = transposed(self.w_hidden), (transposed(w_input), b_input)
+        self.names = "hc" if core.is_lstm else "h"
+        self.first = np.stack([array(state[name]) for name in self.names])
+
+    def step(self, x: Array, state: Array, starts: Array) -> tuple[Array, Array]:
+        u = dense(x, *self.input_layer)
+        _, state, _, _ = rnn_forward(u[None], self.w_hidden, self.b_hidden, state, starts.reshape(-1, 1))
+        return state[0], state
+
+    def export(self, state: Array) -> dict[str, Tensor]:
+        return dict(zip(self.names, torch.from_numpy(state)))
 
 
 def pick(rnn: nn.RNNBase, plain: Any) -> Any:

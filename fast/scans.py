@@ -15,17 +15,16 @@ Scan = Callable[..., tuple[Tensor, Tensor]]
 
 
 class Backend(NamedTuple):
-    version: str  # of Mamba
     device: str
     package: str  # what it imports; its module here is scan_<package>
-    function: str
+    functions: dict[str, str]  # for each version of Mamba that it serves
     install: str
 
 
 BACKENDS = {
-    "numba": Backend("v1", "cpu", "numba", "selective_scan", "pip install numba"),
-    "triton": Backend("v1", "cuda", "triton", "selective_scan", "pip install triton"),
-    "mamba-ssm": Backend("v2", "cuda", "mamba_ssm", "chunked_scan", "pip install --no-build-isolation mamba-ssm"),
+    "numba": Backend("cpu", "numba", {"v1": "selective_scan", "v2": "head_scan"}, "pip install numba"),
+    "triton": Backend("cuda", "triton", {"v1": "selective_scan"}, "pip install triton"),
+    "mamba-ssm": Backend("cuda", "mamba_ssm", {"v2": "chunked_scan"}, "pip install --no-build-isolation mamba-ssm"),
 }
 RESULTS = ["y", "the last state", *(f"the gradient of {name}" for name in ("x", "delta", "A", "B", "C", "the state"))]
 
@@ -53,18 +52,20 @@ def pick(name: str, version: str, device: torch.device, plain: Scan) -> tuple[Sc
         return plain, "torch"
     if name != "auto" and name not in BACKENDS:
         raise ValueError(f"--scan {name} is unknown: choose from auto, torch, {', '.join(BACKENDS)}")
-    suited = [key for key, backend in BACKENDS.items() if (backend.version, backend.device) == (version, device.type)]
+    suited = [
+        key for key, backend in BACKENDS.items() if version in backend.functions and backend.device == device.type
+    ]
     if name == "auto" and not suited:
         return plain, "torch"
     chosen = suited[0] if name == "auto" else name
     backend = BACKENDS[chosen]
     if chosen not in suited:
         raise ValueError(
-            f"--scan {name} needs --mamba-version {backend.version} and --device {backend.device}, "
+            f"--scan {name} needs --mamba-version {' or '.join(backend.functions)} and --device {backend.device}, "
             f"but this run has {version} and {device}: change those, or use --scan auto"
         )
     try:
-        scan = getattr(importlib.import_module(f".scan_{backend.package}", __package__), backend.function)
+        scan = getattr(importlib.import_module(f".scan_{backend.package}", __package__), backend.functions[version])
         check(scan, plain, version, device)
     except Exception as error:  # compilers and drivers raise all kinds
         missing = isinstance(error, ModuleNotFoundError) and (error.name or "").split(".")[0] == backend.package

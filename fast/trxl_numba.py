@@ -1,9 +1,9 @@
 """One acting step of TrXL or GTrXL as a fused CPU kernel: `step` equals `ppo_trxl.Core.forward` at T = 1.
 
-At small widths that call is a hundred tiny operations, and its time is their overhead. Training stays in PyTorch, so
-the drift meter compares the two at every update. A layer's weights are packed once a rollout, into its cache.
+At small widths that call is a hundred tiny operations, and its time is their overhead. Training takes another path,
+so the drift meter compares the two at every update. A layer's weights are packed once a rollout.
 
-Shapes: B batch, D features, F inner features, H heads, d = D / H, W the window.
+Shapes: B batch, D features, F inner features, H heads, d = D / H, W the window, S slots for steps.
 """
 
 from functools import partial
@@ -13,9 +13,12 @@ import numpy as np
 import torch
 from numpy import float32
 from torch import Tensor
+from torch.nn import functional as F
 
 from . import checks
-from .numba_common import ONE, Array, call, exp, kernel, sigmoid, tanh
+from .numba_common import ONE, Array, empty, exp, kernel, sigmoid, tanh, zeros
+from .products import array, dense
+from .simd import LANES, full, highest, if_less, load, load_scores, store, total
 
 MOST_WEIGHTS = 2**19  # in a layer; beyond this PyTorch's matrix products win
 EPSILON = float32(1e-5)  # LayerNorm's
@@ -36,134 +39,153 @@ def pack(layer: Any) -> Tensor:
 @kernel
 def linear(x: Array, weights: Array, outputs: int, biased: bool) -> tuple[Array, Array]:
     """x times the matrix that `weights` begins with, plus any bias after it; and the weights that follow."""
-    inputs, y = len(x), np.zeros(outputs, float32)
-    for i in range(0, inputs - 3, 4):  # four rows at a time, to store y less often
-        w0, w1 = weights[i * outputs :], weights[(i + 1) * outputs :]
-        w2, w3 = weights[(i + 2) * outputs :], weights[(i + 3) * outputs :]
-        x0, x1, x2, x3 = x[i], x[i + 1], x[i + 2], x[i + 3]
-        for j in range(outputs):
-            y[j] += x0 * w0[j] + x1 * w1[j] + x2 * w2[j] + x3 * w3[j]
-    for i in range(inputs - inputs % 4, inputs + biased):
-        add(y, x[i] if i < inputs else ONE, weights[i * outputs :])
-    return y, weights[(inputs + biased) * outputs :]
-
-
-@kernel
-def add(y: Array, factor: float32, x: Array) -> Array:
-    for j in range(len(y)):
-        y[j] += factor * x[j]
-    return y
+    size = x.shape[1] * outputs
+    end = size + biased * outputs
+    return dense(x, weights[:size].reshape(-1, outputs), weights[size:end]), weights[end:]
 
 
 @kernel
 def relu(x: Array) -> Array:
-    for j in range(len(x)):
-        x[j] = 0 if x[j] < 0 else x[j]
+    for b in range(len(x)):
+        for j in range(0, x.shape[1], LANES):
+            store(x, (b, j), if_less(load(x, (b, j)), 0, 0, load(x, (b, j))))
     return x
 
 
 @kernel
 def layer_norm(x: Array, weights: Array) -> Array:
-    D, y, mean, variance = len(x), np.empty(len(x), float32), float32(0), float32(0)
-    for j in range(D):
-        mean += x[j]
-    mean /= float32(D)
-    for j in range(D):
-        variance += (x[j] - mean) * (x[j] - mean)
-    scale = ONE / np.sqrt(variance / float32(D) + EPSILON)
-    for j in range(D):
-        y[j] = (x[j] - mean) * scale * weights[j] + weights[D + j]
+    y, D = empty(x.shape), x.shape[1]
+    for b in range(len(x)):
+        mean = variance = float32(0)
+        for j in range(D):
+            mean += x[b, j]
+        mean /= float32(D)
+        for j in range(D):
+            variance += (x[b, j] - mean) * (x[b, j] - mean)
+        scale = ONE / np.sqrt(variance / float32(D) + EPSILON)
+        for j in range(0, D, LANES):
+            store(y, (b, j), (load(x, (b, j)) - mean) * scale * load(weights, (j,)) + load(weights, (D + j,)))
     return y
 
 
 @kernel
 def gate(x: Array, y: Array, weights: Array) -> tuple[Array, Array]:
-    D, result = len(x), np.empty(len(x), float32)
+    D, result = x.shape[1], empty(x.shape)
     from_y, weights = linear(y, weights, 3 * D, False)
     from_x, weights = linear(x, weights, 2 * D, False)
-    for j in range(D):
-        result[j] = sigmoid(from_y[j] + from_x[j]) * x[j]
+    for b in range(len(x)):
+        for j in range(0, D, LANES):
+            store(result, (b, j), sigmoid(load(from_y, (b, j)) + load(from_x, (b, j))) * load(x, (b, j)))
     from_reset_x, weights = linear(result, weights, D, False)
-    z_y, z_x, h_y = from_y[D:], from_x[D:], from_y[2 * D :]
-    for j in range(D):
-        result[j] = x[j] + sigmoid(z_y[j] + z_x[j] - weights[j]) * (tanh(h_y[j] + from_reset_x[j]) - x[j])
+    for b in range(len(x)):
+        for j in range(0, D, LANES):
+            z = sigmoid(load(from_y, (b, D + j)) + load(from_x, (b, D + j)) - load(weights, (j,)))
+            h = tanh(load(from_y, (b, 2 * D + j)) + load(from_reset_x, (b, j)))
+            store(result, (b, j), load(x, (b, j)) + z * (h - load(x, (b, j))))
     return result, weights[D:]
 
 
 @kernel
-def attend(query: Array, u: Array, v: Array, keys: Array, new_key: Array, R: Array, first: int) -> Array:
-    """One head's attention [W + 1] over the cached keys [W, d], from slot `first` on, and over the step's own."""
-    (W, d), scores = keys.shape, np.full(len(R), -np.inf, float32)
-    top, total = float32(-np.inf), float32(0)
-    for slot in range(first, W + 1):
-        key, position, score = keys[slot] if slot < W else new_key, R[slot], float32(0)
-        for j in range(d):
-            score += (query[j] + u[j]) * key[j] + (query[j] + v[j]) * position[j]
-        scores[slot] = score / np.sqrt(float32(d))
-        top = max(top, scores[slot])
-    for slot in range(W + 1):
-        scores[slot] = exp(scores[slot] - top)
-        total += scores[slot]
-    for slot in range(W + 1):
-        scores[slot] /= total
-    return scores
-
-
-@kernel
-def append(past: Array, new: Array, result: Array) -> None:
-    """result [W, ·] ← all but the oldest row of `past`, and then `new`."""
-    kept, target = past[1:].ravel(), result.ravel()
-    for j in range(len(kept)):
-        target[j] = kept[j]
-    for j in range(result.shape[1]):
-        result[-1, j] = new[j]
+def attend(qkv: Array, biases: Array, ages: Array, k: Array, v: Array, R: Array, slot: int) -> Array:
+    """Write the step's keys and values into this slot of [B, H, S, d], and attend to it and the W before it."""
+    (B, H, _, d), W = k.shape, R.shape[1] - 1
+    D, y, scores, scale = H * d, zeros((B, H, d)), empty((W + 1,)), ONE / np.sqrt(float32(d))
+    for b in range(B):
+        for h in range(H):
+            at, first, top, mass = h * d, max(0, W - ages[b]), full(-np.inf), full(0)
+            for j in range(0, d, LANES):
+                store(k, (b, h, slot, j), load(qkv, (b, D + at + j)))
+                store(v, (b, h, slot, j), load(qkv, (b, 2 * D + at + j)))
+            for w in range(first, W + 1):
+                score = full(0)
+                for j in range(0, d, LANES):
+                    query = load(qkv, (b, at + j))
+                    score += (query + load(biases, (at + j,))) * load(k, (b, h, slot - W + w, j))
+                    score += (query + load(biases, (D + at + j,))) * load(R, (h, w, j))
+                scores[w] = scale * total(score)
+            for w in range(first, W + 1, LANES):
+                top = if_less(top, load_scores(scores, (w,)), load_scores(scores, (w,)), top)
+            peak = highest(top)
+            for w in range(first, W + 1, LANES):
+                share = exp(load_scores(scores, (w,)) - peak)
+                mass += share
+                store(scores, (w,), share)
+            for j in range(0, d, LANES):
+                read = full(0)
+                for w in range(first, W + 1):
+                    read += scores[w] * load(v, (b, h, slot - W + w, j))
+                store(y, (b, h, j), read / total(mass))
+    return y.reshape(B, D)
 
 
 @kernel
 def layer_step(
-    inner: int, gating: bool, xs: Array, ages: Array, memory: Array, k: Array, v: Array, R: Array, packed: Array
-) -> tuple[Array, Array, Array, Array]:
-    """xs [B, D] → the outputs, the next memory [B, W, D], and the next keys and values [B, H, W, d]."""
-    B, H, W, d = k.shape
-    D, outputs = H * d, np.zeros_like(xs)
-    next_memory, next_k, next_v = np.empty_like(memory), np.empty_like(k), np.empty_like(v)
-    norm1, norm2, bias_u, bias_v = packed, packed[2 * D :], packed[4 * D :], packed[5 * D :]
-    for b in range(B):
-        x, heads, first = xs[b], np.zeros(D, float32), max(0, W - ages[b])
-        append(memory[b], x, next_memory[b])
-        qkv, weights = linear(layer_norm(x, norm1) if gating else x, packed[6 * D :], 3 * D, False)
-        for h, at in enumerate(range(0, D, d)):
-            new_key, new_value = qkv[D + at :], qkv[2 * D + at :]
-            shares = attend(qkv[at:], bias_u[at:], bias_v[at:], k[b, h], new_key, R[h], first)
-            head, _ = linear(shares[first:W], v[b, h, first:].ravel(), d, False)
-            add(heads[at : at + d], ONE, add(head, shares[W], new_value))
-            append(k[b, h], new_key, next_k[b, h])
-            append(v[b, h], new_value, next_v[b, h])
-        y, feed_forward = linear(heads, weights, D, False)
-        gates = feed_forward[2 * D * inner + inner + D :]
-        x, gates = gate(x, relu(y), gates) if gating else (layer_norm(add(y, ONE, x), norm1), gates)
-        y, weights = linear(layer_norm(x, norm2) if gating else x, feed_forward, inner, True)
-        y, _ = linear(relu(y), weights, D, True)
-        add(outputs[b], ONE, gate(x, relu(y), gates)[0] if gating else layer_norm(add(y, ONE, x), norm2))
-    return outputs, next_memory, next_k, next_v
+    x: Array, ages: Array, slot: int, inner: int, gating: bool, k: Array, v: Array, R: Array, packed: Array
+) -> Array:
+    """x [B, D] → the layer's outputs."""
+    D = x.shape[1]
+    norm1, norm2 = packed, packed[2 * D :]
+    qkv, weights = linear(layer_norm(x, norm1) if gating else x, packed[6 * D :], 3 * D, False)
+    y, feed_forward = linear(attend(qkv, packed[4 * D :], ages, k, v, R, slot), weights, D, False)
+    gates = feed_forward[2 * D * inner + inner + D :]
+    x, gates = gate(x, relu(y), gates) if gating else (layer_norm(x + y, norm1), gates)
+    y, weights = linear(layer_norm(x, norm2) if gating else x, feed_forward, inner, True)
+    y, _ = linear(relu(y), weights, D, True)
+    return gate(x, relu(y), gates)[0] if gating else layer_norm(x + y, norm2)
+
+
+def cache_of(layer: Any, n: int, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What layer n's cache has in the state, with all that the kernel needs added."""
+    cache = {name.removeprefix(f"cache{n}."): x for name, x in state.items() if name.startswith(f"cache{n}.")}
+    memory = state[f"memory{n}"]
+    cache = cache or layer.attention.project(layer.norm1(memory) if layer.gating else memory)
+    if "packed" not in cache:
+        _, heads, window, size = cache["k"].shape
+        cache |= {"positions": cache.get("R", memory.new_zeros(heads, window + 1, size)), "packed": pack(layer)}
+    return cache | {"positions": cache["positions"].contiguous()}
+
+
+class Player:
+    """Acts for one rollout, as ppo_acting.py asks. Its state is the episodes' ages and the next slot.
+
+    The memory has a slot for each step to come, so that nothing is moved. A step that is only a look ahead writes
+    its slot too, and the real one writes it again.
+    """
+
+    def __init__(self, core: Any, state: dict[str, Tensor], steps: int) -> None:
+        self.window, self.first = core.window, (array(state["age"]), core.window)
+        self.caches = [cache_of(layer, n, state) for n, layer in enumerate(core.layers)]
+        self.memories, self.layers = [], []
+        for n, (layer, cache) in enumerate(zip(core.layers, self.caches)):
+            pasts = state[f"memory{n}"], cache["k"], cache["v"]
+            memory, k, v = (array(F.pad(past, (0, 0, 0, steps + 1))) for past in pasts)
+            sizes = layer.feed_forward[0].out_features, layer.gating
+            self.layers.append((*sizes, k, v, array(cache["positions"]), array(cache["packed"])))
+            self.memories.append(memory)
+
+    def step(self, x: Array, state: tuple[Array, int], starts: Array) -> tuple[Array, tuple[Array, int]]:
+        ages, slot = state[0] * ~starts, state[1]
+        for memory, layer in zip(self.memories, self.layers):
+            if memory.shape[::2] != x.shape or len(layer[2]) != len(x):  # the kernel checks no bounds
+                raise ValueError(f"the state does not suit inputs of shape {x.shape}")
+            memory[:, slot] = x
+            x = layer_step(x, ages, slot, *layer)
+        return x, (ages + 1, slot + 1)
+
+    def export(self, state: tuple[Array, int]) -> dict[str, Tensor]:
+        exported, window = {"age": torch.from_numpy(state[0])}, slice(state[1] - self.window, state[1])
+        for n, (memory, cache, (_, _, k, v, *_)) in enumerate(zip(self.memories, self.caches, self.layers)):
+            cache = cache | {"k": torch.from_numpy(k[:, :, window]), "v": torch.from_numpy(v[:, :, window])}
+            exported[f"memory{n}"] = torch.from_numpy(memory[:, window])
+            exported |= {f"cache{n}.{name}": x for name, x in cache.items()}
+        return exported
 
 
 def step(core: Any, x: Tensor, state: dict[str, Tensor], starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """For x [B, 1, D], and a state that holds the layers' caches."""
-    x, age = x[:, 0], state["age"] * ~starts[:, 0]
-    state = state | {"age": age + 1}
-    for n, layer in enumerate(core.layers):
-        names = (f"memory{n}", f"cache{n}.k", f"cache{n}.v", f"cache{n}.positions", f"cache{n}.packed")
-        if names[-1] not in state:
-            _, heads, window, size = state[f"cache{n}.k"].shape
-            R = state.get(f"cache{n}.R", x.new_zeros(heads, window + 1, size))
-            state |= zip(names[-2:], (R.contiguous(), pack(layer)))
-        if state[names[0]].shape[::2] != x.shape or len(state[names[1]]) != len(x):  # the kernel checks no bounds
-            raise ValueError(f"the state does not suit inputs of shape {tuple(x.shape)}")
-        this_layer = partial(layer_step, layer.feed_forward[0].out_features, layer.gating)
-        x, *results = call(this_layer, x, age, *(state[name] for name in names))
-        state |= zip(names, results)
-    return x[:, None], state
+    """For x [B, 1, D]. The state that it is given stays as it was."""
+    player = Player(core, state, 0)
+    y, after = player.step(array(x[:, 0]), player.first, array(starts[:, 0]))
+    return torch.from_numpy(y)[:, None], player.export(after)
 
 
 def pick(core: Any) -> Any:

@@ -36,7 +36,7 @@ def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
     require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
-    return "+".join([backend, *(fast.speed_up(network, args.compile) if fast else [])])
+    return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
 
 def make_recorder(args: Args) -> Any:

@@ -24,4 +24,4 @@ case "${1:-}" in
     exit 1
     ;;
 esac
-sweep --out runs/recipe --no-match-params --seeds 301 302 303 304 305 "${part[@]}" "${@:2}"
+sweep --out runs/recipe --no-match-params --seeds 401 402 403 404 405 "${part[@]}" "${@:2}"

@@ -100,7 +100,7 @@ def test_legacy_parameters_start_as_in_the_papers():
 
 @pytest.mark.parametrize(("dt_init", "lowest"), [("random", -1.5), ("constant", 1.5)])
 def test_dt_init_and_scale(dt_init, lowest):
-    weight = new_core("mamba", hidden_dim=64, dt_init=dt_init, dt_scale=3 / 8).mixer.dt_proj.weight  # 3 / √4
+    weight = new_core("mamba", hidden_dim=64, dt_init=dt_init, dt_scale=3 / 4).mixer.dt_proj.weight  # 3 / √4
     assert [weight.min().item(), weight.max().item()] == pytest.approx([lowest, 1.5], abs=0.05)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ppo_mamba
-from fast import scan_numba
+from fast import scan_numba, simd
 
 FLOATS = ["x", "delta", "A", "B", "C", "h"]
 
@@ -55,7 +55,7 @@ def assert_matches_definition(inputs, loss=weighted_sum, tolerance=2e-6):
 @pytest.mark.parametrize("start_rate", [0, 0.2, 1])
 @pytest.mark.parametrize(
     "shape",
-    [(1, 1, 1, 1), (16, 1, 128, 16), (3, 7, 1, 5), (2, 5, scan_numba.BLOCK + 1, 1), (2, 128, 450, 16), (1, 9, 33, 64)],
+    [(1, 1, 1, 1), (16, 1, 128, 16), (3, 7, 1, 5), (2, 5, simd.LANES + 1, 1), (2, 128, 450, 16), (1, 9, 33, 64)],
     ids=str,
 )
 def test_outputs_and_gradients_match_the_definition(shape, start_rate):
@@ -113,7 +113,7 @@ def test_any_layout_works_with_one_compiled_signature():
     inputs["x"] = torch.randn(2, 9, 74)[..., ::2]
     inputs["h"] = torch.randn(1, 1, 37).expand(2, 3, 37)
     assert_matches_definition(inputs)
-    assert len(scan_numba.scan_forward.signatures) == len(scan_numba.block_backward.signatures) == 1
+    assert len(scan_numba.scan_forward.signatures) == len(scan_numba.scan_backward.signatures) == 1
 
 
 def test_calls_repeat_exactly_and_modify_nothing():

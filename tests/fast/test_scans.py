@@ -43,11 +43,12 @@ def uninstall(monkeypatch, package):
 def test_numba_serves_mamba_on_the_cpu(name, mode):
     with mode():
         assert pick(name) == (scan_numba.selective_scan, "numba")
+        assert pick(name, "v2") == (scan_numba.head_scan, "numba")
 
 
 @pytest.mark.parametrize(
     ("name", "version", "device"),
-    [("torch", "v1", "cpu"), ("torch", "v2", "cuda"), ("auto", "v2", "cpu"), ("auto", "v1", "mps")],
+    [("torch", "v1", "cpu"), ("torch", "v2", "cuda"), ("auto", "v1", "mps")],
 )
 def test_the_plain_scan_serves_the_rest(name, version, device):
     assert pick(name, version, torch.device(device)) == (PLAIN[version], "torch")
@@ -78,7 +79,7 @@ def test_the_check_leaves_the_global_generators_alone():
     ("name", "version", "device", "message"),
     [
         ("cuda", "v1", CPU, "is unknown: choose from auto, torch, numba, triton, mamba-ssm"),
-        ("numba", "v2", CPU, "needs --mamba-version v1 .* has v2"),
+        ("triton", "v2", CUDA, "needs --mamba-version v1 .* has v2"),
         ("numba", "v1", CUDA, "needs .* --device cpu"),
         ("triton", "v1", CPU, "needs .* --device cuda"),
         ("mamba-ssm", "v1", CUDA, "needs --mamba-version v2"),
@@ -91,7 +92,7 @@ def test_an_unsuited_backend_is_refused(name, version, device, message):
 
 @pytest.mark.parametrize("name", scans.BACKENDS)
 def test_a_missing_backend_is_an_error_only_when_named(monkeypatch, capsys, name):
-    version, device, package, *_ = scans.BACKENDS[name]
+    device, package, (version, *_), _ = scans.BACKENDS[name]
     uninstall(monkeypatch, package)
     with pytest.raises(ValueError, match=f"--scan {name} is not installed: run `pip install .*{name}`"):
         pick(name, version, torch.device(device))

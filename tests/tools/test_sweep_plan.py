@@ -98,7 +98,7 @@ def test_gym_id_chooses_among_the_tasks():
         ("-- --hidden-dim 0", "out of range"),
         ("-- --trxl-num-heads 0", "out of range"),
         ("-- --device cuda:99", "not available"),
-        ("--archs mamba2 -- --scan numba", "--scan numba"),
+        ("--archs mamba2 -- --scan triton", "--scan triton"),
         ("--archs dqn -- --buffer-size 1e13", "give at most"),
         ("-- --track --wandb-project-name a/b", "must hold none of"),
         ("--no-match-params -- --hidden-dim 33", "does not divide --trxl-dim"),

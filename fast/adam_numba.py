@@ -1,0 +1,65 @@
+"""Clipping and Adam's step on arrays. The state stays in the torch optimiser, so checkpoints are the same."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import float32
+
+from .numba_common import ONE, Array, kernel
+
+
+@kernel
+def sum_of_squares(x: Array) -> float:
+    total = float32(0)
+    for j in range(len(x)):
+        total += x[j] * x[j]
+    return float(total)
+
+
+@kernel
+def adam(weight: Array, mean: Array, square: Array, step: Array, grad: Array, scale: float, settings: Any) -> None:
+    rate, beta1, beta2, epsilon = settings
+    step[0] += 1
+    size, correction = float32(rate / (1 - beta1 ** step[0])), float32((1 - beta2 ** step[0]) ** -0.5)
+    new1, new2 = float32(1 - beta1), float32(1 - beta2)
+    for j in range(len(weight)):
+        g = float32(scale) * grad[j]
+        mean[j] += new1 * (g - mean[j])
+        square[j] = (ONE - new2) * square[j] + new2 * g * g
+        weight[j] -= size * np.divide(mean[j], np.sqrt(square[j]) * correction + float32(epsilon))
+
+
+def suits(optimizer: Any) -> bool:
+    """Whether it is a plain Adam, whose weights all learn."""
+    groups = optimizer.param_groups
+    extras = any(group.get(name) for group in groups for name in ("weight_decay", "amsgrad", "maximize"))
+    all_learn = all(x.requires_grad and x.is_contiguous() for group in groups for x in group["params"])
+    return type(optimizer) is torch.optim.Adam and not extras and all_learn
+
+
+class Descent:
+    """Steps an optimiser's weights in place, with the rates that it has now."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer, self.views = optimizer, dict[Any, tuple[Any, ...]]()
+        self.groups = {weight: group for group in optimizer.param_groups for weight in group["params"]}
+
+    def view(self, weight: Any) -> tuple[Any, ...]:
+        state, group = self.optimizer.state[weight], self.groups[weight]
+        if not state:
+            state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        arrays = [x.detach().view(-1).numpy() for x in (weight, state["exp_avg"], state["exp_avg_sq"], state["step"])]
+        self.views[weight] = arrays, tuple(map(float, (group["lr"], *group["betas"], group["eps"])))
+        return self.views[weight]
+
+    def __call__(self, gradients: dict[Any, Array], max_norm: float) -> float:
+        """The lesson's `descend`, given each weight's gradient. Returns their norm before clipping."""
+        flat = [gradient.ravel() for gradient in gradients.values()]
+        norm = math.sqrt(sum(map(sum_of_squares, flat)))
+        scale = min(1.0, (max_norm or math.inf) / (norm + 1e-6))
+        for weight, gradient in zip(gradients, flat):
+            arrays, settings = self.views.get(weight) or self.view(weight)
+            adam(*arrays, gradient, scale, settings)
+        return norm

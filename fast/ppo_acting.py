@@ -1,0 +1,86 @@
+"""PPO's own `collect_rollout`, given an agent that acts in a few compiled calls.
+
+A core's `Player` is made for one rollout, from the weights as they then are. It has `first`, the state in a form of
+its own; `step(x [B, D], state, starts [B]) -> (y, state)`, on arrays; and `export(state)`, back to the core's form.
+"""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks, lessons, statistics_numba
+from .numba_common import Array
+from .products import array, dense, dense_tanh, weights_of
+
+Tensors = dict[str, Tensor]
+
+
+class OwnPlayer:
+    """Runs any core's own code."""
+
+    def __init__(self, core: Any, state: Tensors, steps: int) -> None:
+        self.core, self.first = core, state
+
+    def step(self, x: Array, state: Tensors, starts: Array) -> tuple[Array, Tensors]:
+        y, state = self.core(torch.from_numpy(x[:, None]), state, torch.from_numpy(starts[:, None]))
+        return array(y)[:, 0], state
+
+    def export(self, state: Tensors) -> Tensors:
+        return state
+
+
+class Actor:
+    """Stands in for the agent during a rollout of this many steps."""
+
+    def __init__(self, agent: Any, steps: int) -> None:
+        self.agent, self.steps, self.distribution = agent, steps, agent.distribution
+        self.encoder = weights_of(agent.encoder.parts["vector"])
+        self.heads = [(weights_of(head[0]), weights_of(head[2])) for head in (agent.actor, agent.critic)]
+        self.player: Any = None
+
+    def decide(self, features: Array) -> tuple[Tensor, Tensor]:
+        policy, value = [dense(dense_tanh(features, *hidden), *last) for hidden, last in self.heads]
+        return torch.from_numpy(policy), torch.from_numpy(value[:, 0])
+
+    def __call__(self, obs: Tensors) -> tuple[Tensor, Tensor]:
+        return self.decide(dense_tanh(array(obs["vector"]), *self.encoder))
+
+    def step(self, obs: Tensors, state: Any, starts: Tensor) -> tuple[Tensor, Tensor, Any]:
+        if not self.player:
+            module = lessons.player_of(self.agent.core)
+            kind = importlib.import_module(f".{module}", __package__).Player if module else OwnPlayer
+            self.player = kind(self.agent.core, state, self.steps)
+            state = self.player.first
+        features, state = self.player.step(dense_tanh(array(obs["vector"]), *self.encoder), state, starts.numpy())
+        return *self.decide(features), state
+
+
+def collect_rollout(agent: Any, envs: Any, *arguments: Any) -> Any:
+    """Takes and returns what the lesson's does."""
+    plain, (*_, args, _) = lessons.names_of(agent)["collect_rollout"], arguments
+    statistics_numba.convert(envs)
+    if "mask" in envs.obs:
+        return plain(agent, envs, *arguments)
+    actor = Actor(agent, args.num_steps)
+    result = plain(actor, envs, *arguments)
+    return (result[0], actor.player.export(result[1])) if actor.player else result
+
+
+def pick(agent: Any) -> Any:
+    """`collect_rollout`, if an Actor acts as this agent does; otherwise None."""
+
+    @torch.inference_mode()
+    def results(actor: Any) -> list[Tensor]:
+        (vectors,) = checks.noise([(12, 3, agent.encoder.parts["vector"].in_features)], seed=0)
+        if not hasattr(agent, "core"):
+            return list(actor({"vector": vectors.flatten(0, 1)}))
+        policies, values, state = list[Tensor](), list[Tensor](), agent.core.initial_state(3)
+        for vector, starts in zip(vectors, checks.example_starts(12).T.contiguous()):
+            policy, value, state = actor.step({"vector": vector}, state, starts)
+            policies, values = [*policies, policy], [*values, value]
+        state = state if actor is agent else actor.player.export(state)
+        return [torch.stack(policies), torch.stack(values), *(state[name] for name in agent.core.initial_state(1))]
+
+    return checks.checked("acting", Actor(agent, 12), agent, results) and collect_rollout

@@ -1,0 +1,20 @@
+"""fast/ knows the lessons as they are."""
+
+import ppo
+import ppo_lstm
+import ppo_mamba
+import ppo_trxl
+from fast import lessons
+
+
+def present_digests():
+    parts = {ppo: (), ppo_lstm: "rnn_numba", ppo_mamba: "mamba_numba", ppo_trxl: "trxl_numba"}
+    digests = {}
+    for script, player in parts.items():
+        for name in (*lessons.ACTING, *lessons.LEARNING, "RunningStats", *lessons.PLAYERS.get(player, ())):
+            digests.setdefault(name, set()).add(lessons.digest(lessons.find(vars(script), name)))
+    return digests
+
+
+def test_the_digests_are_those_of_the_scripts():
+    assert present_digests() == lessons.DIGESTS, f"if fast/ has the same change, set DIGESTS = {present_digests()}"

@@ -1,0 +1,133 @@
+"""fast/'s rollout and update, against the lessons' own."""
+
+import numpy as np
+import pytest
+import torch
+from architectures import ARCHITECTURES
+from tiny_runs import checkpoint, logged, read, rows, train
+
+import ppo
+import ppo_lstm
+from fast import ppo_loss_numba, statistics_numba
+
+# Three updates, with episodes that are cut off within a rollout, and a width that fills no whole vector.
+RUN = "--num-envs 4 --num-steps 19 --total-timesteps 228 --update-epochs 2 --hidden-dim 22 --max-episode-steps 13"
+
+
+def without_fast(script, monkeypatch):
+    companion = script.import_companion
+    monkeypatch.setattr(script, "import_companion", lambda name: None if "fast" in name else companion(name))
+
+
+def assert_trains_as_the_lesson(name, flags, monkeypatch):
+    script, own = ARCHITECTURES[name]
+    train(*RUN.split(), *own, *flags.split(), script=script, folder="fast")
+    without_fast(script, monkeypatch)
+    train(*RUN.split(), *own, *flags.split(), script=script, folder="plain")
+    assert read("config", "fast")["backend"]["network"].endswith("+fused")
+    assert read("config", "plain")["backend"]["network"] == "torch"
+    for ours, theirs in zip(rows("fast"), rows("plain"), strict=True):
+        assert list(ours) == list(theirs)
+        for tag in (tag for tag in ours if tag.startswith(("losses/", "charts/episodic", "charts/mean"))):
+            assert ours[tag] == pytest.approx(theirs[tag], rel=2e-3, abs=2e-5), tag
+    for part in ("agent", "optimizer"):  # a step of Adam moves a weight by 1e-3
+        torch.testing.assert_close(*(numbers(checkpoint(run)[part]) for run in ("fast", "plain")), atol=5e-5, rtol=1e-3)
+
+
+def numbers(saved):
+    return saved.get("state", saved)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1"])
+def test_a_run_learns_what_the_lesson_does(name, task, monkeypatch):
+    assert_trains_as_the_lesson(name, f"--gym-id {task}", monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("ppo-1", "--no-norm-adv --no-clip-vloss --max-grad-norm 0 --vf-coef 2"),
+        ("ppo-1", "--adv-floor 5 --ent-coef 0.5 --clip-coef 0.001"),
+        ("ppo-1", "--target-kl 0 --update-epochs 3 --observe-action --observe-reward"),
+        ("ppo-1", "--gym-id Pendulum-v1 --ent-coef 0.5 --init-log-std -1 --clip-coef 0.001"),
+        ("gru", "--gym-id Taxi-v4"),  # which has a mask
+        ("lstm", "--rnn-hidden-dim 37 --legacy-envs"),
+        ("mamba", "--mamba-lr 2e-4 --d-state 3 --d-conv 2 --expand 1"),
+        ("mamba2", "--scan torch"),
+        ("trxl", "--trxl-num-layers 2 --trxl-memory-length 5 --trxl-positional-encoding learned"),
+        ("gtrxl", "--trxl-positional-encoding absolute"),
+    ],
+)
+def test_so_it_does_with_other_flags(name, flags, monkeypatch):
+    assert_trains_as_the_lesson(name, flags, monkeypatch)
+
+
+def test_an_edited_loss_is_the_one_that_trains(monkeypatch):
+    """This edit would pass any check at the start: it waits for the second update."""
+    plain, calls = ppo.ppo_loss, []
+
+    def edited(*arguments):
+        calls.append(None)
+        loss, stats = plain(*arguments)
+        return loss * (len(calls) <= 2), stats
+
+    monkeypatch.setattr(ppo, "ppo_loss", edited)
+    train(script=ppo)
+    assert [norm > 0 for norm in logged("losses/grad_norm")] == [True, False]
+
+
+def test_an_edited_core_is_the_one_that_acts(monkeypatch):
+    plain, lengths = ppo_lstm.Core.forward, []
+
+    def edited(self, x, state, starts):
+        lengths.append(x.shape[:2])
+        return plain(self, x, state, starts)
+
+    monkeypatch.setattr(ppo_lstm.Core, "forward", edited)
+    train()
+    assert lengths.count((2, 1)) == 2 * (4 + 1)  # each step of two rollouts, and the value after them
+
+
+def test_an_edited_optimiser_is_the_one_that_steps(monkeypatch):
+    monkeypatch.setattr(ppo_lstm, "make_optimizer", lambda agent, _: torch.optim.SGD(agent.parameters(), momentum=0.9))
+    train()
+    assert {key for state in checkpoint()["optimizer"]["state"].values() for key in state} == {"momentum_buffer"}
+
+
+def test_a_wrong_update_is_replaced_with_a_warning(monkeypatch, capsys):
+    fast = ppo.import_companion("fast.ppo_update")
+    monkeypatch.setattr(fast, "tanh_backward", lambda _, dy: dy)
+    train(script=ppo, folder="fast")
+    assert capsys.readouterr().err.count("the update kernel failed its start-up check") == 1
+    without_fast(ppo, monkeypatch)
+    train(script=ppo, folder="plain")
+    assert logged("losses/grad_norm", "fast") == pytest.approx(logged("losses/grad_norm", "plain"), rel=1e-4)
+
+
+def test_choices_of_unequal_sizes_have_torchs_gradients():
+    distribution = ppo.Categorical([2, 5, 3])
+    logits = torch.randn(7, distribution.size, requires_grad=True)
+    actions = distribution.sample(logits)
+    expected = distribution.logprob_and_entropy(logits, actions)
+    gradients = [torch.autograd.grad(x.sum(), logits, retain_graph=True)[0] for x in expected]
+    results = ppo_loss_numba.categorical(logits.detach().numpy(), distribution.padding.numpy(), actions.numpy())
+    for ours, theirs in zip(results, (*expected, *gradients), strict=True):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=1e-5)
+
+
+def test_nan_reaches_the_losses():
+    nan, one = np.float32([np.nan]), np.float32([1])
+    assert np.isnan(ppo_loss_numba.policy_loss(nan.astype(float), one, one, 0.2)[1][0])
+    assert np.isnan(ppo_loss_numba.value_loss(nan[None], one, one, 0.2)[1])
+
+
+def test_the_statistics_are_numpys():
+    stats = statistics_numba.faster_class(ppo.RunningStats)((3,), exact=True)
+    assert type(stats) is not ppo.RunningStats
+    data = np.random.default_rng(0).normal([1e9, 0, 7], [1, 1e-9, 0], (40, 3))
+    for batch in np.split(data, 8):
+        stats.update(batch)
+    np.testing.assert_allclose(stats.mean, data.mean(0), rtol=1e-12)
+    np.testing.assert_allclose(stats.var, data.var(0), rtol=1e-5)
+    np.testing.assert_allclose(stats.scale(np.array([[1.0, -1.0, 1.0]])), [[1 / data[:, 0].std(), -10, 0]], rtol=1e-5)
