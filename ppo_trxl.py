@@ -174,7 +174,7 @@ class Attention(nn.Module):
         if self.encoding == "learned":
             self.table = nn.Parameter(0.02 * torch.randn(W + 1, D))
         if not (args.gating and args.legacy_init):  # torch's default leaves the past too faint
-            sharp = 2 if args.legacy_init else 4 if args.gating else 8  # so that a head picks out a few steps
+            sharp = 2 if args.legacy_init else 8  # so that a head picks out a few steps
             weights = self.query.weight, *self.key_value.weight.detach().split(D), self.out.weight
             for weight, square in zip(weights, (sharp, sharp, 2, 2)):
                 nn.init.orthogonal_(weight, math.sqrt(square))
@@ -657,7 +657,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "297f6cec1576ec76"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "59bbb64aa79e120e"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
