@@ -24,7 +24,7 @@ Shapes: B environments, T steps, D features, H recurrent units, P pieces of epis
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -70,6 +70,7 @@ class Settings(ActorSettings):
     init_log_std: Signed | None = None  # Box actions: the first log deviation; by default 0
     rnn_type: Literal["none", "lstm", "gru"] = "none"  # the memory
     rnn_hidden_dim: Count | None = None  # its width; by default --hidden-dim
+    num_layers: Count = 1  # its layers, each of which reads the outputs of the one below
     fast_pong: bool = False  # default to Pong on 42×42 frames, and settings that learn in minutes
 
     @property
@@ -259,10 +260,14 @@ class Core(nn.Module):
         self.rnn = network(args.hidden_dim, self.output_dim, batch_first=True)
         initialise_rnn(self.rnn, args)
         self.kernel, self.backend = pick_kernel("rnn_numba", args, self.rnn, self.run_steps)
+        self.names = "hc" if self.is_lstm else "h"  # of its state; the layers above add a number
+        upper = replace(args, num_layers=1, hidden_dim=self.output_dim)
+        self.above: Any = nn.ModuleList(Core(upper) for _ in range(args.num_layers - 1))
 
     def initial_state(self, batch: int) -> Tensors:
         blank = next(self.parameters()).new_zeros(batch, self.output_dim)
-        return {"h": blank, "c": blank.clone()} if self.is_lstm else {"h": blank}
+        layers = range(1 + len(self.above))
+        return {f"{name}{n or ''}": blank.clone() for n in layers for name in self.names}
 
     def step(self, x: Tensor, state: Tensors) -> Tensors:
         """The equations at the top of this file, for one step x [B, D]."""
@@ -283,6 +288,13 @@ class Core(nn.Module):
 
     def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         """Map x [B, T, D] to [B, T, H] and the next state. `starts` [B, T] marks new episodes."""
+        for n, layer in enumerate([self, *self.above]):
+            own = {name: state[f"{name}{n or ''}"] for name in self.names}
+            x, own = layer.run_layer(x, own, starts)
+            state = state | {f"{name}{n or ''}": value for name, value in own.items()}
+        return x, state
+
+    def run_layer(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         if x.shape[1] == 1:  # acting: the same as `run_steps`, without the cost of its loop
             start = send_like(starts, x)
             state = {name: value.masked_fill(start, 0) for name, value in state.items()}
@@ -495,7 +507,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
@@ -521,7 +533,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "23c9132cc7d98f65"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "c20c42af1252963c"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

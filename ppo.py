@@ -11,8 +11,8 @@ actions with A > 0 and lowers the others'. But it gains nothing by moving the ra
     loss = -min(ρ A, clip(ρ, 1 - ε, 1 + ε) A)  +  vf_coef × ½ (V - return)²  -  ent_coef × entropy
 
 The agent sees the latest observation (PPO-1) or the latest four (PPO-4, --frame-stack 4).
-ppo_lstm.py, ppo_mamba.py and ppo_trxl.py put a memory between this file's encoder and its heads,
-and deal their minibatches as whole sequences.
+The scripts ppo_*.py put a memory between this file's encoder and its heads, and deal their
+minibatches as whole sequences.
 
 `Args` is `Settings` plus the flags of every script, such as --gym-id. It and the other names that
 the lesson does not define (`Envs`, `Run`, `take`, ...) are in the plumbing, below `train`.
@@ -75,20 +75,15 @@ class PPOSettings:
         return Args(**PRESETS.get(suite, {}))
 
 
+REWARD_SIGNS = dict(norm_reward=False, clip_rewards=True)  # the games' scores differ too widely
 PRESETS: dict[str, dict[str, Any]] = {
     "atari": dict(
-        total_timesteps=10_000_000,
-        num_minibatches=8,
-        learning_rate=2.5e-4,
-        clip_coef=0.1,
-        hidden_dim=512,
-        norm_reward=False,
-        clip_rewards=True,
+        total_timesteps=10**7, num_minibatches=8, learning_rate=2.5e-4, clip_coef=0.1, hidden_dim=512, **REWARD_SIGNS
     ),
     "mujoco": dict(
-        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.5
+        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.75
     ),
-    "box2d": dict(gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
+    "box2d": dict(learning_rate=3e-3, gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
     "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, learning_rate=3e-3, ent_coef=0.02),
     "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
 }
@@ -362,7 +357,7 @@ def summarise_update(history: list[Tensors], rollout: Rollout) -> Tensors:
 
 
 def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
-    return torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    return torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, amsgrad=args.adv_floor > 0, fused=True)
 
 
 def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
@@ -438,7 +433,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "c87217efef2652d5"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "486ad6556177c8cb"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

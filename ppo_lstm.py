@@ -27,7 +27,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -78,20 +78,15 @@ class PPOSettings:
         return Args(**PRESETS.get(suite, {}))
 
 
+REWARD_SIGNS = dict(norm_reward=False, clip_rewards=True)  # the games' scores differ too widely
 PRESETS: dict[str, dict[str, Any]] = {
     "atari": dict(
-        total_timesteps=10_000_000,
-        num_minibatches=8,
-        learning_rate=2.5e-4,
-        clip_coef=0.1,
-        hidden_dim=512,
-        norm_reward=False,
-        clip_rewards=True,
+        total_timesteps=10**7, num_minibatches=8, learning_rate=2.5e-4, clip_coef=0.1, hidden_dim=512, **REWARD_SIGNS
     ),
     "mujoco": dict(
-        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.5
+        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.75
     ),
-    "box2d": dict(gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
+    "box2d": dict(learning_rate=3e-3, gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
     "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, learning_rate=3e-3, ent_coef=0.02),
     "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
 }
@@ -103,6 +98,7 @@ class Settings(PPOSettings):
 
     rnn_type: Literal["lstm", "gru"] = "lstm"  # the recurrent network
     rnn_hidden_dim: Count | None = None  # its width; by default --hidden-dim
+    num_layers: Count = 1  # its layers, each of which reads the outputs of the one below
     legacy_init: bool = False  # start the core's weights as rightnet 0.2 did
 
 
@@ -143,10 +139,14 @@ class Core(nn.Module):
         self.rnn = network(args.hidden_dim, self.output_dim, batch_first=True)
         initialise_rnn(self.rnn, args)
         self.kernel, self.backend = pick_kernel("rnn_numba", args, self.rnn, self.run_steps)
+        self.names = "hc" if self.is_lstm else "h"  # of its state; the layers above add a number
+        upper = replace(args, num_layers=1, hidden_dim=self.output_dim)
+        self.above: Any = nn.ModuleList(Core(upper) for _ in range(args.num_layers - 1))
 
     def initial_state(self, batch: int) -> Tensors:
         blank = next(self.parameters()).new_zeros(batch, self.output_dim)
-        return {"h": blank, "c": blank.clone()} if self.is_lstm else {"h": blank}
+        layers = range(1 + len(self.above))
+        return {f"{name}{n or ''}": blank.clone() for n in layers for name in self.names}
 
     def step(self, x: Tensor, state: Tensors) -> Tensors:
         """The equations at the top of this file, for one step x [B, D]."""
@@ -167,6 +167,13 @@ class Core(nn.Module):
 
     def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         """Map x [B, T, D] to [B, T, H] and the next state. `starts` [B, T] marks new episodes."""
+        for n, layer in enumerate([self, *self.above]):
+            own = {name: state[f"{name}{n or ''}"] for name in self.names}
+            x, own = layer.run_layer(x, own, starts)
+            state = state | {f"{name}{n or ''}": value for name, value in own.items()}
+        return x, state
+
+    def run_layer(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         if x.shape[1] == 1:  # acting: the same as `run_steps`, without the cost of its loop
             start = send_like(starts, x)
             state = {name: value.masked_fill(start, 0) for name, value in state.items()}
@@ -488,7 +495,8 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     """The core is a group of its own, whose rate `anneal` multiplies by its `scale`."""
     outside = [x for name, x in agent.named_parameters() if not name.startswith("core.")]
     core = {"params": list(agent.core.parameters()), "scale": agent.core.lr_scale}
-    return torch.optim.Adam([{"params": outside, "scale": 1.0}, core], args.learning_rate, eps=1e-5, fused=True)
+    groups = [{"params": outside, "scale": 1.0}, core]
+    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, amsgrad=args.adv_floor > 0, fused=True)
 
 
 def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
@@ -564,7 +572,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "1ac8ebd52928b89c"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "ea79730fa658cc19"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

@@ -31,7 +31,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -83,20 +83,15 @@ class PPOSettings:
         return Args(**PRESETS.get(suite, {}))
 
 
+REWARD_SIGNS = dict(norm_reward=False, clip_rewards=True)  # the games' scores differ too widely
 PRESETS: dict[str, dict[str, Any]] = {
     "atari": dict(
-        total_timesteps=10_000_000,
-        num_minibatches=8,
-        learning_rate=2.5e-4,
-        clip_coef=0.1,
-        hidden_dim=512,
-        norm_reward=False,
-        clip_rewards=True,
+        total_timesteps=10**7, num_minibatches=8, learning_rate=2.5e-4, clip_coef=0.1, hidden_dim=512, **REWARD_SIGNS
     ),
     "mujoco": dict(
-        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.5
+        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.75
     ),
-    "box2d": dict(gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
+    "box2d": dict(learning_rate=3e-3, gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
     "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, learning_rate=3e-3, ent_coef=0.02),
     "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
 }
@@ -107,6 +102,7 @@ class Settings(PPOSettings):
     """Train PPO with Mamba or Mamba-2. Give --gym-id before --help to see that task's defaults."""
 
     mamba_version: Literal["v1", "v2"] = "v1"  # Mamba or Mamba-2
+    num_layers: Count = 1  # residual blocks, one above the other
     d_state: Count = 16  # N, the states of each channel
     d_conv: Count = 4  # K, the steps that the convolution sees
     expand: Count = 2  # channels for each feature of --hidden-dim
@@ -291,31 +287,34 @@ class Mamba2(nn.Module):
         x, B, C = xBC.split([E, N, N], -1)
         x = x.unflatten(-1, (H, -1))  # [B, T, H, P]
         delta = F.softplus(delta + self.dt_bias)
-        A = -self.A_log.exp()
-        y, h = self.scan(x, delta, A, B, C, state["ssm"], starts)
+        y, h = self.scan(x, delta, -self.A_log.exp(), B, C, state["ssm"], starts)
         y = (y + self.D[:, None] * x).flatten(2) * F.silu(gate)
         return self.out_proj(self.norm(y)), {"conv": past, "ssm": h}
 
 
 class Core(nn.Module):
-    """One residual Mamba block. No norm follows the sum: it would erase the features' magnitude."""
+    """A residual block, and any above it. No norm follows: it would erase the features' size."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.norm = nn.RMSNorm(args.hidden_dim, eps=1e-5)
         self.mixer = Mamba(args) if args.mamba_version == "v1" else Mamba2(args)
+        self.above: Any = nn.ModuleList(Core(replace(args, num_layers=1)) for _ in range(args.num_layers - 1))
         self.output_dim, self.backend = args.hidden_dim, self.mixer.backend
         require(args.learning_rate > 0 or not args.mamba_lr, "--mamba-lr needs --learning-rate > 0")
         self.lr_scale = 1.0 if args.mamba_lr is None else args.mamba_lr / (args.learning_rate or 1)
 
     def initial_state(self, batch: int) -> Tensors:
-        zeros = self.norm.weight.new_zeros
-        return {name: zeros(batch, *shape) for name, shape in self.mixer.shapes.items()}
+        blank = {name: self.norm.weight.new_zeros(batch, *shape) for name, shape in self.mixer.shapes.items()}
+        return {f"{name}{n or ''}": blank[name].clone() for n in range(1 + len(self.above)) for name in blank}
 
     def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         """Map x [B, T, D] to [B, T, D] and the next state. `starts` [B, T] marks new episodes."""
-        y, state = self.mixer(self.norm(x), state, starts.to(x.device, non_blocking=x.is_cuda))
-        return x + y, state
+        for n, block in enumerate([self, *self.above]):  # the state's names are ssm, ssm1, ssm2, ...
+            own = {name: state[f"{name}{n or ''}"] for name in self.mixer.shapes}
+            y, own = block.mixer(block.norm(x), own, starts.to(x.device, non_blocking=x.is_cuda))
+            x, state = x + y, state | {f"{name}{n or ''}": value for name, value in own.items()}
+        return x, state
 
 
 # --------------------------------------------- Agent ----------------------------------------------
@@ -593,7 +592,8 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     """The core is a group of its own, whose rate `anneal` multiplies by its `scale`."""
     outside = [x for name, x in agent.named_parameters() if not name.startswith("core.")]
     core = {"params": list(agent.core.parameters()), "scale": agent.core.lr_scale}
-    return torch.optim.Adam([{"params": outside, "scale": 1.0}, core], args.learning_rate, eps=1e-5, fused=True)
+    groups = [{"params": outside, "scale": 1.0}, core]
+    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, amsgrad=args.adv_floor > 0, fused=True)
 
 
 def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
@@ -669,7 +669,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "1cec524c19a32ee6"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "ad8ffb4329f52949"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

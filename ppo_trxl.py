@@ -81,20 +81,15 @@ class PPOSettings:
         return Args(**PRESETS.get(suite, {}))
 
 
+REWARD_SIGNS = dict(norm_reward=False, clip_rewards=True)  # the games' scores differ too widely
 PRESETS: dict[str, dict[str, Any]] = {
     "atari": dict(
-        total_timesteps=10_000_000,
-        num_minibatches=8,
-        learning_rate=2.5e-4,
-        clip_coef=0.1,
-        hidden_dim=512,
-        norm_reward=False,
-        clip_rewards=True,
+        total_timesteps=10**7, num_minibatches=8, learning_rate=2.5e-4, clip_coef=0.1, hidden_dim=512, **REWARD_SIGNS
     ),
     "mujoco": dict(
-        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.5
+        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.75
     ),
-    "box2d": dict(gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
+    "box2d": dict(learning_rate=3e-3, gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
     "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, learning_rate=3e-3, ent_coef=0.02),
     "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
 }
@@ -105,7 +100,7 @@ class Settings(PPOSettings):
     """Train PPO with TrXL or GTrXL. Give --gym-id before --help to see that task's defaults."""
 
     gating: bool = False  # GTrXL instead of TrXL
-    trxl_num_layers: Count = 1  # transformer layers; their width is --hidden-dim (also --trxl-dim)
+    trxl_num_layers: Count = 1  # the layers (also --num-layers); their width is --hidden-dim (also --trxl-dim)
     trxl_num_heads: Count = 2  # attention heads, which must divide the width
     trxl_ff_dim: Count | None = None  # the feed-forward networks' width; by default 2 × the layers'
     trxl_memory_length: Count = 64  # W, the earlier steps that each layer can attend to
@@ -115,7 +110,7 @@ class Settings(PPOSettings):
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent-coef"}
-ALIASES["trxl-dim"] = "hidden-dim"
+ALIASES |= {"trxl-dim": "hidden-dim", "num-layers": "trxl-num-layers"}
 
 # ---------------------------------------------- Core ----------------------------------------------
 
@@ -174,7 +169,7 @@ class Attention(nn.Module):
         if self.encoding == "learned":
             self.table = nn.Parameter(0.02 * torch.randn(W + 1, D))
         if not (args.gating and args.legacy_init):  # torch's default leaves the past too faint
-            sharp = 2 if args.legacy_init else 8  # so that a head picks out a few steps
+            sharp = 2 if args.legacy_init else 4 if args.gating else 8  # so that a head picks out a few steps
             weights = self.query.weight, *self.key_value.weight.detach().split(D), self.out.weight
             for weight, square in zip(weights, (sharp, sharp, 2, 2)):
                 nn.init.orthogonal_(weight, math.sqrt(square))
@@ -581,7 +576,8 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     """The core is a group of its own, whose rate `anneal` multiplies by its `scale`."""
     outside = [x for name, x in agent.named_parameters() if not name.startswith("core.")]
     core = {"params": list(agent.core.parameters()), "scale": agent.core.lr_scale}
-    return torch.optim.Adam([{"params": outside, "scale": 1.0}, core], args.learning_rate, eps=1e-5, fused=True)
+    groups = [{"params": outside, "scale": 1.0}, core]
+    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, amsgrad=args.adv_floor > 0, fused=True)
 
 
 def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
@@ -657,7 +653,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "59bbb64aa79e120e"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "7fcc65aa20290685"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

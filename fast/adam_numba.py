@@ -9,6 +9,8 @@ from numpy import float32
 
 from .numba_common import ONE, Array, kernel
 
+STATE = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
 
 @kernel
 def sum_of_squares(x: Array) -> float:
@@ -19,8 +21,9 @@ def sum_of_squares(x: Array) -> float:
 
 
 @kernel
-def adam(weight: Array, mean: Array, square: Array, step: Array, grad: Array, scale: float, settings: Any) -> None:
-    rate, beta1, beta2, epsilon = settings
+def adam(weight: Array, state: tuple[Array, ...], grad: Array, scale: float, settings: Any) -> None:
+    """The state is as STATE names it. Without AMSGrad, `largest` is `square` itself."""
+    (step, mean, square, largest), (rate, beta1, beta2, epsilon) = state, settings
     step[0] += 1
     size, correction = float32(rate / (1 - beta1 ** step[0])), float32((1 - beta2 ** step[0]) ** -0.5)
     new1, new2 = float32(1 - beta1), float32(1 - beta2)
@@ -28,13 +31,16 @@ def adam(weight: Array, mean: Array, square: Array, step: Array, grad: Array, sc
         g = float32(scale) * grad[j]
         mean[j] += new1 * (g - mean[j])
         square[j] = (ONE - new2) * square[j] + new2 * g * g
-        weight[j] -= size * np.divide(mean[j], np.sqrt(square[j]) * correction + float32(epsilon))
+    for j in range(len(weight)):
+        largest[j] = max(largest[j], square[j])
+    for j in range(len(weight)):
+        weight[j] -= size * np.divide(mean[j], np.sqrt(largest[j]) * correction + float32(epsilon))
 
 
 def suits(optimizer: Any) -> bool:
-    """Whether it is a plain Adam, whose weights all learn."""
+    """Whether it is Adam or AMSGrad and no more, whose weights all learn."""
     groups = optimizer.param_groups
-    extras = any(group.get(name) for group in groups for name in ("weight_decay", "amsgrad", "maximize"))
+    extras = any(group.get(name) for group in groups for name in ("weight_decay", "maximize"))
     all_learn = all(x.requires_grad and x.is_contiguous() for group in groups for x in group["params"])
     return type(optimizer) is torch.optim.Adam and not extras and all_learn
 
@@ -49,8 +55,10 @@ class Descent:
     def view(self, weight: Any) -> tuple[Any, ...]:
         state, group = self.optimizer.state[weight], self.groups[weight]
         if not state:
-            state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-        arrays = [x.detach().view(-1).numpy() for x in (weight, state["exp_avg"], state["exp_avg_sq"], state["step"])]
+            state["step"] = torch.tensor(0.0)
+            state.update({name: torch.zeros_like(weight) for name in STATE[1 : 3 + group["amsgrad"]]})
+        moments = tuple(state.get(name, state["exp_avg_sq"]).view(-1).numpy() for name in STATE)
+        arrays = weight.detach().view(-1).numpy(), moments
         self.views[weight] = arrays, tuple(map(float, (group["lr"], *group["betas"], group["eps"])))
         return self.views[weight]
 

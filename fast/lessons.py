@@ -24,10 +24,11 @@ DIGESTS: dict[str, set[int]] = {
     "update": {394173180, 3451007644},
     "descend": {4164395223},
     "RunningStats": {1934524819},
-    "Core.forward": {1303217126, 2879836349, 3702001576},
+    "Core.forward": {1303217126, 3641363872, 4075026254},
+    "Core.run_layer": {523229452},
     "Core.step": {4151132846},
     "Mamba.forward": {276569923},
-    "Mamba2.forward": {3129237631},
+    "Mamba2.forward": {1266974859},
     "Layer": {3265431231},
     "Attention.forward": {3005148553},
     "Gate.forward": {1094265313},
@@ -37,7 +38,7 @@ ACTING = (*NETWORK, "collect_rollout")
 LEARNING = (*NETWORK, "Categorical", "Gaussian", "ppo_loss", "update", "descend")
 # The modules here that act in a core's place, and the parts that each imitates.
 PLAYERS = {
-    "rnn_numba": ("Core.forward", "Core.step"),
+    "rnn_numba": ("Core.forward", "Core.run_layer", "Core.step"),
     "mamba_numba": ("Core.forward", "Mamba.forward", "Mamba2.forward"),
     "trxl_numba": ("Core.forward", "Layer", "Attention.forward", "Gate.forward"),
 }

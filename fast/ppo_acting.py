@@ -31,6 +31,33 @@ class OwnPlayer:
         return state
 
 
+class StackPlayer:
+    """Joins the players of a core and of the layers `above` it, whose parts of the state are numbered."""
+
+    def __init__(self, kind: Any, core: Any, state: Tensors, steps: int) -> None:
+        names = [name for name in state if not name[-1].isdigit()]
+        layers = enumerate([core, *core.above])
+        self.players = [kind(x, {name: state[f"{name}{n or ''}"] for name in names}, steps) for n, x in layers]
+        self.first = [player.first for player in self.players]
+
+    def step(self, x: Array, states: list[Any], starts: Array) -> tuple[Array, list[Any]]:
+        states = list(states)
+        for n, player in enumerate(self.players):
+            x, states[n] = player.step(x, states[n], starts)
+        return x, states
+
+    def export(self, states: list[Any]) -> Tensors:
+        parts = enumerate(player.export(state) for player, state in zip(self.players, states))
+        return {f"{name}{n or ''}": value for n, own in parts for name, value in own.items()}
+
+
+def make_player(core: Any, state: Tensors, steps: int) -> Any:
+    if not (module := lessons.player_of(core)):
+        return OwnPlayer(core, state, steps)
+    kind = importlib.import_module(f".{module}", __package__).Player
+    return StackPlayer(kind, core, state, steps) if getattr(core, "above", None) else kind(core, state, steps)
+
+
 class Actor:
     """Stands in for the agent during a rollout of this many steps."""
 
@@ -49,9 +76,7 @@ class Actor:
 
     def step(self, obs: Tensors, state: Any, starts: Tensor) -> tuple[Tensor, Tensor, Any]:
         if not self.player:
-            module = lessons.player_of(self.agent.core)
-            kind = importlib.import_module(f".{module}", __package__).Player if module else OwnPlayer
-            self.player = kind(self.agent.core, state, self.steps)
+            self.player = make_player(self.agent.core, state, self.steps)
             state = self.player.first
         features, state = self.player.step(dense_tanh(array(obs["vector"]), *self.encoder), state, starts.numpy())
         return *self.decide(features), state
@@ -81,6 +106,7 @@ def pick(agent: Any) -> Any:
             policy, value, state = actor.step({"vector": vector}, state, starts)
             policies, values = [*policies, policy], [*values, value]
         state = state if actor is agent else actor.player.export(state)
-        return [torch.stack(policies), torch.stack(values), *(state[name] for name in agent.core.initial_state(1))]
+        imitated = agent.core.initial_state(1) if lessons.player_of(agent.core) else ()
+        return [torch.stack(policies), torch.stack(values), *(state[name] for name in imitated)]
 
     return checks.checked("acting", Actor(agent, 12), agent, results) and collect_rollout

@@ -22,6 +22,7 @@ ARCHITECTURES = {
     "mamba": Architecture("ppo_mamba", ("--mamba-version", "v1")),
     "mamba2": Architecture("ppo_mamba", ("--mamba-version", "v2")),
 }
+NEWER_CORES = {name: Architecture("ppo_core", ("--core", name)) for name in ("mingru", "lru", "deltanet", "mamba3")}
 OTHER_ALGORITHMS = {  # swept only when named, and at their own sizes
     "dqn": Architecture("dqn_atari"),
     "dueling-ddqn": Architecture("dqn_atari", ("--double", "--dueling")),
@@ -37,8 +38,32 @@ OTHER_ALGORITHMS = {  # swept only when named, and at their own sizes
     "mbmpo": Architecture("mbmpo"),
     "dreamer": Architecture("dreamer"),
 }
-KNOWN = ARCHITECTURES | OTHER_ALGORITHMS
+
+
+class Catalogue(dict[str, Architecture]):
+    """It lists rightnet's own architectures, and also looks up a user's core, my_module:MyCore."""
+
+    def __missing__(self, name: str) -> Architecture:
+        if not is_users_core(name):
+            raise KeyError(name)
+        return Architecture("ppo_core", ("--core", name))
+
+
+KNOWN = Catalogue(ARCHITECTURES | NEWER_CORES | OTHER_ALGORITHMS)
 MEMORY_CORES = [name for name, architecture in ARCHITECTURES.items() if architecture.script != "ppo"]
+
+
+def is_users_core(name: str) -> bool:
+    return ":" in name
+
+
+def is_known(name: str) -> bool:
+    return name in KNOWN or is_users_core(name)
+
+
+def has_core(name: str) -> bool:
+    """Whether it is PPO with a memory."""
+    return name in (*MEMORY_CORES, *NEWER_CORES, "example") or is_users_core(name)
 
 
 def architecture_of(script: str, args: Json) -> str:
@@ -48,6 +73,7 @@ def architecture_of(script: str, args: Json) -> str:
         "ppo_lstm": str(args.get("rnn_type", "lstm")),
         "ppo_trxl": "gtrxl" if args.get("gating") else "trxl",
         "ppo_mamba": "mamba2" if args.get("mamba_version") == "v2" else "mamba",
+        "ppo_core": str(args.get("core", "example")),
         "dqn_atari": dqn_variant(args),
         "apex_dqn": "apex",
         "cql": "bc" if args.get("bc_iters", 0) >= args.get("total_timesteps", 1) else "cql",

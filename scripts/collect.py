@@ -175,7 +175,11 @@ def collect(options: argparse.Namespace) -> str:
         "env_kwargs": options.env_kwargs,
         "max_episode_steps": options.max_episode_steps,
     }
-    run = read_run(options.run_dir, options.script, **changes) if options.run_dir else None
+    run = (
+        read_run(options.run_dir, options.script, core=getattr(options, "core", None), **changes)
+        if options.run_dir
+        else None
+    )
     script = run.script if run else load_script("ppo")
     args = run.args if run else portable(script.Args(), **{name: x for name, x in changes.items() if x})
     with translated_errors(script), closing(make_checked_env(script, args, options.max_steps)) as env:
@@ -202,6 +206,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="fixes the episodes and the drawn actions (0)")
     add("--gym-id", "--env-id", help="the task; a run's of the form my_module:MyEnv-v0 must be repeated")
     add("--env-kwargs", metavar="JSON", help="keyword arguments for the environment, in place of a run's")
+    add("--core", metavar="NAME", help="the run's own core; one of the form my_module:MyCore must be repeated")
     add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
     return parser
 

@@ -186,7 +186,7 @@ def record_video(run: SavedRun, step: int, options: argparse.Namespace) -> str:
 
 
 def evaluate(options: argparse.Namespace) -> Json:
-    names = ("seed", "device", "threads", "gym_id", "env_kwargs", "max_episode_steps")
+    names = ("seed", "device", "threads", "gym_id", "core", "env_kwargs", "max_episode_steps")
     changes = {name: getattr(options, name, None) for name in names}
     run = read_run(options.run_dir, options.script, num_envs=min(options.num_envs, options.episodes), **changes)
     with translated_errors(run.script):
@@ -247,6 +247,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--threads", type=count, metavar="N", help="CPU threads (one for vectors, up to eight for images)")
     add("--gym-id", "--env-id", help="replaces the run's task; one of the form my_module:MyEnv-v0 must be repeated")
     add("--env-kwargs", metavar="JSON", help="replaces the run's keyword arguments for the environment")
+    add("--core", metavar="NAME", help="the run's own core; one of the form my_module:MyCore must be repeated")
     add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
     return parser
 

@@ -22,6 +22,7 @@ import torch
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from torch import Tensor
 
+from .architectures import is_users_core
 from .cli import find_scripts, import_file, load_script
 from .diagnoses.observation_checks import DiscreteParts, fault_in_observation
 from .generators import own_generators
@@ -56,6 +57,7 @@ def load_policy(
     gym_id: str | None = None,
     env_kwargs: Json | None = None,
     script: str | os.PathLike[str] | None = None,
+    core: str | None = None,
 ) -> Policy:
     """The agent in a run folder's checkpoint, ready to begin an episode.
 
@@ -66,9 +68,10 @@ def load_policy(
         env_kwargs: replaces the run's keyword arguments for the environment.
         script: the path of the edited script that made the run; the run folder holds a copy. Without it only
             rightnet's own scripts are run, and a run that other code made is refused.
+        core: the run's own core, my_module:MyCore. It is imported only if it is named here.
     """
     kwargs = None if env_kwargs is None else json.dumps(env_kwargs)
-    return Policy(read_run(Path(run_dir), script, device=str(device), gym_id=gym_id, env_kwargs=kwargs))
+    return Policy(read_run(Path(run_dir), script, device=str(device), gym_id=gym_id, core=core, env_kwargs=kwargs))
 
 
 class Policy:
@@ -212,7 +215,12 @@ class SavedRun(NamedTuple):
 
 
 def read_run(
-    folder: Path, script_path: str | os.PathLike[str] | None, *, gym_id: str | None = None, **changes: object
+    folder: Path,
+    script_path: str | os.PathLike[str] | None,
+    *,
+    gym_id: str | None = None,
+    core: str | None = None,
+    **changes: object,
 ) -> SavedRun:
     """Open a folder that may be a stranger's. Those `changes` that are not None replace the run's settings."""
     # Which script made the run is written in the checkpoint, and they all read one alike.
@@ -228,6 +236,7 @@ def read_run(
     else:
         check_named_script(Path(script_path), folder, checkpoint)
     changes["gym_id"] = choose_task(folder, settings["gym_id"], gym_id)
+    changes["core"] = choose_core(folder, settings.get("core"), core)
     changes = {name: value for name, value in changes.items() if value is not None}
     with translated_errors(script):
         args = portable(script.saved_args(checkpoint), **changes)
@@ -271,9 +280,26 @@ def choose_task(folder: Path, saved_id: str, given_id: str | None) -> str:
             f"the run's task {saved_id!r} would import the module {module!r}: if you trust that module, repeat the id "
             "with --gym-id (in Python, gym_id=...)"
         )
+    check_outside(folder, module)
+    return gym_id
+
+
+def choose_core(folder: Path, saved: object, given: str | None) -> str | None:
+    """A core of the form module:Core imports that module, just as such a task does."""
+    if given is not None and saved is None:
+        raise UsageError(f"--core {given} is only for a run of ppo_core.py: drop it")
+    if given is None and is_users_core(str(saved)):
+        raise UsageError(
+            f"the run's core {saved!r} would import the module {str(saved).partition(':')[0]!r}: if you trust that "
+            "module, repeat the name with --core (in Python, core=...)"
+        )
+    check_outside(folder, (given or "").rpartition(":")[0])
+    return given
+
+
+def check_outside(folder: Path, module: str) -> None:
     if module and Path.cwd().is_relative_to(folder.resolve()):
         raise UsageError(f"importing {module!r} from inside the run folder could run its files: work in another folder")
-    return gym_id
 
 
 # ------------------------------------------------- A single environment -----------------------------------------------

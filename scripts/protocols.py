@@ -69,6 +69,13 @@ class AttentionArgs(Protocol):
 
 
 @runtime_checkable
+class CoreArgs(Protocol):
+    """The settings of the script that takes any core."""
+
+    core: str
+
+
+@runtime_checkable
 class ReplayArgs(Protocol):
     buffer_size: int
 
@@ -349,6 +356,7 @@ if TYPE_CHECKING:
     import maml
     import mbmpo
     import ppo
+    import ppo_core
     import ppo_lstm
     import ppo_mamba
     import ppo_trxl
@@ -363,6 +371,7 @@ if TYPE_CHECKING:
     _maml: ScriptOf[maml.Args, maml.Envs] = maml
     _mbmpo: ScriptOf[mbmpo.Args, mbmpo.Envs] = mbmpo
     _ppo: ScriptOf[ppo.Args, ppo.Envs] = ppo
+    _ppo_core: ScriptOf[ppo_core.Args, ppo_core.Envs] = ppo_core
     _ppo_lstm: ScriptOf[ppo_lstm.Args, ppo_lstm.Envs] = ppo_lstm
     _ppo_mamba: ScriptOf[ppo_mamba.Args, ppo_mamba.Envs] = ppo_mamba
     _ppo_trxl: ScriptOf[ppo_trxl.Args, ppo_trxl.Envs] = ppo_trxl
@@ -373,6 +382,7 @@ if TYPE_CHECKING:
     _task: type[Task] = ppo.Task
     _scan_args: ScanArgs = ppo_mamba.Args()
     _attention_args: AttentionArgs = ppo_trxl.Args()
+    _core_args: CoreArgs = ppo_core.Args()
     _replay_args: list[ReplayArgs] = [apex_dqn.Args(), dqn_atari.Args(), dreamer.Args(), sac.Args()]
     _mamba_core: WithCore[ppo_mamba.Args] = ppo_mamba
     _apex_dqn_replay: WithReplay[apex_dqn.Args, apex_dqn.Envs] = apex_dqn

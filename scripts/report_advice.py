@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .architectures import MEMORY_CORES
+from .architectures import has_core
 from .intervals import chance_of_such_a_spread, welch
 from .report_document import listed, number
 from .report_groups import Comparison, Entry
@@ -77,7 +77,7 @@ class Judge:
     def on_memory(self) -> Answer:
         memoryless = next((entry for entry in self.entries if entry.architecture == "ppo-1"), None)
         stacks = [e for e in self.entries if e.architecture.startswith("ppo-") and e.architecture != "ppo-1"]
-        cores = [entry for entry in self.entries if entry.architecture in MEMORY_CORES]
+        cores = [entry for entry in self.entries if has_core(entry.architecture)]
         remembering = [entry for entry in self.entries if entry in stacks + cores]
         is_open = "Whether the task needs memory is open"
         if not (memoryless and remembering):

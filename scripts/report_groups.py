@@ -157,7 +157,7 @@ def make_entry(runs: list[Run], left_out: list[LeftOut]) -> Entry:
 def compare(runs: list[Run], pool_machines: bool, left_out: list[LeftOut]) -> list[Comparison]:
     def kind(run: Run) -> Hashable:
         settings = {name: value for name, value in run.settings.items() if value is not None}
-        machine = pool_machines or (run.processor, run.backend)
+        machine = pool_machines or (run.processor, run.backend.replace("+fused", ""))  # that is the same network
         return run.architecture, run.edit, json.dumps(settings, sort_keys=True), machine
 
     comparisons = []

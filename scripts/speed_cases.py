@@ -42,6 +42,7 @@ CARTPOLE_CORES = {
     "mamba": ("ppo_mamba", "--mamba-version v1 --d-state 16 --expand 2"),
     "mamba2": ("ppo_mamba", "--mamba-version v2 --d-state 16 --expand 2"),
 }
+NEWER_CORES = {name: ("ppo_core", f"--core {name}") for name in ("mingru", "lru", "deltanet", "mamba3")}
 BREAKOUT_CORES = {  # each with its --hidden-dim
     "lstm": ("ppo_lstm", "--rnn-type lstm --rnn-hidden-dim 256", 512),
     "gru": ("ppo_lstm", "--rnn-type gru --rnn-hidden-dim 256", 512),
@@ -53,7 +54,7 @@ BREAKOUT_CORES = {  # each with its --hidden-dim
 
 
 def on_cartpole(architecture: str) -> Job:
-    script, flags = (CARTPOLE_CORES | {"ppo-1": ("ppo", "")})[architecture]
+    script, flags = (CARTPOLE_CORES | NEWER_CORES | {"ppo-1": ("ppo", "")})[architecture]
     return Job(architecture, script, f"{CARTPOLE} {flags}".strip())
 
 
@@ -70,7 +71,9 @@ def with_flags(job: Job, flags: str) -> Job:
 def cartpole() -> Group:
     mlp = on_cartpole("ppo-1")
     recurrent = replace(on_cartpole("lstm"), name="SB3 RecurrentPPO", peer="RecurrentPPO")
-    cores = [Case(on_cartpole(core), recurrent, {"lstm": 5, "gru": 4}.get(core, 3)) for core in CARTPOLE_CORES]
+    cores = [
+        Case(on_cartpole(core), recurrent, {"lstm": 5, "gru": 4}.get(core, 3)) for core in CARTPOLE_CORES | NEWER_CORES
+    ]
     return Group("CartPole", [Case(mlp, replace(mlp, name="SB3 PPO", peer="PPO"), 2), *cores])
 
 

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import filelock
 
-from .architectures import ARCHITECTURES, KNOWN
+from .architectures import ARCHITECTURES, KNOWN, is_known
 from .cli import ROOT, load_script
 from .report import publish
 from .sweep_flags import as_words, quote
@@ -149,6 +149,13 @@ def gpus(word: str) -> float:
     raise argparse.ArgumentTypeError(f"{word} is out of range: a run uses one GPU, so give 0, 1 or a fraction")
 
 
+def architecture(name: str) -> str:
+    if not is_known(name):
+        choices = f"{', '.join(KNOWN)}, or your own core as my_module:MyCore"
+        raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {choices})")
+    return name
+
+
 def make_parser() -> argparse.ArgumentParser:
     usage = "%(prog)s --gym-id ID [ID ...] [options] [-- the scripts' flags]"
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], usage=usage, allow_abbrev=False)
@@ -156,7 +163,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--gym-id", "--env-id", nargs="+", metavar="ID", help="the tasks; your own is my_module:MyEnv-v0")
     add("--task", action="append", default=[], metavar="'ID FLAGS'", help="a task with flags of its own; repeatable")
     add("--base-flags", action="append", default=[], metavar="'FLAGS'", help="for all tasks; their own override them")
-    add("--archs", nargs="+", choices=KNOWN, default=[*ARCHITECTURES], metavar="NAME", help="%(choices)s (the first 8)")
+    choices = f"{', '.join(KNOWN)}, or your own core as my_module:MyCore (the first 8)"
+    add("--archs", nargs="+", type=architecture, default=[*ARCHITECTURES], metavar="NAME", help=choices)
     add("--seeds", nargs="+", type=seed, default=[1, 2, 3], metavar="N", help="the seeds to report (1 2 3)")
     add("--out", type=Path, default=Path("runs/sweep"), metavar="DIR", help="gets the runs and the report (runs/sweep)")
     add = parser.add_argument_group("a fair comparison").add_argument

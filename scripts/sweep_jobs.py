@@ -64,7 +64,7 @@ class Variant(NamedTuple):
         usual = settings_of(asdict(self.script.Args()) | (self.old_defaults or {}))
         unusual = {name: value for name, value in self.settings.items() if value != usual.get(name)}
         digest = hashlib.sha256(json.dumps(unusual, sort_keys=True).encode()).hexdigest()
-        return f"{slug(self.task)}/{self.architecture}-{digest[:8]}"
+        return f"{slug(self.task)}/{slug(self.architecture)}-{digest[:8]}"
 
     def with_settings(self, **settings: object) -> Variant:
         return self._replace(words=[*self.words, *as_words(settings)], args=replace(self.args, **settings))

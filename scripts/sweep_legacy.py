@@ -30,7 +30,7 @@ RELEASES = (
 # Where PPO's presets of 0.1 and 0.2 differ from today's.
 PPO_PRESETS_0_2: dict[str, Settings] = {
     "mujoco": {"num_steps": 64, "num_minibatches": 4, "update_epochs": 4, "clip_vloss": True, "init_log_std": -0.7},
-    "box2d": {"gamma": 0.99, "gae_lambda": 0.95, "clip_vloss": True, "ent_coef": 0.01},
+    "box2d": {"learning_rate": 1e-3, "gamma": 0.99, "gae_lambda": 0.95, "clip_vloss": True, "ent_coef": 0.01},
 }
 
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .architectures import ARCHITECTURES, KNOWN, architecture_of
+from .architectures import KNOWN, OTHER_ALGORITHMS, architecture_of, is_known
 from .cli import load_script
 from .protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
 from .report_groups import group_by
 from .report_runs import TUNING_FOLDER
 from .settings import differing, portable, slug
+from .sweep_cores import with_core_version
 from .sweep_flags import Flag, check_flags, split_flags, split_text, words_for
 from .sweep_jobs import Variant
 from .sweep_legacy import RELEASES, Release, defaults_of, runs_of, words_of
@@ -53,7 +54,7 @@ def read_tasks(options: argparse.Namespace, flags: list[Flag]) -> list[Task]:
 
 def read_architectures(flag: Flag) -> list[str]:
     names = " ".join(flag.words).replace("=", " ").split()[1:]
-    require(names and set(names) <= KNOWN.keys(), f"{' '.join(flag.words)}: choose from {', '.join(KNOWN)}")
+    require(names and all(map(is_known, names)), f"{' '.join(flag.words)}: choose from {', '.join(KNOWN)}")
     return names
 
 
@@ -105,8 +106,8 @@ def plan_variant(task: Task, architecture: str, target: int | None, options: arg
     require(found == architecture, f"the flags turn it into {found}: drop them, and choose with --archs")
     for rate in options.learning_rates or [variant.args.learning_rate]:
         variant.script.check_args(replace(variant.args, learning_rate=rate))
-    envs = open_envs(variant)
-    if target and architecture in ARCHITECTURES:
+    variant, envs = with_core_version(variant), open_envs(variant)
+    if target and architecture not in OTHER_ALGORITHMS:
         fixed = {flag.name.replace("-", "_") for flag in task.flags}
         sizes = match_size(variant.script, variant.args, envs, target, fixed)
         variant = variant.with_settings(**sizes)._replace(sizes=sizes, target=target)
@@ -125,7 +126,7 @@ def default_target(task: Task) -> int:
 def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
     check_conflicts(task, options)
     target, variants = None, []
-    if options.match_params and ARCHITECTURES.keys() & task.architectures:
+    if options.match_params and set(task.architectures) - OTHER_ALGORITHMS.keys():
         with translated_errors(load_script(KNOWN["lstm"].script)):
             target = options.params or default_target(task)
     for name in task.architectures:

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 from .architectures import KNOWN
 from .cli import ROOT, load_script
+from .sweep_cores import users_module
 from .sweep_host import RUN_FOLDER, Host, Snapshot, list_files
 from .sweep_jobs import Job, Variant
 from .sweep_local import MOST_THREADS, takes_any_gpu
@@ -117,12 +118,13 @@ class RayPool:
 
 
 def stage_code(folder: Path, variants: list[Variant], extras: list[Path]) -> None:
-    """The nodes' working directory: this very rightnet, the modules that the tasks' ids name, and --ray-files."""
-    packages = ("envs", "fast", "plumbing", "scripts")
+    """The nodes' working directory: this very rightnet, the modules of the tasks and the cores, and --ray-files."""
+    packages = ("cores", "envs", "fast", "plumbing", "scripts")
     for path in [*ROOT.glob("*.py"), *(path for name in packages for path in (ROOT / name).rglob("*.py"))]:
         copy(path, folder / "rightnet" / path.relative_to(ROOT))
     (folder / "rightnet" / "__init__.py").touch()  # so that it comes before any installed one
-    modules = {variant.args.gym_id.rpartition(":")[0].partition(".")[0] for variant in variants} - {"", "rightnet"}
+    named = [name for v in variants for name in (v.args.gym_id.rpartition(":")[0], users_module(v.args))]
+    modules = {name.partition(".")[0] for name in named} - {"", "rightnet"}
     for path in (Path(module + suffix) for module in modules for suffix in ("", ".py")):
         if path.exists():
             copy(path, folder / path)

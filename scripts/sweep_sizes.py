@@ -11,9 +11,11 @@ import torch
 
 from .protocols import AttentionArgs, Script, ScriptArgs, ScriptEnvs
 from .settings import portable
+from .sweep_cores import users_module, width_unit
 from .usage import UsageError
 
 TOLERANCE = 0.05
+USERS_TOLERANCE = 0.2  # a user's core may take only a few widths; the report says if the sizes are unequal
 CLOSE = 0.024  # two that are this close to the target are also within 5% of each other
 # What else may give, where no width is near enough.
 FINE_SIZES = {"rnn_hidden_dim", "trxl_ff_dim", "d_state"}
@@ -21,7 +23,7 @@ FINE_SIZES = {"rnn_hidden_dim", "trxl_ff_dim", "d_state"}
 
 def count_parameters(script: Script, args: ScriptArgs, envs: ScriptEnvs) -> int:
     """By building the script's own agent, on the meta device, where that takes neither time nor memory."""
-    with torch.device("meta"):
+    with torch.device("cpu" if users_module(args) else "meta"):  # a user's core may read its weights as it is built
         return sum(parameter.numel() for parameter in script.Agent(portable(args), envs).parameters())
 
 
@@ -55,6 +57,7 @@ def match_size(script: Script, args: ScriptArgs, envs: ScriptEnvs, target: int, 
         return abs(count(**sizes) / target - 1)
 
     step = args.trxl_num_heads if isinstance(args, AttentionArgs) else 1
+    step = width_unit(script, args) if users_module(args) else step
     width = first_reaching(lambda size: count(hidden_dim=size), target, step)
     if count(hidden_dim=width) == target:
         return {"hidden_dim": width}
@@ -65,7 +68,7 @@ def match_size(script: Script, args: ScriptArgs, envs: ScriptEnvs, target: int, 
     if miss(best) > TOLERANCE:
         for name in FINE_SIZES & vars(args).keys() - fixed:
             best = min(best, *(refine(count, name, size, target) for size in multiples_around(width, step)), key=miss)
-    if miss(best) > TOLERANCE:
+    if miss(best) > (USERS_TOLERANCE if users_module(args) else TOLERANCE):
         raise UsageError(
             f"no size is within 5% of {target:,} parameters (the nearest has {count(**best):,}): choose another "
             "--params, or --no-match-params"

@@ -20,7 +20,7 @@ if not __package__:
 from .cli import ROOT, import_file
 from .sync_plumbing import MARKER, Module, index_names, read_plumbing, second_half
 
-MEMORY = ("ppo_lstm.py", "ppo_mamba.py", "ppo_trxl.py")
+MEMORY = ("ppo_lstm.py", "ppo_mamba.py", "ppo_trxl.py", "ppo_core.py")
 PPO = ("ppo.py", *MEMORY)
 RAY = ("impala.py", "apex_dqn.py")
 REPLAYS = ("dqn_atari.py", "apex_dqn.py")
@@ -38,7 +38,7 @@ COMMON = [
     ((*PPO, "a2c.py", *REPLAYS), "ConvNet"),
     ((*PPO, "a2c.py", "impala.py"), "Encoder Categorical Gaussian make_distribution make_head"),
     ((*PPO, "a2c.py"), "estimate_advantages"),
-    (PPO, "PPOSettings PRESETS ppo_loss minibatches summarise_update anneal"),
+    (PPO, "PPOSettings REWARD_SIGNS PRESETS ppo_loss minibatches summarise_update anneal"),
     (MEMORY, "Agent Rollout collect_rollout update make_optimizer train"),
     (("ppo.py", "a2c.py"), "Agent"),
     (("ppo_lstm.py", "impala.py"), "Core"),

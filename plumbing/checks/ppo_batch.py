@@ -6,7 +6,7 @@ from ppo import Args
 
 from ..errors import require
 
-SCRIPTS = ("ppo", "ppo_lstm", "ppo_mamba", "ppo_trxl")
+SCRIPTS = ("ppo", "ppo_lstm", "ppo_mamba", "ppo_trxl", "ppo_core")
 
 
 def check_batch(args: Args) -> None:

@@ -1,4 +1,4 @@
-"""PPO in all four scripts: against Stable-Baselines3, against torch.distributions, and by hand."""
+"""PPO in its scripts: against Stable-Baselines3, against torch.distributions, and by hand."""
 
 import json
 import math

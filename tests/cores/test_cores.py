@@ -21,6 +21,8 @@ VARIANTS = [
     *((name, {}) for name in WITH_MEMORY),
     ("lstm", {"hidden_dim": 5, "rnn_hidden_dim": 3}),
     ("gru", {"hidden_dim": 3, "rnn_hidden_dim": 7}),
+    ("lstm", {"num_layers": 3, "rnn_hidden_dim": 4}),
+    ("mamba2", {"num_layers": 2}),
     ("mamba", {"plain": True}),
     ("mamba", {"hidden_dim": 17, "expand": 1, "d_conv": 1, "d_state": 1}),
     ("mamba2", {"hidden_dim": 7, "expand": 1, "d_conv": 1, "d_state": 1}),
@@ -121,9 +123,10 @@ def trace_of_a_cue(name, **settings):
 
 @pytest.mark.parametrize("name", WITH_MEMORY)
 def test_every_core_starts_with_a_trace_of_the_past(name):
-    assert trace_of_a_cue(name) > 1e-3
+    least = 2e-4 if name == "mamba" else 1e-3  # a louder Mamba failed ProofOfMemory more often
+    assert trace_of_a_cue(name) > least
     if name not in ("lstm", "trxl"):
-        assert trace_of_a_cue(name, legacy_init=True) < 1e-3
+        assert trace_of_a_cue(name, legacy_init=True) < least
 
 
 @pytest.mark.parametrize("name", WITH_MEMORY)

@@ -1,6 +1,7 @@
 """fast/ knows the lessons as they are."""
 
 import ppo
+import ppo_core
 import ppo_lstm
 import ppo_mamba
 import ppo_trxl
@@ -8,7 +9,7 @@ from fast import lessons
 
 
 def present_digests():
-    parts = {ppo: (), ppo_lstm: "rnn_numba", ppo_mamba: "mamba_numba", ppo_trxl: "trxl_numba"}
+    parts = {ppo: (), ppo_core: (), ppo_lstm: "rnn_numba", ppo_mamba: "mamba_numba", ppo_trxl: "trxl_numba"}
     digests = {}
     for script, player in parts.items():
         for name in (*lessons.ACTING, *lessons.LEARNING, "RunningStats", *lessons.PLAYERS.get(player, ())):

@@ -55,6 +55,8 @@ def test_a_run_learns_what_the_lesson_does(name, task, monkeypatch):
         ("lstm", "--rnn-hidden-dim 37 --legacy-envs"),
         ("mamba", "--mamba-lr 2e-4 --d-state 3 --d-conv 2 --expand 1"),
         ("mamba2", "--scan torch"),
+        ("mamba2", "--num-layers 2 --adv-floor 0"),
+        ("lstm", "--num-layers 3 --rnn-hidden-dim 9"),
         ("trxl", "--trxl-num-layers 2 --trxl-memory-length 5 --trxl-positional-encoding learned"),
         ("gtrxl", "--trxl-positional-encoding absolute"),
     ],

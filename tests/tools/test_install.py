@@ -1,6 +1,9 @@
 """The `rightnet` command, and each way to install it. Installs are offline and borrow this environment's packages."""
 
+import csv
 import json
+import os
+import re
 import shutil
 import site
 import subprocess
@@ -15,7 +18,7 @@ from tiny_runs import ROOT, TINY, read
 
 from scripts import cli
 
-PACKAGES = ("envs", "fast", "plumbing", "scripts")
+PACKAGES = ("cores", "envs", "fast", "plumbing", "scripts")
 USERS_ENVS = """
 import gymnasium as gym
 
@@ -71,6 +74,7 @@ def test_the_wheel_holds_all_the_code_under_one_name(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     paths = [*ROOT.glob("*.py"), *ROOT.glob("scripts/**/*.py"), *ROOT.glob("envs/**/*.*"), *ROOT.glob("fast/**/*.*")]
     paths += [ROOT / "scripts/published.csv", ROOT / "scripts/report.css", *ROOT.glob("plumbing/**/*.py")]
+    paths += ROOT.glob("cores/*.py")
     assert held == {f"rightnet/{p.relative_to(ROOT).as_posix()}" for p in paths if "__pycache__" not in p.parts}
 
 
@@ -115,3 +119,16 @@ def test_a_misspelt_command_gets_the_nearest():
         cli.main(["evalute"])
     with pytest.raises(SystemExit, match="begin with one of"):
         cli.main(["--gym-id", "CartPole-v1"])
+
+
+def test_the_readmes_core_goes_from_its_file_to_a_report(wheel):
+    section = (ROOT / "README.md").read_text("utf-8").partition("## Your own core")[2]
+    core, commands = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)[:2]
+    rightnet, _ = install(wheel)
+    Path("my_core.py").write_text(core)
+    run(commands, shell=True, env=os.environ | {"PATH": f"{rightnet.parent}{os.pathsep}{os.environ['PATH']}"})
+    with Path("runs/cores/report/results.csv").open(encoding="utf-8-sig") as file:
+        rows = {row["architecture"]: row for row in csv.DictReader(file)}
+    assert rows.keys() == {"gru", "my_core:MyCore"}
+    assert float(rows["my_core:MyCore"]["parameters"]) == pytest.approx(float(rows["gru"]["parameters"]), rel=0.06)
+    assert float(rows["my_core:MyCore"]["ci95_high"]) > 1  # without memory, the mean return is about 0

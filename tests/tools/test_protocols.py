@@ -29,6 +29,7 @@ def test_each_optional_part_is_found_where_it_is():
     assert having(protocols.WithReplay) == having(protocols.ReplayArgs, lambda script: script.Args()) == replays
     assert having(protocols.WithCore) >= having(protocols.ScanArgs, lambda script: script.Args()) == {"ppo_mamba"}
     assert having(protocols.AttentionArgs, lambda script: script.Args()) == {"ppo_trxl"}
+    assert having(protocols.CoreArgs, lambda script: script.Args()) == {"ppo_core"}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -39,7 +40,7 @@ def test_an_agent_with_memory_is_told_from_one_without(name):
     envs = script.Envs(args, torch.device("cpu"))
     with closing(envs.vector):
         agent = script.Agent(args, envs)
-    assert protocols.has_memory(agent) == (name in ("ppo_lstm", "ppo_mamba", "ppo_trxl", "impala", "dreamer"))
+    assert protocols.has_memory(agent) == (name.startswith("ppo_") or name in ("impala", "dreamer"))
 
 
 def test_portable_settings_run_anywhere():

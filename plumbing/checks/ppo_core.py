@@ -1,0 +1,29 @@
+"""What ppo_core.py asks of its settings."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ppo_core import Args, check_batch
+
+from ..companions import diagnose
+from ..core_faults import check_core
+from ..core_loading import build_core
+from ..errors import require
+from ..settings import check_ranges
+
+SCRIPTS = ("ppo_core",)
+
+
+def check_args(args: Args) -> None:
+    check_ranges(args)
+    diagnose("check_size", args)
+    count, envs = args.num_minibatches, args.num_envs
+    fix = f"a minibatch holds whole sequences, so choose a divisor such as {math.gcd(envs, count)}"
+    require(envs % count == 0, f"--num-minibatches {count} does not divide --num-envs {envs}: {fix}")
+    check_batch(args)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)  # so that the verdict is the same each time
+        check_core(build_core(args, args.hidden_dim), args.hidden_dim)

@@ -1,0 +1,47 @@
+"""What a sweep must find out about a user's own core: which widths it takes, and whether it has been edited."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .architectures import is_users_core
+from .protocols import CoreArgs, ScriptArgs
+from .sources import digest_of
+
+if TYPE_CHECKING:
+    from .sweep_jobs import Variant
+
+
+def users_module(args: ScriptArgs) -> str:
+    """The module of the user's own core, or "" if the run has none."""
+    return args.core.partition(":")[0] if isinstance(args, CoreArgs) and is_users_core(args.core) else ""
+
+
+def with_core_version(variant: Variant) -> Variant:
+    """After an edit of its file, a core gets new runs, and the report keeps the two apart. It is imported by now."""
+    file = getattr(sys.modules.get(users_module(variant.args)), "__file__", None)
+    if not file or vars(variant.args)["core_version"]:
+        return variant
+    return variant.with_settings(core_version=digest_of(Path(file))[:8])
+
+
+def runs_at(script: Any, args: ScriptArgs, width: int) -> bool:
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            core = script.Core(replace(args, hidden_dim=width))
+            core(torch.zeros(2, 2, width), core.initial_state(2), torch.zeros(2, 2, dtype=torch.bool))
+    except Exception:  # a user's code raises all kinds
+        return False
+    return True
+
+
+def width_unit(script: Any, args: ScriptArgs) -> int:
+    """The least number whose multiples the core takes as its width, such as its number of heads."""
+    units = (unit for unit in range(1, 65) if all(runs_at(script, args, n * unit) for n in (1, 2, 3)))
+    return next(units, args.hidden_dim)

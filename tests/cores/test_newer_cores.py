@@ -1,0 +1,121 @@
+"""The cores of cores/, each against an independent implementation or a slow transcription of its paper."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from core_cases import assert_same, assert_same_with_gradients, flatten, make_inputs, randomise
+
+import ppo_core
+from cores.deltanet import GatedDeltaNet
+from cores.lru import LRU
+from cores.mamba3 import Mamba3
+from cores.mingru import MinGRU
+from scripts.architectures import NEWER_CORES
+
+WIDTH = 6
+
+
+def mingru_pytorch(core, x):
+    from minGRU_pytorch import minGRU
+
+    weight = torch.cat([core.gates.weight, core.gates.bias[:, None]], 1)  # it has no bias, so give it an input of 1
+    candidate, gate, highway = weight.chunk(3)
+    weights = {"to_hidden_and_gate.weight": torch.cat([candidate, gate])}
+    h = torch.func.functional_call(minGRU(WIDTH), weights, F.pad(x, (0, 1), value=1)[None])[0]
+    o = torch.sigmoid(F.pad(x, (0, 1), value=1) @ highway.T)
+    return o * h + (1 - o) * x
+
+
+def lru_by_powers(core, x):
+    """The paper's unrolled form: hₖ is the sum of λʲ γ B uₖ₋ⱼ."""
+    u, lam = core.norm(x), torch.exp(-core.nu_log.exp() + 1j * core.theta_log.exp())
+    B = core.B.weight[0::2] + 1j * core.B.weight[1::2]
+    C = core.C.weight[:, 0::2] - 1j * core.C.weight[:, 1::2]
+    written = core.gamma_log.exp() * ((u + 0j) @ B.T)
+    h = torch.stack([(lam ** torch.arange(k, -1, -1)[:, None] * written[: k + 1]).sum(0) for k in range(len(x))])
+    value, gate = core.glu(F.gelu((h @ C.T).real + core.D * u)).chunk(2, -1)
+    return x + value * gate.sigmoid()
+
+
+def deltanet_by_transformers(core, x):
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
+
+    qkv, gate, a, b = core.in_proj(core.norm(x)).split(core.parts, -1)
+    convolved = F.conv1d(F.pad(qkv.T, (len(core.taps) - 1, 0)), core.taps.T[:, None], groups=qkv.shape[1]).T
+    q, k, v = (part.view(1, len(x), core.heads, -1) for part in F.silu(convolved).chunk(3, -1))
+    log_alpha = -core.A_log.exp() * F.softplus(a + core.dt_bias)
+    o, _ = torch_recurrent_gated_delta_rule(q, k, v, log_alpha[None], b.sigmoid()[None], use_qk_l2norm_in_kernel=True)
+    return x + core.out_proj(core.out_norm(o[0]).flatten(1) * F.silu(gate))
+
+
+def mamba3_with_complex_rates(core, u):
+    """hₜ = αₜ hₜ₋₁ + βₜ Bₜ₋₁ xₜ₋₁ + γₜ Bₜ xₜ, as a complex state-space model. The states that do not turn are real."""
+    (H, P, N), n = core.sizes, core.sizes[2] // 4
+    gate, x, B, C, delta, rate, share, theta = core.in_proj(core.norm(u)).split(core.parts, -1)
+    x, delta, lam = x.view(-1, H, P), F.softplus(delta + core.dt_bias), share.sigmoid()
+    A = -torch.where(rate >= 0, 1 + rate, 1 / (1 + rate.abs()))
+    B, C = core.B_norm(B)[:, None] + core.B_bias, core.C_norm(C)[:, None] + core.C_bias
+    B, C = (torch.cat([v[..., :n] + 1j * v[..., n : 2 * n], v[..., 2 * n :]], -1) for v in (B, C))
+    frequencies = F.pad(math.pi * theta.tanh(), (0, N - 2 * n))
+    h, before, ys = 0, 0, []
+    for t in range(len(u)):
+        step, trapezoid = delta[t, :, None, None], lam[t, :, None, None]
+        alpha = torch.exp(step * (A[t, :, None, None] - 1j * frequencies[t]))
+        written = x[t, :, :, None] * B[t, :, None]
+        h, before = alpha * h + (1 - trapezoid) * step * alpha * before + trapezoid * step * written, written
+        ys.append((h * C[t, :, None].conj()).sum(-1).real + core.D * x[t])
+    return u + core.out_proj(torch.stack(ys).flatten(1) * F.silu(gate))
+
+
+CASES = [
+    (MinGRU, {}, mingru_pytorch),
+    (LRU, {}, lru_by_powers),
+    (LRU, {"d_state": 1, "r_min": 0}, lru_by_powers),
+    (GatedDeltaNet, {"heads": 2}, deltanet_by_transformers),
+    (GatedDeltaNet, {"heads": 1, "d_conv": 1}, deltanet_by_transformers),
+    (Mamba3, {}, mamba3_with_complex_rates),
+    (Mamba3, {"heads": 5, "d_state": 7, "expand": 1}, mamba3_with_complex_rates),
+]
+
+
+@pytest.mark.parametrize(("kind", "options", "oracle"), CASES)
+def test_an_episode_gives_the_oracles_outputs_and_gradients(kind, options, oracle):
+    core, x = randomise(kind(WIDTH, **options)), torch.randn(70, WIDTH, requires_grad=True)
+    y, _ = core(x[None], core.initial_state(1), torch.zeros(1, 70, dtype=torch.bool))
+    assert_same_with_gradients([y[0]], [oracle(core, x)], [x, *core.parameters()])
+
+
+@pytest.mark.parametrize(("kind", "options", "_"), CASES)
+@pytest.mark.parametrize("length", [131, 1, 64])
+def test_a_sequence_equals_its_steps_with_resets_and_a_carried_state(kind, options, _, length):
+    core, (x, starts) = randomise(kind(WIDTH, **options)), make_inputs(length)
+    starts[3, 63:65] = True  # on both sides of a chunk's edge
+    state = {name: torch.randn_like(value).requires_grad_() for name, value in core.initial_state(4).items()}
+    ours, theirs = core(x, state, starts), ppo_core.run_steps(core, x, state, starts)
+    assert_same_with_gradients(flatten(*ours), flatten(*theirs), [x, *state.values(), *core.parameters()])
+
+
+@pytest.mark.parametrize("name", NEWER_CORES)
+@pytest.mark.parametrize("width", [64, 1, 7])
+def test_each_passes_the_check_that_a_users_core_must(name, width):
+    if width == 1 and name == "lru":  # LayerNorm makes a constant of a single feature
+        with pytest.raises(ppo_core.UsageError, match="no gradient"):
+            ppo_core.check_core(LRU(1), 1)
+    else:
+        ppo_core.check_core(ppo_core.find_core(name)(width), width)
+
+
+@pytest.mark.parametrize("kind", [GatedDeltaNet, Mamba3])
+@pytest.mark.parametrize("bias", [-20, 60], ids=["never forgets", "forgets at once"])
+def test_extreme_decays_stay_exact(kind, bias):
+    core, (x, starts) = kind(WIDTH), make_inputs(70)
+    torch.nn.init.constant_(core.dt_bias, bias)
+    y, _ = core(x, core.initial_state(4), starts)
+    assert_same([y], [ppo_core.run_steps(core, x, core.initial_state(4), starts)[0]])
+    assert torch.autograd.grad(y.sum(), x)[0].isfinite().all()
+
+
+def test_the_names_for_sweeps_are_the_scripts():
+    assert list(NEWER_CORES) == list(ppo_core.NAMED_CORES)
