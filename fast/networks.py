@@ -78,7 +78,7 @@ def compile_forward(network: nn.Module) -> None:
     cuda = next(network.parameters()).is_cuda
     for module in network.modules():
         for name in ("kernel", "run_pieces", "scan", "conv"):
-            if (function := getattr(module, name, None)) and not is_traceable(function):
+            if callable(function := getattr(module, name, None)) and not is_traceable(function):
                 setattr(module, name, torch.compiler.disable(function))
     forward = torch.compile(network.forward, dynamic=False, mode="reduce-overhead" if cuda else None)
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import traceback
+from contextlib import ExitStack
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from ppo_core import has_forward, run_sequence, run_steps
 
+from .companions import diagnose
 from .errors import UsageError, require
 from .lesson import Tensors
 
@@ -23,18 +23,21 @@ def check_core(core: Any, width: int) -> None:
     has_parts = isinstance(core, nn.Module) and hasattr(core, "initial_state")
     needs = "must be an nn.Module with initial_state(batch), and step(x, state) or forward(x, state, starts)"
     require(has_parts and (hasattr(core, "step") or has_forward(core)), f"the core {type(core).__name__} {needs}")
-    core = deepcopy(core).cpu().train()
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        for weight in (weight for weight in core.parameters() if not weight.any()):  # zeros would hide what lies behind
-            weight += 0.1 * torch.randn_like(weight)
-        x, starts = torch.randn(3, 70, width), torch.zeros(3, 70, dtype=torch.bool)  # longer than most chunks
-        starts[1, [0, 40]] = starts[2, [5, 6, 64]] = True
-        for form in (run_steps, run_sequence) if has_forward(core) else (run_steps,):
-            check_calls(core, form, x[:, :3])
-        state = run_steps(core, torch.randn_like(x[:, :9]), core.initial_state(3), starts[:, 10:19])[1]
-        check_dependence(core, x, state, starts)
-        check_gradient(core, x[:, :24].clone().requires_grad_())
+    with torch.random.fork_rng([]), torch.no_grad(), diagnose("examine_core", core, run_steps, width) or ExitStack():
+        try_core(deepcopy(core).cpu().train(), width)
+
+
+def try_core(core: Any, width: int) -> None:
+    torch.default_generator.manual_seed(0)
+    for weight in (weight for weight in core.parameters() if (weight.abs() < 0.01).all()):  # it hides what lies behind
+        weight += 0.1 * torch.randn_like(weight)
+    x, starts = torch.randn(3, 70, width), torch.zeros(3, 70, dtype=torch.bool)  # longer than most chunks
+    starts[1, [0, 40]] = starts[2, [5, 6, 64]] = True
+    for form in (run_steps, run_sequence) if has_forward(core) else (run_steps,):
+        check_calls(core, form, x[:, :3], starts[:, 3:6])
+    state = run_steps(core, torch.randn_like(x[:, :9]), core.initial_state(3), starts[:, 10:19])[1]
+    check_dependence(core, x, state, starts)
+    check_gradient(core, x.requires_grad_(), starts)
 
 
 def refuse_if(wrong: Any, core: Any, fault: str, fix: str) -> None:
@@ -53,7 +56,7 @@ def layout(state: Any) -> Any:
     return {name: [*part.shape] for name, part in state.items()} if is_state else f"a {type(state).__name__}"
 
 
-def check_calls(core: Any, form: Any, x: Tensor) -> None:
+def check_calls(core: Any, form: Any, x: Tensor, starts: Tensor) -> None:
     """What each call must return, and what it must leave alone."""
     state, size = core.initial_state(3), getattr(core, "output_dim", x.shape[2])
     first, fix = layout(state), "initial_state(batch) must give a dict of tensors, each with the environments first"
@@ -62,17 +65,11 @@ def check_calls(core: Any, form: Any, x: Tensor) -> None:
     for t, step in enumerate(x.clone().split(1, 1)):
         given, before = [step, *state.values()], [False] * t
         copies = [part.clone() for part in given]
-        try:
-            y, state = form(core, step, state, torch.zeros(3, 1, dtype=torch.bool))
-        except Exception as error:  # a user's code raises all kinds
-            *_, at = (x for x in traceback.extract_tb(error.__traceback__) if "torch" not in Path(x.filename).parts)
-            fault = f"cannot be called with x of width {x.shape[2]} ({error!r} in {at.filename}, line {at.lineno})"
-            refuse_if([*before, True], core, fault, "it must take x and the state, and return (y, state)")
+        y, state = form(core, step, state, starts[:, t, None])
         fix = f"return y with output_dim = {size} features, and a state of the shapes {first}"
         wrong = y.shape != (3, 1, size) or layout(state) != first
         refuse_if([*before, wrong], core, f"returns y of shape {[*y.shape]} as [B, T, D], and {layout(state)}", fix)
-        refuse_if([*before, not y.isfinite().all()], core, "gives NaN or infinity", "look for a division by 0")
-        changed = not all(map(torch.equal, given, copies))
+        changed = not all(torch.equal(now.nan_to_num(), then.nan_to_num()) for now, then in zip(given, copies))
         refuse_if([*before, changed], core, "changes its state or its input in place", "make new tensors, as h = h + x")
 
 
@@ -80,11 +77,12 @@ def check_dependence(core: Any, x: Tensor, state: Tensors, starts: Tensor) -> No
     """An output must follow from its own episode's inputs so far, and be the same in acting as in training."""
     for form in (run_steps, run_sequence) if has_forward(core) else (run_steps,):
         y = form(core, x, deepcopy(state), starts)[0]
+        refuse_if(~y.isfinite().all((0, 2)), core, "gives NaN or infinity", "look for an overflow or a division by 0")
         fix = "drop dropout and noise, and keep all memory in the state"
         refuse_if(apart(form(core, x, deepcopy(state), starts)[0], y), core, "is random or keeps a hidden state", fix)
-        without_starts = starts.index_fill(0, torch.tensor(2), False)
-        other = form(core, torch.cat([x[:2], 1 - 2 * x[2:]]), deepcopy(state), without_starts)[0]
-        refuse_if(apart(other[:2], y[:2]), core, "mixes environments", "let nothing, such as BatchNorm, span axis 0")
+        for kept in torch.tensor([[True, True, False], [False, True, True]]):  # a leak may go either way
+            other = form(core, x.where(kept[:, None, None], 1 - 2 * x), deepcopy(state), starts & kept[:, None])[0]
+            refuse_if(apart(other[kept], y[kept]), core, "mixes environments", "let no layer or sum span axis 0")
     for t in (1, 2, 3, 5, 9, 17, 33, 69) if has_forward(core) else ():
         other = run_sequence(core, torch.cat([x[:, :t], 1 - 2 * x[:, t:]], 1), deepcopy(state), starts)[0]
         refuse_if(apart(other, y)[:t], core, "sees the future", f"forward read step {t} or a later one: make it causal")
@@ -100,9 +98,11 @@ def check_dependence(core: Any, x: Tensor, state: Tensors, starts: Tensor) -> No
 
 
 @torch.enable_grad()
-def check_gradient(core: Any, x: Tensor) -> None:
-    y = run_sequence(core, x, core.initial_state(3), torch.zeros(3, 24, dtype=torch.bool))[0][:, 12:]
-    grad = torch.autograd.grad(y + 0 * x.sum(), x, torch.randn_like(y))[0]
-    refuse_if(~grad.isfinite().all((0, 2)), core, "has a gradient of NaN or infinity", "mask before exp, log or sqrt")
-    fix = "let y depend on the state, and drop detach() and no_grad()"
-    refuse_if([False] * 12 + [not grad[:, :12].any()], core, "lets no gradient reach the past", fix)
+def check_gradient(core: Any, x: Tensor, starts: Tensor) -> None:
+    y = run_sequence(core, x, core.initial_state(3), starts)[0][:, 35:] + 0 * x.sum()
+    sources = [x, *(weight for weight in core.parameters() if weight.requires_grad)]
+    grad, *others = torch.autograd.grad(y, sources, torch.randn_like(y), materialize_grads=True)
+    wrong = ~grad.isfinite().all((0, 2)) | (not all(x.isfinite().all() for x in others))  # weights serve every step
+    refuse_if(wrong, core, "has a gradient of NaN or infinity", "mask before exp, log or sqrt")
+    fix = "let y depend on the state within 35 steps, and drop detach() and no_grad()"
+    refuse_if([False] * 35 + [not grad[0, :35].any()], core, "lets no gradient reach the past", fix)

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from .architectures import is_users_core
 from .cli import find_scripts, import_file, load_script
+from .diagnoses.cores import warn_if_core_changed
 from .diagnoses.observation_checks import DiscreteParts, fault_in_observation
 from .generators import own_generators
 from .policy_inputs import MaskInInfo, as_reward, follow_run, take_over_masks
@@ -241,6 +242,9 @@ def read_run(
     with translated_errors(script):
         args = portable(script.saved_args(checkpoint), **changes)
         script.check_ranges(args)
+        if core is not None:
+            cast(Any, script).find_core(core)
+            warn_if_core_changed(folder, args)
     return SavedRun(script, args, checkpoint)
 
 

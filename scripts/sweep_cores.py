@@ -23,22 +23,27 @@ def users_module(args: ScriptArgs) -> str:
     return args.core.partition(":")[0] if isinstance(args, CoreArgs) and is_users_core(args.core) else ""
 
 
+def core_digest(args: ScriptArgs) -> str | None:
+    """Of the file of the user's own core, if the run has one and it is imported."""
+    file = getattr(sys.modules.get(users_module(args)), "__file__", None)
+    return digest_of(Path(file)) if file and Path(file).is_file() else None
+
+
 def with_core_version(variant: Variant) -> Variant:
     """After an edit of its file, a core gets new runs, and the report keeps the two apart. It is imported by now."""
-    file = getattr(sys.modules.get(users_module(variant.args)), "__file__", None)
-    if not file or vars(variant.args)["core_version"]:
+    if not (digest := core_digest(variant.args)) or vars(variant.args)["core_version"]:
         return variant
-    return variant.with_settings(core_version=digest_of(Path(file))[:8])
+    return variant.with_settings(core_version=digest[:8])
 
 
 def runs_at(script: Any, args: ScriptArgs, width: int) -> bool:
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             core = script.Core(replace(args, hidden_dim=width))
-            core(torch.zeros(2, 2, width), core.initial_state(2), torch.zeros(2, 2, dtype=torch.bool))
+            y, _ = core(torch.zeros(2, 2, width), core.initial_state(2), torch.zeros(2, 2, dtype=torch.bool))
     except Exception:  # a user's code raises all kinds
         return False
-    return True
+    return y.shape[-1] == core.output_dim
 
 
 def width_unit(script: Any, args: ScriptArgs) -> int:

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ppo_core import Args, check_batch
+from ppo_core import Args, check_batch, run_steps
 
 from ..companions import diagnose
 from ..core_faults import check_core
@@ -27,3 +27,4 @@ def check_args(args: Args) -> None:
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)  # so that the verdict is the same each time
         check_core(build_core(args, args.hidden_dim), args.hidden_dim)
+        diagnose("check_core_reloads", lambda: build_core(args, args.hidden_dim), run_steps, args.hidden_dim)

@@ -3,6 +3,7 @@
 Each function is given the script's own UsageError first, as `refusal`, and raises that for what the user can mend.
 """
 
+from .cores import check_core_reloads, examine_core
 from .guard import check_masked_indices, guard
 from .loading import choose_opengl, explain_construction, show_mujoco_warnings_once, suggest_package, suggest_task
 from .machine import add_details, check_wandb, explain_full_disk, own_peak_memory
@@ -13,12 +14,14 @@ from .way_back import return_to_finished, step_to_return_to
 
 __all__ = [
     "add_details",
+    "check_core_reloads",
     "check_masked_indices",
     "check_q_learning",
     "check_replay_size",
     "check_size",
     "check_wandb",
     "choose_opengl",
+    "examine_core",
     "explain_construction",
     "explain_full_disk",
     "guard",

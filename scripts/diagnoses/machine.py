@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..protocols import Json, Refusal, ScriptArgs
+from ..sweep_cores import core_digest
 
 
 def add_details(refusal: Refusal, config: Json, args: ScriptArgs, script: Path) -> Json:
@@ -25,6 +26,8 @@ def add_details(refusal: Refusal, config: Json, args: ScriptArgs, script: Path) 
         config["git_commit"] = described.stdout.strip() or None
     with suppress(OSError, IndexError):
         config["hardware"]["cpu"] = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    if digest := core_digest(args):
+        config["core_digest"] = digest
     if args.resume:
         with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
             before = json.loads(Path(args.resume, "config.json").read_text())

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..policy_inputs import follow_images
 from ..protocols import Refusal, StateDict, TrainingRun
+from .cores import warn_if_core_changed
 from .deadline import set_deadline
 from .notices import give_notices, plays_to_learn
 from .overview import describe_task
@@ -16,6 +17,7 @@ from .way_back import checkpoint_to_resume
 
 def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
     """The checkpoint to go on from. Its images are treated as they were, whatever the first frame looks like now."""
+    warn_if_core_changed(run.folder, run.args)
     checkpoint = checkpoint_to_resume(refusal, run)
     if checkpoint:
         follow_images(run.envs, checkpoint["envs"])

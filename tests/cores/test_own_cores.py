@@ -32,8 +32,24 @@ FAULTS = {
     "TupleState": "has a tuple as the state",
     "Wider": r"returns y of shape \[3, 1, 16\].* output_dim = 8",
     "OnlyOutputs": r"cannot be called .*too many values to unpack.* \(y, state\)",
+    "LeaksToLaterRows": "mixes environments, first at step 0:",
+    "ResetsInPlace": "changes its state or its input in place, first at step 2:",
+    "QuietlyNeverResets": "remembers across an episode's start",
+    "TakesTheLogOfAReset": "has a gradient of NaN or infinity, first at step 0:",
+    "StartsAtARoot": "has a gradient of NaN",
+    "Overflows": "gives NaN or infinity, first at step 3.: look for an overflow",  # 8 ** 43 overflows; 9 steps lie before
+    "HidesALayer": "hides weights from the optimiser in `more`: use nn.ModuleList",
+    "ScalesItsParameter": "stores `gain`, which is computed from a weight",
+    "Unsaved": "has random values that a checkpoint would not store.* register_buffer",
+    "Lazy": "has a lazy weight, more.weight",
+    "Complex": "has a complex weight, rate.* torch.view_as_complex",
+    "MakesItsTableLate": "cannot act in inference mode and then train.* in __init__",
+    "NumbersItsState": "keys are not all strings",
+    "Doubles": "returns y as torch.float64",
+    "Squeezes": "fails with a single environment",
+    "IsACell": "inherits another forward from nn.GRUCell",
 }
-RIGHT = ["Steps", "Both", "Sequences", "Unusual", "Weightless"]
+RIGHT = ["Steps", "Both", "Sequences", "Unusual", "Weightless", "Rare"]
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -113,6 +129,18 @@ def test_a_run_imports_its_core_only_when_the_user_names_it():
     assert load_policy("run", core="planted_core:Steps").act([0.0] * 4) in (0, 1)
     train("--core", "mingru", script=ppo_core, folder="ours")
     assert load_policy("ours").act([0.0] * 4) in (0, 1)
+
+
+def test_an_edit_of_the_core_is_pointed_out_when_its_run_is_played_or_resumed(capsys):
+    file = Path("edited_core.py")
+    file.write_text((SUPPORT / "own_cores.py").read_text())
+    train("--core", "edited_core:Steps", script=ppo_core)
+    load_policy("run", core="edited_core:Steps")
+    assert "has changed" not in capsys.readouterr().err
+    file.write_text(file.read_text().replace("gain=1.0", "gain=2.0"))
+    load_policy("run", core="edited_core:Steps")
+    ppo_core.main(["--resume", "run", "--total-timesteps", "32"])
+    assert capsys.readouterr().err.count("warning: the file of edited_core:Steps has changed") == 2
 
 
 def test_a_lone_copy_trains_and_resumes_a_copy_of_one_of_ours():

@@ -77,6 +77,35 @@ class Weightless(nn.Module):
         return torch.cat([x, state["last"]], 1), {"last": x}
 
 
+class Rare(Steps):
+    """It writes to its memory only at every 32nd step, and has an attribute with a name that fast/ looks for."""
+
+    kernel = 4
+
+    def initial_state(self, batch):
+        return super().initial_state(batch) | {"age": torch.zeros(batch, 1, dtype=torch.long)}
+
+    def step(self, x, state):
+        age = state["age"] + 1
+        h = torch.where(age % 32 == 0, self.cell(x, state["h"]), state["h"])
+        return x + h, {"h": h, "age": age}
+
+
+class Pairs(nn.Module):
+    """Its output is as wide as its input only at an even width."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.turn = nn.Linear(width, width // 2)
+
+    def initial_state(self, batch):
+        return {"angle": torch.zeros(batch, self.turn.out_features)}
+
+    def step(self, x, state):
+        angle = state["angle"] + self.turn(x)
+        return torch.cat([angle.cos(), angle.sin()], 1), {"angle": angle}
+
+
 # ---- The wrong ones
 
 
@@ -173,3 +202,119 @@ class Wider(Steps):
 class OnlyOutputs(Steps):
     def step(self, x, state):
         return super().step(x, state)[0]
+
+
+class LeaksToLaterRows(Steps):
+    def step(self, x, state):
+        return super().step(x.cumsum(0), state)
+
+
+class ResetsInPlace(Both):
+    def forward(self, x, state, starts):
+        state["h"][starts[:, 0]] = 0
+        return super().forward(x, state, starts)
+
+
+class QuietlyNeverResets(NeverResets):
+    def __init__(self, width):
+        super().__init__(width)
+        self.scale = nn.Parameter(torch.full([width], 1e-5))
+
+    def step(self, x, state):
+        y, state = super().step(x, state)
+        return x + self.scale * y, state
+
+    def forward(self, x, state, starts):
+        y, state = super().forward(x, state, starts)
+        return x + self.scale * y, state
+
+
+class TakesTheLogOfAReset(Both):
+    def forward(self, x, state, starts):
+        y, state = super().forward(x, state, starts)
+        return y + 0 * (x.sigmoid() * ~starts[..., None]).log().exp(), state
+
+
+class StartsAtARoot(Steps):
+    def __init__(self, width):
+        super().__init__(width)
+        self.decay = nn.Parameter(torch.ones(width))
+
+    def step(self, x, state):
+        return super().step(x + (1 - self.decay).sqrt(), state)
+
+
+class Overflows(Steps):
+    def step(self, x, state):
+        h = 8 * state["h"] + x
+        return h, {"h": h}
+
+
+class HidesALayer(Steps):
+    def __init__(self, width):
+        super().__init__(width)
+        self.more = [nn.Linear(width, width)]
+
+
+class ScalesItsParameter(Steps):
+    def __init__(self, width):
+        super().__init__(width, gain=0.1 * nn.Parameter(torch.ones(width)))
+
+
+class Unsaved(Steps):
+    def __init__(self, width):
+        super().__init__(width, gain=torch.randn(width))
+
+
+class Lazy(Steps):
+    def __init__(self, width):
+        super().__init__(width)
+        self.more = nn.LazyLinear(width)
+
+
+class Complex(Steps):
+    def __init__(self, width):
+        super().__init__(width)
+        self.rate = nn.Parameter(torch.ones(width, dtype=torch.cfloat))
+
+
+class MakesItsTableLate(Steps):
+    table = None
+
+    def step(self, x, state):
+        if self.table is None:
+            self.table = torch.linspace(0.5, 1, x.shape[1])
+        return super().step(x * self.table, state)
+
+
+class NumbersItsState(Steps):
+    def initial_state(self, batch):
+        return {0: super().initial_state(batch)["h"]}
+
+    def step(self, x, state):
+        h = self.cell(x, state[0])
+        return h, {0: h}
+
+
+class Doubles(Steps):
+    def step(self, x, state):
+        y, state = super().step(x, state)
+        return y.double(), state
+
+
+class Squeezes(Steps):
+    def step(self, x, state):
+        y, state = super().step(x, state)
+        return y.squeeze(), state
+
+
+class IsACell(nn.GRUCell):
+    def __init__(self, width):
+        super().__init__(width, width)
+
+    def initial_state(self, batch):
+        return {"h": torch.zeros(batch, self.hidden_size)}
+
+    def step(self, x, state):
+        h = self(x, state["h"])
+        return h, {"h": h}

@@ -35,6 +35,11 @@ def test_a_core_gets_the_lstms_size_at_a_width_that_it_takes(name, mine):
     assert ":" not in variant.stem  # which no folder on Windows may hold
 
 
+def test_a_width_at_which_the_output_has_another_is_passed_over(mine):
+    (variant,) = planned("--gym-id CartPole-v1 --archs mine:Pairs --params 2715")  # which is nearest to a width of 31
+    assert variant.args.hidden_dim in (30, 32)
+
+
 def test_a_wrong_core_stops_the_sweep_before_any_run(mine, capsys):
     with pytest.raises(SystemExit, match="mine:Drops on CartPole-v1: the core Drops is random"):
         dry_run("--gym-id CartPole-v1 --archs gru mine:Drops", capsys)
