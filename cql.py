@@ -442,15 +442,15 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "9632ca5707a0ecf5"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "9d66d79055f4b427"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
-# The settings that say where and by which code a run computes, with values that work on any machine.
+# PORTABLE's settings say where a run computes, and these values work anywhere. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
-IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "legacy_init": True}  # what older runs had
+IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
 
 
 @dataclass

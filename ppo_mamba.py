@@ -21,8 +21,7 @@ next, but no gradient does.
 `Args` is `Settings` plus the flags of every script, such as --gym-id. It and the other names that
 the lesson does not define (`Envs`, `Run`, `take`, ...) are in the plumbing, below `train`.
 
-Papers: PPO, arXiv 1707.06347. Mamba, 2312.00752. Mamba-2, 2405.21060. The weights have the names
-and shapes of the authors' package, mamba-ssm.
+Papers: PPO, arXiv 1707.06347. Mamba, 2312.00752. Mamba-2, 2405.21060.
 Shapes, in square brackets: B environments, T steps, D features, E channels, N states, K taps of the
 convolution, H heads of P channels. Outside brackets, B and D are the equation's symbols.
 """
@@ -63,6 +62,7 @@ class PPOSettings:
     gae_lambda: Fraction = 0.95  # its λ
     norm_adv: bool = True  # standardise the advantages of each minibatch
     adv_floor: float = 0.2  # but divide them by no less than this; 0 gives the textbook's loss
+    amsgrad: bool = True  # Adam keeps its largest divisor, so that small gradients make small steps
     clip_coef: float = 0.2  # the clipping range ε
     clip_vloss: bool = True  # clip the change of the value by ε too
     ent_coef: float = 0.01  # the weight of the entropy bonus at the start (also --init-ent-coef)
@@ -593,7 +593,7 @@ def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     outside = [x for name, x in agent.named_parameters() if not name.startswith("core.")]
     core = {"params": list(agent.core.parameters()), "scale": agent.core.lr_scale}
     groups = [{"params": outside, "scale": 1.0}, core]
-    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, amsgrad=args.adv_floor > 0, fused=True)
+    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, amsgrad=args.amsgrad, fused=True)
 
 
 def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
@@ -669,15 +669,15 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "ad8ffb4329f52949"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "8d8d325aeedcc2c5"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
-# The settings that say where and by which code a run computes, with values that work on any machine.
+# PORTABLE's settings say where a run computes, and these values work anywhere. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
-IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "legacy_init": True}  # what older runs had
+IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
 
 
 @dataclass

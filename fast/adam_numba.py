@@ -37,12 +37,14 @@ def adam(weight: Array, state: tuple[Array, ...], grad: Array, scale: float, set
         weight[j] -= size * np.divide(mean[j], np.sqrt(largest[j]) * correction + float32(epsilon))
 
 
-def suits(optimizer: Any) -> bool:
-    """Whether it is Adam or AMSGrad and no more, whose weights all learn."""
+def suits(optimizer: Any, agent: Any) -> bool:
+    """Whether it is Adam or AMSGrad and no more, and trains all of the agent's weights."""
     groups = optimizer.param_groups
     extras = any(group.get(name) for group in groups for name in ("weight_decay", "maximize"))
-    all_learn = all(x.requires_grad and x.is_contiguous() for group in groups for x in group["params"])
-    return type(optimizer) is torch.optim.Adam and not extras and all_learn
+    weights = {x for group in groups for x in group["params"]}
+    all_learn = weights == set(agent.parameters()) and all(x.requires_grad and x.is_contiguous() for x in weights)
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+    return type(optimizer) is torch.optim.Adam and all_learn and not extras and not hooked
 
 
 class Descent:

@@ -15,7 +15,7 @@ from numpy import float32
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import checks
+from . import checks, lessons
 from .numba_common import ONE, Array, call, empty, exp, kernel, zeros
 from .products import add_product, transposed
 from .simd import LANES, full, highest, if_less, load, load_scores, store, total
@@ -129,18 +129,14 @@ class Attend(torch.autograd.Function):
 def banded_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     """q [B, H, T, d]; k, v [B, H, W + T, d]; bias [B, H, T, W + 1] -> y [B, H, T, d]."""
     (B, H, T, d), size = q.shape, bias.shape[3]
-    if not k.shape == v.shape == (B, H, size - 1 + T, d) or bias.shape != (
-        B,
-        H,
-        T,
-        size,
-    ):  # the kernel checks no bounds
+    # The kernel checks no bounds.
+    if not k.shape == v.shape == (B, H, size - 1 + T, d) or bias.shape != (B, H, T, size):
         raise ValueError(f"k, v and bias do not suit queries of shape {tuple(q.shape)}")
     return Attend.apply(*(x.flatten(0, 1) for x in (q, k, v, bias))).view(q.shape)
 
 
 def pick(plain: Any) -> Any:
-    """`banded_attention`, if it agrees with `plain`, the script's; otherwise None."""
+    """`banded_attention`, if it agrees with `plain`, the script's, and that is unedited; otherwise None."""
 
     def results(function: Any) -> list[Tensor]:
         T, W = 37, 40
@@ -152,4 +148,5 @@ def pick(plain: Any) -> Any:
 
     if torch.get_default_device().type == "meta":  # the network is built only to be counted
         return None
-    return checks.checked("attention", banded_attention, plain, results)
+    agrees = checks.checked("attention", banded_attention, plain, results)
+    return agrees if lessons.is_stock_kernel(plain) else None

@@ -32,7 +32,7 @@ def with_gradients(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[
 def compare(name: str, ours: Tensor, theirs: Tensor) -> None:
     if ours.shape != theirs.shape:
         raise ArithmeticError(f"{name} has shape {tuple(ours.shape)}, not {tuple(theirs.shape)}")
-    error = float((ours - theirs).abs().max() / theirs.abs().max())
+    error = float((ours - theirs).abs().max() / theirs.abs().max()) if ours.numel() else 0
     if not error <= TOLERANCE:  # NaN fails too
         raise ArithmeticError(f"{name} differs from the plain code's by a relative {error:.1e}")
 

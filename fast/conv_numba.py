@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import checks
+from . import checks, lessons
 from .numba_common import ONE, Array, call, check_inputs, empty, kernel, sigmoid, zeros
 from .products import transposed
 from .simd import LANES, load, store
@@ -99,7 +99,7 @@ def causal_conv(conv: Any, x: Tensor, past: Tensor, starts: Tensor) -> tuple[Ten
 
 
 def pick(plain: Any) -> Any:
-    """`causal_conv`, if it agrees with `plain`, the script's; otherwise `plain`."""
+    """`causal_conv`, if it agrees with `plain`, the script's, and that is unedited; otherwise `plain`."""
 
     def results(function: Any) -> list[Tensor]:
         shapes = (3, 12, 40), (3, 3, 40), (40, 1, 4), (40,)
@@ -107,4 +107,5 @@ def pick(plain: Any) -> Any:
         conv = SimpleNamespace(weight=weight, bias=bias, kernel_size=(4,))
         return checks.with_gradients(function(conv, x, past, checks.example_starts(12)), [x, past, weight, bias])
 
-    return checks.checked("convolution", causal_conv, plain, results) or plain
+    agrees = checks.checked("convolution", causal_conv, plain, results)
+    return causal_conv if agrees and lessons.is_stock_kernel(plain) else plain

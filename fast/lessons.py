@@ -3,9 +3,8 @@
 A check on a few numbers cannot tell: an edit may take effect only later in the run, or only log something.
 """
 
-import ast
 import inspect
-import textwrap
+import re
 import zlib
 from functools import cache
 from types import CodeType, FunctionType
@@ -14,33 +13,40 @@ from typing import Any
 # For each part, the digests of its forms in the scripts. Comments do not count. When you change such a part, make the
 # same change in fast/, and then copy the new digests from the message of tests/fast/test_lessons.py.
 DIGESTS: dict[str, set[int]] = {
-    "Agent": {1580916916, 1785967125},
-    "Encoder": {532046488},
+    "Agent": {447356433, 2867125567},
+    "Encoder": {3483102294},
     "make_head": {1377921542},
-    "collect_rollout": {518233348, 696212521},
-    "Categorical": {3351087959},
-    "Gaussian": {1618578929},
-    "ppo_loss": {3815509112},
-    "update": {394173180, 3451007644},
-    "descend": {4164395223},
-    "RunningStats": {1934524819},
-    "Core.forward": {1303217126, 3641363872, 4075026254},
-    "Core.run_layer": {523229452},
-    "Core.step": {4151132846},
-    "Mamba.forward": {276569923},
-    "Mamba2.forward": {1266974859},
-    "Layer": {3265431231},
-    "Attention.forward": {3005148553},
-    "Gate.forward": {1094265313},
+    "collect_rollout": {696212521, 910705957},
+    "Categorical": {2714816983},
+    "Gaussian": {2003013985},
+    "ppo_loss": {1961617075},
+    "update": {1074646986, 2596366250},
+    "descend": {2268871465},
+    "train": {1304255139, 1573886819},
+    "RunningStats": {1281512621},
+    "Core.forward": {911336415, 1112359512, 1942113087},
+    "Core.run_layer": {3446457415},
+    "Core.step": {645659713},
+    "Mamba.forward": {2087056693},
+    "Mamba2.forward": {2445605464},
+    "causal_conv": {2188247487},
+    "head_scan": {2013621620},
+    "selective_scan": {1997900399},
+    "chunked_scan": {2154365078},
+    "Layer": {3307823782},
+    "Attention.forward": {3956221418},
+    "Gate.forward": {3433039633},
+    "banded_attention": {1698428206},
 }
 NETWORK = ("Agent", "Encoder", "make_head")
 ACTING = (*NETWORK, "collect_rollout")
-LEARNING = (*NETWORK, "Categorical", "Gaussian", "ppo_loss", "update", "descend")
+LEARNING = (*NETWORK, "Categorical", "Gaussian", "ppo_loss", "update", "descend", "train")
+KERNELS = ("selective_scan", "chunked_scan", "causal_conv", "banded_attention")  # the functions that have an equal
 # The modules here that act in a core's place, and the parts that each imitates.
 PLAYERS = {
     "rnn_numba": ("Core.forward", "Core.run_layer", "Core.step"),
-    "mamba_numba": ("Core.forward", "Mamba.forward", "Mamba2.forward"),
-    "trxl_numba": ("Core.forward", "Layer", "Attention.forward", "Gate.forward"),
+    "mamba_numba": ("Core.forward", "Mamba.forward", "Mamba2.forward", "causal_conv", "head_scan"),
+    "trxl_numba": ("Core.forward", "Layer", "Attention.forward", "Gate.forward", "banded_attention"),
 }
 
 
@@ -52,9 +58,11 @@ def names_of(module: Any) -> dict[str, Any]:
 @cache
 def digest_code(code: CodeType) -> int:
     try:
-        return zlib.crc32(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))).encode())
-    except (OSError, SyntaxError):  # it was typed at a prompt, or is a lambda within a longer statement
+        source = inspect.getsource(code)
+    except OSError:  # it was typed at a prompt
         return 0
+    lines = re.sub(r"  #.*", "", source).splitlines()  # the text, since Python's versions print one tree differently
+    return zlib.crc32("\n".join(filter(None, map(str.rstrip, lines))).encode())
 
 
 def digest(part: Any) -> int:
@@ -79,6 +87,17 @@ def are_unedited(names: dict[str, Any], parts: tuple[str, ...]) -> bool:
 
 def is_unedited(kind: type) -> bool:
     return are_unedited({kind.__name__: kind}, (kind.__name__,))
+
+
+def is_stock_kernel(function: Any) -> bool:
+    return any(digest(function) in DIGESTS[name] for name in KERNELS)
+
+
+def has_hooks(agent: Any) -> bool:
+    """An equal would not call them."""
+    on_modules = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    on_weights = (x._backward_hooks or x._post_accumulate_grad_hooks for x in agent.parameters())
+    return any(on_weights) or any(getattr(module, name) for module in agent.modules() for name in on_modules)
 
 
 def player_of(core: Any) -> str | None:

@@ -86,7 +86,7 @@ def collect_rollout(agent: Any, envs: Any, *arguments: Any) -> Any:
     """Takes and returns what the lesson's does."""
     plain, (*_, args, _) = lessons.names_of(agent)["collect_rollout"], arguments
     statistics_numba.convert(envs)
-    if "mask" in envs.obs:
+    if "mask" in envs.obs or lessons.has_hooks(agent):
         return plain(agent, envs, *arguments)
     actor = Actor(agent, args.num_steps)
     result = plain(actor, envs, *arguments)

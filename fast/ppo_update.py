@@ -87,7 +87,8 @@ def differentiate(agent: Any, batch: Any, ent_coef: float, args: Any) -> tuple[G
 def update(agent: Any, optimizer: Any, rollout: Any, ent_coef: float, args: Any) -> dict[str, Tensor]:
     """Takes and returns what the lesson's does."""
     lesson = lessons.names_of(agent)
-    if "mask" in rollout.obs or not adam_numba.suits(optimizer):
+    is_stock = type(agent.distribution) in (lesson["Categorical"], lesson["Gaussian"]) and not lessons.has_hooks(agent)
+    if "mask" in rollout.obs or not is_stock or not adam_numba.suits(optimizer, agent):
         return lesson["update"](agent, optimizer, rollout, ent_coef, args)
     descend, history = adam_numba.Descent(optimizer), []
     for _ in range(args.update_epochs):

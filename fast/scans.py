@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .checks import compare, example_starts, noise, with_gradients
+from .lessons import is_stock_kernel
 
 Scan = Callable[..., tuple[Tensor, Tensor]]
 
@@ -76,7 +77,7 @@ def pick(name: str, version: str, device: torch.device, plain: Scan) -> tuple[Sc
         if not missing:
             print(f"warning: --scan {chosen} {cause}; using the slower --scan torch", file=sys.stderr)
         return plain, "torch"
-    return scan, chosen
+    return (scan, chosen) if name != "auto" or is_stock_kernel(plain) else (plain, "torch")
 
 
 @torch.inference_mode(False)  # gradients are on here, whatever the caller's mode

@@ -18,14 +18,14 @@ from .sweep_jobs import read_json
 class Release(NamedTuple):
     name: str
     defaults: Settings  # those of its defaults that have changed since, whatever the suite
-    marks: tuple[str, ...]  # its runs have IF_ABSENT's value for one of these, and newer runs do not by default
+    marks: tuple[str, ...]  # its runs have IF_ABSENT's value for all of these, and newer runs do not by default
     later_settings: tuple[str, ...]  # a command that names one of these was not written for it
 
 
-RECIPE_0_2: Settings = {"adv_floor": 0.0, "legacy_init": True}
+RECIPE_0_2: Settings = {"adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
 RELEASES = (
     Release("0.1", {**RECIPE_0_2, "legacy_envs": True}, ("legacy_envs",), (*RECIPE_0_2, "legacy_envs", *SINCE_LEGACY)),
-    Release("0.2", RECIPE_0_2, tuple(RECIPE_0_2), tuple(RECIPE_0_2)),
+    Release("0.2", RECIPE_0_2, ("adv_floor", "amsgrad"), tuple(RECIPE_0_2)),
 )
 # Where PPO's presets of 0.1 and 0.2 differ from today's.
 PPO_PRESETS_0_2: dict[str, Settings] = {
@@ -53,5 +53,5 @@ def runs_of(release: Release, roots: list[Path], pattern: str) -> Iterator[tuple
         config = read_json(path)
         if isinstance(args := config.get("args"), dict):
             settings = settings_of(args)
-            if any(settings.get(name) == IF_ABSENT[name] for name in release.marks):
+            if all(settings.get(name) == IF_ABSENT[name] for name in release.marks):
                 yield str(config.get("script")), settings

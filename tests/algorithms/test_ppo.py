@@ -301,6 +301,18 @@ def test_the_floor_shrinks_small_advantages_and_the_entropy_bonus_alike(script, 
 
 
 @every_script
+@pytest.mark.parametrize(("amsgrad", "share"), [(True, 0.01), (False, 1)])
+def test_amsgrad_keeps_the_steps_small_after_the_gradient_has_shrunk(name, amsgrad, share):
+    """With both βs at 0, plain Adam's step is the rate whatever the gradient's size."""
+    learner = Learner(name, amsgrad=amsgrad, learning_rate=0.5)
+    learner.optimizer.param_groups[0]["betas"] = (0.0, 0.0)
+    bias = learner.agent.critic[2].bias
+    for gradient in (100, 1):
+        learner.script.descend(learner.optimizer, -gradient * bias.sum(), 0)
+    assert bias.item() == pytest.approx(0.5 * (1 + share), rel=1e-4)
+
+
+@every_script
 def test_each_epoch_deals_every_step_once_in_a_new_order(name):
     learner = Learner(name, num_envs=8, num_minibatches=4, update_epochs=2)
     rollout = learner.collect()

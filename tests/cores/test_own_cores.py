@@ -37,7 +37,7 @@ FAULTS = {
     "QuietlyNeverResets": "remembers across an episode's start",
     "TakesTheLogOfAReset": "has a gradient of NaN or infinity, first at step 0:",
     "StartsAtARoot": "has a gradient of NaN",
-    "Overflows": "gives NaN or infinity, first at step 3.: look for an overflow",  # 8 ** 43 overflows; 9 steps lie before
+    "Overflows": "gives NaN or infinity, first at step 3.: look for an overflow",  # at 8 ** 43, less 9 earlier
     "HidesALayer": "hides weights from the optimiser in `more`: use nn.ModuleList",
     "ScalesItsParameter": "stores `gain`, which is computed from a weight",
     "Unsaved": "has random values that a checkpoint would not store.* register_buffer",

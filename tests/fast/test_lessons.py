@@ -14,6 +14,8 @@ def present_digests():
     for script, player in parts.items():
         for name in (*lessons.ACTING, *lessons.LEARNING, "RunningStats", *lessons.PLAYERS.get(player, ())):
             digests.setdefault(name, set()).add(lessons.digest(lessons.find(vars(script), name)))
+        for name in set(lessons.KERNELS) & set(vars(script)):
+            digests[name] = {lessons.digest(vars(script)[name])}
     return digests
 
 

@@ -8,6 +8,8 @@ from tiny_runs import checkpoint, logged, read, rows, train
 
 import ppo
 import ppo_lstm
+import ppo_mamba
+import ppo_trxl
 from fast import ppo_loss_numba, statistics_numba
 
 # Three updates, with episodes that are cut off within a rollout, and a width that fills no whole vector.
@@ -55,7 +57,8 @@ def test_a_run_learns_what_the_lesson_does(name, task, monkeypatch):
         ("lstm", "--rnn-hidden-dim 37 --legacy-envs"),
         ("mamba", "--mamba-lr 2e-4 --d-state 3 --d-conv 2 --expand 1"),
         ("mamba2", "--scan torch"),
-        ("mamba2", "--num-layers 2 --adv-floor 0"),
+        ("mamba2", "--num-layers 2 --adv-floor 0 --no-amsgrad"),
+        ("mamba", "--d-conv 1"),
         ("lstm", "--num-layers 3 --rnn-hidden-dim 9"),
         ("trxl", "--trxl-num-layers 2 --trxl-memory-length 5 --trxl-positional-encoding learned"),
         ("gtrxl", "--trxl-positional-encoding absolute"),
@@ -95,6 +98,66 @@ def test_an_edited_optimiser_is_the_one_that_steps(monkeypatch):
     monkeypatch.setattr(ppo_lstm, "make_optimizer", lambda agent, _: torch.optim.SGD(agent.parameters(), momentum=0.9))
     train()
     assert {key for state in checkpoint()["optimizer"]["state"].values() for key in state} == {"momentum_buffer"}
+
+
+def train_after(edit, monkeypatch):
+    """The last weights of a run in which `edit(agent, optimizer)` gives the optimiser."""
+    plain = ppo_lstm.make_optimizer
+    monkeypatch.setattr(ppo_lstm, "make_optimizer", lambda agent, args: edit(agent, plain(agent, args)))
+    train()
+    return checkpoint()["agent"]
+
+
+def hook_the_step(agent, optimizer):
+    optimizer.register_step_post_hook(lambda *_: agent.critic[0].bias.data.zero_())
+    return optimizer
+
+
+def hook_the_gradient(agent, optimizer):
+    agent.critic[0].bias.register_hook(torch.zeros_like)
+    return optimizer
+
+
+def hook_the_layer(agent, optimizer):
+    agent.critic[0].register_forward_hook(lambda _, inputs, output: 0 * output)
+    return optimizer
+
+
+def freeze(agent, _):
+    agent.critic.requires_grad_(False)
+    return torch.optim.Adam([weight for weight in agent.parameters() if weight.requires_grad])
+
+
+@pytest.mark.parametrize("edit", [hook_the_step, hook_the_gradient, hook_the_layer, freeze])
+def test_hooks_and_frozen_weights_take_effect(edit, monkeypatch):
+    weights = train_after(edit, monkeypatch)  # each edit holds the critic's first bias at 0
+    assert weights["actor.0.bias"].any()
+    assert not weights["critic.0.bias"].any()
+    if edit is hook_the_layer:
+        assert logged("charts/mean_value")[0] == 0  # in acting too
+
+
+def test_a_users_own_distribution_is_the_one_that_trains(monkeypatch):
+    class Capped(ppo.Gaussian):
+        def logprob_and_entropy(self, mean, actions):  # as the plain one at the start, where the entropy is 1.419
+            logprob, entropy = super().logprob_and_entropy(mean, actions)
+            return logprob, entropy.clamp(max=1.42)
+
+    monkeypatch.setattr(ppo, "make_distribution", lambda *_: Capped(1))
+    train("--gym-id", "Pendulum-v1", "--ent-coef", 100, "--learning-rate", 0.1, script=ppo)
+    assert max(logged("losses/entropy")) == pytest.approx(1.42, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("script", "name"), [(ppo_trxl, "banded_attention"), (ppo_mamba, "selective_scan"), (ppo_mamba, "causal_conv")]
+)
+def test_a_wrapped_part_of_a_core_is_called_in_training(script, name, monkeypatch):
+    plain, calls = getattr(script, name), []
+    monkeypatch.setattr(script, name, lambda *arguments: calls.append(None) or plain(*arguments))
+    train(script=script, folder="short")
+    at_first = len(calls)
+    train("--total-timesteps", 32, script=script, folder="long")
+    assert len(calls) > 2 * at_first  # the start-up checks call it as often in both
 
 
 def test_a_wrong_update_is_replaced_with_a_warning(monkeypatch, capsys):

@@ -170,7 +170,7 @@ def test_a_run_with_other_settings_is_never_taken_for_finished(capsys):
 
 def as_version_0_2_left_it(folder, also_without=()):
     config = json.loads((folder / "config.json").read_text())
-    for name in ("adv_floor", "legacy_init", *also_without):
+    for name in ("adv_floor", "amsgrad", "legacy_init", *also_without):
         config["args"].pop(name, None)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -190,10 +190,24 @@ def test_a_sweep_that_version_0_2_began_goes_on_with_its_recipe_and_its_presets(
     (words,) = dry_run(command, capsys)
     args = planned(command)[0].script.parse_args(words[words.index("--gym-id") :])
     assert (args.seed, args.adv_floor, args.legacy_init, args.legacy_envs) == (2, 0, True, False)
-    assert (args.gamma, args.gae_lambda, args.clip_vloss, args.ent_coef) == (0.99, 0.95, True, 0.01)
+    assert (args.gamma, args.gae_lambda, args.clip_vloss, args.ent_coef, args.amsgrad) == (
+        0.99,
+        0.95,
+        True,
+        0.01,
+        False,
+    )
     for more in ("--archs mamba", "--gym-id LunarLander-v3 CartPole-v1"):  # it had not got that far
         assert {"--legacy-init" in words for words in dry_run(f"{command} {more}", capsys)} == {True}
     assert ["--legacy-init" in words for words in dry_run(f"{command} -- --vf-coef 1", capsys)] == [False] * 2
+
+
+@pytest.mark.parametrize("ablation", ["--adv-floor 0", "--no-amsgrad", "--legacy-init"])
+def test_an_ablation_is_not_taken_for_a_sweep_of_version_0_2(ablation, capsys):
+    command = "--gym-id CartPole-v1 --archs gru --no-match-params --seeds 1"
+    pretend(find_job(planned(f"{command} -- {ablation}")[0], 1, Path("out")))
+    (words,) = dry_run(command, capsys)
+    assert not {"--adv-floor", "--amsgrad", "--legacy-init"} & set(words)
 
 
 def test_a_sweep_that_version_0_1_began_goes_on_with_its_treatment(capsys):
@@ -203,7 +217,7 @@ def test_a_sweep_that_version_0_1_began_goes_on_with_its_treatment(capsys):
     (as_version_0_1_left_it(pretend(cut_off, status="interrupted")) / "checkpoint.pt").touch()
     resumed, third = dry_run(command, capsys)
     assert resumed[-2:] == ["--resume", str(cut_off.folder.absolute())]
-    assert third[-8:-4] == ["--adv-floor", "0.0", "--legacy-envs", "True"]
+    assert third[-10:-4] == ["--adv-floor", "0.0", "--amsgrad", "False", "--legacy-envs", "True"]
     assert third[-4:] == ["--seed", "3", "--run-dir", str(new.folder.absolute())]
     assert sum("--legacy-envs" in words for words in dry_run(f"{command} --archs ppo-1 gru", capsys)) == 1 + 3
     for other in ("--gamma 0.9", "--observe-reward", "--no-rescale-actions"):  # another sweep in the same folder
