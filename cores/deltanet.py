@@ -6,7 +6,8 @@ and moves that a share β of the way to the value v. Then it looks up the query 
     S ← α S,    S ← S + β k (v - Sᵀ k)ᵀ,    o = Sᵀ q / √d         α = exp(-A softplus(a + bias)),  β = σ(b)
 
 q, k and v come from the input through a short convolution over time and a SiLU, and q and k have length 1. o is
-normalised, gated and projected. The paper's S is the transpose of this one.
+normalised, gated and projected. The paper's S is the transpose of this one. Values are as wide as keys here, where the
+authors' are twice as wide.
 
 Shapes: B environments, T steps, D features, H heads of size d, K taps of the convolution.
 """
@@ -32,7 +33,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor,
 def delta_chunk(
     q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor, starts: Tensor, S: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The same for a chunk, with T after H (the paper's section 3.2).
+    """The same for a chunk, with T after H (the paper's chunkwise algorithm).
 
     Step t adds kₜ cₜᵀ to S, where its correction cₜ = βₜ (vₜ - Sᵀ kₜ) depends linearly on the corrections before it. So
     they all solve one triangular system. The output is then attention over the corrections.
@@ -62,6 +63,7 @@ class GatedDeltaNet(nn.Module):
         self.dt_bias = nn.Parameter(torch.logspace(-2.5, -1, heads).expm1().log())  # memories of 300 to 10 steps
         self.out_norm = nn.RMSNorm(self.size, eps=1e-5)
         self.out_proj = nn.Linear(inner, width, bias=False)
+        self.out_proj.weight.data *= 4  # or the past is too faint beside the input
 
     def initial_state(self, batch: int) -> State:
         past = self.taps.new_zeros(batch, *self.taps[1:].shape)  # the convolution's last K - 1 inputs

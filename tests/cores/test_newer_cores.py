@@ -117,5 +117,23 @@ def test_extreme_decays_stay_exact(kind, bias):
     assert torch.autograd.grad(y.sum(), x)[0].isfinite().all()
 
 
+def test_the_lru_starts_on_its_ring_with_states_of_one_size():
+    core = LRU(WIDTH, d_state=4000, r_min=0.5, r_max=0.9, max_phase=1)
+    lam = torch.complex(*core.eigenvalues()).detach()
+    assert [lam.abs().min(), lam.abs().max(), lam.angle().max()] == pytest.approx([0.5, 0.9, 1], abs=0.01)
+    assert lam.abs().square().mean() == pytest.approx((0.25 + 0.81) / 2, abs=0.015)  # even over the ring's area
+    variance = core.gamma_log.exp().square() / (1 - lam.abs().square())  # of h, if the writes are white noise
+    torch.testing.assert_close(variance, torch.ones(4000))
+
+
+@pytest.mark.parametrize("name", NEWER_CORES)
+def test_each_starts_with_a_memory_that_reaches_back_a_hundred_steps(name):
+    torch.manual_seed(0)
+    core, x = ppo_core.find_core(name)(64), torch.randn(8, 101, 64).tanh().requires_grad_()
+    y, _ = core(x, core.initial_state(8), torch.zeros(8, 101, dtype=torch.bool))
+    (grad,) = torch.autograd.grad(y[:, -1], x, torch.randn(8, 64))
+    assert grad[:, 0].norm() > 2e-4 * grad[:, -1].norm()  # as the cores with scripts of their own must
+
+
 def test_the_names_for_sweeps_are_the_scripts():
     assert list(NEWER_CORES) == list(ppo_core.NAMED_CORES)
