@@ -190,13 +190,8 @@ def test_a_sweep_that_version_0_2_began_goes_on_with_its_recipe_and_its_presets(
     (words,) = dry_run(command, capsys)
     args = planned(command)[0].script.parse_args(words[words.index("--gym-id") :])
     assert (args.seed, args.adv_floor, args.legacy_init, args.legacy_envs) == (2, 0, True, False)
-    assert (args.gamma, args.gae_lambda, args.clip_vloss, args.ent_coef, args.amsgrad) == (
-        0.99,
-        0.95,
-        True,
-        0.01,
-        False,
-    )
+    assert (args.gamma, args.gae_lambda, args.clip_vloss, args.ent_coef) == (0.99, 0.95, True, 0.01)
+    assert not args.amsgrad
     for more in ("--archs mamba", "--gym-id LunarLander-v3 CartPole-v1"):  # it had not got that far
         assert {"--legacy-init" in words for words in dry_run(f"{command} {more}", capsys)} == {True}
     assert ["--legacy-init" in words for words in dry_run(f"{command} -- --vf-coef 1", capsys)] == [False] * 2
