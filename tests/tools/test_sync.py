@@ -130,8 +130,9 @@ def test_a_main_script_must_stay_within_its_size(folder):
 
 
 @pytest.mark.parametrize("file", sync.EVERY)
-def test_a_script_has_every_name_of_the_first_release_and_imports_no_plumbing(file):
-    released = json.loads((ROOT / "tests/fixtures/names-0.1.0.json").read_text())[file]
+def test_a_script_has_every_name_of_its_first_release_and_imports_no_plumbing(file):
+    releases = sorted((ROOT / "tests/fixtures").glob("names-*.json"))
+    released = next(names[file] for path in releases if file in (names := json.loads(path.read_text())))
     script = importlib.import_module(file.removesuffix(".py"))
     assert set(released["names"].split()) <= vars(script).keys()
     assert set(released["settings"].split()) <= {field.name for field in fields(script.Args)}
@@ -148,4 +149,4 @@ def test_the_table_lists_all_that_the_lessons_repeat():
 
 def test_the_memory_lessons_differ_only_above_their_agents():
     first, *others = (re.split("# -+ Agent -+", sync.split_script(ROOT / file)[0])[1] for file in sync.MEMORY)
-    assert others == [first, first]
+    assert others == [first] * 3
