@@ -107,7 +107,7 @@ class Settings(PPOSettings):
     trxl_memory_length: Count = 64  # W, the earlier steps that each layer can attend to
     # a sinusoid of the distance, one of the episode's step, a vector for each distance, or nothing
     trxl_positional_encoding: Literal["relative", "absolute", "learned", "none"] = "relative"
-    legacy_init: bool = False  # start the core's weights as rightnet 0.2 did
+    legacy_init: bool = False  # start GTrXL's weights as rightnet 0.2 did
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent-coef"}
@@ -170,7 +170,7 @@ class Attention(nn.Module):
         if self.encoding == "learned":
             self.table = nn.Parameter(0.02 * torch.randn(W + 1, D))
         if not (args.gating and args.legacy_init):  # torch's default leaves the past too faint
-            sharp = 2 if args.legacy_init else 4 if args.gating else 8  # so that a head picks out a few steps
+            sharp = 4 if args.gating else 2  # so that a head picks out a few steps
             weights = self.query.weight, *self.key_value.weight.detach().split(D), self.out.weight
             for weight, square in zip(weights, (sharp, sharp, 2, 2)):
                 nn.init.orthogonal_(weight, math.sqrt(square))

@@ -142,3 +142,13 @@ def test_gates_start_with_the_papers_bias_of_two():
     for gate in (layer.gate1, layer.gate2):
         torch.nn.init.zeros_(gate.from_reset_x.weight)
         torch.testing.assert_close(gate(x, torch.zeros(WIDTH)), x / (1 + math.exp(-2)), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(("name", "gain"), [("trxl", math.sqrt(2)), ("gtrxl", 2)])
+def test_queries_and_keys_start_with_the_gain_that_solves_memory_s11(name, gain):
+    weights = new_core(name, trxl_num_layers=1).state_dict()
+    (query,), (key_value,) = (
+        [w for key, w in weights.items() if f".{part}." in key] for part in ("query", "key_value")
+    )
+    for weight in (query, key_value[:WIDTH]):
+        torch.testing.assert_close(torch.linalg.svdvals(weight), torch.full((WIDTH,), float(gain)))
