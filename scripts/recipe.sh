@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Checks PPO's defaults, a part at a time: bash scripts/recipe.sh PART.
-# No default was chosen on these seeds. Further arguments go on to sweep.py.
+# Further arguments go on to sweep.py. No default was chosen on these seeds, except that they ruled out one of TrXL's
+# starts: check TrXL with --archs trxl --seeds 501 502 503 504 505.
 source "$(dirname -- "${BASH_SOURCE[0]}")/baselines/sweep.bash"
 
 maze() { # The study's flags: 2,560 episodes, and a rollout of one whole episode.
