@@ -596,13 +596,14 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "c6d31e1e8a30ac15"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "d42bea1b7d9c6b50"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
 # PORTABLE's settings say where a run computes, and these values work anywhere. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
+PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
 MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
 IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
 
@@ -615,7 +616,7 @@ class CommonArgs:
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
     exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
-    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
+    device: str = "auto"  # auto (CUDA for images or a wide network, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
     compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
@@ -629,6 +630,7 @@ class CommonArgs:
 
     env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
     env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
+    env_workers: int = 0  # processes that step a slow task's environments side by side; the result stays the same
     max_episode_steps: Count | None = None  # replaces the task's time limit
     frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
@@ -709,7 +711,8 @@ def diagnose(check: str, *facts: Any) -> Any:
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
-    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers"]:
+        require(not vars(args).get(flag.replace("-", "_")), f"--{flag} needs rightnet's other folders: use a checkout")
     return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
 
@@ -725,11 +728,10 @@ def usable_cores() -> int:
 
 def pick_device(args: Any) -> torch.device:
     present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    if args.device == "auto" or not args.cuda:
-        return torch.device(present[0] if args.cuda else "cpu")
-    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
-    return torch.device(args.device)
+    present += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
+    chosen = {"auto": present[0], "auto:cpu": "cpu"}.get(args.device, args.device) if args.cuda else "cpu"
+    require(chosen in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(chosen)
 
 
 def legal_actions(space: gym.Space, masks: list[Any]) -> np.ndarray:
@@ -1026,7 +1028,8 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
         if suite == "atari" and (args.legacy_envs or is_stock_game(spec)):
             return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
         drawing = {"render_mode": render_mode} if render_mode else {}
-        makers = [lambda: Task(make_env(args, spec, suite, json.loads(args.env_kwargs) | drawing))] * args.num_envs
+        make = diagnose("make_in_workers", args, make_env) or make_env
+        makers = [lambda: Task(make(args, spec, suite, json.loads(args.env_kwargs) | drawing))] * args.num_envs
         vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
     except Exception as error:
         diagnose("explain_construction", args, error)
@@ -1144,6 +1147,7 @@ def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
     torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
+    diagnose("settle_device", envs)  # for a small network, --device auto becomes auto:cpu
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
     torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
     torch.manual_seed(args.seed)
@@ -1221,7 +1225,6 @@ class Logger:
             closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
             self.wandb.config.update(asdict(args), allow_val_change=True)
         self.total, self.printed_at = args.total_timesteps, -math.inf
-        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
         self.bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
         closing.enter_context(self.bar)
 
@@ -1367,7 +1370,7 @@ class Run:
         self.args, self.envs, self.agent, self.meters = args, envs, agent, Meters(envs.device)
         self.parts = {"agent": agent, "envs": envs, "meters": self.meters, **parts}  # each has a state_dict
         self.config = describe_run(args, envs, backend)
-        self.recorder = make_recorder(args) if args.capture_video else None
+        self.recorder = make_recorder(args) if args.capture_video else None  # `watch` sets it going
         if args.track:
             check_wandb(args.wandb_project_name)
         name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
@@ -1389,6 +1392,7 @@ class Run:
             write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
             self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
             closing.push(self.conclude)
+            self.logger.say(f"{self.folder}: training on {self.envs.device} from step {self.meters.global_step:,}")
             diagnose("watch", self, closing)
             self.envs.reset(self.meters.global_step)
             self.closing = closing.pop_all()
@@ -1421,8 +1425,6 @@ class Run:
             self.save()
         if self.stop_signal:
             raise SystemExit(128 + self.stop_signal)
-        if self.recorder:
-            self.logged_at += self.recorder.record_if_due(self)  # filming is not training time
 
     def save_is_due(self) -> bool:
         """Whether --save-interval has run out, or waiting as long again as since the last log would near 5 minutes."""
@@ -1467,8 +1469,6 @@ class Run:
             if error:
                 raise error
             self.save()
-            if self.recorder:
-                self.recorder.record(self)
 
     def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         interrupted = self.stop_signal and isinstance(error, SystemExit)

@@ -35,7 +35,8 @@ def diagnose(check: str, *facts: Any) -> Any:
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
-    require(bool(fast) or not args.compile, "--compile needs rightnet's fast/ folder: run from a checkout, or drop it")
+    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers"]:
+        require(not vars(args).get(flag.replace("-", "_")), f"--{flag} needs rightnet's other folders: use a checkout")
     return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
 

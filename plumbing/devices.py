@@ -16,8 +16,7 @@ def usable_cores() -> int:
 
 def pick_device(args: Any) -> torch.device:
     present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    if args.device == "auto" or not args.cuda:
-        return torch.device(present[0] if args.cuda else "cpu")
-    require(args.device in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
-    return torch.device(args.device)
+    present += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
+    chosen = {"auto": present[0], "auto:cpu": "cpu"}.get(args.device, args.device) if args.cuda else "cpu"
+    require(chosen in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
+    return torch.device(chosen)

@@ -124,6 +124,7 @@ def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
     torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
+    diagnose("settle_device", envs)  # for a small network, --device auto becomes auto:cpu
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
     torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
     torch.manual_seed(args.seed)

@@ -16,7 +16,6 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
 from .companions import diagnose
-from .devices import pick_device
 from .files import write_atomically
 from .lesson import Args
 
@@ -51,7 +50,6 @@ class Logger:
             closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
             self.wandb.config.update(asdict(args), allow_val_change=True)
         self.total, self.printed_at = args.total_timesteps, -math.inf
-        self.say(f"{folder}: training on {pick_device(args)} from step {step:,}")
         self.bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
         closing.enter_context(self.bar)
 

@@ -44,7 +44,7 @@ class Run:
         self.args, self.envs, self.agent, self.meters = args, envs, agent, Meters(envs.device)
         self.parts = {"agent": agent, "envs": envs, "meters": self.meters, **parts}  # each has a state_dict
         self.config = describe_run(args, envs, backend)
-        self.recorder = make_recorder(args) if args.capture_video else None
+        self.recorder = make_recorder(args) if args.capture_video else None  # `watch` sets it going
         if args.track:
             check_wandb(args.wandb_project_name)
         name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
@@ -66,6 +66,7 @@ class Run:
             write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
             self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
             closing.push(self.conclude)
+            self.logger.say(f"{self.folder}: training on {self.envs.device} from step {self.meters.global_step:,}")
             diagnose("watch", self, closing)
             self.envs.reset(self.meters.global_step)
             self.closing = closing.pop_all()
@@ -98,8 +99,6 @@ class Run:
             self.save()
         if self.stop_signal:
             raise SystemExit(128 + self.stop_signal)
-        if self.recorder:
-            self.logged_at += self.recorder.record_if_due(self)  # filming is not training time
 
     def save_is_due(self) -> bool:
         """Whether --save-interval has run out, or waiting as long again as since the last log would near 5 minutes."""
@@ -144,8 +143,6 @@ class Run:
             if error:
                 raise error
             self.save()
-            if self.recorder:
-                self.recorder.record(self)
 
     def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         interrupted = self.stop_signal and isinstance(error, SystemExit)

@@ -17,6 +17,7 @@ Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
 # PORTABLE's settings say where a run computes, and these values work anywhere. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
+PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
 MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
 # All the settings that leave a run's result unchanged.
 INCIDENTAL = MOVABLE | {"run_dir", "torch_deterministic", "save_model", "log_interval"}
@@ -32,7 +33,7 @@ class CommonArgs:
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
     exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
-    device: str = "auto"  # auto (CUDA, else MPS, else the CPU), cpu, mps, cuda or cuda:N
+    device: str = "auto"  # auto (CUDA for images or a wide network, else the CPU), cpu, mps, cuda or cuda:N
     threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
     compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
@@ -46,6 +47,7 @@ class CommonArgs:
 
     env_kwargs: str = "{}"  # a JSON object of keyword arguments for the environment
     env_backend: Literal["auto", "python"] = "auto"  # auto takes a faster simulator where fast/ has an exact one
+    env_workers: int = 0  # processes that step a slow task's environments side by side; the result stays the same
     max_episode_steps: Count | None = None  # replaces the task's time limit
     frame_stack: Count = 1  # how many of the latest observations the agent sees (also --obs-stack)
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3

@@ -46,7 +46,8 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
         if suite == "atari" and (args.legacy_envs or is_stock_game(spec)):
             return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
         drawing = {"render_mode": render_mode} if render_mode else {}
-        makers = [lambda: Task(make_env(args, spec, suite, json.loads(args.env_kwargs) | drawing))] * args.num_envs
+        make = diagnose("make_in_workers", args, make_env) or make_env
+        makers = [lambda: Task(make(args, spec, suite, json.loads(args.env_kwargs) | drawing))] * args.num_envs
         vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
     except Exception as error:
         diagnose("explain_construction", args, error)

@@ -50,6 +50,7 @@ class ScriptArgs(Protocol):
     cuda: bool
     device: str
     threads: int | None
+    env_workers: int
     resume: str | None
     track: bool
     capture_video: bool

@@ -173,12 +173,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--learning-rates", nargs="+", type=positive, default=[], metavar="RATE", help="choose among these for each")
     add("--tuning-seeds", nargs="+", type=seed, metavar="N", help="the seeds that the rate is chosen on (1001 1002)")
     add = parser.add_argument_group("where to run").add_argument
-    add("--jobs", type=count, metavar="N", help="runs at a time (one for each GPU, or else core; on Ray, all that fit)")
+    add("--jobs", type=count, metavar="N", help="runs at a time (all that the cores, the memory and the GPUs can hold)")
     add("--dry-run", action="store_true", help="print the commands that are still to run, one a line")
     add("--ray-address", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT or auto")
     add("--pool-machines", action="store_true", help="let the report average returns over hardware and backends")
-    add("--cpus-per-run", type=count, metavar="N", help="on Ray (1)")
-    add("--gpus-per-run", type=gpus, metavar="N", help="on Ray; may be a fraction (1 if the cluster has GPUs)")
+    add("--cpus-per-run", type=count, metavar="N", help="on Ray (1, or one for each of --env-workers)")
+    add("--gpus-per-run", type=gpus, metavar="N", help="on Ray; may be a fraction (1 if the runs suit a GPU)")
     add("--ray-files", nargs="+", type=Path, default=[], metavar="PATH", help="more for the nodes' working directory")
     return parser
 

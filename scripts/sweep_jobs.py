@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from .architectures import KNOWN
 from .cli import load_script
+from .diagnoses.probe import Profile
 from .protocols import Json, Script, ScriptArgs
 from .settings import (
     INCIDENTAL,
@@ -45,6 +46,7 @@ class Variant(NamedTuple):
     sizes: dict[str, int] | None = None  # and the settings that did so
     sees_images: bool = False
     old_defaults: Settings | None = None  # those that it has only because an earlier release began its sweep
+    profile: Profile | None = None  # of its task
 
     @property
     def script(self) -> Script:

@@ -9,6 +9,11 @@ from pathlib import Path
 
 import torch
 
+from .diagnoses.devices import suits_cpu
+from .diagnoses.limits import gpu_limit
+from .diagnoses.needs import needs_of
+from .diagnoses.network_size import NetworkSize, network_size
+from .diagnoses.probe import large_task
 from .processes import Child
 from .protocols import ReplayArgs, file_of
 from .sweep_jobs import Job, Variant, latest_step
@@ -35,9 +40,10 @@ class LocalPool:
     def __init__(self, variants: list[Variant], runs: int, jobs: int | None) -> None:
         self.cores = variants[0].script.usable_cores()
         self.gpus = visible_gpus() if any(map(takes_any_gpu, variants)) else []
-        by_cores = self.cores // max(variant.args.threads or 1 for variant in variants)
+        by_cores = self.cores // max(map(cores_for, variants))
         by_memory = memory_gb() / max(map(likely_gb, variants))
-        self.slots = min(runs, jobs or max(1, int(min(len(self.gpus) or math.inf, by_cores, by_memory))))
+        by_gpus = len(self.gpus) * runs_on_a_gpu(variants) if self.gpus else math.inf
+        self.slots = min(runs, jobs or max(1, int(min(by_gpus, by_cores, by_memory))))
 
     def threads_for(self, variant: Variant) -> int:
         share = min(MOST_THREADS, max(1, self.cores // self.slots))
@@ -51,7 +57,30 @@ class LocalPool:
 
 
 def takes_any_gpu(variant: Variant) -> bool:
-    return variant.args.cuda and variant.args.device in ("auto", "cuda")
+    args = variant.args
+    return args.cuda and (args.device == "cuda" or (args.device == "auto" and not suits_cpu(args, variant.sees_images)))
+
+
+def workers_of(variant: Variant) -> int:
+    return min(variant.args.env_workers, variant.args.num_envs * getattr(variant.args, "num_tasks", 1))
+
+
+def cores_for(variant: Variant) -> int:
+    """A run waits while its workers step, and they while it learns."""
+    return max(variant.args.threads or 1, workers_of(variant))
+
+
+def runs_on_a_gpu(variants: list[Variant]) -> int:
+    """How many of the largest run the smallest GPU holds."""
+    least = min(gpu_limit(torch.device("cuda", n)).size for n in range(torch.cuda.device_count()))
+    return max(1, int(least / 1e9 / max(map(likely_gpu_gb, filter(takes_any_gpu, variants)))))
+
+
+def likely_gpu_gb(variant: Variant) -> float:
+    """A generous guess: CUDA's own share, and four times the least that the run's tensors take."""
+    script, args, task = variant.script, variant.args, variant.profile or large_task()
+    needs = needs_of(script, args, task, network_size(script, args, task) or NetworkSize(), on_gpu=True)
+    return 1.5 + 4 * sum(needs.gpu.values()) / 1e9
 
 
 def visible_gpus() -> list[str]:
@@ -75,4 +104,4 @@ def memory_gb() -> float:
 def likely_gb(variant: Variant) -> float:
     """A generous guess at a run's memory, with any replay of 84×84 frames."""
     frames = variant.args.buffer_size if isinstance(variant.args, ReplayArgs) else 0
-    return 1.5 + 84 * 84 * frames / 1e9 if variant.sees_images else 0.75
+    return (1.5 + 84 * 84 * frames / 1e9 if variant.sees_images else 0.75) + 0.3 * workers_of(variant)

@@ -12,6 +12,7 @@ from torch import nn
 
 from .architectures import KNOWN, OTHER_ALGORITHMS, architecture_of, is_known
 from .cli import load_script
+from .diagnoses.probe import profile_of
 from .protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
 from .report_groups import group_by
 from .report_runs import TUNING_FOLDER
@@ -114,7 +115,7 @@ def plan_variant(task: Task, architecture: str, target: int | None, options: arg
     if not (options.ray_address or options.dry_run):
         check_machine(variant, envs)
     parameters = count_parameters(variant.script, variant.args, envs)
-    return variant._replace(parameters=parameters, sees_images="image0" in envs.shapes)
+    return variant._replace(parameters=parameters, sees_images="image0" in envs.shapes, profile=profile_of(envs))
 
 
 def default_target(task: Task) -> int:

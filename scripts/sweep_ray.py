@@ -20,7 +20,7 @@ from .cli import ROOT, load_script
 from .sweep_cores import users_module
 from .sweep_host import RUN_FOLDER, Host, Snapshot, list_files
 from .sweep_jobs import Job, Variant
-from .sweep_local import MOST_THREADS, takes_any_gpu
+from .sweep_local import MOST_THREADS, takes_any_gpu, workers_of
 from .sweep_queue import describe, say
 from .usage import UsageError, require
 
@@ -95,7 +95,7 @@ class RayPool:
     def __init__(self, ray: ModuleType, variants: list[Variant], runs: int, options: argparse.Namespace) -> None:
         self.ray, self.slots, self.hosts = ray, options.jobs or runs, ray.remote(Host)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.cpus, self.gpus = options.cpus_per_run or 1, options.gpus_per_run
+        self.cpus, self.gpus = options.cpus_per_run or max(1, *map(workers_of, variants)), options.gpus_per_run
         if self.gpus is None:
             self.gpus = int(any(node.get("GPU") for node in nodes) and any(map(takes_any_gpu, variants)))
         require(

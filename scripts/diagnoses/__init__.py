@@ -4,6 +4,7 @@ Each function is given the script's own UsageError first, as `refusal`, and rais
 """
 
 from .cores import check_core_reloads, examine_core
+from .devices import settle_device
 from .guard import check_masked_indices, guard
 from .loading import choose_opengl, explain_construction, show_mujoco_warnings_once, suggest_package, suggest_task
 from .machine import add_details, check_wandb, explain_full_disk, own_peak_memory
@@ -11,6 +12,7 @@ from .q_learning import check_q_learning
 from .sizes import check_replay_size, check_size
 from .watch import prepare_resume, watch
 from .way_back import return_to_finished, step_to_return_to
+from .workers import make_in_workers
 
 __all__ = [
     "add_details",
@@ -25,9 +27,11 @@ __all__ = [
     "explain_construction",
     "explain_full_disk",
     "guard",
+    "make_in_workers",
     "own_peak_memory",
     "prepare_resume",
     "return_to_finished",
+    "settle_device",
     "show_mujoco_warnings_once",
     "step_to_return_to",
     "suggest_package",

@@ -6,7 +6,7 @@ import inspect
 import re
 import reprlib
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -69,6 +69,8 @@ def fault_in_flag(flag: Any, name: str) -> str | None:
 
 def explain_failure(error: Exception, env: gym.Env, method: str) -> str | None:
     """The mistake that made one of Gymnasium's own wrappers fail. None if the task's own code raised the error."""
+    if hasattr(env, "ask_worker"):  # the frames are there, and so it has been explained there
+        return getattr(error.__cause__, "explanation", None)
     if method == "reset" and (fault := fault_in_reset_signature(error, env)):
         return fault
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -139,3 +141,8 @@ def layers(env: Any) -> Iterator[Any]:
         yield env
         env = env.env
     yield env
+
+
+def inside(env: Any, question: Callable[[Any], Any]) -> Any:
+    """`question(env)`, asked where the environment lives, which may be a worker."""
+    return env.unwrapped.ask_worker(question) if hasattr(env.unwrapped, "ask_worker") else question(env)

@@ -6,6 +6,7 @@ whole batch at once, or only after something has failed. Fast simulators and ALE
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,6 +16,7 @@ import gymnasium as gym
 from gymnasium import spaces
 
 from ..protocols import Refusal
+from .api_checks import inside
 from .checked import Checked, Voice
 from .mask_checks import guard_masks
 from .measures import Measures
@@ -39,10 +41,14 @@ def guard(refusal: Refusal, envs: Any) -> None:
         vector.step = with_measures(vector, Measures(envs))
 
 
+def identity(env: gym.Env) -> tuple[str, int, int]:
+    return type(env.unwrapped).__name__, os.getpid(), id(env.unwrapped)
+
+
 def refuse_shared_instance(voice: Voice, environments: list[gym.Env]) -> None:
-    if len({id(env.unwrapped) for env in environments}) < len(environments):
+    if len({inside(env, identity) for env in environments}) < len(environments):
         raise voice.refusal(
-            f"--gym-id {voice.gym_id} gives the same {type(environments[0].unwrapped).__name__} object to several "
+            f"--gym-id {voice.gym_id} gives the same {inside(environments[0], identity)[0]} object to several "
             "environments, so each would play in the others' episodes: register the class, or a function that builds "
             "a new instance at every call"
         )

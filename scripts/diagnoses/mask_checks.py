@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from .api_checks import layers
+from .api_checks import inside, layers
 from .checked import Checked, Voice
 from .observation_checks import parts_of
 
@@ -26,7 +26,7 @@ def guard_masks(tasks: list[Any], space: gym.Space, voice: Voice) -> None:
     def first_answer() -> np.ndarray | None:
         """The Observer asks the first task for its mask once, and makes room for masks only if it gets one."""
         del tasks[0].legal
-        if tasks[0].legal() is None and not may_give_mask(tasks[0].env.env):
+        if tasks[0].legal() is None and not inside(tasks[0].env.env, may_give_mask):
             warn_of_hidden_mask(tasks[0], voice)
             for task in tasks:
                 task.env.on_unused_mask = refuse_late_mask
@@ -52,10 +52,13 @@ def warn_of_any_mask(tasks: list[Any], voice: Voice) -> None:
         task.env.on_unused_mask = say_so
 
 
+def has_mask_in_space(env: gym.Env) -> bool:
+    return any("action_mask" in keys for layer in layers(env) for keys, _ in parts_of(layer.observation_space))
+
+
 def warn_of_hidden_mask(task: Any, voice: Voice) -> None:
     """A wrapper may have flattened the key away, or it may lie inside another part of the observation."""
-    parts = [part for layer in layers(task) for part in parts_of(layer.observation_space)]
-    if any("action_mask" in keys for keys, _ in parts):
+    if inside(task, has_mask_in_space):
         voice.warn_once(
             "has an action_mask in its observation, but under a wrapper or another key, where it is not honoured: "
             f"give it at the top of the observation, or as {IN_INFO}"

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from .api_checks import layers
+from .api_checks import inside, layers
 from .checked import warn
 
 PATIENCE = 10_000  # steps of each environment without an end, where no time limit is about to bring one
@@ -40,7 +40,11 @@ def time_limit(envs: Any) -> float:
     if not isinstance(envs.vector, gym.vector.SyncVectorEnv):
         own = envs.vector.envs[0]
         return min(envs.vector.time_limit, getattr(own, "max_steps", math.inf))
-    *wrappers, own = layers(envs.vector.envs[0])
+    return inside(envs.vector.envs[0], time_limit_of_one)
+
+
+def time_limit_of_one(env: gym.Env) -> float:
+    *wrappers, own = layers(env)
     limits = [layer._max_episode_steps for layer in wrappers if isinstance(layer, gym.wrappers.TimeLimit)]
     is_minigrid = any(kind.__name__ == "MiniGridEnv" for kind in type(own).__mro__)
     return min([*limits, own.max_steps if is_minigrid else math.inf])

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 
+from .api_checks import inside
 from .mask_checks import IN_INFO, source_of_mask
 from .observation_checks import name_of, parts_of
 
@@ -25,9 +26,14 @@ def describe_simulator(envs: Any) -> str:
         return "ALE's batched simulator, 4 frames a step"
     if not isinstance(envs.vector, gym.vector.SyncVectorEnv):
         return "the fast simulator"
-    task: Any = envs.vector.envs[0].unwrapped
-    is_doom = any(kind.__name__ == "VizdoomEnv" for kind in type(task).__mro__)
-    return "Python environments" + (f", frame_skip {task.frame_skip}" if is_doom else "")
+    pool = getattr(envs.vector.envs[0].unwrapped, "worker_pool", None)
+    where = f" in {len(pool.workers)} worker{'s' * (len(pool.workers) > 1)}" if pool else ""
+    return f"Python environments{where}{inside(envs.vector.envs[0], describe_frame_skip)}"
+
+
+def describe_frame_skip(env: Any) -> str:
+    is_doom = any(kind.__name__ == "VizdoomEnv" for kind in type(env.unwrapped).__mro__)
+    return f", frame_skip {env.unwrapped.frame_skip}" if is_doom else ""
 
 
 def describe_observations(envs: Any, args: Any) -> list[str]:
@@ -85,14 +91,19 @@ def tames_odd_units(envs: Any) -> bool:
     return not np.array_equal(plumbing_of(envs)["standardise"](stats, signal, False), signal)
 
 
+def minigrid_keys(env: gym.Env) -> list[str]:
+    """The parts of a MiniGrid task's own observation; none for another task."""
+    own = env.unwrapped.observation_space
+    return list(own) if isinstance(own, spaces.Dict) and type(own.get("mission")).__name__ == "MissionSpace" else []
+
+
 def describe_omissions(envs: Any) -> list[str]:
     """What a MiniGrid task shows and the agent does not see, and the entries that --masked-indices hides."""
     clauses, shown = [], envs.observer.space
-    own = envs.vector.envs[0].unwrapped.observation_space if hasattr(envs.vector, "envs") else None
-    if isinstance(own, spaces.Dict) and type(own.get("mission")).__name__ == "MissionSpace":
+    if own := inside(envs.vector.envs[0], minigrid_keys) if hasattr(envs.vector, "envs") else []:
         kept = shown.spaces if isinstance(shown, spaces.Dict) else {}
         names = {"mission": "mission text", "direction": "direction"}
-        left_out = [name for key, name in names.items() if key in own.spaces and key not in kept]
+        left_out = [name for key, name in names.items() if key in own and key not in kept]
         is_flattened = isinstance(shown, spaces.Box) and len(shown.shape) == 1  # a wrapper may have encoded them
         clauses += [f"{' and '.join(left_out)} ignored"] if left_out and not is_flattened else []
     if envs.args.masked_indices:

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import torch
 
+from ..settings import portable
 from .limits import PROC, host_limits, read_size
 
 PATIENCE = 8.0  # seconds, after which the estimate does without the task
@@ -98,7 +99,7 @@ def probe_and_exit(script: Any, args: Any, count: int, parent: Connection) -> No
         for stream in (0, 1, 2):
             os.dup2(silence.fileno(), stream)
         torch.set_num_threads(1)
-        probe(script, replace(args, num_envs=1, frame_stack=1, env_backend="python", threads=1), count, parent)
+        probe(script, portable(args, num_envs=1, frame_stack=1, threads=1), count, parent)
         parent.send(None)
     finally:
         os._exit(0)
@@ -120,7 +121,13 @@ def probe(script: Any, args: Any, count: int, parent: Connection) -> None:
 def look_at(script: Any, args: Any) -> Profile:
     envs = script.Envs(args, torch.device("cpu"))
     envs.vector.close()
-    parts = {name: Part(tuple(shape), envs.observer.stacks[name].itemsize) for name, shape in envs.shapes.items()}
+    return profile_of(envs)
+
+
+def profile_of(envs: Any) -> Profile:
+    parts = {}
+    for name, (*sides, last) in envs.shapes.items():
+        parts[name] = Part((*sides, last // envs.args.frame_stack), envs.observer.stacks[name].itemsize)
     return Profile(parts, [envs.action_space])
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..protocols import Refusal
+from .devices import suits_cpu
 from .limits import Limit, gigabytes, gpu_limit, host_limits
 from .needs import count_envs, needs_of
 from .network_size import NetworkSize, network_size
@@ -19,7 +20,7 @@ from .probe import USUAL_VIEW, Profile, large_task, profile_task
 # Every other whole number may be a size, a new core's too. --buffer-size is left to the replay.
 NOT_SIZES = re.compile(
     r".*_(interval|frequency|starts|epochs|iters)|seed|threads|total_timesteps|exploration_steps|num_minibatches"
-    r"|noop_max|n_step|meta_steps|patience|buffer_size"
+    r"|noop_max|n_step|meta_steps|patience|buffer_size|env_workers"
 )
 PLAINLY_SMALL = 4  # sizes that multiply to no more than this many times the defaults are not looked into
 
@@ -73,7 +74,8 @@ def growth_of_sizes(args: Any, usual: Any) -> dict[str, float]:
 
 def estimator(script: Any, args: Any, task: Profile) -> Callable[[Any], Demand]:
     """A function that tells the demand of these settings, or of others for the same task."""
-    device = script.pick_device(args)
+    stays = args.device == "auto" and suits_cpu(args, "image0" in task.parts)
+    device = script.pick_device(replace(args, device="cpu") if stays else args)
     gpu = gpu_limit(device) if device.type == "cuda" else None  # MPS shares the host's memory
 
     def demand_of(settings: Any) -> Demand:

@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from ..policy_inputs import follow_images
-from ..protocols import Refusal, StateDict, TrainingRun
+from ..protocols import Refusal, StateDict
 from .cores import warn_if_core_changed
 from .deadline import set_deadline
 from .notices import give_notices, plays_to_learn
 from .overview import describe_task
 from .sizes import watch_memory
 from .way_back import checkpoint_to_resume
+from .workers import step_apart
 
 
 def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
@@ -24,14 +25,29 @@ def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
     return checkpoint
 
 
-def watch(refusal: Refusal, run: TrainingRun, closing: ExitStack) -> None:
+def watch(refusal: Refusal, run: Any, closing: ExitStack) -> None:
     describe_task(run, closing)
     count_steps(run)
     give_notices(run, closing)
     watch_memory(refusal, run, closing)
+    step_apart(run)
     set_deadline(run, closing)
+    if run.recorder:
+        keep_filming(run, closing)
 
 
 def count_steps(run: Any) -> None:
     """Lets a refusal of the task name the run's step."""
     run.envs.voice.steps, run.envs.voice.counts_run = run.meters.global_step, plays_to_learn(run.args)
+
+
+def keep_filming(run: Any, closing: ExitStack) -> None:
+    """For --capture-video: after each log at which a film is due, and at a good end."""
+    log = run.log
+
+    def log_and_film(*row: Any) -> None:
+        log(*row)
+        run.logged_at += run.recorder.record_if_due(run)  # filming is not training time
+
+    run.log = log_and_film
+    closing.push(lambda kind, *_: None if kind else run.recorder.record(run))

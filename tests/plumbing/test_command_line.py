@@ -161,9 +161,14 @@ def test_what_cannot_be_parsed_is_named(line, capsys, tmp_path):
 
 @pytest.mark.parametrize(
     "cuda, mps, line, device",
-    [(True, True, "", "cuda"), (False, True, "", "mps"), (False, False, "", "cpu"), (True, True, "--no-cuda", "cpu")],
+    [
+        (True, True, "", "cuda"),
+        (False, True, "", "cpu"),
+        (False, True, "--device mps", "mps"),
+        (True, True, "--no-cuda", "cpu"),
+    ],
 )
-def test_the_device_is_cuda_else_mps_else_the_cpu(monkeypatch, cuda, mps, line, device):
+def test_the_device_is_cuda_else_the_cpu_and_mps_only_on_request(monkeypatch, cuda, mps, line, device):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert ppo_lstm.pick_device(parse(line)).type == device

@@ -1,14 +1,17 @@
 """What a GPU would meet, without one. Meta tensors refuse to mix with the CPU's, and have no values to wait for."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from architectures import ARCHITECTURES
-from tiny_runs import TINY
+from tiny_runs import TINY, read
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dqn_atari
 import ppo
+import ppo_lstm
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -81,3 +84,31 @@ def test_dqn_mixes_no_devices_and_its_update_never_waits(flags, monkeypatch):
     dqn_atari.play(agent, envs, replay, args, 0, dqn_atari.Meters(CPU))
     assert agent.explore(dqn_atari.to_device(envs.obs, META), 0.1).is_meta
     assert all(value.is_meta for value in dqn_atari.learn(agent, agent, optimizer, replay, 1, args).values())
+
+
+@pytest.mark.parametrize(
+    ("line", "device"),
+    [
+        ("", "cpu"),
+        ("--hidden-dim 128", "cpu"),
+        ("--rnn-hidden-dim 256", "cuda"),
+        ("--cuda-graphs", "cuda"),
+        ("--device cuda", "cuda"),
+        ("--gym-id MiniGrid-Empty-5x5-v0 --minigrid-obs pixels", "cuda"),
+    ],
+)
+def test_auto_keeps_a_small_network_on_vectors_off_the_gpu(line, device, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    args = ppo_lstm.parse_args(["--num-envs=2", *line.split()])
+    assert ppo_lstm.set_up(args).device.type == ppo_lstm.pick_device(args).type == device
+    assert ("stays on the CPU" in capsys.readouterr().out) == (device == "cpu")
+
+
+def test_a_run_that_stays_on_the_cpu_has_its_kernels_and_its_settings_can_serve_again(monkeypatch, capsys):
+    args = ppo_lstm.parse_args([*TINY, "--device=auto", "--run-dir=run"])
+    monkeypatch.setattr(ppo_lstm.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)  # Adam asks
+    ppo_lstm.train(args)
+    assert read("config")["device"] == "cpu" and read("config")["backend"]["network"].startswith("numba")
+    assert "training on cpu" in capsys.readouterr().out
+    assert ppo_lstm.set_up(replace(args, hidden_dim=512)).device.type == "cuda"

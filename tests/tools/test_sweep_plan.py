@@ -6,6 +6,7 @@ import shlex
 import subprocess
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -248,7 +249,13 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    assert sweep_local.LocalPool([images], 100, None).slots == 2
+    for gigabytes, slots in ((1, 2), (5, 4), (80, 12)):  # a run takes between 1.67 and 2.5 GB; then the cores run out
+        card = SimpleNamespace(total_memory=gigabytes * 1e9)
+        monkeypatch.setattr(sweep_local.torch.cuda, "get_device_properties", lambda device, card=card: card)
+        assert sweep_local.LocalPool([images], 100, None).slots == slots
+    small = sweep_local.LocalPool([vectors], 100, None)
+    assert (small.slots, small.gpu_for(vectors, 0)) == (12, None)
+    assert sweep_local.LocalPool([vectors.with_settings(env_workers=3)], 100, None).slots == 4
     pool = sweep_local.LocalPool([images], 100, 3)
     assert [pool.gpu_for(images, slot) for slot in range(3)] == ["5", "7", "5"]
     assert pool.gpu_for(images.with_settings(device="cuda:1"), 0) is None

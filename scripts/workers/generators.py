@@ -1,0 +1,92 @@
+"""Gives each environment its own copy of the global random generators: NumPy's, Python's and torch's.
+
+Many tasks call `np.random.normal()` or `random.choice()`. On a shared generator, what one environment draws depends on
+which others drew before it in the same process, so the number of workers would change the run.
+"""
+
+from __future__ import annotations
+
+import _random
+import ctypes
+import random
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+States = tuple[Any, bytes, Any, torch.Tensor]  # NumPy's generator, Python's words and spare normal, and torch's state
+
+
+@cache
+def pythons_generator() -> tuple[Any, memoryview]:
+    """The object behind `random`'s functions, and its state in memory. `getstate` takes as long as a fast step."""
+    generator, header = random.seed.__self__, object.__basicsize__  # type: ignore[attr-defined]
+    words = ctypes.c_char * (_random.Random.__basicsize__ - header)  # an index and 624 words, without pointers
+    return generator, memoryview(words.from_address(id(generator) + header)).cast("B")
+
+
+def get_states() -> States:
+    """NumPy's part is the generator itself, which `set_states` puts back. Pickling makes a copy of it."""
+    generator, words = pythons_generator()
+    return get_bit_generator(), words.tobytes(), generator.gauss_next, torch.default_generator.get_state()
+
+
+def set_states(states: States) -> None:
+    generator, words = pythons_generator()
+    numpys, words[:], generator.gauss_next, torchs = states
+    set_bit_generator(numpys)
+    torch.default_generator.set_state(torchs)
+
+
+def shared_states() -> tuple[Any, ...]:
+    """A whole copy, with the normal that NumPy keeps in hand, for another process."""
+    return np.random.get_state(legacy=False), random.getstate(), torch.get_rng_state().numpy()
+
+
+def set_shared_states(states: tuple[Any, ...]) -> None:
+    np.random.set_state(states[0])
+    random.setstate(states[1])
+    torch.set_rng_state(torch.from_numpy(states[2]))
+
+
+def keeping_shared(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, followed by putting the process's own generators back."""
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        shared = get_states()
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            set_states(shared)
+
+    return call
+
+
+class OwnGenerators(gym.Wrapper):
+    """Puts its generators in place for each call, and leaves them there: call it through `keeping_shared`."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.states: Any = None  # the first reset has a seed
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is None:
+            set_states(self.states)
+        else:  # each gets another stream, and none gets that of the environment's np_random
+            numpys, pythons, torchs = np.random.SeedSequence(seed, spawn_key=[1]).generate_state(3).tolist()
+            set_bit_generator(np.random.MT19937(numpys))
+            random.seed(pythons)
+            torch.default_generator.manual_seed(torchs)
+        result = self.env.reset(seed=seed, options=options)
+        self.states = get_states()
+        return result
+
+    def step(self, action: Any) -> Any:
+        set_states(self.states)
+        result = self.env.step(action)
+        self.states = get_states()
+        return result
