@@ -24,7 +24,7 @@ test-quick: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'error: torch finds no CUDA device: use make test')"
-	$(BIN)/pytest -q -rs tests/plumbing/test_gpu.py tests/fast/test_scan_triton.py tests/fast/test_scans.py
+	$(BIN)/pytest -q -rs tests/plumbing/test_gpu.py tests/fast/test_scan_triton.py tests/fast/test_scan_mamba_ssm.py
 	$(BIN)/python scripts/speed.py cartpole breakout dqn scan compile --device cuda
 
 .venv/installed: requirements.txt pyproject.toml
@@ -33,6 +33,11 @@ test-gpu: .venv/installed-dev
 	$(BIN)/pip install -r requirements.txt -e .
 	touch $@
 
+# Of mamba-ssm the tests need only the Triton kernels, which are Python. The first variable keeps its setup.py from
+# compiling the CUDA extension, and the second from looking for a wheel on GitHub. Triton is only for Linux.
 .venv/installed-dev: requirements-dev.txt .venv/installed
 	$(BIN)/pip install -r requirements-dev.txt
+ifeq ($(shell uname -s),Linux)
+	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(BIN)/pip install --no-deps --no-build-isolation mamba-ssm==2.3.2.post1
+endif
 	touch $@

@@ -7,7 +7,11 @@ matrix products out of TF32, whose rounding would set acting and training apart.
 atomic additions and their tuning by timing, so that a seed fixes the run.
 """
 
+import importlib
+import importlib.util
 import os
+import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +19,21 @@ from torch import Tensor
 os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
 os.environ.setdefault("MAMBA_DETERMINISTIC", "1")  # mamba-ssm reads it on import
 
-from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+def import_kernel() -> Any:
+    """Skip the package's __init__, which needs its CUDA extension and much else that these kernels do without."""
+    package, module = "mamba_ssm", "mamba_ssm.ops.triton.ssd_combined"
+    if package in sys.modules or not (spec := importlib.util.find_spec(package)):
+        return importlib.import_module(module).mamba_chunk_scan_combined
+    sys.modules[package] = importlib.util.module_from_spec(spec)
+    try:
+        return importlib.import_module(module).mamba_chunk_scan_combined
+    finally:  # whoever imports the package later gets all of it
+        for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+            del sys.modules[name]
+
+
+mamba_chunk_scan_combined = import_kernel()
 
 
 def chunked_scan(
