@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ BACKENDS = {
     "triton": Backend("cuda", "triton", {"v1": "selective_scan"}, "pip install triton"),
     "mamba-ssm": Backend("cuda", "mamba_ssm", {"v2": "chunked_scan"}, "pip install --no-build-isolation mamba-ssm"),
 }
+SLOWER = "this run uses the slower --scan torch"
 RESULTS = ["y", "the last state", *(f"the gradient of {name}" for name in ("x", "delta", "A", "B", "C", "the state"))]
 
 
@@ -56,7 +58,10 @@ def pick(name: str, version: str, device: torch.device, plain: Scan) -> tuple[Sc
     suited = [
         key for key, backend in BACKENDS.items() if version in backend.functions and backend.device == device.type
     ]
+    if name == "auto" and not is_stock_kernel(plain):  # whoever edits the scan runs their own
+        return plain, "torch"
     if name == "auto" and not suited:
+        say_once(f"note: Mamba has no fast scan on {device.type}, so {SLOWER}: --device cpu or cuda has one")
         return plain, "torch"
     chosen = suited[0] if name == "auto" else name
     backend = BACKENDS[chosen]
@@ -71,13 +76,18 @@ def pick(name: str, version: str, device: torch.device, plain: Scan) -> tuple[Sc
     except Exception as error:  # compilers and drivers raise all kinds
         missing = isinstance(error, ModuleNotFoundError) and (error.name or "").split(".")[0] == backend.package
         cause = "is not installed" if missing else f"failed its start-up check ({type(error).__name__}: {error})"
+        fix = f"{'run' if missing else 'reinstall it with'} `{backend.install}`"
         if name != "auto":
-            fix = f"{'run' if missing else 'reinstall it with'} `{backend.install}`, or use --scan torch"
-            raise ValueError(f"--scan {name} {cause}: {fix}") from error
-        if not missing:
-            print(f"warning: --scan {chosen} {cause}; using the slower --scan torch", file=sys.stderr)
+            raise ValueError(f"--scan {name} {cause}: {fix}, or use --scan torch") from error
+        say_once(f"{'note' if missing else 'warning'}: --scan {chosen} {cause}, so {SLOWER}: {fix}")
         return plain, "torch"
-    return (scan, chosen) if name != "auto" or is_stock_kernel(plain) else (plain, "torch")
+    return scan, chosen
+
+
+@cache
+def say_once(message: str) -> None:
+    """Each layer picks its own scan."""
+    print(message, file=sys.stderr)
 
 
 @torch.inference_mode(False)  # gradients are on here, whatever the caller's mode

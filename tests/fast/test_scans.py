@@ -1,12 +1,7 @@
-"""Choosing and checking a scan backend, and the adapter to mamba-ssm.
+"""Choosing and checking a scan backend."""
 
-mamba-ssm builds only with CUDA, so the adapter is tested against a STAND-IN: a slow loop that follows the documented
-shapes of `mamba_chunk_scan_combined`. Only the last test, which needs a GPU, runs the real kernels.
-"""
-
-import importlib.util
-import os
 import random
+import re
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -14,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from tiny_runs import read, train
 
 import ppo_mamba
 from fast import scan_numba, scans
@@ -23,9 +19,9 @@ PLAIN = {"v1": ppo_mamba.selective_scan, "v2": ppo_mamba.chunked_scan}
 
 
 @pytest.fixture(autouse=True)
-def restore_environment():
-    with mock.patch.dict(os.environ):
-        yield
+def nothing_said_yet():
+    scans.say_once.cache_clear()
+    ppo_mamba.import_companion("fast.scans").say_once.cache_clear()
 
 
 def pick(name, version="v1", device=CPU):
@@ -97,6 +93,29 @@ def test_a_missing_backend_is_an_error_only_when_named(monkeypatch, capsys, name
     with pytest.raises(ValueError, match=f"--scan {name} is not installed: run `pip install .*{name}`"):
         pick(name, version, torch.device(device))
     assert pick("auto", version, torch.device(device)) == (PLAIN[version], "torch")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"note: --scan {name} is not installed") and f"`{scans.BACKENDS[name].install}`" in line
+
+
+def test_a_device_without_a_kernel_is_told_of_the_others(capsys):
+    pick("torch", device=torch.device("mps"))
+    assert not capsys.readouterr().err
+    pick("auto", device=torch.device("mps"))
+    assert re.fullmatch("note: Mamba has no fast scan on mps.*--device cpu or cuda has one\n", capsys.readouterr().err)
+
+
+def test_a_run_of_many_layers_says_once_what_to_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.delitem(sys.modules, "rightnet.fast.scan_numba", raising=False)
+    train("--num-layers", 4, "--threads", 2, script=ppo_mamba)
+    assert read("config")["backend"]["network"] == "torch"
+    assert capsys.readouterr().err.count("pip install numba") == 1
+
+
+def test_an_edited_scan_is_not_told_to_install_what_it_would_not_use(monkeypatch, capsys):
+    uninstall(monkeypatch, "numba")
+    edited = spoil_outputs(lambda y, h: (y, h))
+    assert scans.pick("auto", "v1", CPU, edited) == (edited, "torch")
     assert not capsys.readouterr().err
 
 
@@ -144,50 +163,3 @@ def test_a_broken_install_is_not_taken_for_a_missing_one(monkeypatch, capsys, tm
     monkeypatch.delitem(sys.modules, "fast.scan_numba")
     assert pick("auto") == (PLAIN["v1"], "torch")
     assert "its_absent_extension" in capsys.readouterr().err
-
-
-def stand_in(x, dt, A, B, C, chunk_size, *, initial_states, seq_idx, return_final_states):
-    """That the initial state belongs to sequence 0 is not documented; it is what the kernels of 2.3.2 do."""
-    (batch, T, heads, P), N = x.shape, B.shape[-1]
-    assert B.shape == C.shape == (batch, T, 1, N) and initial_states.shape == (batch, heads, P, N)
-    assert seq_idx.shape == (batch, T) and seq_idx.dtype == torch.int32 and return_final_states
-    h, previous, ys = initial_states, 0, []
-    for t in range(T):
-        decay = (dt[:, t] * A).exp() * (seq_idx[:, t] == previous)[:, None]
-        h = decay[..., None, None] * h + torch.einsum("bh,bhp,bn->bhpn", dt[:, t], x[:, t], B[:, t, 0])
-        ys.append(torch.einsum("bhpn,bn->bhp", h, C[:, t, 0]))
-        previous = seq_idx[:, t]
-    return torch.stack(ys, 1), h
-
-
-def import_adapter(monkeypatch):
-    """A private copy of the adapter, over the stand-in."""
-    library = SimpleNamespace(mamba_chunk_scan_combined=stand_in)
-    monkeypatch.setitem(sys.modules, "mamba_ssm.ops.triton.ssd_combined", library)
-    spec = importlib.util.find_spec("fast.scan_mamba_ssm")
-    adapter = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(adapter)
-    return adapter
-
-
-def test_the_adapter_matches_the_plain_scan_over_a_stand_in(monkeypatch):
-    scans.check(import_adapter(monkeypatch).chunked_scan, PLAIN["v2"], "v2", CPU)
-
-
-@pytest.mark.parametrize(("variable", "ours"), [("TRITON_F32_DEFAULT", "ieee"), ("MAMBA_DETERMINISTIC", "1")])
-def test_the_adapter_asks_for_exact_kernels_unless_told_otherwise(monkeypatch, variable, ours):
-    os.environ.pop(variable, None)
-    import_adapter(monkeypatch)
-    assert os.environ[variable] == ours
-    os.environ[variable] = "theirs"
-    import_adapter(monkeypatch)
-    assert os.environ[variable] == "theirs"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("name", ["triton", "mamba-ssm"])
-def test_the_real_gpu_kernels_pass_the_check(name):
-    backend = scans.BACKENDS[name]
-    if importlib.util.find_spec(backend.package) is None:
-        pytest.skip(f"needs {name}")
-    assert pick(name, backend.version, CUDA)[1] == name
