@@ -37,6 +37,28 @@ DIGESTS: dict[str, set[int]] = {
     "Attention.forward": {3956221418},
     "Gate.forward": {3433039633},
     "banded_attention": {1698428206},
+    "ConvNet": {2478513244},
+    "mask_illegal": {3139039196},
+    "anneal": {3932819528},
+    "minibatches": {1731914233},
+    "each_step": {1507974432},
+    "stack_steps": {2219806261},
+    "send_like": {180338971},
+    "Core": {1277695509, 1335509202, 2637981695, 3683182111},
+    "Example": {2358817843},
+    "run_steps": {446970509},
+    "run_sequence": {2792205164},
+    "reset": {818759758},
+    "Mamba": {2162268514},
+    "Mamba2": {3215112824},
+    "into_chunks": {920294595},
+    "Attention": {4107600225},
+    "Gate": {2543255273},
+    "sinusoid": {2840332911},
+    "MinGRU": {1078907706},
+    "LRU": {1987446172},
+    "GatedDeltaNet": {3962139399},
+    "Mamba3": {3316080807},
 }
 NETWORK = ("Agent", "Encoder", "make_head")
 ACTING = (*NETWORK, "collect_rollout")
@@ -48,6 +70,14 @@ PLAYERS = {
     "mamba_numba": ("Core.forward", "Mamba.forward", "Mamba2.forward", "causal_conv", "head_scan"),
     "trxl_numba": ("Core.forward", "Layer", "Attention.forward", "Gate.forward", "banded_attention"),
 }
+# A CUDA graph runs the lesson's own code, but only once. What an edit does outside the device would then be lost, and
+# a number that it changes later would stay as it was. So these must be unedited too, in the scripts that have them.
+CAPTURED = (
+    *("ConvNet", "mask_illegal", "anneal", "minibatches", "each_step", "stack_steps", "send_like", "Core", *KERNELS),
+    *("Mamba", "Mamba2", "head_scan", "into_chunks", "Layer", "Attention", "Gate", "sinusoid"),
+    *("Example", "run_steps", "run_sequence", "reset"),
+)
+NEWER_CORES = ("MinGRU", "LRU", "GatedDeltaNet", "Mamba3")  # each has one digest for its whole file in cores/
 
 
 def names_of(module: Any) -> dict[str, Any]:
@@ -105,3 +135,34 @@ def player_of(core: Any) -> str | None:
     if getattr(core, "backend", None) != "numba" or type(core) is not names_of(core).get("Core"):
         return None
     return next((module for module, parts in PLAYERS.items() if are_unedited(names_of(core), parts)), None)
+
+
+def digest_with_helpers(kind: type) -> int:
+    """Of a core, and of the functions in its file."""
+    functions = [part for part in names_of(kind).values() if isinstance(part, FunctionType)]
+    return sum(map(digest, [kind, *functions])) % 2**32
+
+
+def why_not_captured(agent: Any) -> str | None:
+    """None if a graph of this PPO agent would hold only rightnet's own code, and cores whose authors allow it."""
+    names = names_of(agent)
+    parts = [*ACTING, *LEARNING, *(name for name in CAPTURED if name in names)]
+    if edited := [name for name in parts if not are_unedited(names, (name,))]:
+        return f"the script's {edited[0]} is edited, and a graph would run its Python only once"
+    if (stranger := find_stranger(agent, [names[name] for name in parts])) is None:
+        return None
+    reason = f"{type(stranger).__name__} is edited or your own, and a graph would run its Python only once"
+    is_core = hasattr(stranger, "initial_state") and "run_sequence" in names
+    return f"{reason}. If it only computes on tensors, give its class `capturable = True`" if is_core else reason
+
+
+def find_stranger(module: Any, stock: list[Any]) -> Any:
+    """The first module within this one whose code is neither torch's nor rightnet's, and that allows no graph."""
+    kind = type(module)
+    if getattr(module, "capturable", False):
+        return None
+    is_newer_core = kind.__name__ in NEWER_CORES and digest_with_helpers(kind) in DIGESTS[kind.__name__]
+    is_patched = any(callable(getattr(kind, name, None)) for name in vars(module))
+    if is_patched or not (kind in stock or is_newer_core or kind.__module__.startswith("torch.nn.")):
+        return module
+    return next((found for child in module.children() if (found := find_stranger(child, stock)) is not None), None)

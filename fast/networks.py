@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import deconv, lessons, linear_onednn
+from . import deconv, lessons, linear_onednn, ppo_graphs
 
 WIDEST = 256  # beyond this, the time goes to matrix products, at which PyTorch is as good
 
@@ -15,6 +15,9 @@ WIDEST = 256  # beyond this, the time goes to matrix products, at which PyTorch 
 def speed_up(network: nn.Module, compiled: bool, args: Any = None) -> list[str]:
     """Change the network in place, and return the names of what was applied. `args` are the script's."""
     keep_freed_memory()
+    if getattr(args, "cuda_graphs", False) and (shortcuts := ppo_graphs.pick(network, args)):
+        vars(network)["shortcuts"] = shortcuts
+        return ["graphs"]
     if compiled:
         compile_forward(network)
         return ["compile"]

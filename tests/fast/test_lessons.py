@@ -14,8 +14,10 @@ def present_digests():
     for script, player in parts.items():
         for name in (*lessons.ACTING, *lessons.LEARNING, "RunningStats", *lessons.PLAYERS.get(player, ())):
             digests.setdefault(name, set()).add(lessons.digest(lessons.find(vars(script), name)))
-        for name in set(lessons.KERNELS) & set(vars(script)):
-            digests[name] = {lessons.digest(vars(script)[name])}
+        for name in (name for name in lessons.CAPTURED if name in vars(script)):
+            digests.setdefault(name, set()).add(lessons.digest(vars(script)[name]))
+    for core in map(ppo_core.find_core, ppo_core.NAMED_CORES):
+        digests[core.__name__] = {lessons.digest_with_helpers(core)}
     return digests
 
 

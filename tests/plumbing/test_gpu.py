@@ -3,10 +3,12 @@
 import pytest
 import torch
 from architectures import ARCHITECTURES
-from tiny_runs import read
+from replayed import EVERY_CORE
+from tiny_runs import checkpoint, logged, read
 
 import dqn_atari
 import ppo
+from fast import graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -44,6 +46,42 @@ def test_the_update_never_waits_for_the_device(name):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert all(value.isfinite() for value in tags.values())
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1", "Taxi-v4", "ALE/Breakout-v5"])
+@pytest.mark.parametrize("name", EVERY_CORE)
+def test_cuda_graphs_train_to_the_end_and_the_run_resumes_without_them(name, task):
+    script, flags = EVERY_CORE[name]
+    script.main([*ON_CUDA, *flags, "--gym-id", task, "--cuda-graphs"])
+    assert logged("metrics/cuda_graphs") == [1, 1, 1]
+    assert read("summary")["max_logprob_drift"] < 1e-3
+    script.main(["--resume", "run", "--device", "cpu", "--no-cuda-graphs", "--total-timesteps", "8192"])
+    script.main(["--resume", "run", "--device", "cuda", "--cuda-graphs", "--total-timesteps", "10240"])
+    assert logged("metrics/cuda_graphs") == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("name", EVERY_CORE)
+def test_cuda_graphs_learn_what_the_lesson_does(name):
+    """The run is short and its actions are continuous, so that rounding sends it on no other course."""
+    script, flags = EVERY_CORE[name]
+    short = ["--gym-id", "Pendulum-v1", "--num-steps", "16", "--total-timesteps", "768", "--update-epochs", "1"]
+    for folder in ("cuda-graphs", "no-cuda-graphs"):
+        script.main([*ON_CUDA, *flags, *short, "--max-episode-steps", "11", f"--{folder}", "--run-dir", folder])
+    assert logged("metrics/cuda_graphs", "cuda-graphs") == [1, 1, 1]
+    ours, theirs = checkpoint("cuda-graphs"), checkpoint("no-cuda-graphs")
+    torch.testing.assert_close(ours["agent"], theirs["agent"], atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours["rng"], theirs["rng"])
+
+
+@pytest.mark.parametrize("warms_up", [True, False])
+def test_the_device_still_works_after_a_failed_capture(warms_up, monkeypatch):
+    x = torch.ones(3, device="cuda")
+    if not warms_up:  # so that the capture itself meets the fault
+        monkeypatch.setattr(graphs, "warm_up", lambda function: None)
+    with pytest.raises(RuntimeError):
+        graphs.Graph(lambda x: x * x.sum().item(), (x,), x.device)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.randn_like(x).isfinite().all()
 
 
 @pytest.mark.parametrize("flags", [[], ["--rainbow"], ["--rainbow", "--compile"]], ids=" ".join)

@@ -1,0 +1,246 @@
+"""--cuda-graphs without a GPU: through a stand-in for the capture, and on meta tensors. See support/replayed.py."""
+
+import sys
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+import pytest
+import replayed
+import torch
+from replayed import EVERY_CORE
+from tiny_runs import TINY, checkpoint, logged, read, resume, rows, same_weights, train
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import ppo
+import ppo_core
+import ppo_lstm
+import ppo_mamba
+import ppo_trxl
+
+graphs, ppo_graphs = map(ppo.import_companion, ("fast.graphs", "fast.ppo_graphs"))  # the copies that scripts use
+CAN_CAPTURE = graphs.can_capture
+CPU, META = torch.device("cpu"), torch.device("meta")
+# Three updates, with episodes that are cut off within a rollout, and with both rates on the move.
+RUN = "--num-envs 4 --num-steps 6 --total-timesteps 72 --max-episode-steps 5 --ent-coef 0.5 --final-ent-coef 0"
+
+
+@pytest.fixture(autouse=True)
+def stand_in(monkeypatch):
+    """Runs capture through the stand-in, and leave out the CPU's own kernels, as they would on a GPU."""
+    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(graphs, "capture", replayed.capture)
+    monkeypatch.setattr(ppo.import_companion("fast.networks"), "ppo_shortcuts", lambda *_: None)
+    monkeypatch.setattr(ppo_mamba, "pick_kernels", lambda args, scan: (ppo_mamba.causal_conv, scan, "torch"))
+    for script in (ppo_lstm, ppo_trxl):
+        monkeypatch.setattr(script, "pick_kernel", lambda *_: (None, "torch"))
+
+
+def assert_same_run(ours, theirs):
+    for our_row, their_row in zip(rows(ours), rows(theirs), strict=True):
+        for tag in (tag for tag in their_row if tag.startswith(("losses/", "charts/episodic", "charts/mean"))):
+            assert our_row[tag] == pytest.approx(their_row[tag], rel=1e-3, abs=1e-5), tag
+    ours, theirs = checkpoint(ours), checkpoint(theirs)
+    assert ours["optimizer"]["param_groups"] == theirs["optimizer"]["param_groups"]
+    assert all(type(group["lr"]) is float for group in ours["optimizer"]["param_groups"])
+    numbers = [(saved["agent"], saved["optimizer"]["state"]) for saved in (ours, theirs)]
+    torch.testing.assert_close(*numbers, atol=1e-5, rtol=1e-4)  # a step of Adam moves a weight by 1e-3
+    assert torch.equal(ours["rng"]["cpu"], theirs["rng"]["cpu"])
+
+
+def assert_trains_as_the_lesson(script, flags):
+    train(*RUN.split(), *flags, "--cuda-graphs", script=script, folder="graphs")
+    train(*RUN.split(), *flags, script=script, folder="plain")
+    assert read("config", "graphs")["backend"]["network"] == "torch+graphs"
+    assert logged("metrics/cuda_graphs", "graphs") == [1, 1, 1]
+    assert_same_run("graphs", "plain")
+
+
+@pytest.mark.parametrize("name", EVERY_CORE)
+def test_a_run_learns_what_the_lesson_does(name, capsys):
+    assert_trains_as_the_lesson(*EVERY_CORE[name])
+    assert capsys.readouterr().err.count("never been run on a GPU") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("ppo-1", "--target-kl 0 --update-epochs 3 --no-amsgrad --max-grad-norm 0"),
+        ("gru", "--gym-id Taxi-v4"),  # which has a mask
+        ("lstm", "--gym-id Pendulum-v1 --num-layers 2 --update-epochs 2"),
+        ("mamba", "--mamba-lr 2e-4"),
+        ("trxl", "--trxl-num-layers 2 --trxl-memory-length 3 --trxl-positional-encoding absolute"),
+        ("gru", "--gym-id ALE/Pong-v5 --num-envs 2 --total-timesteps 36"),
+    ],
+)
+def test_so_it_does_with_other_flags(name, flags):
+    script, own = EVERY_CORE[name]
+    assert_trains_as_the_lesson(script, [*own, *flags.split()])
+
+
+def test_a_run_resumes_with_graphs_or_without():
+    for folder, flags in {
+        "mixed": ["--cuda-graphs", "--no-cuda-graphs"] * 2,
+        "plain": ["--no-cuda-graphs"] * 4,
+    }.items():
+        train(flags[0], folder=folder)
+        for part, flag in enumerate(flags[1:], 2):
+            resume(flag, "--total-timesteps", 16 * part, folder=folder)
+    assert logged("metrics/cuda_graphs", "mixed") == [1] * 4
+    assert_same_run("mixed", "plain")
+
+
+class NoHostTensors(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert not any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves((args, kwargs))), operator
+        return None if "fused_adam" in str(operator) else operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", EVERY_CORE)
+def test_no_graph_reads_a_tensor_of_the_hosts(name, monkeypatch):
+    """On the CPU the stand-in cannot tell such a tensor from the device's. Beside meta tensors it stands out."""
+
+    def capture(function, device):
+        with NoHostTensors():
+            return (lambda: None), function()
+
+    script, flags = EVERY_CORE[name]
+    args = script.parse_args([*TINY, *flags, "--num-steps", "2"])
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(ppo_graphs, "compare", lambda *_: None)  # meta tensors have no values
+    monkeypatch.setattr(ppo_graphs, "effects", lambda *_: {})
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda weight: None)
+    monkeypatch.setattr(script, "to_env_actions", lambda *_: np.zeros(args.num_envs, int))
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.zeros_like(x, device=CPU))
+    envs = script.Envs(args, META)
+    envs.reset()
+    agent = script.Agent(args, envs).to(META)
+    collect, learn = ppo_graphs.pick(agent, args)
+    state = [] if script is ppo else [agent.core.initial_state(args.num_envs)]
+    rollout = collect(agent, envs, *state, args, script.Meters(CPU))
+    tags = learn(agent, script.make_optimizer(agent, args), rollout[0] if state else rollout, 0.01, args)
+    assert tags["metrics/cuda_graphs"] == 1
+
+
+def assert_falls_back(reason, capsys, *flags, script=ppo_lstm):
+    """With one warning, to just the run that there would be without the flag."""
+    train(*flags, "--cuda-graphs", script=script)
+    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "without --cuda-graphs" in line)
+    assert reason in warning
+    assert not any(logged("metrics/cuda_graphs"))
+    train(*flags, script=script, folder="plain")
+    assert same_weights("run", "plain")
+
+
+def test_the_cpu_falls_back(monkeypatch, capsys):
+    monkeypatch.setattr(graphs, "can_capture", CAN_CAPTURE)
+    assert_falls_back("it needs --device cuda, and this run is on cpu", capsys)
+    assert read("config")["backend"]["network"] == "torch"
+
+
+def test_compile_takes_precedence(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    assert_falls_back("--compile", capsys, "--compile", script=ppo)
+    assert read("config")["backend"]["network"] == "torch+compile"
+
+
+def never_replays(function, device):
+    return (lambda: None), function()
+
+
+def crashes(function, device):
+    function()
+    raise RuntimeError("CUDA out of memory\nand pages of advice")
+
+
+def only_in_learning(fault):
+    def capture(function, device):
+        return (fault if isinstance(function(), dict) else replayed.capture)(function, device)
+
+    return capture
+
+
+@pytest.mark.parametrize(
+    ("capture", "reason"),
+    [
+        (crashes, "acting failed its start-up check (RuntimeError: CUDA out of memory)"),
+        (never_replays, "acting failed its start-up check (ArithmeticError: an output differs"),
+        (only_in_learning(crashes), "learning failed its start-up check (RuntimeError"),
+        (only_in_learning(never_replays), "learning failed its start-up check (ArithmeticError: the step differs"),
+    ],
+)
+def test_a_failed_capture_leaves_no_trace(capture, reason, monkeypatch, capsys):
+    monkeypatch.setattr(graphs, "capture", capture)
+    assert_falls_back(reason, capsys)
+
+
+def test_a_rate_that_is_baked_in_is_found(monkeypatch, capsys):
+    plain = ppo_graphs.capturable
+    monkeypatch.setattr(ppo_graphs, "capturable", lambda optimizer, rates: plain(optimizer, [0.0] * len(rates)))
+    assert_falls_back("the step differs", capsys)
+
+
+def test_the_lstms_pieces_cannot_be_captured(monkeypatch, capsys):
+    monkeypatch.setattr(ppo_graphs, "fixed_shapes", lambda *_: nullcontext())
+    assert_falls_back("cpu copies between the host and the device", capsys)
+
+
+@pytest.mark.parametrize(
+    ("script", "owner", "name", "flags"),
+    [
+        (ppo, ppo, "ppo_loss", []),
+        (ppo, ppo, "anneal", []),
+        (ppo_lstm, ppo_lstm.Core, "run_steps", []),
+        (ppo_trxl, ppo_trxl, "sinusoid", []),
+        (ppo_core, ppo.import_companion("cores.mingru"), "scan", ["--core", "mingru"]),
+    ],
+)
+def test_an_edited_lesson_runs_its_own_code(script, owner, name, flags, monkeypatch, capsys):
+    plain = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: plain(*arguments))
+    assert_falls_back("is edited", capsys, *flags, script=script)
+    assert read("config")["backend"]["network"] == "torch"
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda agent, _: agent.critic.register_forward_hook(lambda *_: None), "the network's hooks"),
+        (lambda _, optimizer: optimizer.register_step_post_hook(lambda *_: None), "or it has hooks"),
+        (lambda _, optimizer: optimizer.param_groups[0].update(fused=False), "not the lesson's fused Adam"),
+        (lambda agent, _: setattr(agent.critic, "forward", partial(agent.critic.forward)), "Sequential is edited"),
+    ],
+)
+def test_so_do_hooks_and_other_optimisers(edit, reason, monkeypatch, capsys):
+    def make_optimizer(agent, args, plain=ppo.make_optimizer):
+        edit(agent, optimizer := plain(agent, args))
+        return optimizer
+
+    monkeypatch.setattr(ppo, "make_optimizer", make_optimizer)
+    assert_falls_back(reason, capsys, script=ppo)
+
+
+class Own(ppo_core.Example):
+    pass
+
+
+class Allowed(Own):
+    capturable = True
+
+
+class ReadsAValue(Allowed):
+    def step(self, x, state):
+        return super().step(x if x.is_meta or x.isfinite().all() else x.nan_to_num(), state)
+
+
+def test_a_users_core_is_captured_only_if_it_says_so(capsys):
+    assert_falls_back("give its class `capturable = True`", capsys, "--core", f"{__name__}:Own", script=ppo_core)
+
+
+def test_a_users_core_that_says_so_learns_the_same():
+    assert_trains_as_the_lesson(ppo_core, ["--core", f"{__name__}:Allowed"])
+
+
+def test_a_users_core_that_says_so_wrongly_falls_back(capsys):
+    assert_falls_back("waits for the device", capsys, "--core", f"{__name__}:ReadsAValue", script=ppo_core)

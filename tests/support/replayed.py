@@ -1,0 +1,62 @@
+"""A stand-in for CUDA's capture, on the CPU. It records a function's aten operations once, and replays them on the
+same memory without running the function again. So a stale input, or a number baked in, does the harm that it would do
+on a GPU. It knows nothing of streams, memory pools, cuDNN or Triton.
+"""
+
+import importlib
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from scripts.architectures import ARCHITECTURES, NEWER_CORES
+
+EVERY_CORE = {
+    name: (importlib.import_module(script), list(flags))
+    for name, (script, flags) in (ARCHITECTURES | NEWER_CORES | {"example": ("ppo_core", ())}).items()
+}
+NEEDS_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class AsOnADevice(TorchFunctionMode):
+    """The ways to the host that are no aten operation on the CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (Tensor.cpu, Tensor.numpy, Tensor.tolist, torch.tensor):
+            raise RuntimeError(f"{function.__name__} copies between the host and the device")
+        return False if function == Tensor.is_cpu.__get__ else function(*args, **kwargs or {})
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if NEEDS_THE_HOST & set(operator.tags):
+            raise RuntimeError(f"{operator} waits for the device")
+        if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in str(operator):  # without dropout
+            raise RuntimeError(f"{operator} draws random numbers")
+        inputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}))  # the shapes as they are now
+        outputs = operator(*args, **kwargs or {})
+        if operator.namespace == "aten" and not operator.is_view and torch.Tag.inplace_view not in operator.tags:
+            targets = [] if operator._schema.is_mutable else tree_leaves(tree_map_only(Tensor, Tensor.detach, outputs))
+            self.calls.append((operator, inputs, targets))
+        return outputs
+
+    @torch.no_grad()
+    def replay(self):
+        for operator, (args, kwargs), targets in self.calls:
+            for target, result in zip(targets, tree_leaves(operator(*args, **kwargs))):
+                if isinstance(target, Tensor) and target.data_ptr() != result.data_ptr():
+                    target.copy_(result)
+
+
+def capture(function, device):
+    """As fast.graphs.capture."""
+    function()
+    with AsOnADevice(), Recording() as recording:
+        outputs = function()
+    return recording.replay, outputs
