@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -102,6 +102,7 @@ class Comparison(NamedTuple):
     task: str
     steps: int
     entries: list[Entry]
+    remarks: tuple[str, ...] = ()  # on edits of the code
 
     @property
     def title(self) -> str:
@@ -115,6 +116,10 @@ class Comparison(NamedTuple):
     def first_returns(self) -> np.ndarray:
         """What the runs scored before they had learned."""
         return np.array([run.curve.returns[0] for run in self.runs])
+
+    def notes(self) -> Iterator[str]:
+        """Sentences for the report and the terminal, on edits that set these runs apart from others."""
+        yield from self.remarks
 
     def unequal_settings(self) -> list[str]:
         """The settings on which entries that have them disagree, beyond what their architectures' names say."""

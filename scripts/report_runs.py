@@ -51,6 +51,13 @@ class Machine(msgspec.Struct, kw_only=True):
         return f"threads {self.threads or '?'} of {self.hardware.get('cores') or '?'}"
 
 
+class RandomPlay(msgspec.Struct):
+    """The mean return of random actions on the run's task, and its standard error."""
+
+    mean: Return | None = msgspec.field(name="return", default=None)
+    error: Amount | None = None
+
+
 class Config(Machine):
     script: str
     args: Json
@@ -58,6 +65,7 @@ class Config(Machine):
     versions: dict[str, str] = {}
     git_commit: str | None = None
     source: Source | None = None
+    random_play: RandomPlay | None = None
 
 
 class Essentials(msgspec.Struct):
@@ -122,6 +130,9 @@ class Run(NamedTuple):
     edit: str | None = None  # the digest of its script, if that was edited
     success_rate: float | None = None  # if its task gives `is_success`
     damaged_lines: int = 0  # in metrics.jsonl
+    episode_length: float | None = None  # the mean at the run's end
+    random_return: float | None = None  # of random play, if that was measured
+    random_error: float | None = None  # and its standard error
 
 
 class LeftOut(NamedTuple):
@@ -189,6 +200,18 @@ def final_success_rate(rows: list[Row]) -> float | None:
     return successes / episodes
 
 
+def final_episode_length(rows: list[Row]) -> float | None:
+    """The mean over the last rows, which hold about 100 episodes."""
+    ends = [(row.global_step, row.episodic_length) for row in rows if row.episodic_length]
+    episodes = steps = 0.0
+    for before, (step, length) in reversed(list(zip([0.0, *(step for step, _ in ends)], ends))):
+        if episodes < RECENT_EPISODES:
+            number = max((step - before) / length, 1)
+            episodes += number
+            steps += number * length
+    return steps / episodes if episodes else None
+
+
 def read_curve(path: Path, last_step: int, metrics: Metrics | None = None) -> Curve:
     """The first logged return as it is, and then the means over equal stretches of the run."""
     metrics = metrics or read_metrics(path)
@@ -237,6 +260,9 @@ def read_run(folder: Path) -> Run:
         edit=config.source.edit if config.source else None,
         success_rate=final_success_rate(metrics.rows),
         damaged_lines=metrics.damaged_lines,
+        episode_length=final_episode_length(metrics.rows),
+        random_return=config.random_play.mean if config.random_play else None,
+        random_error=config.random_play.error if config.random_play else None,
     )
 
 
