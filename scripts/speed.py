@@ -1,6 +1,8 @@
-"""Time training end to end, beside Stable-Baselines3 and beside our own plain paths.
+"""Time training end to end, beside other libraries, an earlier version and our own plain paths.
 
     python scripts/speed.py cartpole --only lstm mamba
+    python scripts/speed.py earlier own-task --earlier 811d687
+    python scripts/speed.py jax --jax-python PYTHON --purejaxrl CHECKOUT
 
 Each measurement has a process of its own, and the two sides take turns. Run it on an idle machine. The exit status is
 1 if a measurement failed; a missed floor is only reported. speed_cases.py holds the cases.
@@ -17,72 +19,47 @@ import argparse
 import importlib.util
 import json
 import math
+import shutil
 import signal
 import sys
-import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict, replace
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from .cli import load_script
-from .processes import Child, describe_exit, handling_stops
-from .protocols import Json
-from .speed_cases import GROUPS, Group, Job, jobs_of
+from .processes import handling_stops
+from .speed_cases import GROUPS, JAX_FILE, JAX_PEER, Group, Job, jobs_of, rotas_of
+from .speed_earlier import unpacked
+from .speed_launch import Setting, measure
 from .speed_report import Record, best_threads, describe, speed
 from .usage import count
-
-CHILD = Path(__file__).resolve().with_name("speed_child.py")
-
-
-def resolve_args(job: Job) -> Json:
-    """All the settings that the job's script would train with."""
-    return asdict(load_script(job.script).parse_args(job.flags.split()))
-
-
-def run_child(folder: Path) -> int:
-    """Returns its exit status. However this ends, the child is gone, with any workers that it started."""
-    child = Child(CHILD, [], folder / "log", cwd=folder)
-    try:
-        return child.process.wait()
-    finally:
-        child.kill()
-
-
-def describe_failure(status: int, log: str) -> Record:
-    lines = [line.strip("│ ") for line in log.splitlines() if any(map(str.isalnum, line))]
-    causes = [line for line in lines if line.startswith("Unrecognized")] or lines[-1:]  # tyro ends on a mere hint
-    cause = causes[-1] if causes and status > 0 else describe_exit(status)
-    return {"error": cause, "log": log[-4000:]}
-
-
-def measure(job: Job, device: str, threads: int | None = None) -> Record:
-    order = asdict(job) | {"device": device, "threads": threads, "args": resolve_args(job) if job.peer else None}
-    with tempfile.TemporaryDirectory(prefix="rightnet-speed-") as name:
-        folder = Path(name)
-        (folder / "order.json").write_text(json.dumps(order | {"launched": time.monotonic()}))
-        if status := run_child(folder):
-            return order | describe_failure(status, (folder / "log").read_text("utf-8", "replace"))
-        return order | json.loads((folder / "result.json").read_text())
 
 
 def thread_counts(job: Job, earlier: list[Record]) -> list[int | None]:
     """Our scripts choose for themselves. A peer tries one thread and all cores, and from then on has the better."""
     if not job.peer:
         return [None]
+    if job.peer == JAX_PEER:  # it is held to one core, as our small networks use one
+        return [1]
     best = best_threads([record for record in earlier if record["name"] == job.name])
     return [best] if best else [*dict.fromkeys([1, load_script(job.script).usable_cores()])]
 
 
-def measure_group(name: str, group: Group, options: argparse.Namespace) -> Iterator[Record]:
+def with_length(job: Job, options: argparse.Namespace) -> Job:
+    return job if options.seconds is None else replace(job, seconds=options.seconds, iterations=None)
+
+
+def measure_rota(groups: dict[str, Group], options: argparse.Namespace, setting: Setting) -> Iterator[Record]:
+    """A record's `groups` are all that use it, and its `group` is the first of them."""
     records: list[Record] = []
-    for repeat in range(options.repeats or group.repeats):
-        for job in jobs_of(group):
-            timed = job if options.seconds is None else replace(job, seconds=options.seconds)
+    for repeat in range(options.repeats or max(group.repeats for group in groups.values())):
+        for job in jobs_of(*groups.values()):
+            users = [name for name, group in groups.items() if job in jobs_of(group)]
             for threads in thread_counts(job, records):
-                records.append({"group": name, "repeat": repeat} | measure(timed, options.device, threads))
+                record = measure(with_length(job, options), setting, threads)
+                records.append({"group": users[0], "groups": users, "repeat": repeat} | record)
                 yield records[-1]
 
 
@@ -116,8 +93,32 @@ def select(names: list[str], only: list[str] | None) -> dict[str, Group]:
     return {name: group for name, group in groups.items() if group.cases}
 
 
+def unmet_need(group: Group, options: argparse.Namespace) -> str | None:
+    jobs = jobs_of(group)
+    if any(job.earlier for job in jobs) and not options.earlier:
+        return "--earlier COMMIT_OR_FOLDER"
+    if any(job.peer == JAX_PEER for job in jobs):
+        if not (options.jax_python and options.purejaxrl):
+            return "--jax-python PATH and --purejaxrl DIR"
+        if options.device != "cpu":
+            return "--device cpu"
+    if any("--cuda-graphs" in job.flags for job in jobs) and not options.device.startswith("cuda"):
+        return "--device cuda"
+    return None
+
+
+def keep_possible(groups: dict[str, Group], options: argparse.Namespace) -> dict[str, Group]:
+    """A group that lacks something is left out, unless it was asked for by name or no other is left."""
+    needs = {name: need for name, group in groups.items() if (need := unmet_need(group, options))}
+    for name, need in needs.items():
+        if options.groups or len(needs) == len(groups):
+            sys.exit(f"error: the group {name} needs {need}: give that, or choose another group")
+        print(f"note: the group {name} is left out, as it needs {need}", file=sys.stderr)
+    return {name: group for name, group in groups.items() if name not in needs}
+
+
 def check_peers(groups: dict[str, Group]) -> None:
-    peers = [job for group in groups.values() for job in jobs_of(group) if job.peer]
+    peers = [job for group in groups.values() for job in jobs_of(group) if job.peer not in (None, JAX_PEER)]
     needed = {
         "stable_baselines3": bool(peers),
         "sb3_contrib": any(job.peer == "RecurrentPPO" for job in peers),
@@ -143,25 +144,40 @@ def duration(word: str) -> float:
     raise argparse.ArgumentTypeError(f"{word} is out of range: give a number of seconds, 0 or more")
 
 
+def interpreter(word: str) -> str:
+    if path := shutil.which(word):
+        return str(Path(path).absolute())  # not resolved, as following its link would leave a virtual environment
+    raise argparse.ArgumentTypeError(f"{word} is no program: give the python of an environment that has JAX")
+
+
+def jax_checkout(word: str) -> str:
+    if Path(word, JAX_FILE).is_file():
+        return str(Path(word).resolve())
+    raise argparse.ArgumentTypeError(f"{word} has no {JAX_FILE}: give the top folder of a checkout of PureJaxRL")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add, record = parser.add_argument, Path("runs", f"speed-{datetime.now():%Y%m%d-%H%M%S}.json")
-    add("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)} (all)")
+    add("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)} (all that can run)")
     add("--repeats", type=count, metavar="N", help="measurements of each case (3; for growth 1)")
-    add("--seconds", type=duration, metavar="S", help="time whole iterations until S seconds have passed (mostly 3)")
+    add("--seconds", type=duration, metavar="S", help="time whole iterations for S seconds, not each case's own length")
     add("--device", default="cpu", help="cpu, mps, cuda, cuda:N or auto, for both sides (cpu)")
     add("--only", nargs="+", metavar="SUBSTRING", help="keep the cases whose name holds one of these")
+    add("--earlier", metavar="COMMIT_OR_FOLDER", help="the baseline of earlier, earlier-breakout and own-task")
+    add("--jax-python", type=interpreter, metavar="PATH", help="for the group jax: a Python that can run PureJaxRL")
+    add("--purejaxrl", type=jax_checkout, metavar="DIR", help="for the group jax: your checkout of PureJaxRL")
     add("--json", type=Path, default=record, metavar="FILE", help="gets each measurement as it ends (a file in runs/)")
     return parser
 
 
-def run_benchmark(groups: dict[str, Group], options: argparse.Namespace) -> int:
+def run_benchmark(groups: dict[str, Group], options: argparse.Namespace, setting: Setting) -> int:
     """Returns the exit status. What was measured is printed even after an interruption."""
     records: list[Record] = []
     save(options.json, records)
     try:
-        for name, group in groups.items():
-            for record in measure_group(name, group, options):
+        for rota in rotas_of(groups):
+            for record in measure_rota(rota, options, setting):
                 records.append(record)
                 save(options.json, records)
                 announce(record)
@@ -177,11 +193,14 @@ def run_benchmark(groups: dict[str, Group], options: argparse.Namespace) -> int:
 def main(argv: list[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
     groups = select(options.groups, options.only)
-    check_peers(groups)
     options.device = resolve_device(options.device)
+    groups = keep_possible(groups, options)
+    check_peers(groups)
     # The child is out of the terminal's reach, so each way of being asked to stop must lead to the code that ends it.
-    with handling_stops(signal.default_int_handler):
-        return run_benchmark(groups, options)
+    with handling_stops(signal.default_int_handler), ExitStack() as stack:
+        root = str(stack.enter_context(unpacked(options.earlier))) if options.earlier else None
+        setting = Setting(options.device, options.earlier, root, options.jax_python, options.purejaxrl)
+        return run_benchmark(groups, options, setting)
 
 
 if __name__ == "__main__":

@@ -13,22 +13,36 @@ class Job:
     name: str
     script: str
     flags: str
-    peer: str | None = None  # the algorithm of Stable-Baselines3 that runs instead, with the script's settings
+    peer: str | None = (
+        None  # JAX_PEER or the algorithm of Stable-Baselines3 that runs instead, with the script's settings
+    )
     warm_up: int = 1  # iterations
     seconds: float = 3.0  # timing ends with the first iteration that completes this many
+    iterations: int | None = None  # or after this many, if that comes first
+    earlier: bool = False  # whether the script is that of the version which --earlier names
+    timed_task: str | None = None  # module:Class of the task, if the time inside it is to be measured
 
 
 class Case(NamedTuple):
     job: Job
     baseline: Job | None = None
-    floor: float | None = None  # the least ratio of the job's speed to the baseline's
+    floor: float | None = None  # the least ratio of the job's speed to the baseline's, on equal steps
+    aim: float | None = None  # the ratio that we hope for
 
 
 class Group(NamedTuple):
     title: str
     cases: list[Case]
     repeats: int = 3
+    rota: str | None = None  # groups of one rota take turns together, and share the jobs that they have in common
 
+
+JAX_PEER, JAX_FILE = "PureJaxRL", "purejaxrl/ppo_rnn.py"
+ROLLOUTS = 25  # timed on a small task
+PATIENCE = 12.0  # seconds, after which a slow side ends short of those
+EARLIER_FLOORS = {"ppo-1": 1.6, "lstm": 1.8, "gru": 1.8, "trxl": 1.6, "gtrxl": 1.6, "mamba": 1.6, "mamba2": 1.6}
+FLOORS_NOTE = "(the floors are set against commit 811d687)"
+BREAKOUT_AIM = 450 / 230  # of the speed of SB3's PPO on 4 frames
 
 WORK = "--num-envs 16 --num-steps 128 --update-epochs 4"
 CARTPOLE = f"--gym-id CartPole-v1 {WORK} --num-minibatches 4 --hidden-dim 64"
@@ -55,12 +69,23 @@ BREAKOUT_CORES = {  # each with its --hidden-dim
 
 def on_cartpole(architecture: str) -> Job:
     script, flags = (CARTPOLE_CORES | NEWER_CORES | {"ppo-1": ("ppo", "")})[architecture]
-    return Job(architecture, script, f"{CARTPOLE} {flags}".strip())
+    return Job(architecture, script, f"{CARTPOLE} {flags}".strip(), seconds=PATIENCE, iterations=ROLLOUTS)
 
 
-def on_breakout(core: str) -> Job:
-    script, flags, width = BREAKOUT_CORES[core]
-    return Job(core, script, f"{BREAKOUT} --hidden-dim {width} {flags}")
+def on_own_task(architecture: str, task: str) -> Job:
+    """The work of CartPole, on a task of speed_tasks.py."""
+    job = on_cartpole(architecture)
+    return replace(job, flags=job.flags.replace("CartPole-v1", f"speed_tasks:{task}-v0"))
+
+
+def on_breakout(architecture: str) -> Job:
+    memoryless = {"ppo-1": ("ppo", "--frame-stack 1", 512), "ppo-4": ("ppo", "--frame-stack 4", 512)}
+    script, flags, width = (BREAKOUT_CORES | memoryless)[architecture]
+    return Job(architecture, script, f"{BREAKOUT} --hidden-dim {width} {flags}")
+
+
+def against_earlier(job: Job, floor: float) -> Case:
+    return Case(job, replace(job, name=f"{job.name}, earlier", earlier=True), floor)
 
 
 def with_flags(job: Job, flags: str) -> Job:
@@ -74,16 +99,51 @@ def cartpole() -> Group:
     cores = [
         Case(on_cartpole(core), recurrent, {"lstm": 5, "gru": 4}.get(core, 3)) for core in CARTPOLE_CORES | NEWER_CORES
     ]
-    return Group("CartPole", [Case(mlp, replace(mlp, name="SB3 PPO", peer="PPO"), 2), *cores])
+    return Group("CartPole", [Case(mlp, replace(mlp, name="SB3 PPO", peer="PPO"), 2, 5), *cores], rota="cartpole")
 
 
 def breakout() -> Group:
-    stacked = Job("ppo-4", "ppo", f"{BREAKOUT} --hidden-dim 512 --frame-stack 4")
-    cases = [Case(stacked, replace(stacked, name="SB3 PPO, 4 frames", peer="PPO"), 1.6)]
+    stacked = on_breakout("ppo-4")
+    peer = replace(stacked, name="SB3 PPO, 4 frames", peer="PPO")
+    cases = [Case(stacked, peer, 1.6, BREAKOUT_AIM)]
     for core, (*_, width) in BREAKOUT_CORES.items():  # a core sees single frames, so its peer is spared the stack too
         memoryless = Job(f"SB3 PPO, 1 frame, width {width}", "ppo", f"{BREAKOUT} --hidden-dim {width}", peer="PPO")
         cases.append(Case(on_breakout(core), memoryless, 1.2))
-    return Group("Breakout", cases)
+    return Group("Breakout", [*cases, Case(on_breakout("mamba"), peer, aim=BREAKOUT_AIM)], rota="breakout")
+
+
+def jax() -> Group:
+    peer = replace(on_cartpole("gru"), name="PureJaxRL GRU", peer=JAX_PEER)
+    cases = [Case(on_cartpole(core), peer, 1, 2) for core in ("lstm", "gru")]
+    cases += [Case(on_cartpole(core), peer, aim=1) for core in ("trxl", "gtrxl", "mamba", "mamba2")]
+    return Group("CartPole, beside PureJaxRL on one core", cases, rota="cartpole")
+
+
+def earlier() -> Group:
+    cases = [against_earlier(on_cartpole(name), floor) for name, floor in EARLIER_FLOORS.items()]
+    return Group(f"CartPole, beside an earlier version {FLOORS_NOTE}", cases, rota="cartpole")
+
+
+def earlier_breakout() -> Group:
+    cases = [against_earlier(on_breakout(name), 1) for name in ("ppo-4", "mamba")]
+    return Group(f"Breakout, beside an earlier version {FLOORS_NOTE}", cases, rota="breakout")
+
+
+def own_task() -> Group:
+    jobs = [replace(on_own_task(name, "Puck"), timed_task="speed_tasks:Puck") for name in EARLIER_FLOORS]
+    cases = [against_earlier(job, EARLIER_FLOORS[job.name]) for job in jobs]
+    return Group(f"A user's own Python task, beside an earlier version {FLOORS_NOTE}", cases)
+
+
+def slow_task() -> Group:
+    jobs = [replace(on_own_task(name, "SlowPuck"), iterations=1) for name in ("ppo-1", "lstm")]
+    return Group("A task that takes 2 ms a step", [Case(with_flags(job, "--env-workers 2"), job, 1.6) for job in jobs])
+
+
+def cuda_graphs() -> Group:
+    names = ("ppo-1", "ppo-4", *BREAKOUT_CORES)
+    jobs = [replace(on_breakout(name), warm_up=3, seconds=PATIENCE, iterations=10) for name in names]
+    return Group("CUDA graphs on Breakout", [Case(with_flags(job, "--cuda-graphs"), job) for job in jobs])
 
 
 def dqn() -> Group:
@@ -115,10 +175,10 @@ def simulators() -> Group:
 def growth() -> Group:
     cases = []
     for core in CARTPOLE_CORES:
-        base = replace(on_cartpole(core), seconds=1)
+        base = replace(on_cartpole(core), seconds=1, iterations=None)
         tenfold = ["--num-steps 1280", "--num-envs 160"] + ["--trxl-memory-length 640"] * (base.script == "ppo_trxl")
         cases += [Case(with_flags(base, flags), base) for flags in tenfold]
-    long_run = replace(on_cartpole("mamba"), name="mamba, long run", seconds=25)
+    long_run = replace(on_cartpole("mamba"), name="mamba, long run", seconds=25, iterations=None)
     return Group("Growth on CartPole, at ten times one setting", [*cases, Case(long_run)], repeats=1)
 
 
@@ -136,16 +196,33 @@ def scan() -> Group:
 
 GROUPS = {
     "cartpole": cartpole(),
+    "jax": jax(),
+    "earlier": earlier(),
     "breakout": breakout(),
+    "earlier-breakout": earlier_breakout(),
+    "own-task": own_task(),
+    "slow-task": slow_task(),
     "dqn": dqn(),
     "sac": sac(),
     "simulators": simulators(),
     "growth": growth(),
     "compile": compiled(),
     "scan": scan(),
+    "cuda-graphs": cuda_graphs(),
 }
 
 
-def jobs_of(group: Group) -> list[Job]:
-    """Each case's job and then its baseline. Cases that share a baseline share its measurement."""
-    return list(dict.fromkeys(job for case in group.cases for job in (case.job, case.baseline) if job))
+def jobs_of(*groups: Group) -> list[Job]:
+    """Each job and then its baselines. Cases that share a job or a baseline share its measurement."""
+    cases = [case for group in groups for case in group.cases]
+    jobs = [case.job for case in cases]
+    cases.sort(key=lambda case: jobs.index(case.job))
+    return list(dict.fromkeys(job for case in cases for job in (case.job, case.baseline) if job))
+
+
+def rotas_of(groups: dict[str, Group]) -> list[dict[str, Group]]:
+    """The groups, in the sets that are measured together."""
+    rotas: dict[str, dict[str, Group]] = {}
+    for name, group in groups.items():
+        rotas.setdefault(group.rota or name, {})[name] = group
+    return list(rotas.values())

@@ -9,17 +9,27 @@ if not __package__:
     sys.path.insert(0, str(Path(__file__).parent))
     import cli
 
+    del sys.path[0]
+    del __file__  # or a worker that multiprocessing spawns would run this file again
     sys.exit(cli.import_file(cli.ROOT / "scripts" / "speed_child.py").carry_out())
 
+import gc
+import importlib
 import json
+import sys
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from .cli import load_script
 from .protocols import Json
 from .speed_clock import ENDLESS, Clock, TimeIsUp, peak_rss_gb
+from .speed_earlier import load_earlier, loaded_files
 
 
 def split_time(rows: list[Json], args: Json) -> Json:
@@ -39,9 +49,38 @@ def split_time(rows: list[Json], args: Json) -> Json:
     }
 
 
-def time_script(order: Json, clock: Clock) -> Json:
+def time_task(task: Any, clock: Clock) -> None:
+    """Have the clock add up the time inside this class's step and reset."""
+
+    def timed(method: Callable[..., object]) -> Callable[..., object]:
+        def call(*args: object, **kwargs: object) -> object:
+            began = time.perf_counter()
+            result = method(*args, **kwargs)
+            clock.task_seconds = time.perf_counter() - began + (clock.task_seconds or 0)
+            return result
+
+        return call
+
+    task.step, task.reset = timed(task.step), timed(task.reset)
+
+
+def import_task(name: str) -> Any:
+    """The class `module:Class`, from the working folder."""
+    module, _, task = name.partition(":")
+    sys.path.insert(0, str(Path.cwd()))
+    return getattr(importlib.import_module(module), task)
+
+
+def count_compilations() -> int:
+    """How many functions Numba has compiled in this process, instead of finding them in its cache."""
+    if not (numba := sys.modules.get("numba.core.dispatcher")):
+        return 0
+    kernels = [thing for thing in gc.get_objects() if issubclass(type(thing), numba.Dispatcher)]
+    return sum(kernel.stats.cache_misses.total() for kernel in kernels)
+
+
+def time_script(script: Any, order: Json, clock: Clock) -> Json:
     """Run the script from its command line, with the clock attached to the log that ends each iteration."""
-    script: Any = load_script(order["script"])  # mypy cannot follow a class that is derived at run time
     result: Json = {}
 
     class TimedRun(script.Run):
@@ -52,9 +91,12 @@ def time_script(order: Json, clock: Clock) -> Json:
 
         def log(self, *args: object) -> None:
             super().log(*args)
+            result["return"] = self.recent_return()
             clock.tick(self.meters.global_step)
 
     script.Run = TimedRun
+    if order["timed_task"]:
+        time_task(import_task(order["timed_task"]), clock)
     with suppress(TimeIsUp):
         script.main(
             [*order["flags"].split(), f"--device={order['device']}", f"--total-timesteps={ENDLESS}", "--run-dir=run"]
@@ -62,16 +104,21 @@ def time_script(order: Json, clock: Clock) -> Json:
     config = json.loads(Path("run/config.json").read_text())
     rows = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
     about = {name: config[name] for name in ("versions", "git_commit", "hardware", "backend")}
+    about["compilations"] = count_compilations()
     return result | about | split_time(rows[clock.warm_up - 1 :], config["args"])
 
 
 def carry_out() -> None:
     order = json.loads(Path("order.json").read_text())
-    clock = Clock(order["launched"], order["warm_up"], order["seconds"], order["device"])
+    clock = Clock(order["launched"], order["warm_up"], order["seconds"], order["device"], order["iterations"])
     if order["peer"]:
         from .speed_peers import time_peer  # so that neither side pays for the other's imports
 
         result = time_peer(order, clock)
+    elif order["earlier"]:
+        root = Path(order["earlier_root"])
+        result = time_script(load_earlier(root, order["script"]), order, clock)
+        result["loaded"] = loaded_files(root)
     else:
-        result = time_script(order, clock)
-    Path("result.json").write_text(json.dumps(result | clock.results()))
+        result = time_script(load_script(order["script"]), order, clock)
+    Path("result.json").write_text(json.dumps(result | clock.results() | {"threads": torch.get_num_threads()}))

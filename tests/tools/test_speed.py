@@ -1,25 +1,40 @@
 """The speed benchmark: its arithmetic on made-up records, its fairness, and its processes. No timing is asserted."""
 
+import gc
 import json
 import os
+import shutil
 import signal
+import subprocess
 import sys
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import numba
 import numpy as np
 import pytest
 
-from scripts import cli, speed, speed_child, speed_clock, speed_peers, speed_report
-from scripts.speed_cases import GROUPS, Case, Group, Job, jobs_of, on_cartpole, with_flags
+from scripts import cli, speed, speed_child, speed_clock, speed_earlier, speed_launch, speed_peers, speed_report
+from scripts.speed_cases import GROUPS, Case, Group, Job, jobs_of, on_cartpole, on_own_task, rotas_of, with_flags
+from scripts.speed_launch import Setting
 
 OURS, PEER = Job("ours", "ppo", ""), Job("peer", "ppo", "", peer="PPO")
 WITH_PEERS = {
-    f"{name}-{case.job.name}": case for name in ("cartpole", "breakout", "dqn", "sac") for case in GROUPS[name].cases
+    f"{name}-{case.job.name}": case
+    for name in ("cartpole", "breakout", "dqn", "sac", "jax")
+    for case in GROUPS[name].cases
+    if case.floor
 }
-settings = cache(speed.resolve_args)
+settings = cache(speed_launch.resolve_args)
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_text(text)
+    return Path(folder).resolve()
 
 
 def record(job, durations, repeat=0, threads=1, peaks=None, **fields):
@@ -43,8 +58,36 @@ def test_the_ratio_of_the_medians_decides_the_floor(floor, verdict):
 
 
 def test_equal_steps_leave_out_what_only_the_faster_side_reached():
-    row = speed_report.comparison_row(Case(OURS, PEER), [record(OURS, [1, 0.25, 0.25]), record(PEER, [2])])
-    assert (row["Ratio"], row["On equal steps"]) == ("4.00×", "2.00×")
+    row = speed_report.comparison_row(Case(OURS, PEER, 3, 3), [record(OURS, [1, 0.25, 0.25]), record(PEER, [2])])
+    assert (row["Ratio"], row["Equal steps"], row["On equal steps"]) == ("4.00×", "100", "2.00×")
+    assert (row["Floor"], row["Aim"]) == ("3× **missed**", "3× not reached")
+
+
+def test_equal_steps_hold_beside_a_peer_that_marks_only_its_end():
+    whole = record(PEER, [1, 7])
+    del whole["marks"][1]
+    row = speed_report.comparison_row(Case(OURS, PEER), [record(OURS, [1.5, 0.5, 9]), whole])
+    assert (row["Equal steps"], row["On equal steps"]) == ("200", "4.00×")
+
+
+def test_on_a_timed_task_the_floor_leaves_out_the_tasks_own_time():
+    job = replace(OURS, timed_task="tasks:Task")
+    records = [record(job, [4]), record(PEER, [6])]
+    for side in records:
+        side["marks"][0]["task_seconds"], side["marks"][1]["task_seconds"] = 5, 8
+    row = speed_report.comparison_row(Case(job, PEER, 2), records)
+    assert (row["On equal steps"], row["Less the task's time"], row["Floor"]) == ("1.50×", "3.00×", "2× met")
+    assert speed_report.detail_row(job, records)["Task alone"] == "75%"
+
+
+def test_the_clock_adds_up_the_time_in_step_and_reset(monkeypatch):
+    task = type("Task", (), {"step": lambda self, action: action + 1, "reset": lambda self, seed: seed})
+    clock = speed_clock.Clock(launched=0, warm_up=1, seconds=3, device="cpu")
+    monkeypatch.setattr(speed_child, "time", SimpleNamespace(perf_counter=iter([0, 1, 10, 12]).__next__))
+    speed_child.time_task(task, clock)
+    assert (task().reset(seed=5), task().step(1)) == (5, 2)
+    clock.tick(1)
+    assert clock.marks[0]["task_seconds"] == 3
 
 
 def test_start_up_is_apart_and_the_unmeasured_is_left_out():
@@ -74,8 +117,9 @@ def test_shares_of_time(args, update):
     assert speed_child.split_time(rows, args | {"num_envs": 4}) == pytest.approx(expected)
 
 
-def test_the_clock_skips_the_warm_up_and_times_whole_iterations(monkeypatch):
-    clock = speed_clock.Clock(launched=0, warm_up=2, seconds=3, device="cpu")
+@pytest.mark.parametrize("seconds, limit", [(3, None), (3, 9), (99, 2)])
+def test_the_clock_skips_the_warm_up_and_times_whole_iterations(monkeypatch, seconds, limit):
+    clock = speed_clock.Clock(launched=0, warm_up=2, seconds=seconds, device="cpu", limit=limit)
     monkeypatch.setattr(clock, "now", iter([10, 12, 14]).__next__)
     for step in (1, 2, 3):
         clock.tick(step)
@@ -89,17 +133,60 @@ def test_the_clock_skips_the_warm_up_and_times_whole_iterations(monkeypatch):
 
 @pytest.mark.parametrize("best", [1, 8])
 def test_sides_take_turns_and_the_peer_keeps_its_better_thread_count(monkeypatch, best):
-    def measure(job, device, threads):
+    def measure(job, setting, threads):
         made_up = record(job, [1 if threads == best else 2], threads=threads)
         return {name: value for name, value in made_up.items() if name != "repeat"}
 
     monkeypatch.setattr(speed, "measure", measure)
     monkeypatch.setattr(speed.load_script("ppo"), "usable_cores", lambda: 8)
-    options = SimpleNamespace(repeats=2, seconds=None, device="cpu")
-    records = list(speed.measure_group("group", Group("", [Case(OURS, PEER)]), options))
+    options = SimpleNamespace(repeats=2, seconds=None)
+    records = list(speed.measure_rota({"group": Group("", [Case(OURS, PEER)])}, options, Setting()))
     turns = [(record["name"], record["threads"]) for record in records]
     assert turns == [("ours", None), ("peer", 1), ("peer", 8), ("ours", None), ("peer", best)]
     assert [record["threads"] for record in speed_report.counted(PEER, records)] == [best, best]
+
+
+def test_groups_of_one_rota_share_a_job_and_its_baselines_follow_it(monkeypatch):
+    other, old = Job("other", "ppo", ""), Job("old", "ppo", "", earlier=True)
+    groups = {
+        "a": Group("", [Case(OURS, PEER), Case(other, PEER)], rota="shared"),
+        "apart": Group("", [Case(OURS, PEER)]),
+        "b": Group("", [Case(OURS, old)], rota="shared"),
+    }
+    shared, apart = rotas_of(groups)
+    assert (list(shared), list(apart)) == (["a", "b"], ["apart"])
+    monkeypatch.setattr(speed, "measure", lambda job, *_: record(job, [4 if job.earlier else 1]))
+    monkeypatch.setattr(speed.load_script("ppo"), "usable_cores", lambda: 1)
+    records = list(speed.measure_rota(shared, SimpleNamespace(repeats=1, seconds=None), Setting()))
+    turns = [(record["name"], record["group"], record["groups"]) for record in records]
+    assert turns == [("ours", "a", ["a", "b"]), ("peer", "a", ["a"]), ("old", "b", ["b"]), ("other", "a", ["a"])]
+    assert "| ours | 100 | old | 25 | 4.00× |" in speed_report.describe(shared, records)
+
+
+def test_a_name_stands_for_one_job_in_a_rota():
+    for rota in rotas_of(GROUPS):
+        names = [job.name for job in jobs_of(*rota.values())]
+        assert len(set(names)) == len(names)
+
+
+def test_seconds_replaces_the_count_of_iterations():
+    job = speed.with_length(on_cartpole("gru"), SimpleNamespace(seconds=60))
+    assert (job.seconds, job.iterations) == (60, None)
+
+
+@pytest.mark.parametrize("compilations, kept", [([2, 0], 1), ([0], 0), ([2, 2], 1)])
+def test_a_try_that_compiled_kernels_is_made_once_more(monkeypatch, compilations, kept):
+    tries = iter({"compilations": count, "try": number} for number, count in enumerate(compilations))
+    monkeypatch.setattr(speed_launch, "carry_out", lambda order: next(tries))
+    assert speed_launch.measure(OURS, Setting())["try"] == kept
+
+
+def test_numbas_compilations_are_counted():
+    kernel = numba.njit(lambda: 1)
+    gc.collect()  # of other tests' kernels, which would lower the count midway
+    before = speed_child.count_compilations()
+    kernel()
+    assert speed_child.count_compilations() > before
 
 
 @pytest.mark.parametrize("case", WITH_PEERS.values(), ids=WITH_PEERS)
@@ -139,15 +226,114 @@ def test_a_peer_does_our_work_with_our_network(name):
 
 
 @pytest.mark.parametrize("name", GROUPS)
-def test_jobs_have_names_of_their_own_and_flags_that_their_scripts_take(name):
-    jobs = jobs_of(GROUPS[name])
-    assert len({job.name for job in jobs}) == len(jobs)
-    for job in jobs:
+def test_jobs_have_flags_that_their_scripts_take(name):
+    for job in jobs_of(GROUPS[name]):
         known = {field.name for field in fields(speed.load_script(job.script).Args)}
         assert {word[2:].replace("-", "_") for word in job.flags.split() if word.startswith("--")} <= known
 
 
+# An earlier version
+
+OLD_VERSION = {"ppo.py": "import rightnet.fast.networks", "fast/__init__.py": "", "fast/networks.py": ""}
+
+
+def load_in_a_new_process(root):
+    """As in a measurement, today's files have been imported first."""
+    program = f"""
+import pathlib, sys
+sys.path.insert(0, {str(cli.ROOT / "scripts")!r})
+import cli
+earlier = cli.import_file(cli.ROOT / "scripts" / "speed_earlier.py")
+cli.import_file(cli.ROOT / "fast" / "__init__.py")
+earlier.load_earlier(pathlib.Path(sys.argv[1]), "ppo")
+print(*earlier.loaded_files(pathlib.Path(sys.argv[1])))
+"""
+    return subprocess.run([sys.executable, "-c", program, str(root)], capture_output=True, text=True)
+
+
+def test_an_earlier_script_gets_its_own_fast_folder():
+    outcome = load_in_a_new_process(write_files("old", OLD_VERSION))
+    assert outcome.stdout.split() == ["fast/__init__.py", "fast/networks.py", "ppo.py"]
+
+
+@pytest.mark.parametrize(
+    "script, message",
+    [
+        (f"import rightnet; rightnet.__path__[:] = [{str(cli.ROOT)!r}]; import rightnet.fast", "from outside"),
+        ("", "ran without its fast/"),
+    ],
+    ids=["today's", "none"],
+)
+def test_an_earlier_script_with_another_fast_folder_fails(script, message):
+    outcome = load_in_a_new_process(write_files("old", OLD_VERSION | {"ppo.py": script}))
+    assert outcome.returncode == 1 and message in outcome.stderr
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_commit_is_unpacked_for_the_time_of_the_run(monkeypatch):
+    checkout = write_files("checkout", OLD_VERSION)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "First"]):
+        subprocess.run(["git", *command], cwd=checkout, check=True, capture_output=True)
+    (checkout / "ppo.py").write_text("# today's")
+    monkeypatch.setattr(speed_earlier, "ROOT", checkout)
+    with speed_earlier.unpacked("HEAD") as root:
+        assert (root / "ppo.py").read_text() == OLD_VERSION["ppo.py"]
+    assert not root.exists()
+    with pytest.raises(SystemExit, match="is this very checkout"), speed_earlier.unpacked("checkout"):
+        pass
+
+
+# The JAX peer, on stand-ins for the interpreter, JAX and the checkout
+
+JAX_STAND_INS = {
+    "site/jax.py": """
+import os
+from types import SimpleNamespace as Space
+assert len(os.sched_getaffinity(0)) == 1
+random, tree = Space(PRNGKey=int), Space(leaves=list)
+jit = lambda function: Space(lower=lambda key: Space(compile=lambda: function))
+block_until_ready = lambda outcome: outcome
+""",
+    "checkout/purejaxrl/ppo_rnn.py": """
+from types import SimpleNamespace as Space
+import navix
+import numpy as np
+nn = Space(GRUCell=np.ones, initializers=Space(zeros=lambda key, shape: np.zeros(shape)))
+UNTOUCHED = {"steps": 128}
+
+def make_train(config):
+    assert [config[name] for name in ("NUM_ENVS", "NUM_STEPS", "UPDATE_EPOCHS", "NUM_MINIBATCHES")] == [16, 128, 4, 4]
+    assert (config["TOTAL_TIMESTEPS"], config["DEBUG"], UNTOUCHED["steps"]) == (51_200, False, 128)
+    weights = [np.ones(128), nn.GRUCell(), nn.GRUCell.initialize_carry(None, (3,), 128)]
+    log = {"returned_episode_returns": [[[10, 99, 30]]], "returned_episode": [[[True, False, True]]]}
+    return lambda key: {"runner_state": [Space(params=weights)], "metric": log}
+""",
+} | {f"site/{name}-9.dist-info/METADATA": f"Name: {name}\nVersion: 9" for name in ("jax", "flax", "gymnax")}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pins a process to a core")
+def test_the_jax_peer_does_our_work_at_our_width_on_one_core(tmp_path):
+    python = f'#!/bin/sh\nPYTHONPATH="{tmp_path / "site"}" exec "{sys.executable}" "$@"\n'
+    write_files(tmp_path, JAX_STAND_INS | {"python": python})
+    (tmp_path / "python").chmod(0o755)
+    setting = Setting(jax_python=str(tmp_path / "python"), purejaxrl=str(tmp_path / "checkout"))
+    result = speed_launch.measure(GROUPS["jax"].cases[0].baseline, setting, threads=1)
+    assert "error" not in result, result["log"]
+    assert [mark["step"] for mark in result["marks"]] == [0, 25 * 16 * 128]
+    assert (result["parameters"], result["return"], result["versions"]["jax"]) == (64 + 64 + 3 * 64, 20, "9")
+
+
 # The command
+
+
+def test_groups_that_lack_something_are_left_out_with_a_note(capsys):
+    kept = speed.keep_possible(GROUPS, speed.make_parser().parse_args([]))
+    assert GROUPS.keys() - kept.keys() == {"jax", "earlier", "earlier-breakout", "own-task", "cuda-graphs"}
+    assert capsys.readouterr().err.count("is left out, as it needs --") == 5
+    options = speed.make_parser().parse_args(["--earlier", "HEAD", "--device", "cuda:1"])
+    options.jax_python = options.purejaxrl = "given"
+    assert GROUPS.keys() - speed.keep_possible(GROUPS, options).keys() == {"jax"}
 
 
 def test_only_the_tool_itself_is_a_command():
@@ -163,6 +349,14 @@ def test_only_the_tool_itself_is_a_command():
         ("growth --seconds nan", "give a number of seconds"),
         ("growth --device tpu", "--device tpu is not available"),
         ("growth --json .", "--json . cannot be written"),
+        ("growth earlier", "the group earlier needs --earlier COMMIT_OR_FOLDER"),
+        ("earlier --earlier no-such-commit", "is no folder, and git cannot unpack it"),
+        ("earlier --earlier .", "--earlier . lacks ppo.py or fast/"),
+        ("jax", "the group jax needs --jax-python PATH and --purejaxrl DIR"),
+        ("jax --jax-python ./nothing", "./nothing is no program"),
+        ("jax --purejaxrl .", ". has no purejaxrl/ppo_rnn.py"),
+        ("cuda-graphs", "the group cuda-graphs needs --device cuda"),
+        ("--only cuda-graphs", "the group cuda-graphs needs --device cuda"),
         ("cartpole", "the peers need sb3_contrib: in rightnet's checkout, pip install -e '.[speed]'"),
     ],
 )
@@ -188,7 +382,7 @@ time.sleep(0.3)
 os.kill({os.getpid()}, {int(number)})
 time.sleep(60)
 """)
-    monkeypatch.setattr(speed, "CHILD", tmp_path / "child.py")
+    monkeypatch.setattr(speed_launch, "CHILD", tmp_path / "child.py")
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     try:
         assert speed.main(["growth", "--json", "speed.json"]) == 130
@@ -198,6 +392,14 @@ time.sleep(60)
     assert "failed**: error: no luck" in capsys.readouterr().out
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_a_real_run_times_a_users_own_task():
+    job = with_flags(on_own_task("ppo-1", "SlowPuck"), "--num-envs 2 --num-steps 8")
+    result = speed_launch.measure(replace(job, iterations=2, seconds=600, timed_task="speed_tasks:SlowPuck"), Setting())
+    assert "error" not in result, result["log"]
+    assert [mark["step"] for mark in result["marks"]] == [16, 32, 48]
+    assert 0 < speed_report.task_share(result) < 1
 
 
 def test_a_real_run_goes_on_after_a_failure(monkeypatch, capsys):
