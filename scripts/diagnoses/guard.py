@@ -15,6 +15,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 
+from ..cli import ROOT, import_file
 from ..protocols import Refusal
 from .api_checks import inside
 from .checked import Checked, Voice
@@ -73,6 +74,8 @@ class CheckedBatch:
     def __init__(self, envs: Any) -> None:
         self.envs, self.voice, vector = envs, envs.voice, envs.vector
         self.plain_reset, self.plain_step = vector.reset, vector.step
+        if envs.args.env_backend == "auto":
+            self.plain_step = import_file(ROOT / "fast" / "python_batch.py").lean_step(vector)
         self.tasks, self.space = vector.envs, vector.single_observation_space
         self.discrete = DiscreteParts(self.space) if self.voice.strict else None
         self.measures = Measures(envs)

@@ -71,22 +71,27 @@ class OwnGenerators(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.states: Any = None  # the first reset has a seed
+        self.python, self.words = pythons_generator()
+        self.numpy_state, self.python_state, self.spare_normal, self.torch_state = get_states()  # until it is seeded
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is None:
-            set_states(self.states)
+            set_states((self.numpy_state, self.python_state, self.spare_normal, self.torch_state))
         else:  # each gets another stream, and none gets that of the environment's np_random
             numpys, pythons, torchs = np.random.SeedSequence(seed, spawn_key=[1]).generate_state(3).tolist()
             set_bit_generator(np.random.MT19937(numpys))
             random.seed(pythons)
             torch.default_generator.manual_seed(torchs)
         result = self.env.reset(seed=seed, options=options)
-        self.states = get_states()
+        self.numpy_state, self.python_state, self.spare_normal, self.torch_state = get_states()
         return result
 
     def step(self, action: Any) -> Any:
-        set_states(self.states)
+        """`set_states` and `get_states` are written out, since calls would double the cost."""
+        set_bit_generator(self.numpy_state)
+        self.words[:], self.python.gauss_next = self.python_state, self.spare_normal
+        torch.default_generator.set_state(self.torch_state)
         result = self.env.step(action)
-        self.states = get_states()
+        self.python_state, self.spare_normal = self.words.tobytes(), self.python.gauss_next
+        self.torch_state = torch.default_generator.get_state()
         return result
