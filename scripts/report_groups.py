@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from . import intervals
 from .architectures import rank
 from .report_runs import LeftOut, Run
 from .settings import Settings, differing, spell
+from .sources import TaskSource
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -97,16 +99,17 @@ class Entry:
 
 
 class Comparison(NamedTuple):
-    """The entries on one task at one budget."""
+    """The entries on one version of a task at one budget."""
 
     task: str
     steps: int
     entries: list[Entry]
-    remarks: tuple[str, ...] = ()  # on edits of the code
+    remarks: tuple[str, ...] = ()  # on edits of the task
+    version: str = ""  # which code the task had, if the report has several versions of it
 
     @property
     def title(self) -> str:
-        return f"{self.task}, {self.steps:,} steps"
+        return f"{self.task}, {self.steps:,} steps" + f", {self.version}" * bool(self.version)
 
     @property
     def runs(self) -> list[Run]:
@@ -118,12 +121,26 @@ class Comparison(NamedTuple):
         return np.array([run.curve.returns[0] for run in self.runs])
 
     def notes(self) -> Iterator[str]:
-        """Sentences for the report and the terminal, on edits that set these runs apart from others."""
+        """Sentences for the report and the terminal, on edits that set these runs apart, and on what was tuned."""
         yield from self.remarks
+        for entry in self.entries if len({entry.edit for entry in self.entries}) > 1 else ():
+            if entry.edit:
+                script = f"{entry.runs[0].script}.py"
+                yield f"A gap between {entry.label} and another row may come from the edit of {script} alone."
+        if names := self.tuned_settings():
+            chosen = {entry.label: describe_settings(entry.settings, names) for entry in self.entries}
+            listing = "; ".join(f"{label} has {settings}" for label, settings in chosen.items() if settings)
+            yield f"Tuned for each architecture, on seeds that are not reported: {listing}."
+
+    def tuned_settings(self) -> list[str]:
+        """The settings that --tune chose for every entry that has them."""
+        names = dict.fromkeys(name for run in self.runs for name in run.tuned)
+        return [name for name in names if all(name in run.tuned for run in self.runs if name in run.settings)]
 
     def unequal_settings(self) -> list[str]:
-        """The settings on which entries that have them disagree, beyond what their architectures' names say."""
-        names = dict.fromkeys(name for entry in self.entries for name in entry.settings if name not in DEFINING)
+        """The settings on which entries that have them disagree, beyond their architectures and equal tuning."""
+        fair = {*DEFINING, *self.tuned_settings()}
+        names = dict.fromkeys(name for entry in self.entries for name in entry.settings if name not in fair)
         for name in list(names):
             having = [
                 e for e in self.entries if name in e.settings and (name, e.architecture) != ("frame_stack", "ppo-4")
@@ -159,6 +176,58 @@ def make_entry(runs: list[Run], left_out: list[LeftOut]) -> Entry:
     return Entry([by_seed[seed][0] for seed in sorted(by_seed)])
 
 
+class Version(NamedTuple):
+    """The runs on a task that had the same code for it."""
+
+    sources: tuple[TaskSource, ...]  # several, if they were resumed across an edit
+    runs: list[Run]
+
+    @property
+    def name(self) -> str:
+        return " then ".join(source.digest[:8] for source in self.sources)
+
+
+def versions_of(runs: list[Run]) -> list[Version]:
+    """The one that was trained last comes last. Runs without a digest join the earliest, as they do in a sweep."""
+    known = [run for run in runs if run.task_sources]
+    if not known:
+        return [Version((), runs)]
+    first = min((source for run in known for source in run.task_sources), key=lambda source: source.since)
+    groups = group_by(runs, lambda run: tuple(source.digest for source in run.task_sources or (first,)))
+    versions = [
+        Version(max((run.task_sources or (first,) for run in own), key=lambda sources: sources[-1].since), own)
+        for own in groups.values()
+    ]
+    return sorted(versions, key=lambda version: (len(version.sources) == 1, version.sources[-1].since))
+
+
+def mark_version(version: Version, versions: list[Version]) -> str:
+    if len(version.sources) > 1:
+        return f"task edited midway ({version.name})"
+    if len(versions) == 1:
+        return ""
+    return f"{'newest' if version is versions[-1] else 'earlier'} task code ({version.name})"
+
+
+def remarks_on(version: Version, versions: list[Version], runs: list[Run]) -> Iterator[str]:
+    """`runs` are those of the version that one comparison holds."""
+    others = [other for other in versions if other is not version and len(other.sources) == 1]
+    if len(version.sources) > 1:
+        files = "; ".join(before.changes(after) for before, after in pairwise(version.sources))
+        yield f"These runs were resumed across an edit of {files}, so they are compared with neither side of it."
+    elif others:
+        files = version.sources[0].changes(others[-1].sources[0])
+        if version is versions[-1]:
+            yield f"The task was edited, in {files}. These runs have its newest code; earlier ones are kept apart."
+        else:
+            yield f"The task was edited after these runs, in {files}. They are not compared with the newer runs."
+    if version.sources and (unknown := sum(not run.task_sources for run in runs)):
+        yield (
+            f"{unknown} of these runs record no digest of their task, and are taken to have had the earliest code on "
+            "record. If the task was edited in between, report them from a folder of their own."
+        )
+
+
 def compare(runs: list[Run], pool_machines: bool, left_out: list[LeftOut]) -> list[Comparison]:
     def kind(run: Run) -> Hashable:
         settings = {name: value for name, value in run.settings.items() if value is not None}
@@ -166,9 +235,12 @@ def compare(runs: list[Run], pool_machines: bool, left_out: list[LeftOut]) -> li
         return run.architecture, run.edit, json.dumps(settings, sort_keys=True), machine
 
     comparisons = []
-    for (task, steps), own in group_by(runs, lambda run: (run.task, run.settings["total_timesteps"])).items():
-        entries = [make_entry(alike, left_out) for alike in group_by(own, kind).values()]
-        entries.sort(key=lambda entry: (rank(entry.architecture), entry.edit or ""))
-        give_labels(entries)
-        comparisons.append(Comparison(task, steps, entries))
+    for task, on_task in group_by(runs, lambda run: run.task).items():
+        for version in (versions := versions_of(on_task)):
+            for steps, own in group_by(version.runs, lambda run: run.settings["total_timesteps"]).items():
+                entries = [make_entry(alike, left_out) for alike in group_by(own, kind).values()]
+                entries.sort(key=lambda entry: (rank(entry.architecture), entry.edit or ""))
+                give_labels(entries)
+                remarks = tuple(remarks_on(version, versions, own))
+                comparisons.append(Comparison(task, steps, entries, remarks, mark_version(version, versions)))
     return sorted(comparisons, key=lambda c: (c.entries[0].settings["gym_id"], len(c.task), c.task, c.steps))

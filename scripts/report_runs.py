@@ -6,6 +6,7 @@ import os
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ import numpy as np
 from .architectures import architecture_of
 from .protocols import Json
 from .settings import Settings, settings_of, task_name
-from .sources import Source
+from .sources import Lineage, Source, TaskSource
 
 NEWEST_FORMAT = 1
 CURVE_POINTS = 100
@@ -65,7 +66,16 @@ class Config(Machine):
     versions: dict[str, str] = {}
     git_commit: str | None = None
     source: Source | None = None
+    task_source: TaskSource | None = None
+    earlier_sources: list[Source] = []
+    earlier_task_sources: list[TaskSource] = []
     random_play: RandomPlay | None = None
+
+
+class Choice(msgspec.Struct):
+    """An entry of sweep.json."""
+
+    tuned: Json = {}
 
 
 class Essentials(msgspec.Struct):
@@ -133,6 +143,9 @@ class Run(NamedTuple):
     episode_length: float | None = None  # the mean at the run's end
     random_return: float | None = None  # of random play, if that was measured
     random_error: float | None = None  # and its standard error
+    script: str = ""
+    task_sources: tuple[TaskSource, ...] = ()  # the versions of the user's task that it trained on, in order
+    tuned: tuple[str, ...] = ()  # the settings that a sweep's --tune chose for it
 
 
 class LeftOut(NamedTuple):
@@ -243,7 +256,7 @@ def read_run(folder: Path) -> Run:
         seed, settings = msgspec.convert(config.args, Essentials).seed, settings_of(config.args)
     except (TypeError, ValueError, msgspec.ValidationError) as error:
         raise Unusable(f"damaged: the args in config.json: {error}") from None
-    metrics = read_metrics(folder / "metrics.jsonl")
+    metrics, lineage = read_metrics(folder / "metrics.jsonl"), msgspec.convert(config, Lineage, from_attributes=True)
     return Run(
         folder=folder,
         architecture=architecture_of(config.script, config.args),
@@ -257,7 +270,9 @@ def read_run(folder: Path) -> Run:
         final_return=summary.final_return,
         summary=summary,
         curve=read_curve(folder / "metrics.jsonl", summary.global_step, metrics),
-        edit=config.source.edit if config.source else None,
+        edit=lineage.edit,
+        script=config.script,
+        task_sources=lineage.task_sources,
         success_rate=final_success_rate(metrics.rows),
         damaged_lines=metrics.damaged_lines,
         episode_length=final_episode_length(metrics.rows),
@@ -278,13 +293,29 @@ def find_folders(root: Path, left_out: list[LeftOut]) -> Iterator[Path]:
         if (real := folder.resolve()) in seen:
             children.clear()
         elif folder.name == TUNING_FOLDER and folder != root:
-            left_out.append(LeftOut(folder, "these runs chose the learning rates"))
+            left_out.append(LeftOut(folder, "these runs chose the learning rates, or other settings"))
             children.clear()
         elif RUN_FILES.intersection(files):
             children[:] = [child for child in children if not child.startswith(EARLIER_STATE)]
             yield folder
         seen.add(real)
         children.sort()
+
+
+def read_choices(out: Path) -> dict[str, Choice]:
+    with suppress(Unusable):
+        return dict(decode(out / "sweep.json", dict[str, Choice]))
+    return {}
+
+
+def with_tuned(runs: list[Run]) -> list[Run]:
+    """A sweep's run lies in <out>/<task>/<name>-seed-<n>, and sweep.json knows it as <task>/<name>."""
+    choices, marked = cache(read_choices), []
+    for run in runs:
+        folder = run.folder.resolve()
+        choice = choices(folder.parent.parent).get(f"{folder.parent.name}/{folder.name.rpartition('-seed-')[0]}")
+        marked.append(run._replace(tuned=tuple(choice.tuned)) if choice else run)
+    return marked
 
 
 def read_runs(root: Path) -> tuple[list[Run], list[LeftOut]]:
@@ -295,4 +326,4 @@ def read_runs(root: Path) -> tuple[list[Run], list[LeftOut]]:
             runs.append(read_run(folder))
         except Unusable as reason:
             left_out.append(LeftOut(folder, str(reason)))
-    return runs, left_out
+    return with_tuned(runs), left_out

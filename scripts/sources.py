@@ -5,6 +5,7 @@ A run folder holds a copy of its script. Nothing here runs that copy: the messag
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shlex
 import sys
@@ -27,6 +28,48 @@ class Source(msgspec.Struct, frozen=True):
     def edit(self) -> str | None:
         """Equal for runs that may be pooled. Stock scripts all have None, since an upgrade is no edit."""
         return self.digest if self.edited else None
+
+
+class TaskSource(msgspec.Struct, frozen=True):
+    """What a run records of the user's own code in its task."""
+
+    digest: str
+    files: dict[str, str] = {}  # the digest of each
+    since: float = 0.0  # when the run began to use this code, in seconds since 1970
+
+    def changes(self, other: TaskSource) -> str:
+        """The files in which the two differ."""
+        names = sorted(name for name in self.files | other.files if self.files.get(name) != other.files.get(name))
+        return ", ".join(names) or "its source"
+
+
+class Lineage(msgspec.Struct, kw_only=True):
+    """The part of config.json that says which code trained a run. Only a resume across an edit fills the lists."""
+
+    source: Source | None = None
+    task_source: TaskSource | None = None
+    earlier_sources: list[Source] = []
+    earlier_task_sources: list[TaskSource] = []
+
+    @property
+    def task_sources(self) -> tuple[TaskSource, ...]:
+        return (*self.earlier_task_sources, self.task_source) if self.task_source else (*self.earlier_task_sources,)
+
+    @property
+    def edit(self) -> str | None:
+        """Equal for runs whose scripts let them be pooled."""
+        if self.source and self.earlier_sources:
+            edits = [source.edit for source in (*self.earlier_sources, self.source)]
+            return hashlib.sha256(repr(edits).encode()).hexdigest()[:16]
+        return self.source.edit if self.source else None
+
+
+def recorded_lineage(config: StateDict, path: Path) -> Lineage:
+    """From the contents of the config.json at `path`."""
+    try:
+        return msgspec.convert(config, Lineage)
+    except msgspec.ValidationError:
+        raise UsageError(f"{path} has a damaged record of its code: restore it from a copy") from None
 
 
 def digest_of(path: Path) -> str:

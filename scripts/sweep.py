@@ -32,6 +32,8 @@ from .sweep_plan import plan
 from .sweep_queue import Pool, Queue, describe, explain_passed_over, say
 from .sweep_rates import Tuning
 from .sweep_ray import ray_pool
+from .sweep_search import plan_search, undash_tuned
+from .task_digest import task_digest, task_files
 from .usage import UsageError, count, require
 
 
@@ -43,7 +45,7 @@ def reported_jobs(variants: list[Variant], options: argparse.Namespace) -> list[
 def print_commands(variants: list[Variant], tuning: Tuning, options: argparse.Namespace) -> None:
     jobs = [job for variant in variants for job in tuning.due(variant)]
     if jobs:
-        say("These runs choose the learning rates. After them, the same --dry-run prints the runs to report.")
+        say(f"These runs choose the {tuning.subject}. After them, the same --dry-run prints the runs to report.")
     ready = [tuning.choose(variant) for variant in variants]
     jobs += reported_jobs([variant for variant in ready if variant], options)
     explain_passed_over(jobs)
@@ -57,13 +59,17 @@ def print_commands(variants: list[Variant], tuning: Tuning, options: argparse.Na
 def show_sizes(variants: list[Variant]) -> None:
     for task in dict.fromkeys(variant.task for variant in variants):
         say(task)
-        for variant in (variant for variant in variants if variant.task == task):
-            sizes = " ".join(as_words(variant.sizes or {}))
-            say(f"  {variant.architecture:<13}{variant.parameters:>11,} parameters  {sizes}".rstrip())
+        for line in dict.fromkeys(describe_size(variant) for variant in variants if variant.task == task):
+            say(line)
+
+
+def describe_size(variant: Variant) -> str:
+    sizes = " ".join(as_words(variant.sizes or {}))
+    return f"  {variant.architecture:<13}{variant.parameters:>11,} parameters  {sizes}".rstrip()
 
 
 def record(variants: list[Variant], tuning: Tuning, path: Path) -> None:
-    """Add the sizes and rates of this sweep to those of earlier ones in the same folder."""
+    """Add the sizes and settings of this sweep to those of earlier ones in the same folder."""
     records = read_json(path)
     for variant in variants:
         records[variant.stem] = {
@@ -74,26 +80,48 @@ def record(variants: list[Variant], tuning: Tuning, path: Path) -> None:
             "sizes": variant.sizes,
             "learning_rate": variant.args.learning_rate,
         }
-        if scores := tuning.scores(variant):
-            by_rate = {str(rate): scores[rate]._asdict() if rate in scores else None for rate in tuning.rates}
-            records[variant.stem] |= {"tuning_seeds": tuning.seeds, "tuning_scores": by_rate}
+        records[variant.stem] |= tuning.record(variant)
     load_script("ppo").write_atomically(path, json.dumps(records, indent=1).encode())
 
 
 def choose_rates(variants: list[Variant], tuning: Tuning, queue: Queue) -> list[Variant]:
-    """The variants at their best rates. One whose rate could not be chosen is dropped."""
-    if not tuning.rates:
+    """The variants with their best settings. One whose settings could not be chosen is dropped."""
+    if not (tuning.rates or tuning.searches):
         return variants
     if jobs := [job for variant in variants for job in tuning.due(variant)]:
-        say(f"Choosing the learning rates, on seeds {' '.join(map(str, tuning.seeds))}")
+        say(f"Choosing the {tuning.subject}, on seeds {' '.join(map(str, tuning.seeds))}")
         queue.run(jobs)
     tuned = []
     for variant in variants:
         chosen = tuning.choose(variant)
         tuned += [chosen] if chosen else []
-        outcome = f"--learning-rate {chosen.args.learning_rate:g}" if chosen else "not run, for lack of tuning runs"
+        outcome = describe_choice(chosen, tuning) if chosen else "not run, for lack of tuning runs"
         say(f"{variant.architecture} on {variant.task}: {outcome}")
     return tuned
+
+
+def describe_choice(chosen: Variant, tuning: Tuning) -> str:
+    settings = {name: f"{x:g}" if isinstance(x, float) else x for name, x in tuning.chosen(chosen).items()}
+    return " ".join(as_words(settings)) or "it has none of the flags to tune"
+
+
+def candidates(variants: list[Variant], tuning: Tuning) -> list[Variant]:
+    """All that may be trained, since the trials of --tune can differ in size."""
+    return [trial.variant for variant in variants for trial in tuning.trials(variant)] if tuning.searches else variants
+
+
+def local_task_files(variants: list[Variant]) -> list[Path]:
+    """Those below the working directory. A Ray node needs them all to arrive at the same digests."""
+    files = {path for variant in variants for path in task_files(variant.script, variant.args).values()}
+    return sorted(path for path in files if path.is_relative_to(Path.cwd()))
+
+
+def warn_of_edits(variants: list[Variant]) -> None:
+    for variant in {variant.args.gym_id: variant for variant in variants}.values():
+        then, now = variant.task_source, task_digest(variant.script, variant.args)
+        if then and now and then.digest != now.digest:
+            edit = f"{variant.args.gym_id} was edited during the sweep, in {then.changes(now)}"
+            say(f"warning: {edit}: give the same command again to complete the runs of the new code")
 
 
 @contextmanager
@@ -115,9 +143,10 @@ def sweep(variants: list[Variant], tuning: Tuning, options: argparse.Namespace) 
     with ExitStack() as closing:
         pool: Pool
         if options.ray_address:
-            pool = closing.enter_context(ray_pool(variants, runs, options))
+            options.ray_files = [*options.ray_files, *local_task_files(variants)]
+            pool = closing.enter_context(ray_pool(candidates(variants, tuning), runs, options))
         else:
-            pool = LocalPool(variants, runs, options.jobs)
+            pool = LocalPool(candidates(variants, tuning), runs, options.jobs)
         closing.enter_context(claim(options.out))
         queue = Queue(pool)
         tuned = choose_rates(variants, tuning, queue)
@@ -126,6 +155,7 @@ def sweep(variants: list[Variant], tuning: Tuning, options: argparse.Namespace) 
         for job, cause in queue.failures:
             say(f"failed: {describe(job)}: {cause}\n  its log: {job.log}")
         publish(options.out, options.pool_machines)
+        warn_of_edits(variants)
     return int(bool(queue.failures) or len(tuned) < len(variants))
 
 
@@ -171,7 +201,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--params", type=count, metavar="N", help="size every architecture to N parameters, within 5%% (the LSTM's)")
     add("--no-match-params", dest="match_params", action="store_false", help="leave the sizes as they are")
     add("--learning-rates", nargs="+", type=positive, default=[], metavar="RATE", help="choose among these for each")
-    add("--tuning-seeds", nargs="+", type=seed, metavar="N", help="the seeds that the rate is chosen on (1001 1002)")
+    searching = "choose among these values of the scripts' flags for each, as in ent-coef=0,0.01 hidden-dim=32,64"
+    add("--tune", nargs="+", action="extend", default=[], metavar="FLAG=A,B", help=searching)
+    add("--trials", type=count, metavar="N", help="try only N of --tune's combinations, the same for each (all)")
+    add("--tuning-seeds", nargs="+", type=seed, metavar="N", help="the seeds that these are chosen on (1001 1002)")
     add = parser.add_argument_group("where to run").add_argument
     add("--jobs", type=count, metavar="N", help="runs at a time (all that the cores, the memory and the GPUs can hold)")
     add("--dry-run", action="store_true", help="print the commands that are still to run, one a line")
@@ -186,10 +219,12 @@ def make_parser() -> argparse.ArgumentParser:
 def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """The sweep's options, and the words for the scripts."""
     split = argv.index("--") if "--" in argv else len(argv)
-    options, unknown = make_parser().parse_known_args(argv[:split])
+    parser = make_parser()
+    options, unknown = parser.parse_known_args(undash_tuned(argv[:split], set(parser._option_string_actions)))
     require(not unknown, f"the sweep has no {' '.join(unknown)}: a script's flags go after --, and --help lists ours")
     for name in ("archs", "seeds", "learning_rates", "tuning_seeds"):
         setattr(options, name, list(dict.fromkeys(getattr(options, name) or [])))
+    require(options.tune or not options.trials, "--trials has nothing to sample: add --tune")
     require(options.match_params or not options.params, "--params contradicts --no-match-params: drop one")
     for name in ("cpus_per_run", "gpus_per_run", "ray_files"):
         needless = getattr(options, name) and not options.ray_address
@@ -200,10 +235,11 @@ def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 def main(argv: list[str] | None = None) -> int:
     try:
         options, words = parse_options(sys.argv[1:] if argv is None else argv)
-        tuning = Tuning(options.learning_rates, options.tuning_seeds, options.seeds, options.out)
         with redirect_stdout(sys.stderr):  # what a task prints as it loads is no command
-            variants = plan(options, words)
-        show_sizes(variants)
+            searches = plan_search(options, words) if options.tune else []
+            tuning = Tuning(options.learning_rates, options.tuning_seeds, options.seeds, options.out, searches)
+            variants = [trials[0].variant for trials in searches] or plan(options, words)
+        show_sizes(candidates(variants, tuning))
         if not options.dry_run:
             return sweep(variants, tuning, options)
         print_commands(variants, tuning, options)

@@ -26,7 +26,7 @@ from .settings import (
     task_name,
     with_absent,
 )
-from .sources import recorded_source, source_of
+from .sources import Lineage, TaskSource, recorded_lineage, recorded_source, source_of
 from .sweep_flags import as_words
 from .usage import UsageError
 
@@ -47,6 +47,7 @@ class Variant(NamedTuple):
     sees_images: bool = False
     old_defaults: Settings | None = None  # those that it has only because an earlier release began its sweep
     profile: Profile | None = None  # of its task
+    task_source: TaskSource | None = None  # the user's own code in its task, when the sweep was planned
 
     @property
     def script(self) -> Script:
@@ -103,13 +104,13 @@ class Job(NamedTuple):
 def find_job(variant: Variant, seed: int, root: Path) -> Job:
     """A run that was cut off without a checkpoint cannot go on. It is left as it is, and gets a new folder.
 
-    So is a run that other code made. Each edit of a script thus has runs of its own, and finds them again.
+    So is a run that other code made. Each edit of a script or a task thus has its own runs, and finds them again.
     """
     stem, has_failed = f"{variant.stem}-seed-{seed}", False
     passed_over: tuple[Path, ...] = ()
     for attempt in itertools.count(1):
         folder = root / (stem if attempt == 1 else f"{stem}-attempt-{attempt}")
-        if is_of_other_code(folder, variant.script):
+        if is_of_other_code(folder, variant.script) or edit_since(folder, variant):
             passed_over += (folder,)
             continue
         status = read_json(folder / "summary.json").get("status")
@@ -127,6 +128,29 @@ def is_of_other_code(folder: Path, script: Script) -> bool:
     """Whether an edit lies between the script and the run in the folder. An upgrade is none."""
     made_by, now = recorded_source(read_json(folder / "config.json"), folder / "config.json"), source_of(script)
     return made_by is not None and made_by.digest != now.digest and (made_by.edited or now.edited)
+
+
+def lineage_of(folder: Path) -> Lineage:
+    return recorded_lineage(read_json(folder / "config.json"), folder / "config.json")
+
+
+def edit_since(folder: Path, variant: Variant) -> str:
+    """In words, the edit that sets the folder's run apart, other than one of the script since. Empty if none does."""
+    lineage, now = lineage_of(folder), variant.task_source
+    if lineage.earlier_sources or lineage.earlier_task_sources:
+        return f"{folder} was resumed across an edit"
+    if not (now and (folder / "config.json").exists()):
+        return ""
+    then = lineage.task_source or first_task_source(folder.parent)
+    if then and then.digest != now.digest:
+        return f"the task has been edited since {folder} was made, in {then.changes(now)}"
+    return ""
+
+
+def first_task_source(task_folder: Path) -> TaskSource | None:
+    """The earliest version on record, which runs that are older than digests are taken to have had."""
+    sources = [source for path in task_folder.glob("*/config.json") for source in lineage_of(path.parent).task_sources]
+    return min(sources, key=lambda source: source.since, default=None)
 
 
 def check_settings(folder: Path, variant: Variant, seed: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Collection
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from .sweep_flags import Flag, check_flags, split_flags, split_text, words_for
 from .sweep_jobs import Variant
 from .sweep_legacy import RELEASES, Release, defaults_of, runs_of, words_of
 from .sweep_sizes import FINE_SIZES, count_parameters, match_size
+from .task_digest import task_digest
 from .usage import UsageError, require, translated_errors
 
 
@@ -115,6 +117,7 @@ def plan_variant(task: Task, architecture: str, target: int | None, options: arg
     if not (options.ray_address or options.dry_run):
         check_machine(variant, envs)
     parameters = count_parameters(variant.script, variant.args, envs)
+    variant = variant._replace(task_source=task_digest(variant.script, variant.args))
     return variant._replace(parameters=parameters, sees_images="image0" in envs.shapes, profile=profile_of(envs))
 
 
@@ -158,10 +161,11 @@ def chosen_by_sweep(options: argparse.Namespace) -> set[str]:
     return sizes | ({"learning_rate"} if options.learning_rates else set())
 
 
-def as_begun(tasks: list[Task], options: argparse.Namespace) -> list[Task]:
+def as_begun(tasks: list[Task], options: argparse.Namespace, searched: Collection[str] = ()) -> list[Task]:
     """The tasks, all with an earlier release's defaults if that began this sweep on any of them."""
     for release in RELEASES:
-        if any(was_begun_by(release, task, options) for task in tasks):
+        is_newer = any(name in searched for name in release.later_settings)
+        if not is_newer and any(was_begun_by(release, task, options) for task in tasks):
             print(
                 f"note: rightnet {release.name} began this sweep, so it goes on with that release's defaults. For "
                 "today's, choose another --out.",

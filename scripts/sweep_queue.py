@@ -16,7 +16,7 @@ from tqdm import tqdm
 from .architectures import KNOWN
 from .processes import describe_exit, handling_stops
 from .sources import stored_script
-from .sweep_jobs import Job, read_json
+from .sweep_jobs import Job, edit_since, lineage_of, read_json
 
 
 class Worker(Protocol):
@@ -52,7 +52,15 @@ def explain_passed_over(jobs: list[Job]) -> None:
     """Why a run begins anew, although there is a folder with its settings and its seed."""
     for job in jobs:
         for folder in job.passed_over if job.state == "new" else ():
-            say(f"{describe(job)}: {why_passed_over(folder, KNOWN[job.variant.architecture].script)}")
+            edit, script = edit_since(folder, job.variant), KNOWN[job.variant.architecture].script
+            why = f"{edit}, so that run is left as it is, and a new one begins."
+            say(f"{describe(job)}: {why if edit else why_passed_over(folder, script)}")
+    kept = [job for job in jobs if job.state != "new" and job.variant.task_source]
+    if unknown := sum(not lineage_of(job.folder).task_source for job in kept):
+        say(
+            f"note: {unknown} of these runs record no digest of their task, and are taken to have had today's code. "
+            "If you have edited the task since, choose another --out."
+        )
 
 
 def why_passed_over(folder: Path, script: str) -> str:

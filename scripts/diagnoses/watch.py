@@ -9,6 +9,7 @@ from ..policy_inputs import follow_images
 from ..protocols import Refusal, StateDict
 from .cores import warn_if_core_changed
 from .deadline import set_deadline
+from .machine import record_edits
 from .notices import give_notices, plays_to_learn
 from .overview import describe_task
 from .sizes import watch_memory
@@ -20,6 +21,7 @@ def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
     """The checkpoint to go on from. Its images are treated as they were, whatever the first frame looks like now."""
     warn_if_core_changed(run.folder, run.args)
     checkpoint = checkpoint_to_resume(refusal, run)
+    record_edits(run.config, run.folder, has_trained=not checkpoint or checkpoint["meters"]["global_step"] > 0)
     if checkpoint:
         follow_images(run.envs, checkpoint["envs"])
     return checkpoint
