@@ -216,6 +216,12 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def check_ray_options(options: argparse.Namespace) -> None:
+    for name in ("cpus_per_run", "gpus_per_run", "ray_files"):
+        needless = getattr(options, name) and not options.ray_address
+        require(not needless, f"--{name.replace('_', '-')} is for Ray: add --ray-address, or share out with --jobs")
+
+
 def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """The sweep's options, and the words for the scripts."""
     split = argv.index("--") if "--" in argv else len(argv)
@@ -226,9 +232,7 @@ def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         setattr(options, name, list(dict.fromkeys(getattr(options, name) or [])))
     require(options.tune or not options.trials, "--trials has nothing to sample: add --tune")
     require(options.match_params or not options.params, "--params contradicts --no-match-params: drop one")
-    for name in ("cpus_per_run", "gpus_per_run", "ray_files"):
-        needless = getattr(options, name) and not options.ray_address
-        require(not needless, f"--{name.replace('_', '-')} is for Ray: add --ray-address, or share out with --jobs")
+    check_ray_options(options)
     return options, argv[split + 1 :]
 
 
