@@ -185,6 +185,38 @@ def record_video(run: SavedRun, step: int, options: argparse.Namespace) -> str:
     return str(path)
 
 
+def measure_look_back(run: SavedRun, options: argparse.Namespace) -> Json:
+    """It is stored for the report only if it is of the run's own task."""
+    from . import look_back, look_back_record  # they build on this module, and bring Matplotlib with them
+
+    episodes = max(options.episodes, look_back.EPISODES)
+    run = run._replace(args=replace(run.args, num_envs=min(options.num_envs, episodes)))
+    record = look_back.measure_run(run, episodes, options.look_back_seconds, options.greedy, options.max_steps)
+    if is_stored := is_own_task(run):
+        look_back.store(options.run_dir, record, run)
+    returns = [(window.steps, window.returns) for window in record.windows]
+    means = [(steps, look_back_record.mean_of(own)) for steps, own in [*returns, (None, record.unlimited)]]
+    return {
+        "windows": [
+            {"steps": steps, "mean_return": mean, "ci95": None if low is None else [low, high]}
+            for steps, (mean, low, high) in means
+        ],
+        "episodes": len(record.unlimited),
+        "steps_needed": (record.needed() or (None, None))[1],
+        "finding": look_back_record.sentences(record),
+        "figure": str(options.run_dir / look_back_record.PICTURE) if is_stored else None,
+    }
+
+
+def is_own_task(run: SavedRun) -> bool:
+    saved = run.script.saved_args(run.checkpoint)
+    tasks = [
+        (args.gym_id.removeprefix("rightnet.envs:"), json.loads(args.env_kwargs), args.max_episode_steps)
+        for args in (saved, run.args)
+    ]
+    return tasks[0] == tasks[1]
+
+
 def evaluate(options: argparse.Namespace) -> Json:
     names = ("seed", "device", "threads", "gym_id", "core", "env_kwargs", "max_episode_steps")
     changes = {name: getattr(options, name, None) for name in names}
@@ -197,6 +229,8 @@ def evaluate(options: argparse.Namespace) -> Json:
             scores = summarise_adaptation(*play_new_tasks(run, options))
         else:
             scores = summarise(play_episodes(run, options.episodes, options.greedy, options.max_steps))
+    if getattr(options, "look_back", False):
+        scores["look_back"] = measure_look_back(run, options)
     about = {"gym_id": run.args.gym_id, "script": str(run.checkpoint["script"]), "global_step": step}
     return about | {"seed": options.seed, "greedy": options.greedy, "video": video} | scores
 
@@ -212,6 +246,13 @@ def describe_interval(bounds: list[float] | None) -> str:
     return "95% interval {:.2f} to {:.2f}".format(*bounds) if bounds else "no interval"
 
 
+def describe_look_back(result: Json) -> list[str]:
+    lines = [f"steps of history, and mean_return over {result['episodes']} episodes:"]
+    for window in result["windows"]:
+        lines += [f"{window['steps'] or 'all':>6} {window['mean_return']:10.2f} ({describe_interval(window['ci95'])})"]
+    return [*lines, result["finding"], f"figure: {result['figure'] or 'none, as this is not the task of the run'}"]
+
+
 def describe(result: Json) -> str:
     interval, unit = describe_interval(result["ci95"]), "held-out tasks" if "unadapted" in result else "episodes"
     lines = [
@@ -225,6 +266,7 @@ def describe(result: Json) -> str:
         gain = f"{result['adaptation_delta']:.2f} ({describe_interval(result['adaptation_delta_ci95'])})"
         lines += [f"before adapting {result['unadapted']['mean_return']:.2f}, adaptation_delta {gain}"]
     lines += [f"--max-steps cut off {result['cut_off']} of them"] if result["cut_off"] else []
+    lines += describe_look_back(result["look_back"]) if "look_back" in result else []
     lines += [f"video: {result['video']}"] if result["video"] else []
     return "\n".join(lines)
 
@@ -242,6 +284,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print one JSON object and nothing else")
     add("--video", action="store_true", help="also film the agent, into videos/ in the run folder")
     add("--video-seconds", type=count, default=300, metavar="N", help="the longest that the film may last (300)")
+    add("--look-back", action="store_true", help="also score it with only the last 1, 2, 4, ... steps of history")
+    add("--look-back-seconds", type=count, default=60, metavar="N", help="about the longest that this may take (60)")
     add("--num-envs", type=count, default=16, metavar="N", help="environments at a time; MAML keeps its own (16)")
     add("--device", default="cpu", help="cpu, mps, cuda, cuda:N or auto (cpu)")
     add("--threads", type=count, metavar="N", help="CPU threads (one for vectors, up to eight for images)")

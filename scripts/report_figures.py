@@ -18,6 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from .intervals import Estimate, mean_band
+from .look_back_record import LookBack, mean_of
 from .report_document import printable
 from .report_groups import Entry
 from .report_runs import CURVE_POINTS, Run
@@ -170,6 +171,26 @@ def scores_across_tasks(scores: dict[str, Estimate]) -> Figure:
         draw_estimate(axes, place, score, style)
     axes.set_xticks(range(len(scores)), [textwrap.fill(shorten(name, 28), 14) for name in scores])
     axes.set(ylabel="interquartile mean, normalised", ylim=(-0.03, 1.03), xlim=(-0.5, len(scores) - 0.5))
+    return figure
+
+
+def look_back(title: str, lines: list[tuple[Series, LookBack]]) -> Figure:
+    series = [series for series, _ in lines]
+    figure, (axes,) = make_figure(f"How far back the agent looks: {title}", series, 1)
+    steps = sorted({window.steps for _, record in lines for window in record.windows})
+    whole = 2 * steps[-1]  # where "all" is drawn
+    for place, ((_, record), style) in enumerate(zip(lines, styles_for(series))):
+        shift = 2 ** (0.2 * ((place + 0.5) / len(lines) - 0.5))  # or equal scores would hide each other
+        points = {window.steps: mean_of(window.returns) for window in record.windows}
+        points[whole] = mean_of(record.unlimited)
+        axes.plot([x * shift for x in points], [point.value for point in points.values()], **style)
+        axes.axhline(points[whole].value, color=style["color"], linewidth=0.8, alpha=0.4, zorder=1)
+        for x, point in points.items():
+            draw_estimate(axes, x * shift, point, style)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks([*steps, whole], [*map(str, steps), "all"])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set(xlabel="steps of history that the agent is allowed", ylabel="return")
     return figure
 
 
