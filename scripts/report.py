@@ -14,15 +14,18 @@ if not __package__:
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import msgspec
 
 from .report_across import across_section, horizon_section
 from .report_advice import Advice, advise
-from .report_document import Block, Figure, Heading, Paragraph, Table, as_csv, as_html, as_markdown, printable
+from .report_caveats import cautions
+from .report_document import Block, Code, Figure, Heading, Paragraph, Table, as_csv, as_html, as_markdown, printable
 from .report_figures import drawing
 from .report_groups import Comparison, compare
-from .report_runs import LeftOut, find_folders, read_runs
+from .report_runs import LeftOut, Unusable, decode, find_folders, read_runs
 from .report_task import CSV_COLUMNS, SUCCESS_COLUMNS, csv_rows, task_section
 from .settings import slug
 from .usage import UsageError, require
@@ -35,7 +38,26 @@ METHOD = [
     "Runs are averaged only if their settings, hardware and backend agree, unless a note says otherwise. Times are "
     "those of the training runs themselves, and include any slowing by runs beside them.",
 ]
-OUR_FIGURES = ("task-*-curves.png", "task-*-cost.png", "across-tasks.png", "memory-horizon.png")
+OUR_FIGURES = ("task-*-curves.png", "task-*-cost.png", "task-*-look-back.png", "across-tasks.png", "memory-horizon.png")
+
+
+class StoredAdvice(msgspec.Struct):
+    """As much of report/advice.json as the page shows."""
+
+    sentences: list[str]
+    command: str | None = None
+
+
+def stored_lead(folder: Path) -> list[Block]:
+    """What `advise` concluded, so that writing the report again does not lose it."""
+    if not (path := folder / "advice.json").exists():
+        return []
+    try:
+        advice = decode(path, StoredAdvice)
+    except Unusable as reason:
+        return [Paragraph(f"The stored advice is not shown ({reason}): run advise again.", "note")]
+    lead: list[Block] = [Paragraph(sentence, "advice") for sentence in advice.sentences]
+    return [*lead, Code(advice.command)] if advice.command else lead
 
 
 def count_runs(comparisons: list[Comparison], left_out: list[LeftOut]) -> str:
@@ -77,13 +99,21 @@ def write(folder: Path, texts: dict[str, str], figures: list[Figure]) -> None:
         (folder / name).write_bytes(text.encode())
 
 
-def publish(root: Path, pool_machines: bool = False) -> None:
-    """Write the report on the runs under `root`, and print its recommendations."""
+def print_advice(comparison: Comparison, advice: Advice) -> None:
+    lines = [answer.long for answer in advice if answer.long] + [f"Note: {words}" for words in cautions(comparison)]
+    print("\n  ".join(map(printable, [comparison.title, *lines])))
+
+
+def publish(root: Path, pool_machines: bool = False, *, lead: Sequence[Block] = (), quiet: bool = False) -> None:
+    """Write the report on the runs under `root`, and print its recommendations unless `quiet`.
+
+    The page begins with `lead`, or without one, with what report/advice.json says.
+    """
     runs, left_out = read_runs(root)
     comparisons = compare(runs, pool_machines, left_out)
     advice = [advise(comparison) for comparison in comparisons]
     with drawing():
-        blocks = compose(root, comparisons, advice, left_out)
+        blocks = [*(lead or stored_lead(root / "report")), *compose(root, comparisons, advice, left_out)]
     title, folder = f"Which network: {root.resolve().name}", root / "report"
     rows = [row for comparison in comparisons for row in csv_rows(comparison)]
     columns = CSV_COLUMNS + [name for name in SUCCESS_COLUMNS if any(name in row for row in rows)]
@@ -96,9 +126,10 @@ def publish(root: Path, pool_machines: bool = False) -> None:
         write(folder, texts, [block for block in blocks if isinstance(block, Figure)])
     except OSError as error:
         raise UsageError(f"{folder} cannot be written ({error.strerror}): link the runs into another folder") from None
+    if quiet:
+        return
     for comparison, answers in zip(comparisons, advice):
-        lines = [comparison.title, *(f"  {answer.long}" for answer in answers if answer.long)]
-        print("\n".join(map(printable, lines)))
+        print_advice(comparison, answers)
     print(printable(f"The report is {folder / 'index.html'}. {count_runs(comparisons, left_out)}"))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -9,13 +10,15 @@ import numpy as np
 
 from .architectures import has_core
 from .intervals import chance_of_such_a_spread, welch
+from .report_curves import NEGLIGIBLE, beats_chance, chance_of, is_rising
 from .report_document import listed, number
 from .report_groups import Comparison, Entry
 
 LEAST_SEEDS = 3
 RISK = 0.05  # of calling a difference where there is none
-NEGLIGIBLE, RECKLESS = 0.05, 0.5  # gaps, as shares of what the best entry gained by training
+RECKLESS = 0.5  # a gap, as a share of what the best entry gained by training
 TOO_FEW, UNCLEAR, UNKNOWN = "too few seeds", "no clear difference", "cannot say"
+IS_OPEN = "Whether the task needs memory is open"
 
 
 class Answer(NamedTuple):
@@ -37,6 +40,10 @@ def named(entry: Entry) -> str:
     return f"{entry.label} ({number(mean_of(entry))})"
 
 
+def is_stack(entry: Entry) -> bool:
+    return entry.architecture.startswith("ppo-") and entry.architecture != "ppo-1"
+
+
 def labels(entries: list[Entry]) -> str:
     return listed([entry.label for entry in entries])
 
@@ -47,8 +54,13 @@ class Judge:
     def __init__(self, comparison: Comparison) -> None:
         entries = [entry for entry in comparison.entries if len(entry.runs) >= LEAST_SEEDS]
         self.entries, self.first_returns = sorted(entries, key=mean_of, reverse=True), comparison.first_returns
-        self.gain = abs(mean_of(self.entries[0]) - float(self.first_returns.mean())) if entries else 0.0
+        self.chance = chance_of(comparison.runs)
+        self.gain = abs(mean_of(self.entries[0]) - self.chance.value) if entries else 0.0
         self.level = self.leaders(self.entries)
+
+    @cached_property
+    def rising(self) -> list[Entry]:
+        return [entry for entry in self.entries if is_rising(entry.runs)]
 
     def differ(self, entries: list[Entry]) -> bool:
         """Two rows of three seeds can be dealt in too few ways for a permutation test, so a pair gets Welch's."""
@@ -68,39 +80,69 @@ class Judge:
         return entry not in self.leaders([other for other in self.entries if other is entry or other in rivals])
 
     def nothing_learned(self) -> bool:
-        if len(self.entries) < 2 or self.level != self.entries:
+        if len(self.entries) < 2:
+            return False
+        if self.chance.is_measured:
+            return not any(beats_chance(entry.runs, self.chance) for entry in self.entries)
+        if self.level != self.entries:
             return False
         samples = [entry.returns for entry in self.entries]
         samples.append(np.concatenate(samples))
         return all(welch(sample, self.first_returns, 1 - RISK / len(samples))[1] <= 0 for sample in samples)
 
     def on_memory(self) -> Answer:
-        memoryless = next((entry for entry in self.entries if entry.architecture == "ppo-1"), None)
-        stacks = [e for e in self.entries if e.architecture.startswith("ppo-") and e.architecture != "ppo-1"]
-        cores = [entry for entry in self.entries if has_core(entry.architecture)]
-        remembering = [entry for entry in self.entries if entry in stacks + cores]
-        is_open = "Whether the task needs memory is open"
-        if not (memoryless and remembering):
-            missing = "an architecture with memory" if memoryless else "ppo-1"
-            return Answer(UNKNOWN, f"{is_open}: that takes {LEAST_SEEDS} seeds of {missing}.")
+        """Only rows of the same code are compared, since an edit may have changed anything."""
+        plain = [entry for entry in self.entries if entry.architecture == "ppo-1"]
+        remembering = [entry for entry in self.entries if has_core(entry.architecture) or is_stack(entry)]
+        if self.nothing_learned():
+            return Answer(UNKNOWN, f"{IS_OPEN}, as nothing clearly learned: {self.remedy()}.")
+        if not (plain and remembering):
+            missing = "an architecture with memory" if plain else "ppo-1"
+            return Answer(UNKNOWN, f"{IS_OPEN}: that takes {LEAST_SEEDS} seeds of {missing}.")
+        for memoryless in sorted(plain, key=lambda entry: entry.edit is not None):
+            if alike := [entry for entry in remembering if entry.edit == memoryless.edit]:
+                return self.weigh_memory(memoryless, alike)
+        cause = "an edited script may differ in more than its memory"
+        return Answer(UNKNOWN, f"{IS_OPEN}, as {cause}: train ppo-1 and a memory core with unedited scripts.")
+
+    def remedy(self) -> str:
+        """For when nothing learned."""
+        cores = [entry for entry in self.entries if has_core(entry.architecture)] or self.entries
+        if any(entry.settings["observe_action"] and entry.settings["observe_reward"] for entry in cores):
+            return "train for longer"
+        return "train for longer, or add --observe-action --observe-reward if the agent must find out what pays"
+
+    def weigh_memory(self, memoryless: Entry, remembering: list[Entry]) -> Answer:
         scores = f"{named(remembering[0])} against {named(memoryless)}"
         if self.is_behind(memoryless, remembering):
-            return Answer("yes", f"The task needs memory: {scores}.{self.on_stacking(stacks, cores)}")
-        if self.nothing_learned():
-            return Answer(UNKNOWN, f"{is_open}, as nothing clearly learned: train for longer.")
+            if memoryless in self.rising:
+                return Answer(UNKNOWN, f"{IS_OPEN}: {scores} so far, but {memoryless.label} was still rising.")
+            return Answer("yes", f"The task needs memory: {scores}.{self.on_stacking(remembering)}")
         if memoryless not in self.level:
-            return Answer(UNKNOWN, f"{is_open}: {scores}, but {named(self.entries[0])} shows that more can be had.")
+            return Answer(UNKNOWN, f"{IS_OPEN}: {scores}, but {named(self.entries[0])} shows that more can be had.")
+        if rising := [entry for entry in self.rising if entry is memoryless or entry in remembering]:
+            return Answer(UNKNOWN, f"{IS_OPEN}: {scores} so far, with {labels(rising)} still rising.")
         most = max(welch(entry.returns, memoryless.returns)[2] for entry in remembering)
         if most <= NEGLIGIBLE * self.gain:
             return Answer("no", f"The task does not need memory at this budget: the best with memory is {scores}.")
         return Answer(UNCLEAR, f"Memory makes {UNCLEAR}: {scores}. A gain of up to {number(most)} is not ruled out.")
 
-    def on_stacking(self, stacks: list[Entry], cores: list[Entry]) -> str:
+    def on_stacking(self, remembering: list[Entry]) -> str:
+        stacks = [entry for entry in remembering if is_stack(entry)]
+        cores = [entry for entry in remembering if not is_stack(entry)]
         if not (stacks and cores):
             return ""
         if self.is_behind(stacks[0], cores):
-            return f" Stacked frames are not enough: {named(stacks[0])}."
-        return f" No memory core is clearly better than stacked frames: {named(stacks[0])}."
+            return f" Stacked frames are not enough{' so far' * (stacks[0] in self.rising)}: {named(stacks[0])}."
+        so_far = " so far" * any(core in self.rising for core in cores)
+        return f" No memory core is clearly better than stacked frames{so_far}: {named(stacks[0])}."
+
+    def provisional(self, answer: Answer) -> Answer:
+        """A ranking of curves that are still rising says who is ahead, not who will be."""
+        if not self.rising or answer.short == UNKNOWN:
+            return answer
+        short = answer.short + " (so far)" * (answer.short != TOO_FEW)
+        return Answer(short, f"So far, {answer.long[0].lower()}{answer.long[1:]}")
 
     def on_best(self) -> Answer:
         (best, *level), behind = self.level, self.entries[len(self.level) :]
@@ -137,7 +179,7 @@ class Judge:
 def advise(comparison: Comparison) -> Advice:
     judge = Judge(comparison)
     if len(judge.entries) >= 2:
-        return Advice(judge.on_memory(), judge.on_best(), judge.on_cost())
+        return Advice(judge.on_memory(), judge.provisional(judge.on_best()), judge.provisional(judge.on_cost()))
     short, words = TOO_FEW, f"There are {TOO_FEW} to recommend anything: give two architectures {LEAST_SEEDS} or more."
     if judge.entries == comparison.entries:
         short, words = UNKNOWN, f"Only {labels(judge.entries)} was run, so there is nothing to compare it with."

@@ -2,16 +2,87 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from statistics import fmean
 
-from .report_advice import LEAST_SEEDS
-from .report_document import listed
+from . import report_curves as curves
+from .architectures import has_core
+from .look_back_record import stored_look_back
+from .report_advice import LEAST_SEEDS, labels
+from .report_document import listed, number
 from .report_groups import Comparison, Entry, group_by, machine_of
 from .settings import differing
 
 CHOSEN_BY_SWEEPS = {"hidden_dim", "rnn_hidden_dim", "trxl_ff_dim", "d_state", "learning_rate"}
 FEW_EPISODES = 300
 UNEQUAL_SIZES = 1.05 / 0.95
+
+
+def cautions(comparison: Comparison) -> list[str]:
+    """The caveats that bear on the advice itself, and so go right under it, also in the terminal."""
+    return [*comparison.notes(), *curve_cautions(comparison), *reach_cautions(comparison)]
+
+
+def solved_counts(comparison: Comparison) -> dict[Entry, str]:
+    """Such as "4 of 5" for every row, if any row has both seeds that solved the task and seeds at chance."""
+    entries, chance, goal = comparison.entries, curves.chance_of(comparison.runs), curves.goal_of(comparison.runs)
+    if not any(curves.is_split(entry.runs, chance, goal) for entry in entries):
+        return {}
+    return {entry: f"{len(curves.solvers(entry.runs, chance, goal))} of {len(entry.runs)}" for entry in entries}
+
+
+def curve_cautions(comparison: Comparison) -> Iterator[str]:
+    entries, chance, goal = comparison.entries, curves.chance_of(comparison.runs), curves.goal_of(comparison.runs)
+    if rising := [entry for entry in entries if curves.is_rising(entry.runs)]:
+        yield f"Still rising at the end: {labels(rising)}. The order may change with a larger --total-timesteps."
+    if idle := [entry for entry in entries if not curves.beats_chance(entry.runs, chance)]:
+        baseline = "random play" if chance.is_measured else "the untrained policy"
+        yield f"Not clearly better than {baseline} ({number(chance.value)}): {labels(idle)}."
+    if split := [entry for entry in entries if curves.is_split(entry.runs, chance, goal)]:
+        counts = solved_counts(comparison)
+        rows = listed([f"{entry.label} solved it on {counts[entry]}" for entry in split])
+        yield f"Solved on some seeds and near chance on others, so the mean describes no run: {rows}."
+    lost = {entry: sum(curves.was_lost(run, goal) for run in entry.runs) for entry in entries}
+    if losers := [f"{entry.label} on {count} of {len(entry.runs)}" for entry, count in lost.items() if count]:
+        yield f"Learned and then lost on some seeds: {listed(losers)}. A lower --learning-rate may keep it."
+
+
+def window_of(entry: Entry) -> int | None:
+    """The observations that attention can reach, the newest included. Each layer reaches one window further."""
+    window, layers = entry.settings.get("trxl_memory_length"), entry.settings.get("trxl_num_layers", 1)
+    return window * layers + 1 if isinstance(window, int) and isinstance(layers, int) else None
+
+
+def rollout_of(entry: Entry) -> int | None:
+    steps = entry.settings.get("num_steps")
+    return steps if has_core(entry.architecture) and isinstance(steps, int) else None
+
+
+def reach_cautions(comparison: Comparison) -> Iterator[str]:
+    """Long episodes alone are no sign of a long memory, so only rows that did badly are named."""
+    chance, goal = curves.chance_of(comparison.runs), curves.goal_of(comparison.runs)
+    solving = [e for e in comparison.entries if len(curves.solvers(e.runs, chance, goal)) == len(e.runs)]
+    needs = [need for run in comparison.runs if (record := stored_look_back(run)) and (need := record.needed())]
+    limits = {"attention window": (window_of, "--trxl-memory-length"), "rollout": (rollout_of, "--num-steps")}
+    for name, (reach_of, flag) in limits.items():
+        proven = min((reach for entry in solving if (reach := reach_of(entry))), default=math.inf)
+        short = [entry for entry in comparison.entries if (reach_of(entry) or math.inf) < proven]
+        if needs:
+            more_than, enough = max(needs)
+            short = [entry for entry in short if (reach_of(entry) or 0) < min(enough, 2 * more_than)]
+            reason = f"an agent here uses between {more_than + 1:,} and {enough:,} steps of history"
+        else:
+            stuck = [entry for entry in short if not all(curves.beats_chance([run], chance) for run in entry.runs)]
+            short = [entry for entry in stuck if (reach_of(entry) or 0) < episode_length(entry)]
+            reason = f"episodes last about {max(map(episode_length, short), default=0):,.0f} steps"
+        if short:
+            rows = listed([f"{entry.label} ({reach_of(entry):,} steps)" for entry in short])
+            yield f"The {name} may be too short for {rows}, as {reason}: raise {flag}."
+
+
+def episode_length(entry: Entry) -> float:
+    return fmean([run.episode_length for run in entry.runs if run.episode_length] or [0])
 
 
 def caveats(comparison: Comparison) -> Iterator[str]:

@@ -23,7 +23,13 @@ class Heading(NamedTuple):
 
 class Paragraph(NamedTuple):
     text: str
-    style: str = "plain"  # or advice, or note
+    style: str = "plain"  # or advice, caveat or note
+
+
+class Code(NamedTuple):
+    """A command, on one line."""
+
+    text: str
 
 
 class Table(NamedTuple):
@@ -46,7 +52,7 @@ class Figure(NamedTuple):
         return f"figures/{self.name}.png"
 
 
-Block = Heading | Paragraph | Table | Figure
+Block = Heading | Paragraph | Code | Table | Figure
 
 
 def number(value: float | None) -> str:
@@ -82,6 +88,8 @@ def block_as_html(block: Block, index: int) -> str:
             return f'<h{level} id="part-{index}">{escape_html(text)}</h{level}>'
         case Paragraph(text, style):
             return f'<p class="{style}">{escape_html(text)}</p>'
+        case Code(text):
+            return f"<pre><code>{escape_html(text)}</code></pre>"
         case Figure(_, description, png):
             return (
                 f'<img alt="{escape_html(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
@@ -125,7 +133,10 @@ def block_as_markdown(block: Block) -> str:
         case Heading(level, text):
             return f"{'#' * level} {escape_markdown(text)}"
         case Paragraph(text, style):
-            return "> " * (style == "advice") + escape_markdown(text)
+            return "> " * (style in ("advice", "caveat")) + escape_markdown(text)
+        case Code(text):
+            fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+            return f"{fence}\n{printable(text)}\n{fence}"
         case Figure(_, description):
             return f"![{escape_markdown(description)}]({block.path})"
     header, *rows = ([escape_markdown(cell) for cell in row] for row in block.grid())

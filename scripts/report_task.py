@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from . import report_figures as figures
+from .look_back_record import sentences, stored_look_back, table_rows
 from .report_advice import Advice
-from .report_caveats import caveats
+from .report_caveats import cautions, caveats, solved_counts
 from .report_document import BLANK, Block, Figure, Heading, Paragraph, Table, number, with_interval
 from .report_groups import Comparison, Entry, describe_settings
 from .report_published import published_for
@@ -24,11 +25,12 @@ SUCCESS_COLUMNS = ("success_rate", "success_ci95_low", "success_ci95_high")  # o
 MOST_SEEDS_SHOWN = 10
 
 
-def return_row(entry: Entry, unequal: list[str]) -> dict[str, str]:
+def return_row(entry: Entry, unequal: list[str], solved: str = BLANK) -> dict[str, str]:
     by_seed = " / ".join(map(number, entry.returns)) if len(entry.runs) <= MOST_SEEDS_SHOWN else "see results.csv"
     return {
         "Architecture": entry.label,
         "Final return (95% interval)": with_interval(entry.final_return),
+        "Seeds that solved it": solved,
         "Success rate (95% interval)": with_interval(entry.success_rate) if entry.success_rate else BLANK,
         "Seeds": str(len(entry.runs)),
         "By seed": by_seed,
@@ -54,15 +56,36 @@ def published_row(entry: Entry, row: dict[str, str]) -> dict[str, str]:
     }
 
 
+def look_back_section(comparison: Comparison, name: str) -> Iterator[Block]:
+    """Whatever the run folders hold. The report itself never plays an agent."""
+    lines = [
+        (figures.Series(f"{entry.label}, seed {run.seed}", entry.architecture), record)
+        for entry in comparison.entries
+        for run in entry.runs
+        if (record := stored_look_back(run))
+    ]
+    if not lines:
+        return
+    yield Heading(3, "How far back the agent looks")
+    for series, record in lines:
+        yield Paragraph(f"{series.label}{', greedy' * record.greedy}: {sentences(record)}")
+    png = figures.as_png(figures.look_back(comparison.title, lines))
+    yield Figure(f"{name}-look-back", f"Return against the steps of history allowed on {comparison.title}", png)
+    yield Table([{"Agent": series.label} | row for series, record in lines for row in table_rows(record)])
+
+
 def task_section(comparison: Comparison, advice: Advice, name: str) -> Iterator[Block]:
     """`name` begins the names of its figures' files."""
     title, entries, unequal = comparison.title, comparison.entries, comparison.unequal_settings()
     yield Heading(2, title)
     yield from (Paragraph(answer.long, "advice") for answer in advice if answer.long)
+    yield from (Paragraph(caution, "caveat") for caution in cautions(comparison))
     yield from (Paragraph(caveat, "note") for caveat in caveats(comparison))
     curves = figures.as_png(figures.learning_curves(title, entries))
     yield Figure(f"{name}-curves", f"Return against steps and against wall time on {title}", curves)
-    yield Table([return_row(entry, unequal) for entry in entries])
+    solved = solved_counts(comparison)
+    yield Table([return_row(entry, unequal, solved.get(entry, BLANK)) for entry in entries])
+    yield from look_back_section(comparison, name)
 
     yield Heading(3, "Cost")
     mixed = len({entry.hardware for entry in entries}) > 1

@@ -24,7 +24,8 @@ SCRIPTS = {
 
 
 def make_run(folder, architecture="lstm", final=1.0, seconds=60, start=0.0, rows=10, config=(), summary=(), **args):
-    """Its return rises in a straight line from `start` to `final`."""
+    """Its return rises in a straight line from `start` to `final`, which it reaches after the share `climb` of it."""
+    climb = args.pop("climb", 1)
     script, own = SCRIPTS[architecture]
     args = PPO_ARGS | own | args
     steps, folder = args["total_timesteps"], Path(folder)
@@ -36,7 +37,7 @@ def make_run(folder, architecture="lstm", final=1.0, seconds=60, start=0.0, rows
         {
             "global_step": steps * (n + 1) // rows,
             "metrics/train_seconds": seconds * (n + 1) / rows,
-            "charts/episodic_return": start + (final - start) * n / (rows - 1),
+            "charts/episodic_return": start + (final - start) * min(n / climb, rows - 1) / (rows - 1),
         }
         for n in range(rows)
     ]
@@ -44,10 +45,11 @@ def make_run(folder, architecture="lstm", final=1.0, seconds=60, start=0.0, rows
     return folder
 
 
-def make_runs(architecture, finals, folder="runs", first_seed=1, **options):
+def make_runs(architecture, finals, folder="runs", first_seed=1, climb=0.4, **options):
+    """Unless `climb` says otherwise, they have levelled off."""
     for seed, final in enumerate(finals, first_seed):
         count = len(list(Path(folder).glob("*")))
-        make_run(Path(folder, f"{count:04}"), architecture, final, seed=seed, **options)
+        make_run(Path(folder, f"{count:04}"), architecture, final, seed=seed, climb=climb, **options)
 
 
 def results(folder="runs"):

@@ -289,8 +289,8 @@ def test_a_long_curve_is_averaged_over_stretches():
 
 
 def test_curves_against_time_stop_where_the_shortest_run_does():
-    make_runs("lstm", [90], seconds=10)
-    make_runs("lstm", [90], seconds=20, first_seed=2)
+    make_runs("lstm", [90], seconds=10, climb=1)
+    make_runs("lstm", [90], seconds=20, first_seed=2, climb=1)
     times, returns = report_figures.align(comparisons()[0].runs, "seconds")
     assert (times[0], times[-1], *returns[:, -1]) == pytest.approx((2, 10, 90, 40))
 
