@@ -7,29 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy import float32
 from torch import Tensor
 
 from .conv_numba import conv_forward
-from .numba_common import ONE, Array, empty, kernel, sigmoid
+from .norm_numba import rms_norm
+from .numba_common import Array, empty, kernel, sigmoid
 from .products import array, dense, weights_of
 from .scan_numba import scan_forward
-from .simd import LANES, full, load, store, total
+from .simd import LANES, load, store
 
 State = tuple[Array, Array]  # the convolution's past, and h as [B, N, E]
-
-
-@kernel
-def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
-    y, D = empty(x.shape), x.shape[1]
-    for b in range(len(x)):
-        squares = full(0)
-        for j in range(0, D, LANES):
-            squares += load(x, (b, j)) * load(x, (b, j))
-        scale = ONE / np.sqrt(total(squares) / float32(D) + float32(epsilon))
-        for j in range(0, D, LANES):
-            store(y, (b, j), load(x, (b, j)) * scale * load(weight, (j,)))
-    return y
 
 
 @kernel

@@ -50,9 +50,10 @@ def scan_backward(
     """Gradients of the six float inputs, given those of y and of the last h."""
     (batch, T, E), N, rates = x.shape, h0.shape[1], len(A)
     dx, ddelta, dA, dh0 = empty(x.shape), empty(x.shape), zeros(A.shape), empty(h0.shape)
-    dB, dC = zeros(B.shape), zeros(C.shape)
+    dB, dC = empty(B.shape), empty(C.shape)
     states, decays, carried = empty((T + 1, N, LANES)), empty((T, rates, LANES)), empty((N, LANES))
     for b in range(batch):
+        dB_lanes, dC_lanes = zeros((T, N, LANES)), zeros((T, N, LANES))  # summing across lanes is slow, so it waits
         for e in range(0, E, LANES):
             for n in range(N):
                 store(states, (0, n, 0), load(h0, (b, n, e)))
@@ -66,13 +67,13 @@ def scan_backward(
                         store(decays, (t, n, 0), decay)
                     state = decay * load(states, (t, n, 0)) + B[b, t, n] * written
                     store(states, (t + 1, n, 0), state)
-                    dC[b, t, n] += total(dread * state)
+                    store(dC_lanes, (t, n, 0), load(dC_lanes, (t, n, 0)) + dread * state)
             for t in range(T - 1, -1, -1):  # carry the state's gradient back through it
                 step, x_t, dread = load(delta, (b, t, e)), load(x, (b, t, e)), load(dy, (b, t, e))
                 written, dwritten, dstep, dexponent = step * x_t, full(0), full(0), full(0)
                 for n in range(N - 1, -1, -1):
                     dstate = load(carried, (n, 0)) + C[b, t, n] * dread
-                    dB[b, t, n] += total(dstate * written)
+                    store(dB_lanes, (t, n, 0), load(dB_lanes, (t, n, 0)) + dstate * written)
                     dwritten += dstate * B[b, t, n]
                     dstate *= load(decays, (t, min(n, rates - 1), 0))
                     store(carried, (n, 0), dstate)
@@ -85,6 +86,9 @@ def scan_backward(
                 store(ddelta, (b, t, e), dstep + dwritten * x_t)
             for n in range(N):
                 store(dh0, (b, n, e), load(carried, (n, 0)))
+        for t in range(T):
+            for n in range(N):
+                dB[b, t, n], dC[b, t, n] = total(load(dB_lanes, (t, n, 0))), total(load(dC_lanes, (t, n, 0)))
     return dx, ddelta, dA, dB, dC, dh0
 
 
