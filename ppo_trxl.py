@@ -654,7 +654,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "72096cc8a854a461"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "8646cb8f6a7c77f3"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1202,7 +1202,7 @@ class Envs:
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
         """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
         taken = to_env_actions(self.action_space, actions, self.units)
-        raw, reward, terminated, truncated, info = self.vector.step(taken)
+        raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change it
         check_finite(reward, "reward")
         self.observer.remember(taken, learned := np.sign(reward) if self.args.clip_rewards else reward)
         over = terminated | truncated

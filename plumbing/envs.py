@@ -64,7 +64,7 @@ class Envs:
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
         """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
         taken = to_env_actions(self.action_space, actions, self.units)
-        raw, reward, terminated, truncated, info = self.vector.step(taken)
+        raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change it
         check_finite(reward, "reward")
         self.observer.remember(taken, learned := np.sign(reward) if self.args.clip_rewards else reward)
         over = terminated | truncated

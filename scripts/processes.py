@@ -67,8 +67,8 @@ def describe_exit(status: int) -> str:
     return f"killed by signal {-status}" if status < 0 else f"exit status {status}"
 
 
-def follow_parent() -> None:
-    while os.read(0, 1):
+def follow_parent(pipe: int) -> None:
+    while os.read(pipe, 1):
         pass
     signal.raise_signal(signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
@@ -76,6 +76,8 @@ def follow_parent() -> None:
 
 
 if __name__ == "__main__":
-    threading.Thread(target=follow_parent, daemon=True).start()
+    pipe = os.dup(0)  # on Windows, a thread that reads descriptor 0 blocks importing NumPy and starting a process
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=follow_parent, args=[pipe], daemon=True).start()
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -9,13 +9,13 @@ import torch
 from ..protocols import Refusal
 from .notices import say
 
-WIDEST = 128  # a GPU takes longer to be called than a CPU does to compute layers as narrow as this
+WIDE = 256  # a GPU takes longer to be called than a CPU does to compute narrower layers
 
 
 def suits_cpu(args: Any, sees_images: bool) -> bool:
     widths = [value or 0 for name, value in vars(args).items() if name.endswith("_dim") and name != "trxl_ff_dim"]
     asks_for_gpu = getattr(args, "cuda_graphs", False) or getattr(args, "scan", "") in ("triton", "mamba-ssm")
-    return not sees_images and not asks_for_gpu and max(widths, default=0) <= WIDEST
+    return not sees_images and not asks_for_gpu and max(widths, default=0) < WIDE
 
 
 def settle_device(refusal: Refusal, envs: Any) -> None:

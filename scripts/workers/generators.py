@@ -10,7 +10,7 @@ import _random
 import ctypes
 import random
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
@@ -72,22 +72,38 @@ class OwnGenerators(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.python, self.words = pythons_generator()
-        self.numpy_state, self.python_state, self.spare_normal, self.torch_state = get_states()  # until it is seeded
+        self.take_back()  # until a reset seeds them
+
+    def put_in_place(self) -> None:
+        set_states((self.numpy_state, self.python_state, self.spare_normal, self.torch_state))
+
+    def take_back(self) -> None:
+        self.numpy_state, self.python_state, self.spare_normal, self.torch_state = get_states()
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        value = super().get_wrapper_attr(name)
+        return partial(keeping_shared(self.call), value) if name == "action_masks" and callable(value) else value
+
+    def call(self, method: Callable[[], Any]) -> Any:
+        self.put_in_place()
+        result = method()
+        self.take_back()
+        return result
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is None:
-            set_states((self.numpy_state, self.python_state, self.spare_normal, self.torch_state))
+            self.put_in_place()
         else:  # each gets another stream, and none gets that of the environment's np_random
             numpys, pythons, torchs = np.random.SeedSequence(seed, spawn_key=[1]).generate_state(3).tolist()
             set_bit_generator(np.random.MT19937(numpys))
             random.seed(pythons)
             torch.default_generator.manual_seed(torchs)
         result = self.env.reset(seed=seed, options=options)
-        self.numpy_state, self.python_state, self.spare_normal, self.torch_state = get_states()
+        self.take_back()
         return result
 
     def step(self, action: Any) -> Any:
-        """`set_states` and `get_states` are written out, since calls would double the cost."""
+        """`put_in_place` and `take_back` are written out, since calls would double the cost."""
         set_bit_generator(self.numpy_state)
         self.words[:], self.python.gauss_next = self.python_state, self.spare_normal
         torch.default_generator.set_state(self.torch_state)

@@ -25,14 +25,13 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import iterate
 
-from ..diagnoses.checked import warn
 from ..processes import describe_exit
 from ..protocols import Refusal
-from .fingerprint import fingerprint
+from .fingerprint import fingerprint, warn_if_changed, warn_if_shared
 from .generators import set_shared_states, shared_states
 
 PROCESS = str(Path(__file__).with_name("process.py"))
-SECONDS_TO_CLOSE, SECONDS_IF_BUSY = 30.0, 1.0
+SECONDS_TO_CLOSE, SECONDS_IF_BUSY = 30.0, 5.0
 
 
 class WorkerTraceback(Exception):
@@ -59,7 +58,7 @@ class Worker:
         self.has_answered = False
 
     def send(self, requests: list[Any], dumps: Callable[[Any], bytes] = pickle.dumps) -> None:
-        message = dumps(requests)
+        message = dumps((torch.is_inference_mode_enabled(), torch.is_grad_enabled(), requests))
         self.awaited |= {index for index, *_ in requests}
         with suppress(OSError):  # `fetch` will find it dead
             self.connection.send_bytes(message)
@@ -72,6 +71,12 @@ class Worker:
         if failure:
             raise failure.error from WorkerTraceback(failure.traceback, failure.explanation)
         return value
+
+    def is_busy(self) -> bool:
+        """Whether it owes a reply, and so may be hung."""
+        with suppress(OSError):
+            return bool(self.awaited - self.replies.keys()) and not self.connection.poll()
+        return False
 
     def receive(self) -> list[bytes]:
         with suppress(EOFError, OSError):
@@ -92,10 +97,10 @@ def end_all(workers: list[Worker]) -> None:
     """Give them time to close their environments, and then kill them."""
     began = time.monotonic()
     try:
+        busy = [worker.is_busy() for worker in workers]
         for worker in workers:
             worker.connection.close()
-        for worker in workers:
-            is_busy = worker.awaited - worker.replies.keys()
+        for worker, is_busy in zip(workers, busy):
             worker.process.join(began + (SECONDS_IF_BUSY if is_busy else SECONDS_TO_CLOSE) - time.monotonic())
     finally:
         for worker in workers:
@@ -105,7 +110,7 @@ def end_all(workers: list[Worker]) -> None:
 
 class Pool:
     def __init__(self, size: int, make_env: Callable[..., gym.Env], refusal: Refusal) -> None:
-        self.make_env, self.refusal, self.count = make_env, refusal, 0
+        self.make_env, self.refusal, self.count, self.is_apart = make_env, refusal, 0, False
         self.workers: list[Worker] = []
         self.close = weakref.finalize(self, end_all, self.workers)
         self.workers += (Worker(number, refusal) for number in range(size))
@@ -124,19 +129,24 @@ class Pool:
         set_shared_states(states)
         return value
 
-    def make(self, args: Any, spec: EnvSpec, *others: Any) -> Remote:
+    def make(self, args: Any, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> Remote:
         """Takes what `make_env` does. Constructors run one after another, so that they draw what they would here."""
         index, self.count = self.count, self.count + 1
         try:
-            recipe = self.pack(partial(self.make_env, args, spec, *others), args.gym_id)
             if index < len(self.workers):
-                self.load(index, args.gym_id, spec)
-            return Remote(self, index, self.call_as_if_here(index, "build", recipe))
+                recipe = self.pack(partial(self.make_env, args, spec, suite), args.gym_id)
+                loaded = self.call(index, "load", args.gym_id, recipe)
+            remote = Remote(self, index, self.call_as_if_here(index, "build", kwargs))
+            if index == 0:
+                warn_if_changed(args.gym_id, fingerprint(spec), loaded)
+            if index == 0 and len(self.workers) > 1:
+                warn_if_shared(args.gym_id, loaded, self.call(index, "describe"))
+            return remote
         except BaseException:
             self.close()
             raise
 
-    def pack(self, make: Callable[[], gym.Env], gym_id: str) -> bytes:
+    def pack(self, make: Callable[..., gym.Env], gym_id: str) -> bytes:
         try:
             return cloudpickle.dumps(make)
         except (TypeError, pickle.PicklingError) as error:
@@ -145,19 +155,11 @@ class Pool:
                 'point as text, "my_module:MyEnv", and let the constructor open what it needs'
             ) from None
 
-    def load(self, index: int, gym_id: str, spec: EnvSpec) -> None:
-        """A worker imports the task afresh, so it misses what this process has changed in it since."""
-        ours, theirs = fingerprint(spec), self.call(index, "load", gym_id, partial(fingerprint, spec))
-        if index == 0 and (changed := [name for name in ours if name in theirs and ours[name] != theirs[name]]):
-            warn(
-                f"the workers import {gym_id} afresh, and there {', '.join(changed[:5])} is not as in this process. If "
-                "the task depends on that, set it in the task's module, or pass it with --env-kwargs"
-            )
-
     def step_together(self, vector: Any) -> None:
         """Until now the environments have answered one at a time."""
         for index in range(self.count):
             self.call(index, "separate", torch.get_num_threads())
+        self.is_apart = True
         plain_step, plain_reset = vector.step, vector.reset
 
         def step(actions: Any) -> Any:
@@ -213,7 +215,7 @@ class Remote(gym.Env):
             if not is_method:
                 return value
             self.methods.add(name)
-        if name == "action_masks":  # it is called at every step, and draws nothing
+        if name == "action_masks" and self.worker_pool.is_apart:  # it draws from the environment's own generators
             return partial(self.ask_worker, call_method, name)
         return partial(self.call_method, name)
 

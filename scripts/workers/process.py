@@ -1,7 +1,8 @@
 """A worker: it holds some of a run's environments, and does to them what it is sent.
 
-A message to it is a list of requests, (environment's number, name of a method of `Host`, arguments). It answers each in
-turn with (number, value, failure). It closes its environments and ends when the connection closes.
+A message to it holds torch's modes and a list of requests, (environment's number, name of a method of `Host`,
+arguments). It answers each in turn with (number, value, failure). It closes its environments and ends when the
+connection closes.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ import torch
 
 from ..diagnoses.api_checks import explain_failure
 from ..diagnoses.loading import show_mujoco_warnings_once
+from .fingerprint import fingerprint
 from .generators import OwnGenerators, keeping_shared, set_shared_states, shared_states
 
 Request = tuple[int, str, tuple[Any, ...]]
@@ -54,15 +56,19 @@ class Host:
     def __init__(self) -> None:
         self.envs: dict[int, Any] = {}
 
-    def load(self, index: int, gym_id: str, question: Callable[[], Any]) -> Any:
+    def load(self, index: int, gym_id: str, recipe: bytes) -> dict[str, str]:
+        """Once, so that the environments here share what they would in the run's process. Gives the fingerprint."""
         if module := gym_id.rpartition(":")[0]:  # it may patch another package's task
             importlib.import_module(module)
-        return question()
+        self.make = pickle.loads(recipe)
+        return self.describe(index)
 
-    def build(self, index: int, recipe: bytes) -> dict[str, Any]:
-        make = pickle.loads(recipe)
+    def describe(self, index: int) -> dict[str, str]:
+        return fingerprint(self.make.args[1])
+
+    def build(self, index: int, kwargs: dict[str, Any]) -> dict[str, Any]:
         show_mujoco_warnings_once(Exception)
-        env = self.envs[index] = make()
+        env = self.envs[index] = self.make(kwargs)
         return {name: getattr(env, name) for name in ("observation_space", "action_space", "metadata", "render_mode")}
 
     def separate(self, index: int, threads: int) -> None:
@@ -175,7 +181,9 @@ def serve(connection: Connection) -> None:
         while True:
             message = connection.recv_bytes()
             die_with_the_run(SIGKILL)
-            keeping_shared(host.answer)(pickle.loads(message), connection)
+            is_inference, has_grad, requests = pickle.loads(message)
+            with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):  # as the run would call the task
+                keeping_shared(host.answer)(requests, connection)
             die_with_the_run(0)
 
 

@@ -90,7 +90,7 @@ def test_dqn_mixes_no_devices_and_its_update_never_waits(flags, monkeypatch):
     ("line", "device"),
     [
         ("", "cpu"),
-        ("--hidden-dim 128", "cpu"),
+        ("--hidden-dim 144", "cpu"),
         ("--rnn-hidden-dim 256", "cuda"),
         ("--cuda-graphs", "cuda"),
         ("--device cuda", "cuda"),

@@ -48,11 +48,11 @@ def wait_for(condition):
 
 
 def test_the_result_is_the_same_for_any_number_of_workers(capsys):
-    train(*noisy(3), folder="three")
+    train(*noisy(3, drags=True), folder="three")
     assert len(pids()) == 3 and os.getpid() not in pids()
     assert pids("closed") == pids() and not multiprocessing.active_children()
     assert "Python environments in 3 workers" in (said := capsys.readouterr().out) and "from action_masks()" in said
-    train(*noisy(0), folder="none")
+    train(*noisy(0, drags=True), folder="none")
     assert same_weights("three", "none")
     for tag in ("charts/episodic_return", "charts/luck"):
         assert logged(tag, "three") == logged(tag, "none") != []
@@ -147,8 +147,17 @@ def test_a_dead_worker_fails_the_run_and_its_checkpoint_goes_on():
 def test_a_task_registered_at_run_time_is_sent_and_a_change_that_is_not_is_named(monkeypatch, capsys):
     monkeypatch.setitem(gym.registry, "Late-v0", gym.envs.registration.EnvSpec("Late-v0", worker_tasks.Noisy))
     monkeypatch.setattr(worker_tasks, "PAY", 2.0)
+    monkeypatch.setattr(worker_tasks, "WIND", np.ones(2))
     train("--gym-id=Late-v0", "--env-workers=1")
-    assert "there worker_tasks.PAY is not as in this process" in capsys.readouterr().err
+    assert "differ from this process's: worker_tasks.PAY, worker_tasks.WIND" in capsys.readouterr().err
+
+
+def test_what_constructors_share_is_kept_by_one_worker_and_named_for_two(monkeypatch, capsys):
+    for workers in (0, 1, 2):
+        monkeypatch.setattr(worker_tasks, "LEVELS", np.random.default_rng(0))
+        train("--gym-id=worker_tasks:Levelled-v0", f"--env-workers={workers}", folder=str(workers))
+        assert ("changes worker_tasks.LEVELS" in capsys.readouterr().err) == (workers == 2)
+    assert same_weights("0", "1")
 
 
 @on_linux

@@ -13,6 +13,8 @@ import torch
 from gymnasium import spaces
 
 PAY = 1.0
+WIND = None
+LEVELS = np.random.default_rng(0)
 
 
 class Awkward(Exception):
@@ -25,9 +27,10 @@ class Noisy(gym.Env):
 
     observation_space, action_space = spaces.Box(-np.inf, np.inf, (4,)), spaces.Discrete(3)
 
-    def __init__(self, fault="", at=0, seconds=0.0):
+    def __init__(self, fault="", at=0, seconds=0.0, level=0, drags=False):
+        self.drag = torch.nn.Linear(1, 1) if drags else None
         self.fault, self.at, self.seconds, self.steps = fault, at, seconds, 0
-        self.layout = np.random.normal() + random.random() + torch.rand(()).item()
+        self.layout = level + np.random.normal() + random.random() + torch.rand(()).item()
         Path(f"pid-{os.getpid()}").touch()
 
     def observe(self):
@@ -39,10 +42,11 @@ class Noisy(gym.Env):
         return self.observe(), {}
 
     def action_masks(self):
-        return np.arange(3) != self.t % 3
+        return (np.arange(3) != self.t % 3) & ((np.arange(3) != (self.t + 2) % 3) | (random.random() < 0.5))
 
     def step(self, action):
-        assert self.action_masks()[action]
+        assert action != self.t % 3
+        self.drag(torch.ones(1)).numpy() if self.drag else None  # this fails where autograd is on
         self.t, self.steps = self.t + 1, self.steps + 1
         time.sleep(self.seconds)
         if self.steps == self.at:
@@ -67,6 +71,7 @@ class Noisy(gym.Env):
 
 
 THE_ONE = []
+gym.register("Levelled-v0", lambda: Noisy(level=LEVELS.integers(1000)))
 gym.register("Noisy-v0", Noisy, max_episode_steps=7)
 gym.register("TheOne-v0", lambda: gym.envs.registration.load_env_creator("worker_tasks:the_one")())
 
