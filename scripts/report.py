@@ -15,12 +15,13 @@ if not __package__:
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from .report_across import across_section, horizon_section
-from .report_advice import Advice, advise
+from .report_advice import UNKNOWN, Advice, Answer, advise
 from .report_caveats import cautions
 from .report_document import Block, Code, Figure, Heading, Paragraph, Table, as_csv, as_html, as_markdown, printable
 from .report_figures import drawing
@@ -46,6 +47,19 @@ class StoredAdvice(msgspec.Struct):
 
     sentences: list[str]
     command: str | None = None
+    needs_memory: str = ""
+    best: str | None = None
+    cheapest: str | None = None
+    finals: list[str] = []  # the folders of the runs that it rests on
+
+
+def advice_on(comparison: Comparison, root: Path) -> Advice:
+    """Where `advise` has judged these very runs, with its trials to go by too, the report gives no second opinion."""
+    with suppress(Unusable):
+        stored: StoredAdvice = decode(root / "report" / "advice.json", StoredAdvice)
+        if {root / folder for folder in stored.finals} == {run.folder for run in comparison.runs}:
+            return Advice(*(Answer(word or UNKNOWN) for word in (stored.needs_memory, stored.best, stored.cheapest)))
+    return advise(comparison)
 
 
 def stored_lead(folder: Path) -> list[Block]:
@@ -111,7 +125,7 @@ def publish(root: Path, pool_machines: bool = False, *, lead: Sequence[Block] = 
     """
     runs, left_out = read_runs(root)
     comparisons = compare(runs, pool_machines, left_out)
-    advice = [advise(comparison) for comparison in comparisons]
+    advice = [advice_on(comparison, root) for comparison in comparisons]
     with drawing():
         blocks = [*(lead or stored_lead(root / "report")), *compose(root, comparisons, advice, left_out)]
     title, folder = f"Which network: {root.resolve().name}", root / "report"

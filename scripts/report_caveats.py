@@ -100,7 +100,7 @@ def caveats(comparison: Comparison) -> Iterator[str]:
     if edited := [entry.label for entry in entries if entry.edit is not None]:
         yield f"Trained by an edited script, which may differ in more than its network: {listed(edited)}."
     sizes = [size for entry in entries if (size := entry.cost("parameters"))]
-    if sizes and max(sizes) > UNEQUAL_SIZES * min(sizes):
+    if sizes and "hidden_dim" not in comparison.tuned_settings() and max(sizes) > UNEQUAL_SIZES * min(sizes):
         yield f"The sizes are not matched: they run from {min(sizes):,.0f} to {max(sizes):,.0f} parameters."
     if (episodes := min(run.summary.episodes for run in comparison.runs)) < FEW_EPISODES:
         yield f"A run had only {episodes} episodes, so its final return, of the last 100, spans much of its training."

@@ -24,6 +24,8 @@ import filelock
 
 from .architectures import ARCHITECTURES, KNOWN, is_known
 from .cli import ROOT, load_script
+from .look_back import measure_best
+from .protocols import CoreArgs
 from .report import publish
 from .sweep_flags import as_words, quote
 from .sweep_jobs import Job, Variant, find_job, read_json
@@ -35,6 +37,8 @@ from .sweep_ray import ray_pool
 from .sweep_search import plan_search, undash_tuned
 from .task_digest import task_digest, task_files
 from .usage import UsageError, count, require
+
+LOOK_BACK_SECONDS = 20  # at most, for all the tasks
 
 
 def reported_jobs(variants: list[Variant], options: argparse.Namespace) -> list[Job]:
@@ -137,6 +141,11 @@ def claim(out: Path) -> Iterator[None]:
         yield
 
 
+def named_modules(variants: list[Variant]) -> tuple[set[str], set[str]]:
+    """The tasks and the cores that the user has named, and that may therefore be imported."""
+    return {x.args.gym_id for x in variants}, {x.args.core for x in variants if isinstance(x.args, CoreArgs)}
+
+
 def sweep(variants: list[Variant], tuning: Tuning, options: argparse.Namespace) -> int:
     """Returns the exit status."""
     runs = max(len(tuning.jobs(variants)), len(reported_jobs(variants, options)))
@@ -154,6 +163,8 @@ def sweep(variants: list[Variant], tuning: Tuning, options: argparse.Namespace) 
         queue.run(reported_jobs(tuned, options))
         for job, cause in queue.failures:
             say(f"failed: {describe(job)}: {cause}\n  its log: {job.log}")
+        if not options.ray_address:  # there, this machine may be unable to play
+            measure_best(options.out, *named_modules(variants), LOOK_BACK_SECONDS)
         publish(options.out, options.pool_machines)
         warn_of_edits(variants)
     return int(bool(queue.failures) or len(tuned) < len(variants))

@@ -111,10 +111,7 @@ class Queue:
     def run(self, jobs: list[Job]) -> None:
         """Train what is not finished. After a signal, waits for the runs to save, and exits."""
         waiting = deque(job for job in jobs if job.state != "finished")
-        cut_off = sum(job.state == "cut off" for job in jobs)
-        say(f"{len(jobs)} runs: {len(jobs) - len(waiting)} finished, {cut_off} to resume, {len(waiting) - cut_off} new")
-        explain_passed_over(jobs)
-        progress = Progress(list(waiting))
+        progress = self.announce(jobs, waiting)
         with handling_stops(self.on_signal), progress.bar:
             try:
                 while (waiting or self.running) and not self.stop_signal:
@@ -132,6 +129,12 @@ class Queue:
         if self.stop_signal:
             say("Stopped. The same command goes on from here.")
             raise SystemExit(128 + self.stop_signal)
+
+    def announce(self, jobs: list[Job], waiting: deque[Job]) -> Progress:
+        cut_off = sum(job.state == "cut off" for job in jobs)
+        say(f"{len(jobs)} runs: {len(jobs) - len(waiting)} finished, {cut_off} to resume, {len(waiting) - cut_off} new")
+        explain_passed_over(jobs)
+        return Progress(list(waiting))
 
     def fill(self, waiting: deque[Job]) -> None:
         while waiting and len(self.running) < self.pool.slots:

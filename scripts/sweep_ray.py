@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import math
 import os
 import shutil
 import socket
@@ -102,6 +103,12 @@ class RayPool:
             any(node.get("CPU", 0) >= self.cpus and node.get("GPU", 0) >= self.gpus for node in nodes),
             f"no node has --cpus-per-run {self.cpus} and --gpus-per-run {self.gpus:g}: ask for less, or add one",
         )
+
+    def capacity(self) -> int:
+        """How many runs the nodes that are up can train at a time."""
+        nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
+        by_gpus = [node.get("GPU", 0) // self.gpus if self.gpus else math.inf for node in nodes]
+        return int(sum(min(node.get("CPU", 0) // self.cpus, most) for node, most in zip(nodes, by_gpus)))
 
     def start(self, job: Job, slot: int) -> RayWorker:
         return RayWorker(self, job)

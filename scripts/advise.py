@@ -1,0 +1,202 @@
+"""Find out which network suits a task, within a given time, and say so in a few sentences.
+
+    python scripts/advise.py --gym-id my_module:MyEnv-v0 --minutes 30 --out runs/mine
+
+It chooses the budgets, the rates and the seeds. What follows -- goes to the scripts. Run again, it goes on where it was
+stopped; with more --minutes, it adds to what it has. docs/advise.md explains the stages and the rules.
+"""
+
+from __future__ import annotations
+
+if not __package__:
+    import cli
+
+    cli.run_file(__file__)
+
+import argparse
+import sys
+import time
+from contextlib import ExitStack, closing, redirect_stdout
+from pathlib import Path
+
+from . import sweep
+from .advise_clock import Clock, Costs, TimedQueue
+from .advise_record import Record, gather, stages_of
+from .advise_report import conclude
+from .advise_runner import WarmPool
+from .advise_stages import Field, Round
+from .advise_survey import Survey, choose_spans, describe_spans, survey
+from .advise_verdict import decide
+from .architectures import ARCHITECTURES, OTHER_ALGORITHMS, has_core
+from .cli import load_script
+from .protocols import Json
+from .sources import source_of
+from .sweep_flags import as_words, check_flags, split_flags
+from .sweep_jobs import Variant
+from .sweep_plan import Task, plan, resolve
+from .sweep_queue import Pool, say
+from .sweep_ray import ray_pool
+from .task_digest import task_digest
+from .usage import UsageError, count, require, translated_errors
+
+LOADING = 3.0  # seconds that Python has taken to get this far, about
+ASKED_BY_ADVICE = ("observe-action", "observe-reward", "frame-stack", "obs-stack")
+WORTH_A_ROUND = 0.15  # less new time than this share of the whole is not worth starting on
+
+
+def first_variant(options: argparse.Namespace, words: list[str]) -> Variant:
+    """ppo-1 as the flags leave it, for looking at the task."""
+    flags = split_flags(words)
+    for flag in flags:
+        require(flag.name not in ASKED_BY_ADVICE, f"advise tries {flag.words[0]} itself: drop it, or use the sweep")
+        require(flag.name != "seed", "--seed goes before --")
+    check_flags(flags, options.archs)
+    with translated_errors(script := load_script("ppo")):
+        variant = resolve(Task(options.gym_id, flags, options.archs), "ppo-1")
+        script.check_args(variant.args)
+    return variant
+
+
+def what_is_asked(options: argparse.Namespace, words: list[str], first: Variant) -> Json:
+    """All that makes it another question. Where the runs compute does not."""
+    variants = [resolve(Task(options.gym_id, split_flags(words), []), name) for name in options.archs]
+    return {
+        "settings": {variant.architecture: variant.settings for variant in variants},
+        "edits": {variant.architecture: source_of(variant.script).edit for variant in variants},
+        "task": source.digest if (source := task_digest(first.script, first.args)) else None,
+        "seed": options.seed,
+    }
+
+
+def lay_out(options: argparse.Namespace, words: list[str], first: Variant, seen: Survey) -> Field:
+    """Every architecture at the same size, with a rollout and a window that suit the episodes."""
+    given = {flag.name.replace("-", "_") for flag in split_flags(words)}
+    spans = choose_spans(seen, vars(first.args)["num_steps"])
+    spans = {name: value for name, value in spans.items() if name not in given}
+    if not {"trxl", "gtrxl"} & {*options.archs}:
+        spans.pop("trxl_memory_length", None)
+    sweeps, _ = sweep.parse_options(["--gym-id", options.gym_id, "--archs", *options.archs, "--out", str(options.out)])
+    sweeps.ray_address = options.ray_address
+    variants = {variant.architecture: variant for variant in plan(sweeps, [*words, *as_words(spans)])}
+    settings: Json = {name: x for variant in variants.values() for name, x in vars(variant.args).items()}
+    say(describe_spans(seen, settings["num_steps"], settings.get("trxl_memory_length")))
+    steps = first.args.total_timesteps if "total_timesteps" in given else None
+    return Field(variants, seen, options.out, options.seed, steps, tunes_rate="learning_rate" not in given)
+
+
+def next_round(rounds: list[Json], clock: Clock) -> Json | None:
+    """The round that was stopped, or a new one for the time that has been added; None if there is nothing to do."""
+    if rounds and not rounds[-1].get("finals", {}).get("is_over"):
+        return rounds[-1]
+    if rounds and (clock.total <= rounds[-1]["seconds"] or clock.left() < WORTH_A_ROUND * clock.total):
+        return None
+    rounds.append({"seconds": clock.total})
+    return rounds[-1]
+
+
+def carry_over(field: Field, rounds: list[Json], new: Round, clock: Clock) -> None:
+    """A little more time goes to the finalists: to longer runs if those are needed and fit, or else to seeds.
+
+    With three times as much, all the stages are played again, since longer trials may favour others.
+    """
+    before, verdict = rounds[-2], decide(gather(field, rounds[:-1]))
+    is_settled = verdict.converged and verdict.reason != "rising"
+    if verdict.reason == "too short" or (not is_settled and clock.total >= 3 * before["seconds"]):
+        return
+    new.record["finalists"], finals = before["finalists"], stages_of(before)["finals"]
+    longer = new.plan_finals(new.ranking())
+    if is_settled or longer.steps < 1.5 * finals.steps:
+        new.record["finals"] = new.with_spare_seeds(finals, len(finals.seeds))._asdict()
+
+
+def open_pool(field: Field, options: argparse.Namespace, costs: Costs, stack: ExitStack) -> tuple[Pool, int]:
+    """The pool, and how many runs it trains at a time."""
+    variants = list(field.variants.values())
+    if options.ray_address:
+        options.ray_files = [*options.ray_files, *sweep.local_task_files(variants)]
+        cluster = stack.enter_context(ray_pool(variants, 1, options))
+        cluster.slots = options.jobs or cluster.capacity()
+        return cluster, cluster.slots
+    pool = stack.enter_context(closing(WarmPool(variants, options.jobs, costs.seconds_of)))
+    return pool, pool.slots
+
+
+def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
+    """Returns the exit status."""
+    with ExitStack() as stack:
+        with redirect_stdout(sys.stderr):  # what a task prints is no part of the advice
+            first = first_variant(options, words)
+            stack.enter_context(sweep.claim(options.out))
+            record = Record(options.out, what_is_asked(options, words, first))
+            clock = Clock(60 * options.minutes, record.plan["seconds"], began)
+            stack.enter_context(clock.bar)
+            if "survey" not in record.plan:
+                record.plan["survey"] = survey(first.script, first.args, min(20, max(1, clock.total / 150)))._asdict()
+            say((seen := Survey(**record.plan["survey"])).describe())
+            field = lay_out(options, words, first, seen)
+        start_up = 8.0 if options.ray_address or first.args.env_workers else 0.5
+        rounds, costs = record.plan["rounds"], Costs(record.plan["costs"], seen.step_seconds, start_up)
+        slots, failures = record.plan.get("slots", 1), []
+        if current := next_round(rounds, clock):
+            with ExitStack() as training:
+                pool, slots = open_pool(field, options, costs, training)
+                record.plan["slots"] = slots
+                training.callback(save := lambda: record.save(clock.spent()))
+                new = Round(field, TimedQueue(pool, clock, costs, save), current, slots)
+                if len(rounds) > 1 and not stages_of(current):
+                    carry_over(field, rounds, new, clock)
+                current["seconds"], failures = clock.total, new.queue.failures
+                new.run()
+        else:
+            say(f"{clock.spent() / 60:.1f} minutes are spent already. --minutes counts them too: raise it to go on.")
+        clock.bar.close()
+        least = 20 * costs.seconds(field.variants[field.cores()[0]], 25 * field.usual.batch_size) / slots / 60
+        conclude(field, gather(field, rounds), (options.minutes, clock.spent() / 60), 2 * least, clock.reserve / 4)
+    return int(bool(failures))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    usage = "%(prog)s --gym-id ID [--minutes M] [--out DIR] [options] [-- the scripts' flags]"
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], usage=usage, allow_abbrev=False)
+    add = parser.add_argument
+    add("--gym-id", "--env-id", required=True, metavar="ID", help="the task; your own is my_module:MyEnv-v0")
+    add("--minutes", type=sweep.positive, default=30, metavar="M", help="wall time, with that of earlier starts (30)")
+    add("--out", type=Path, default=Path("runs/advice"), metavar="DIR", help="gets the runs and report (runs/advice)")
+    add("--seed", type=sweep.seed, default=1, metavar="N", help="the first seed of the finals (1)")
+    choices = "the cores to try, your own as my_module:MyCore; ppo-1 and ppo-4 always run (the usual six)"
+    add("--archs", nargs="+", type=sweep.architecture, default=[*ARCHITECTURES], metavar="NAME", help=choices)
+    add = parser.add_argument_group("where to run").add_argument
+    add("--jobs", type=count, metavar="N", help="runs at a time (all that the cores, the memory and the GPUs can hold)")
+    add("--ray-address", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT or auto")
+    add("--cpus-per-run", type=count, metavar="N", help="on Ray, as in the sweep")
+    add("--gpus-per-run", type=sweep.gpus, metavar="N", help="on Ray, as in the sweep")
+    add("--ray-files", nargs="+", type=Path, default=[], metavar="PATH", help="on Ray, as in the sweep")
+    return parser
+
+
+def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Our options, and the words for the scripts."""
+    split = argv.index("--") if "--" in argv else len(argv)
+    options, unknown = make_parser().parse_known_args(argv[:split])
+    require(not unknown, f"advise has no {' '.join(unknown)}: a script's flags go after --, and --help lists ours")
+    sweep.check_ray_options(options)
+    require(options.seed < 2**62, f"--seed {options.seed} is out of range: give a smaller one")
+    for name in {*options.archs} & OTHER_ALGORITHMS.keys():
+        raise UsageError(f"--archs {name} is another algorithm, and advise compares PPO's networks: use the sweep")
+    require(any(map(has_core, options.archs)), "--archs names no core to compare with ppo-1: add one, such as gru")
+    options.archs = list(dict.fromkeys(["ppo-1", "ppo-4", *options.archs]))
+    return options, argv[split + 1 :]
+
+
+def main(argv: list[str] | None = None) -> int:
+    began = time.monotonic() - LOADING
+    try:
+        return advise(*parse_options(sys.argv[1:] if argv is None else argv), began)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

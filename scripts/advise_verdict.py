@@ -1,0 +1,152 @@
+"""What the runs of `advise` show. docs/advise.md gives the rules and their reasons.
+
+Only the finals give figures. But a trial can refute: if any run did well without something, that thing is not needed.
+"""
+
+from __future__ import annotations
+
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from .advise_stages import Contestant, Results, mean_return
+from .advise_survey import Survey
+from .intervals import welch
+from .report_advice import LEAST_SEEDS, NEGLIGIBLE
+from .report_curves import is_rising
+from .report_runs import Run
+
+CLEAR, TOLERATED = 0.1, 0.15  # as shares of the gain on random play: a gap that matters, and one that "no" rules out
+RISK = 0.01
+
+Reason = Literal["clear", "solved", "alike", "too short", "nothing learned", "rising", "unclear"]
+
+
+class Evidence(NamedTuple):
+    seen: Survey
+    finals: Results
+    trials: Results  # all the other runs, of any length
+    control: list[Run]  # those of them without memory that trained for longer than the finals
+    ceiling: float | None  # the best return of any single episode
+
+
+class Verdict(NamedTuple):
+    needs_memory: Literal["yes", "no", "open"]
+    reason: Reason
+    needs_action_and_reward: bool = False
+    best: Contestant | None = None
+    cheapest: Contestant | None = None
+    converged: bool = False
+
+
+def returns_of(runs: list[Run]) -> np.ndarray:
+    return np.array([run.final_return for run in runs])
+
+
+def minutes_of(runs: list[Run]) -> float:
+    return fmean(run.summary.train_seconds or 0 for run in runs) / 60
+
+
+def is_memoryless(contestant: Contestant) -> bool:
+    return contestant.architecture == "ppo-1"
+
+
+class Jury:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.finals = {who: runs for who, runs in evidence.finals.items() if len(runs) >= LEAST_SEEDS}
+        self.everyone = [(who, run) for results in evidence[1:3] for who, runs in results.items() for run in runs]
+        runs = [run for runs in evidence.finals.values() for run in runs]
+        self.baseline, self.noise = (evidence.seen.baseline(runs), evidence.seen.noise(runs)) if runs else (0.0, 0.0)
+        self.top = max(map(mean_return, self.finals.values()), default=0.0)
+        self.gain = max(0.0, self.top - self.baseline)
+
+    def has_learned(self, runs: list[Run]) -> bool:
+        """Whether half of them are far above random play, or all of them clearly so."""
+        gains = returns_of(runs) - self.baseline
+        most = np.count_nonzero(gains > 4 * self.noise) >= max(2, len(runs) / 2)
+        return bool(most or (gains.min() > 2 * self.noise))
+
+    def bar(self, runs: list[Run]) -> float:
+        """What a run must pass to have done clearly better than every one of these."""
+        return float(returns_of(runs).max()) + max(CLEAR * self.gain, 2 * self.noise)
+
+    def outdoes(self, runs: list[Run], rivals: list[list[Run]], all_rivals: list[Run]) -> bool:
+        """Whether these are ahead of each rival in the finals, and of every run that was like the rivals."""
+        if not self.has_learned(runs):
+            return False
+        if np.count_nonzero(returns_of(runs) > self.bar(all_rivals)) >= max(3, len(runs) / 2):
+            return True
+        least_leads = [welch(returns_of(runs), returns_of(other), 1 - RISK)[1] for other in rivals]
+        return min(least_leads) > NEGLIGIBLE * self.gain and mean_return(runs) > self.bar(all_rivals)
+
+    def memoryless_may_catch_up(self, plain: list[Run]) -> bool:
+        if not (control := self.evidence.control):
+            return is_rising(plain)
+        closed = (mean_return(control) - mean_return(plain)) / (self.top - mean_return(plain))
+        return closed > 1 / 3
+
+    def is_at_ceiling(self, runs: list[Run]) -> bool:
+        ceiling = self.evidence.ceiling
+        if ceiling is None or len(runs) < 2 or not self.has_learned(runs):
+            return False
+        return ceiling - mean_return(runs) <= NEGLIGIBLE * (ceiling - self.baseline)
+
+    def on_memory(self) -> tuple[Literal["yes", "no", "open"], Reason]:
+        plain = next((runs for who, runs in self.finals.items() if is_memoryless(who)), None)
+        remembering = [runs for who, runs in self.finals.items() if not is_memoryless(who)]
+        if not (plain and remembering):
+            return "open", "too short"
+        if self.is_at_ceiling(plain) or self.is_at_ceiling(self.evidence.control):
+            return "no", "solved"
+        if not any(map(self.has_learned, self.finals.values())):
+            return "open", "nothing learned"
+        all_plain = [run for who, run in self.everyone if is_memoryless(who)]
+        if any(self.outdoes(runs, [plain], all_plain) for runs in remembering):
+            return ("open", "rising") if self.memoryless_may_catch_up(plain) else ("yes", "clear")
+        if any(map(is_rising, self.finals.values())):
+            return "open", "rising"
+        return ("no", "alike") if self.are_alike(plain, remembering, all_plain) else ("open", "unclear")
+
+    def are_alike(self, plain: list[Run], remembering: list[list[Run]], all_plain: list[Run]) -> bool:
+        """Memory gains next to nothing, on no seed, and not merely because it has failed to learn."""
+        leads = [welch(returns_of(runs), returns_of(plain)) for runs in remembering]
+        best_lead, most = max(lead for lead, *_ in leads), max(high for *_, high in leads)
+        has_exception = max(run.final_return for _, run in self.everyone) > self.bar(all_plain)
+        is_level = -TOLERATED * self.gain <= best_lead <= NEGLIGIBLE * self.gain and most <= TOLERATED * self.gain
+        return is_level and not has_exception and self.has_learned(plain)
+
+    def needs_action_and_reward(self) -> bool:
+        blind = [runs for who, runs in self.finals.items() if not who.sees]
+        all_blind = [run for who, run in self.everyone if not who.sees]
+        if not any(who.kind[0] not in ("ppo-1", "ppo-4") and not who.sees for who in self.finals):
+            return False
+        ahead = any(self.outdoes(runs, blind, all_blind) for who, runs in self.finals.items() if who.sees)
+        return ahead and not any(is_rising(runs) and self.has_learned(runs) for runs in blind)
+
+    def within(self, share: float) -> list[Contestant]:
+        return [who for who, runs in self.finals.items() if self.top - mean_return(runs) <= share * self.gain]
+
+    def cheapest_of(self, contestants: list[Contestant]) -> Contestant:
+        """Times within a tenth of each other are a matter of chance, so there the simpler is taken."""
+        least = min(minutes_of(self.finals[who]) for who in contestants)
+        cheap = [who for who in contestants if minutes_of(self.finals[who]) <= 1.1 * least]
+        return min(cheap, key=lambda who: (not is_memoryless(who), who.sees, minutes_of(self.finals[who])))
+
+    def is_clearly_behind(self, who: Contestant, best: Contestant) -> bool:
+        return welch(returns_of(self.finals[best]), returns_of(self.finals[who]))[1] > 0
+
+    def verdict(self) -> Verdict:
+        answer, reason = self.on_memory()
+        if reason == "too short":
+            return Verdict(answer, reason)
+        best = self.cheapest_of([*self.finals] if reason == "nothing learned" else self.within(NEGLIGIBLE))
+        level = [who for who in self.within(TOLERATED) if not self.is_clearly_behind(who, best)]
+        cheapest = self.cheapest_of([best, *level])
+        converged = self.has_learned(self.finals[best]) and not is_rising(self.finals[best])
+        return Verdict(answer, reason, self.needs_action_and_reward(), best, cheapest, converged)
+
+
+def decide(evidence: Evidence) -> Verdict:
+    return Jury(evidence).verdict()
