@@ -21,11 +21,11 @@ from pathlib import Path
 
 from . import sweep
 from .advise_clock import Clock, Costs, TimedQueue
-from .advise_record import Record, gather, stages_of
+from .advise_record import Record, gather, is_enough, stages_of
 from .advise_report import conclude
 from .advise_runner import WarmPool
 from .advise_stages import Field, Round
-from .advise_survey import Survey, choose_spans, describe_spans, survey
+from .advise_survey import Survey, choose_spans, describe_spans, fewer_envs, survey
 from .advise_verdict import decide
 from .architectures import ARCHITECTURES, OTHER_ALGORITHMS, has_core
 from .cli import load_script
@@ -34,13 +34,14 @@ from .sources import source_of
 from .sweep_flags import as_words, check_flags, split_flags
 from .sweep_jobs import Variant
 from .sweep_plan import Task, plan, resolve
-from .sweep_queue import Pool, say
+from .sweep_queue import Failure, Pool, say
 from .sweep_ray import ray_pool
 from .task_digest import task_digest
 from .usage import UsageError, count, require, translated_errors
 
 LOADING = 3.0  # seconds that Python has taken to get this far, about
 ASKED_BY_ADVICE = ("observe-action", "observe-reward", "frame-stack", "obs-stack")
+USEFUL_ROLLOUTS, RUNS_IN_ALL = 25, 40  # the shortest finals that tell much, and the whole in runs of that length
 WORTH_A_ROUND = 0.15  # less new time than this share of the whole is not worth starting on
 
 
@@ -72,6 +73,7 @@ def lay_out(options: argparse.Namespace, words: list[str], first: Variant, seen:
     """Every architecture at the same size, with a rollout and a window that suit the episodes."""
     given = {flag.name.replace("-", "_") for flag in split_flags(words)}
     spans = choose_spans(seen, vars(first.args)["num_steps"])
+    spans |= {} if "num_steps" in given else fewer_envs(first.args, spans["num_steps"])
     spans = {name: value for name, value in spans.items() if name not in given}
     if not {"trxl", "gtrxl"} & {*options.archs}:
         spans.pop("trxl_memory_length", None)
@@ -84,14 +86,12 @@ def lay_out(options: argparse.Namespace, words: list[str], first: Variant, seen:
     return Field(variants, seen, options.out, options.seed, steps, tunes_rate="learning_rate" not in given)
 
 
-def next_round(rounds: list[Json], clock: Clock) -> Json | None:
-    """The round that was stopped, or a new one for the time that has been added; None if there is nothing to do."""
-    if rounds and not rounds[-1].get("finals", {}).get("is_over"):
-        return rounds[-1]
-    if rounds and (clock.total <= rounds[-1]["seconds"] or clock.left() < WORTH_A_ROUND * clock.total):
-        return None
-    rounds.append({"seconds": clock.total})
-    return rounds[-1]
+def is_unfinished(rounds: list[Json]) -> bool:
+    return bool(rounds) and not rounds[-1].get("finals", {}).get("is_over")
+
+
+def has_work(rounds: list[Json], clock: Clock) -> bool:
+    return not rounds or is_unfinished(rounds) or clock.left() > WORTH_A_ROUND * clock.total
 
 
 def carry_over(field: Field, rounds: list[Json], new: Round, clock: Clock) -> None:
@@ -121,6 +121,24 @@ def open_pool(field: Field, options: argparse.Namespace, costs: Costs, stack: Ex
     return pool, pool.slots
 
 
+def train(field: Field, options: argparse.Namespace, record: Record, clock: Clock, costs: Costs) -> list[Failure]:
+    """Go on with the round that was stopped, and play new ones for as long as there is time and they get anywhere."""
+    rounds = record.plan["rounds"]
+    with ExitStack() as stack:
+        pool, record.plan["slots"] = open_pool(field, options, costs, stack)
+        stack.callback(save := lambda: record.save(clock.spent()))
+        queue = TimedQueue(pool, clock, costs, save)
+        while has_work(rounds, clock):
+            rounds += [] if is_unfinished(rounds) else [{"seconds": clock.total}]
+            new, before = Round(field, queue, rounds[-1], record.plan["slots"]), queue.ended
+            if len(rounds) > 1 and not stages_of(rounds[-1]):
+                carry_over(field, rounds, new, clock)
+            new.run()
+            if queue.ended == before or queue.failures or not is_enough(gather(field, rounds).finals):
+                break
+    return queue.failures
+
+
 def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
     """Returns the exit status."""
     with ExitStack() as stack:
@@ -129,29 +147,20 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
             stack.enter_context(sweep.claim(options.out))
             record = Record(options.out, what_is_asked(options, words, first))
             clock = Clock(60 * options.minutes, record.plan["seconds"], began)
-            stack.enter_context(clock.bar)
             if "survey" not in record.plan:
                 record.plan["survey"] = survey(first.script, first.args, min(20, max(1, clock.total / 150)))._asdict()
             say((seen := Survey(**record.plan["survey"])).describe())
             field = lay_out(options, words, first, seen)
         start_up = 8.0 if options.ray_address or first.args.env_workers else 0.5
-        rounds, costs = record.plan["rounds"], Costs(record.plan["costs"], seen.step_seconds, start_up)
-        slots, failures = record.plan.get("slots", 1), []
-        if current := next_round(rounds, clock):
-            with ExitStack() as training:
-                pool, slots = open_pool(field, options, costs, training)
-                record.plan["slots"] = slots
-                training.callback(save := lambda: record.save(clock.spent()))
-                new = Round(field, TimedQueue(pool, clock, costs, save), current, slots)
-                if len(rounds) > 1 and not stages_of(current):
-                    carry_over(field, rounds, new, clock)
-                current["seconds"], failures = clock.total, new.queue.failures
-                new.run()
-        else:
-            say(f"{clock.spent() / 60:.1f} minutes are spent already. --minutes counts them too: raise it to go on.")
-        clock.bar.close()
-        least = 20 * costs.seconds(field.variants[field.cores()[0]], 25 * field.usual.batch_size) / slots / 60
-        conclude(field, gather(field, rounds), (options.minutes, clock.spent() / 60), 2 * least, clock.reserve / 4)
+        costs, failures = Costs(record.plan["costs"], seen.step_seconds, start_up), []
+        with clock.bar:
+            if has_work(record.plan["rounds"], clock):
+                failures = train(field, options, record, clock, costs)
+            else:
+                say(f"{clock.spent() / 60:.1f} minutes are spent already, and --minutes counts them: raise it to go on.")
+        useful_run = costs.seconds(field.variants[field.cores()[0]], USEFUL_ROLLOUTS * field.usual.batch_size)
+        least = RUNS_IN_ALL * useful_run / record.plan["slots"] / 60
+        conclude(field, gather(field, record.plan["rounds"]), clock, least)
     return int(bool(failures))
 
 

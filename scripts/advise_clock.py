@@ -13,6 +13,8 @@ from tqdm import tqdm
 
 from .sweep_jobs import Job, Variant, latest_step, read_json
 from .sweep_queue import Pool, Progress, Queue, say
+from .task_digest import task_digest
+from .usage import UsageError
 
 # A step's cost beside the GRU's, until the architecture has been timed on this task. From the benchmark on CartPole.
 USUAL_COSTS = {"ppo-1": 0.6, "ppo-4": 0.7, "lstm": 1.2, "gru": 1.0, "trxl": 1.7, "gtrxl": 2.5, "mamba": 2.0}
@@ -112,6 +114,13 @@ class StageProgress(Progress):
         self.clock.show(f"{self.ended} runs done and {len(reached)} running")
 
 
+def refuse_edit(variant: Variant) -> None:
+    """A process that is kept warm would go on with the old code, and its runs would pass for those of the new."""
+    before, now = variant.task_source, task_digest(variant.script, variant.args)
+    if before and now and before.digest != now.digest:
+        raise UsageError(f"the task was edited meanwhile ({before.changes(now)}): run again, for advice on the new code")
+
+
 class TimedQueue(Queue):
     """Starts no run that would end after the time is up, and stops any that does."""
 
@@ -119,14 +128,14 @@ class TimedQueue(Queue):
         super().__init__(pool)
         self.clock, self.costs, self.save = clock, costs, save
         self.began: dict[int, float] = {}  # by the job's id
-        self.is_late = False
+        self.is_late, self.ended = False, 0
 
     def announce(self, jobs: list[Job], waiting: deque[Job]) -> Progress:
         return StageProgress(jobs, self.clock)
 
     def fill(self, waiting: deque[Job]) -> None:
         while waiting and len(self.running) < self.pool.slots:
-            job = waiting.popleft()
+            refuse_edit((job := waiting.popleft()).variant)
             if self.costs.seconds_of(job) > self.clock.left() + OVERTIME / 2 * self.clock.total:
                 waiting.clear()
             else:
@@ -142,6 +151,7 @@ class TimedQueue(Queue):
 
     def conclude(self, job: Job, status: int, progress: Progress) -> None:
         self.costs.learn(job, time.monotonic() - self.began.pop(id(job)))
+        self.ended += 1
         self.save()
         if not self.is_late:
             super().conclude(job, status, progress)

@@ -60,7 +60,7 @@ def gather(field: Field, rounds: list[Json]) -> Evidence:
             counted.add(run.folder)
             trials.setdefault(who, []).append(run)
     plain = [run for who, runs in trials.items() if who.architecture == "ppo-1" for run in runs]
-    control = [run for run in plain if run.settings["total_timesteps"] > steps]
+    control = [run for run in plain if run.settings["total_timesteps"] >= 2 * steps]
     everyone = [run for results in (finals, trials) for runs in results.values() for run in runs]
     bests = [x for x in (field.seen.best_return, *map(best_episode, everyone)) if x is not None]
     return Evidence(field.seen, finals, trials, control, max(bests, default=None))

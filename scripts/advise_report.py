@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from . import look_back_record
+from .advise_clock import Clock
 from .advise_stages import Contestant, Field, mean_return
 from .advise_verdict import Evidence, Verdict, decide
 from .advise_words import minutes_to_settle, sentences
@@ -53,13 +54,11 @@ def command_for(field: Field, who: Contestant, steps: int) -> str:
     return " ".join(map(quote, [sys.executable, *program, *words]))
 
 
-def conclude(
-    field: Field, evidence: Evidence, minutes: tuple[float, float], least_minutes: float, seconds: float
-) -> None:
-    """`minutes` are those granted and those spent. The look-back may take `seconds`."""
+def conclude(field: Field, evidence: Evidence, clock: Clock, least_minutes: float) -> None:
+    """With less than `least_minutes` in all, the finals would be too short to tell much."""
     verdict, finals = decide(evidence), [run for runs in evidence.finals.values() for run in runs]
-    more = minutes_to_settle(verdict, minutes[0], least_minutes)
-    said = sentences(evidence, verdict, more, look_back(evidence, verdict, seconds))
+    more = minutes_to_settle(verdict, clock.total / 60, least_minutes)
+    said = sentences(evidence, verdict, more, look_back(evidence, verdict, clock.reserve / 4))
     winner = None if verdict.reason == "nothing learned" else verdict.best
     steps = finals[0].settings["total_timesteps"] if winner else field.usual.total_timesteps
     advice = {
@@ -70,7 +69,7 @@ def conclude(
         "converged": verdict.converged,
         "command": command_for(field, winner or field.usually(field.cores()[0]), steps),
         "reason": verdict.reason,
-        "minutes": round(minutes[1], 1),
+        "minutes": round(clock.spent() / 60, 1),
         "minutes_to_settle": more,
         "sentences": said,
         "task": field.seen._asdict(),

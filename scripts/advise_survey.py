@@ -130,6 +130,14 @@ def choose_spans(seen: Survey, usual_rollout: int) -> dict[str, int]:
     return {"num_steps": rollout, "trxl_memory_length": window}
 
 
+def fewer_envs(usual: Any, rollout: int) -> dict[str, int]:
+    """A long rollout would leave a short run few updates, so it gets fewer environments, down to eight."""
+    count = usual.num_envs
+    while count * rollout > 2 * usual.batch_size and count >= 16 and count % (2 * usual.num_minibatches) == 0:
+        count //= 2
+    return {"num_envs": count} if count < usual.num_envs else {}
+
+
 def describe_spans(seen: Survey, rollout: int, window: int | None) -> str:
     spans = f"Rollouts are {rollout:,} steps" + (f" and the attention window is {window:,}" if window else "")
     if (reach := min(rollout, window or rollout)) < seen.long_length - 1:

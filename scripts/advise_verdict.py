@@ -27,7 +27,7 @@ class Evidence(NamedTuple):
     seen: Survey
     finals: Results
     trials: Results  # all the other runs, of any length
-    control: list[Run]  # those of them without memory that trained for longer than the finals
+    control: list[Run]  # those of them without memory that trained at least twice as long as the finals
     ceiling: float | None  # the best return of any single episode
 
 

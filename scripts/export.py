@@ -19,6 +19,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from .look_back_record import RECORD
 from .report_document import printable
 from .report_runs import TUNING_FOLDER, LeftOut, Run, read_runs
 from .sweep_jobs import read_json
@@ -51,6 +52,8 @@ def copy_run(run: Run, folder: Path) -> None:
         (draft := Path(scratch, "run")).mkdir()
         for name in COPIED:
             shutil.copyfile(run.folder / name, draft / name)
+        if (run.folder / RECORD).exists():
+            shutil.copyfile(run.folder / RECORD, draft / RECORD)
         (draft / "metrics.jsonl").write_text(thinned_metrics(run))
         draft.rename(folder)
 

@@ -130,7 +130,7 @@ def publish(root: Path, pool_machines: bool = False, *, lead: Sequence[Block] = 
         blocks = [*(lead or stored_lead(root / "report")), *compose(root, comparisons, advice, left_out)]
     title, folder = f"Which network: {root.resolve().name}", root / "report"
     rows = [row for comparison in comparisons for row in csv_rows(comparison)]
-    columns = CSV_COLUMNS + [name for name in SUCCESS_COLUMNS if any(name in row for row in rows)]
+    columns = CSV_COLUMNS + [name for name in (*SUCCESS_COLUMNS, "task_code") if any(name in row for row in rows)]
     texts = {
         "index.html": as_html(title, blocks),
         "results.md": as_markdown(title, blocks),

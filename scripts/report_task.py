@@ -117,4 +117,5 @@ def csv_rows(comparison: Comparison) -> Iterator[dict[str, object]]:
             "settings": describe_settings(entry.settings, unequal),
             "by_seed": ", ".join(f"seed {run.seed}: {run.final_return:g}" for run in entry.runs),
             **dict(zip(SUCCESS_COLUMNS, entry.success_rate or ())),
+            **({"task_code": comparison.version} if comparison.version else {}),
         }
