@@ -23,6 +23,13 @@ DIGESTS: dict[str, set[int]] = {
     "update": {1074646986, 2596366250},
     "descend": {2268871465},
     "train": {1304255139, 1573886819},
+    "Envs": {2807096916},
+    "Observer": {1057285488},
+    "split_observations": {2749280246},
+    "leaves": {3101677999},
+    "standardise": {3064463044},
+    "check_finite": {1540728692},
+    "to_device": {947821519},
     "RunningStats": {1281512621},
     "Core.forward": {911336415, 1112359512, 1942113087},
     "Core.run_layer": {3446457415},
@@ -63,6 +70,7 @@ DIGESTS: dict[str, set[int]] = {
 NETWORK = ("Agent", "Encoder", "make_head")
 ACTING = (*NETWORK, "collect_rollout")
 LEARNING = (*NETWORK, "Categorical", "Gaussian", "ppo_loss", "update", "descend", "train")
+STEP = ("Envs", "Observer", "split_observations", "leaves", "standardise", "check_finite", "RunningStats", "to_device")
 KERNELS = ("selective_scan", "chunked_scan", "causal_conv", "banded_attention")  # the functions that have an equal
 # The modules here that act in a core's place, and the parts that each imitates.
 PLAYERS = {

@@ -1,18 +1,25 @@
 """Acting with Mamba or Mamba-2 without PyTorch's overhead: `Player.step` equals `ppo_mamba.Core.forward` at T = 1.
 
+In training, `mix` lets Mamba use the same kernel for its gate.
+
 Shapes: B batch, D features, E channels, N states, H heads of P channels.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
+from . import checks, lessons
 from .conv_numba import conv_forward
 from .norm_numba import rms_norm
-from .numba_common import Array, empty, kernel, sigmoid
+from .numba_common import ONE, Array, empty, kernel, sigmoid, zeros
 from .products import array, dense, weights_of
+from .rnn_numba import linear
 from .scan_numba import scan_forward
 from .simd import LANES, load, store
 
@@ -28,6 +35,69 @@ def gated(y: Array, skip: Array, x: Array, gate: Array) -> Array:
             z = load(gate, (b, e))
             store(result, (b, e), (load(y, (b, e)) + load(skip, (e,)) * load(x, (b, e))) * z * sigmoid(z))
     return result
+
+
+@kernel
+def gated_backward(y: Array, skip: Array, x: Array, gate: Array, dresult: Array) -> tuple[Array, ...]:
+    dy, dskip, dx, dgate = empty(y.shape), zeros(skip.shape), empty(y.shape), empty(y.shape)
+    for b in range(len(y)):
+        for e in range(0, y.shape[1], LANES):
+            z, x_b, D, d = load(gate, (b, e)), load(x, (b, e)), load(skip, (e,)), load(dresult, (b, e))
+            s = sigmoid(z)
+            dsum = d * z * s
+            store(dy, (b, e), dsum)
+            store(dskip, (e,), load(dskip, (e,)) + dsum * x_b)
+            store(dx, (b, e), dsum * D)
+            store(dgate, (b, e), d * (load(y, (b, e)) + D * x_b) * s * (ONE + z * (ONE - s)))
+    return dy, dskip, dx, dgate
+
+
+class Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.arrays = list(map(array, inputs))
+        return torch.from_numpy(gated(*ctx.arrays))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dresult: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.from_numpy, gated_backward(*ctx.arrays, array(dresult))))
+
+
+def mix(mixer: Any, u: Tensor, state: dict[str, Tensor], starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """`Mamba.forward`. Two products instead of one leave x and the gate contiguous, as the kernels take them."""
+    x, gate = (linear(u, weight) for weight in mixer.in_proj.weight.chunk(2))
+    x, past = mixer.conv(mixer.conv1d, x, state["conv"], starts)
+    delta, B, C = mixer.x_proj(x).split(mixer.sizes, -1)
+    y, h = mixer.scan(x, F.softplus(mixer.dt_proj(delta)), -mixer.A_log.exp().T, B, C, state["ssm"], starts)
+    y = Gated.apply(y.flatten(0, 1), mixer.D, x.flatten(0, 1), gate.flatten(0, 1)).view(y.shape)
+    return mixer.out_proj(y), {"conv": past, "ssm": h}
+
+
+@cache
+def faster_class(plain: Any) -> Any:
+    class Mamba(plain):
+        def forward(self, u: Tensor, *others: Any) -> Any:
+            fits = u.is_cpu and u.dtype == torch.float32 and not lessons.has_hooks(self)
+            return mix(self, u, *others) if fits else super().forward(u, *others)
+
+    return Mamba
+
+
+def convert(network: nn.Module, names: dict[str, Any]) -> None:
+    """Switch Mamba's mixers over, if they are the script's, unedited, and agree. `names` are its globals."""
+    mixers: Any = [module for module in network.modules() if type(module) is names.get("Mamba")]
+    if not mixers or mixers[0].backend != "numba" or not lessons.are_unedited(names, ("Mamba",)):
+        return
+
+    def results(function: Any) -> list[Tensor]:
+        mixer, shapes = mixers[0], [(3, *shape) for shape in mixers[0].shapes.values()]
+        u, *state = checks.noise([(3, 12, mixer.in_proj.in_features), *shapes], seed=0)
+        y, _ = function(mixer, u.requires_grad_(), dict(zip(mixer.shapes, state)), checks.example_starts(12))
+        return checks.with_gradients([y], [u, *mixer.parameters()])
+
+    for module in mixers if checks.checked("Mamba", mix, names["Mamba"].forward, results) else ():
+        module.__class__ = faster_class(names["Mamba"])
 
 
 def softplus(x: Array) -> Array:

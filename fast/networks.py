@@ -41,10 +41,12 @@ def ppo_shortcuts(agent: Any, args: Any) -> tuple[Any, Any] | None:
     if not on_one_cpu or list(agent.encoder.parts) != ["vector"] or args.hidden_dim > WIDEST:
         return None
     try:
-        from . import norm_numba, ppo_acting, ppo_update
+        from . import gates_numba, mamba_numba, norm_numba, ppo_acting, ppo_update
     except ImportError:  # of Numba
         return None
     norm_numba.convert(agent)
+    gates_numba.convert(agent, names)
+    mamba_numba.convert(agent, names)
     collect = lessons.are_unedited(names, lessons.ACTING) and ppo_acting.pick(agent)
     learn = lessons.are_unedited(names, lessons.LEARNING) and ppo_update.pick(agent, args)
     return (collect or names["collect_rollout"], learn or names["update"]) if collect or learn else None

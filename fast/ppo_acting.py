@@ -7,11 +7,12 @@ its own; `step(x [B, D], state, starts [B]) -> (y, state)`, on arrays; and `expo
 import importlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import checks, lessons, statistics_numba
-from .numba_common import Array
+from . import checks, envs_numba, lessons, statistics_numba
+from .numba_common import Array, kernel
 from .products import array, dense, dense_tanh, weights_of
 
 Tensors = dict[str, Tensor]
@@ -58,11 +59,40 @@ def make_player(core: Any, state: Tensors, steps: int) -> Any:
     return StackPlayer(kind, core, state, steps) if getattr(core, "above", None) else kind(core, state, steps)
 
 
+@kernel
+def race(logits: Array, padding: Array, noise: Array) -> Array:
+    """For each choice, the option with the largest p / noise. Logits and noise are [B, choices × options]."""
+    choices, options = padding.shape
+    winners = np.zeros((len(logits), choices), np.int64)
+    for b in range(len(logits)):
+        for choice in range(choices):
+            best = -np.inf
+            for option in range(options):
+                at = choice * options + option
+                score = logits[b, at] + padding[choice, option] - np.log(noise[b, at])
+                if score > best:
+                    best, winners[b, choice] = score, option
+    return winners
+
+
+class Choices:
+    """Stands in for the lesson's `Categorical`, and draws the same random numbers."""
+
+    def __init__(self, plain: Any) -> None:
+        self.logprob_and_entropy, self.padding = plain.logprob_and_entropy, array(plain.padding)
+
+    def sample(self, logits: Tensor) -> Tensor:
+        return torch.from_numpy(race(logits.numpy(), self.padding, torch.empty_like(logits).exponential_().numpy()))
+
+
 class Actor:
     """Stands in for the agent during a rollout of this many steps."""
 
     def __init__(self, agent: Any, steps: int) -> None:
         self.agent, self.steps, self.distribution = agent, steps, agent.distribution
+        names = lessons.names_of(agent)
+        if type(self.distribution) is names["Categorical"] and lessons.are_unedited(names, ("Categorical",)):
+            self.distribution = Choices(self.distribution)
         self.encoder = weights_of(agent.encoder.parts["vector"])
         self.heads = [(weights_of(head[0]), weights_of(head[2])) for head in (agent.actor, agent.critic)]
         self.player: Any = None
@@ -89,7 +119,8 @@ def collect_rollout(agent: Any, envs: Any, *arguments: Any) -> Any:
     if "mask" in envs.obs or lessons.has_hooks(agent):
         return plain(agent, envs, *arguments)
     actor = Actor(agent, args.num_steps)
-    result = plain(actor, envs, *arguments)
+    with envs_numba.fused_books(envs, lessons.names_of(agent)):
+        result = plain(actor, envs, *arguments)
     return (result[0], actor.player.export(result[1])) if actor.player else result
 
 
@@ -109,4 +140,5 @@ def pick(agent: Any) -> Any:
         imitated = agent.core.initial_state(1) if lessons.player_of(agent.core) else ()
         return [torch.stack(policies), torch.stack(values), *(state[name] for name in imitated)]
 
+    envs_numba.compile_now()
     return checks.checked("acting", Actor(agent, 12), agent, results) and collect_rollout

@@ -8,7 +8,8 @@ The gates come from two projections, u_t = W_ih x_t + b_ih and v_t = W_hh h_{t-1
 Shapes: B batch, T time, D inputs, H hidden units, G gate units (4H or 3H, in PyTorch's order), S states (h, c or h).
 
 Only v has to wait for the previous step. So u and the weights' gradients are each one large matrix product in
-PyTorch, and the kernels hold just the recurrence. The backward pass recomputes the gates from u and v.
+PyTorch, and the kernels hold just the recurrence. The forward pass leaves the gates in place of v, for the
+backward pass: i, f, g and o, or r, z and n. In `extra` it leaves tanh(c), or the part of v that r scales.
 """
 
 from functools import partial
@@ -37,41 +38,51 @@ def summed(u: Array, v: Array, b: int, gate: int, j: int) -> Any:
 
 
 @inline
-def lstm_gates(u: Array, v: Array, b: int, j: int) -> tuple[Any, ...]:
-    i, f, o = sigmoid(summed(u, v, b, 0, j)), sigmoid(summed(u, v, b, 1, j)), sigmoid(summed(u, v, b, 3, j))
-    return i, f, tanh(summed(u, v, b, 2, j)), o
+def lstm_gates(v: Array, b: int, j: int) -> tuple[Any, ...]:
+    return load(v, (b, 0, j)), load(v, (b, 1, j)), load(v, (b, 2, j)), load(v, (b, 3, j))
 
 
 @inline
-def gru_gates(u: Array, v: Array, b: int, j: int) -> tuple[Any, ...]:
-    r = sigmoid(summed(u, v, b, 0, j))
-    return r, sigmoid(summed(u, v, b, 1, j)), tanh(load(u, (b, 2, j)) + r * load(v, (b, 2, j)))
+def gru_gates(v: Array, b: int, j: int) -> tuple[Any, ...]:
+    return load(v, (b, 0, j)), load(v, (b, 1, j)), load(v, (b, 2, j))
 
 
 @kernel
-def advance(u: Array, v: Array, state: Array) -> None:
-    """Take the state one step on."""
+def advance(u: Array, v: Array, extra: Array, state: Array) -> None:
+    """Take the state one step on. The gates come first, in a loop of their own, where they need not wait in turn."""
     S, batch, H = state.shape
     for b in range(batch):
         for j in range(0, H, LANES):
+            for gate in (0, 1):
+                store(v, (b, gate, j), sigmoid(summed(u, v, b, gate, j)))
             if S == 2:
-                i, f, g, o = lstm_gates(u, v, b, j)
+                store(v, (b, 2, j), tanh(summed(u, v, b, 2, j)))
+                store(v, (b, 3, j), sigmoid(summed(u, v, b, 3, j)))
+    for b in range(batch):
+        for j in range(0, H, LANES):
+            if S == 2:
+                i, f, g, o = lstm_gates(v, b, j)
                 c = f * load(state, (1, b, j)) + i * g
+                squashed = tanh(c)
                 store(state, (1, b, j), c)
-                store(state, (0, b, j), o * tanh(c))
+                store(extra, (b, j), squashed)
+                store(state, (0, b, j), o * squashed)
             else:
-                _, z, n = gru_gates(u, v, b, j)
+                r, z, v_n = gru_gates(v, b, j)
+                n = tanh(load(u, (b, 2, j)) + r * v_n)
+                store(extra, (b, j), v_n)
+                store(v, (b, 2, j), n)
                 store(state, (0, b, j), (ONE - z) * n + z * load(state, (0, b, j)))
 
 
 @kernel
-def lstm_step_back(u: Array, v: Array, c: Array, du: Array, dstate: Array) -> None:
+def lstm_step_back(v: Array, extra: Array, c: Array, du: Array, dstate: Array) -> None:
     """Given the c before the step, fill du (which is dv too) and take dstate back, leaving out the path via v."""
     for b in range(len(c)):
         for j in range(0, c.shape[1], LANES):
-            i, f, g, o = lstm_gates(u, v, b, j)
+            i, f, g, o = lstm_gates(v, b, j)
             old, dh = load(c, (b, j)), load(dstate, (0, b, j))
-            squashed = tanh(f * old + i * g)
+            squashed = load(extra, (b, j))
             dc = load(dstate, (1, b, j)) + dh * o * (ONE - squashed * squashed)
             store(du, (b, 0, j), dc * g * i * (ONE - i))
             store(du, (b, 1, j), dc * old * f * (ONE - f))
@@ -82,14 +93,14 @@ def lstm_step_back(u: Array, v: Array, c: Array, du: Array, dstate: Array) -> No
 
 
 @kernel
-def gru_step_back(u: Array, v: Array, h: Array, du: Array, dv: Array, dstate: Array) -> None:
+def gru_step_back(v: Array, extra: Array, h: Array, du: Array, dv: Array, dstate: Array) -> None:
     """Given the h before the step, fill du and dv and take dstate back, leaving out the path via v."""
     for b in range(len(h)):
         for j in range(0, h.shape[1], LANES):
-            r, z, n = gru_gates(u, v, b, j)
+            r, z, n = gru_gates(v, b, j)
             dh = load(dstate, (0, b, j))
             dn = dh * (ONE - z) * (ONE - n * n)
-            dr, dz = dn * load(v, (b, 2, j)) * r * (ONE - r), dh * (load(h, (b, j)) - n) * z * (ONE - z)
+            dr, dz = dn * load(extra, (b, j)) * r * (ONE - r), dh * (load(h, (b, j)) - n) * z * (ONE - z)
             for gate, for_u, for_v in ((0, dr, dr), (1, dz, dz), (2, dn, dn * r)):
                 store(du, (b, gate, j), for_u)
                 store(dv, (b, gate, j), for_v)
@@ -101,9 +112,9 @@ def gru_step_back(u: Array, v: Array, h: Array, du: Array, dv: Array, dstate: Ar
 
 @kernel
 def rnn_forward(u: Array, W: Array, bias: Array, state: Array, starts: Array) -> tuple[Array, ...]:
-    """u [T, B, G]; W = W_hhᵀ; state [S, B, H] -> y [B, T, H], the last state, v, the state before each step."""
+    """u [T, B, G]; W = W_hhᵀ; state [S, B, H] -> y [B, T, H], the last state, v, extra, each step's state."""
     (T, batch, G), (S, _, H), state = u.shape, state.shape, state.copy()
-    y, v, before = empty((batch, T, H)), empty(u.shape), empty((S, T, batch, H))
+    y, v, extra, before = empty((batch, T, H)), empty(u.shape), empty((T, batch, H)), empty((S, T, batch, H))
     by_gate = T, batch, G // H, H
     u_gates, v_gates = u.reshape(by_gate), v.reshape(by_gate)
     for t in range(T):
@@ -116,32 +127,31 @@ def rnn_forward(u: Array, W: Array, bias: Array, state: Array, starts: Array) ->
             for j in range(0, G, LANES):
                 store(v, (t, b, j), load(bias, (j,)))
         add_product(v[t], state[0], W)
-        advance(u_gates[t], v_gates[t], state)
+        advance(u_gates[t], v_gates[t], extra[t], state)
         for b in range(batch):
             for j in range(0, H, LANES):
                 store(y, (b, t, j), load(state, (0, b, j)))
-    return y, state, v, before
+    return y, state, v, extra, before
 
 
 @kernel
 def rnn_backward(
-    u: Array, W: Array, starts: Array, v: Array, before: Array, dy: Array, dstate: Array
+    W: Array, starts: Array, v: Array, extra: Array, before: Array, dy: Array, dstate: Array
 ) -> tuple[Array, ...]:
     """Gradients of u, v and the first state, given those of y and the last state. Here W = W_hh."""
     (S, T, batch, H), dstate = before.shape, dstate.copy()
-    du = empty(u.shape)
+    du = empty(v.shape)
     dv = du if S == 2 else empty(v.shape)
     by_gate = T, batch, len(W) // H, H
-    u_gates, v_gates = u.reshape(by_gate), v.reshape(by_gate)
-    du_gates, dv_gates = du.reshape(by_gate), dv.reshape(by_gate)
+    gates, du_gates, dv_gates = v.reshape(by_gate), du.reshape(by_gate), dv.reshape(by_gate)
     for t in range(T - 1, -1, -1):
         for b in range(batch):
             for j in range(0, H, LANES):
                 store(dstate, (0, b, j), load(dstate, (0, b, j)) + load(dy, (b, t, j)))
         if S == 2:
-            lstm_step_back(u_gates[t], v_gates[t], before[1, t], du_gates[t], dstate)
+            lstm_step_back(gates[t], extra[t], before[1, t], du_gates[t], dstate)
         else:
-            gru_step_back(u_gates[t], v_gates[t], before[0, t], du_gates[t], dv_gates[t], dstate)
+            gru_step_back(gates[t], extra[t], before[0, t], du_gates[t], dv_gates[t], dstate)
         add_product(dstate[0], dv[t], W)
         for b in range(batch):
             if starts[b, t]:
@@ -157,8 +167,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor, weight: Tensor, bias: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, ...]:
-        y, state, v, before = call(rnn_forward, u, weight.T, bias, state, starts)
-        ctx.save_for_backward(u, weight, starts, v, before)
+        y, state, *kept = call(rnn_forward, u, weight.T, bias, state, starts)
+        ctx.save_for_backward(weight, starts, *kept)
         return y, state
 
     @staticmethod
@@ -196,7 +206,7 @@ class Player:
 
     def step(self, x: Array, state: Array, starts: Array) -> tuple[Array, Array]:
         u = dense(x, *self.input_layer)
-        _, state, _, _ = rnn_forward(u[None], self.w_hidden, self.b_hidden, state, starts.reshape(-1, 1))
+        _, state, *_ = rnn_forward(u[None], self.w_hidden, self.b_hidden, state, starts.reshape(-1, 1))
         return state[0], state
 
     def export(self, state: Array) -> dict[str, Tensor]:

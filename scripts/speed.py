@@ -160,7 +160,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add, record = parser.add_argument, Path("runs", f"speed-{datetime.now():%Y%m%d-%H%M%S}.json")
     add("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)} (all that can run)")
-    add("--repeats", type=count, metavar="N", help="measurements of each case (3; for growth 1)")
+    add("--repeats", type=count, metavar="N", help="measurements of each case (mostly 3)")
     add("--seconds", type=duration, metavar="S", help="time whole iterations for S seconds, not each case's own length")
     add("--device", default="cpu", help="cpu, mps, cuda, cuda:N or auto, for both sides (cpu)")
     add("--only", nargs="+", metavar="SUBSTRING", help="keep the cases whose name holds one of these")

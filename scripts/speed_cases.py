@@ -184,14 +184,14 @@ def growth() -> Group:
 
 def compiled() -> Group:
     jobs = [replace(on_cartpole(name), warm_up=2) for name in ("ppo-1", "lstm", "gtrxl", "mamba2")]
-    return Group("torch.compile on CartPole", [Case(with_flags(job, "--compile"), job) for job in jobs])
+    return Group("torch.compile on CartPole", [Case(with_flags(job, "--compile"), job) for job in jobs], repeats=1)
 
 
 def scan() -> Group:
     tasks = {"CartPole": on_cartpole, "Breakout": on_breakout}
     jobs = [replace(make(core), name=f"{task} {core}") for task, make in tasks.items() for core in ("mamba", "mamba2")]
     cases = [Case(with_flags(job, "--scan auto"), with_flags(job, "--scan torch")) for job in jobs]
-    return Group("Mamba's scan", cases)
+    return Group("Mamba's scan", cases, repeats=1)
 
 
 GROUPS = {

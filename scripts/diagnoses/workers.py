@@ -9,10 +9,11 @@ from typing import Any
 import gymnasium as gym
 
 from ..protocols import Refusal
-from ..workers.generators import OwnGenerators, keeping_shared
+from ..workers.generators import OwnGenerators, SparingStep, keeping_shared
 from .limits import gigabytes, host_limits
 from .notices import plays_to_learn, say
 
+LATE_DRAW = "Note: the task has only now begun to use torch's generator, so with --env-workers this run would differ."
 WORKER_BYTES = 1.5e8  # at least, for the libraries that each loads
 LEAST_SECONDS = 1.0  # of training, before the task's share of it is judged
 LEAST_STEP = 2e-4  # seconds; with a faster step, talking to a worker costs what it saves
@@ -42,10 +43,12 @@ def step_apart(run: Any) -> None:
         return
     if pool := getattr(vector.envs[0].unwrapped, "worker_pool", None):
         pool.step_together(vector)
+        step = keeping_shared(vector.step)
     else:
         for task in run.envs.vector.envs:
             task.env.env = OwnGenerators(task.env.env)
-    vector.step, vector.reset = keeping_shared(vector.step), keeping_shared(vector.reset)  # type: ignore[method-assign]
+        step = SparingStep(vector.step, [task.env.env for task in run.envs.vector.envs], lambda: say(LATE_DRAW))
+    vector.step, vector.reset = step, keeping_shared(vector.reset)  # type: ignore[method-assign]
     if wanted and not pool:
         say("Note: --env-workers does nothing for a single environment: raise --num-envs.")
     if not wanted and plays_to_learn(run.args):

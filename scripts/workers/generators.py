@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
+WATCHED_STEPS = 100
 States = tuple[Any, bytes, Any, torch.Tensor]  # NumPy's generator, Python's words and spare normal, and torch's state
 
 
@@ -72,6 +73,7 @@ class OwnGenerators(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.python, self.words = pythons_generator()
+        self.steps_with_torch, self.seeded_torch_state = True, torch.get_rng_state()
         self.take_back()  # until a reset seeds them
 
     def put_in_place(self) -> None:
@@ -97,7 +99,7 @@ class OwnGenerators(gym.Wrapper):
             numpys, pythons, torchs = np.random.SeedSequence(seed, spawn_key=[1]).generate_state(3).tolist()
             set_bit_generator(np.random.MT19937(numpys))
             random.seed(pythons)
-            torch.default_generator.manual_seed(torchs)
+            self.seeded_torch_state = torch.default_generator.manual_seed(torchs).get_state()
         result = self.env.reset(seed=seed, options=options)
         self.take_back()
         return result
@@ -106,8 +108,39 @@ class OwnGenerators(gym.Wrapper):
         """`put_in_place` and `take_back` are written out, since calls would double the cost."""
         set_bit_generator(self.numpy_state)
         self.words[:], self.python.gauss_next = self.python_state, self.spare_normal
-        torch.default_generator.set_state(self.torch_state)
+        if self.steps_with_torch:
+            torch.default_generator.set_state(self.torch_state)
         result = self.env.step(action)
         self.python_state, self.spare_normal = self.words.tobytes(), self.python.gauss_next
-        self.torch_state = torch.default_generator.get_state()
+        if self.steps_with_torch:
+            self.torch_state = torch.default_generator.get_state()
         return result
+
+
+class SparingStep:
+    """A batch's `step` in the run's own process, which stops exchanging torch's generator if the task leaves it alone.
+
+    That is most of the cost, and few tasks use it. One that begins late draws from the process's for a single step.
+    """
+
+    def __init__(self, step: Callable[[Any], Any], envs: list[OwnGenerators], on_late_draw: Callable[[], None]) -> None:
+        self.step, self.envs, self.on_late_draw = step, envs, on_late_draw
+        self.steps, self.is_sparing = 0, False
+
+    def spare(self, is_sparing: bool) -> None:
+        self.is_sparing = is_sparing
+        for env in self.envs:
+            env.steps_with_torch = not is_sparing
+
+    def __call__(self, actions: Any) -> Any:
+        self.steps += 1
+        if self.steps == WATCHED_STEPS:
+            self.spare(all(torch.equal(env.torch_state, env.seeded_torch_state) for env in self.envs))
+        shared = get_states()
+        try:
+            return self.step(actions)
+        finally:
+            if self.is_sparing and torch.default_generator.get_state().numpy().tobytes() != shared[3].numpy().tobytes():
+                self.spare(False)
+                self.on_late_draw()
+            set_states(shared)

@@ -12,7 +12,7 @@ def present_digests():
     parts = {ppo: (), ppo_core: (), ppo_lstm: "rnn_numba", ppo_mamba: "mamba_numba", ppo_trxl: "trxl_numba"}
     digests = {}
     for script, player in parts.items():
-        for name in (*lessons.ACTING, *lessons.LEARNING, "RunningStats", *lessons.PLAYERS.get(player, ())):
+        for name in (*lessons.ACTING, *lessons.LEARNING, *lessons.STEP, *lessons.PLAYERS.get(player, ())):
             digests.setdefault(name, set()).add(lessons.digest(lessons.find(vars(script), name)))
         for name in (name for name in lessons.CAPTURED if name in vars(script)):
             digests.setdefault(name, set()).add(lessons.digest(vars(script)[name]))

@@ -186,3 +186,14 @@ def test_a_slow_task_is_told_of_the_flag_once_and_a_fast_one_is_not(capsys):
     assert capsys.readouterr().out.count("--env-workers") == 1
     train("--env-backend=python", "--total-timesteps=800", folder="fast")
     assert "--env-workers" not in capsys.readouterr().out
+
+
+def test_a_task_that_takes_up_torch_s_generator_late_is_noticed_and_leaves_the_agent_s_alone(monkeypatch):
+    monkeypatch.setattr(generators, "WATCHED_STEPS", 2)
+    task, drawn, notices = gym.make("CartPole-v1").unwrapped, [], []
+    task.step = lambda draws: drawn.append(torch.rand(()).item()) if draws else None
+    generators.keeping_shared((env := generators.OwnGenerators(task)).reset)(seed=0)
+    step, before = generators.SparingStep(env.step, [env], lambda: notices.append(len(drawn))), torch.get_rng_state()
+    for draws in (False, False, False, True, True, True):
+        step(draws)
+    assert notices == [1] and len(set(drawn)) == 3 and torch.equal(torch.get_rng_state(), before)
