@@ -157,7 +157,9 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
             if has_work(record.plan["rounds"], clock):
                 failures = train(field, options, record, clock, costs)
             else:
-                say(f"{clock.spent() / 60:.1f} minutes are spent already, and --minutes counts them: raise it to go on.")
+                say(
+                    f"{clock.spent() / 60:.1f} minutes are spent already, and --minutes counts them: raise it to go on."
+                )
         useful_run = costs.seconds(field.variants[field.cores()[0]], USEFUL_ROLLOUTS * field.usual.batch_size)
         least = RUNS_IN_ALL * useful_run / record.plan["slots"] / 60
         conclude(field, gather(field, record.plan["rounds"]), clock, least)

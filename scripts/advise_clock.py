@@ -118,7 +118,9 @@ def refuse_edit(variant: Variant) -> None:
     """A process that is kept warm would go on with the old code, and its runs would pass for those of the new."""
     before, now = variant.task_source, task_digest(variant.script, variant.args)
     if before and now and before.digest != now.digest:
-        raise UsageError(f"the task was edited meanwhile ({before.changes(now)}): run again, for advice on the new code")
+        raise UsageError(
+            f"the task was edited meanwhile ({before.changes(now)}): run again, for advice on the new code"
+        )
 
 
 class TimedQueue(Queue):

@@ -1,0 +1,200 @@
+"""`advise`: its look at a task, its schedule on a made-up machine with a made-up clock, and one real start."""
+
+import json
+import shlex
+import signal
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from made_up_runs import make_run, markdown, results
+from tiny_runs import ROOT, contents, read
+
+import ppo
+from scripts import advise, advise_check, advise_clock, advise_survey, sweep_queue
+
+KNOWN = "rightnet.envs.known_answers:Known"
+OWN_TASK = """
+import gymnasium as gym
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Task(CartPoleEnv):
+    def step(self, action):
+        return super().step(action)[0], 0.0, False, False, {}
+
+gym.register("Endless-v0", Task)
+"""
+
+
+def look(*flags):
+    return advise_survey.survey(ppo, ppo.parse_args([*flags]), seconds=60)
+
+
+def test_the_survey_finds_what_a_task_was_built_with():
+    seen = look("--gym-id", f"{KNOWN}Largest-v0")
+    assert (seen.mean_length, seen.lengths_vary, seen.pays, seen.has_mask) == (16, False, True, False)
+    error = (16 * 1 / 3 * 2 / 3 / 2048) ** 0.5  # of a binomial's mean
+    assert seen.random_return == pytest.approx(16 / 3, abs=4 * error)
+    assert seen.random_error == pytest.approx(error, rel=0.1)
+    masked = look("--gym-id", "worker_tasks:Noisy-v0")  # it fails at an illegal action
+    assert masked.has_mask and masked.lengths_vary and masked.long_length == 7
+
+
+def test_a_task_that_never_pays_is_named_and_one_that_never_ends_is_refused(monkeypatch):
+    Path("endless_task.py").write_text(OWN_TASK)
+    flags = ["--gym-id", "endless_task:Endless-v0"]
+    assert "Nothing paid" in look(*flags, "--max-episode-steps=2").describe()
+    monkeypatch.setattr(advise_survey, "ENDLESS", 1)
+    with pytest.raises(ValueError, match="--max-episode-steps"):
+        advise_survey.survey(ppo, ppo.parse_args(flags), seconds=0.01)
+
+
+@pytest.mark.parametrize(
+    ("length", "varies", "rollout", "window", "envs"),
+    [(10, False, 64, 16, 16), (40, True, 128, 64, 16), (65, False, 128, 80, 16), (300, False, 512, 304, 8)],
+)
+def test_the_rollout_and_the_window_span_an_episode(length, varies, rollout, window, envs):
+    seen = advise_survey.Survey(1e-5, 100, length, length, varies, 0, 0, 0, True, False)
+    assert advise_survey.choose_spans(seen, 128) == {"num_steps": rollout, "trxl_memory_length": window}
+    assert advise_survey.fewer_envs(ppo.Args(), rollout).get("num_envs", 16) == envs
+    assert "would not show" in advise_survey.describe_spans(seen, 8, None)
+
+
+def test_jobs_are_timed_as_the_queue_deals_them():
+    assert advise_clock.makespan([5, 1, 1, 4], slots=2) == 6
+    assert advise_clock.most_that_fits(lambda count: 1 + 2 * count, 10) == 4
+
+
+class Machine:
+    """Two slots that train at 10,000 steps a second. Only TrXL learns much, and best at thrice the usual rate."""
+
+    slots = 2
+
+    def __init__(self, monkeypatch):
+        self.now, self.started, self.stop_at = 0.0, [], None
+        clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self.sleep)
+        for module in (advise, advise_clock, sweep_queue):
+            monkeypatch.setattr(module, "time", clock)
+        monkeypatch.setattr(advise, "open_pool", lambda *_: (self, self.slots))
+
+    def sleep(self, seconds):
+        self.now += 5 * seconds
+        if self.stop_at and self.now > self.stop_at:
+            self.stop_at = None
+            signal.raise_signal(signal.SIGINT)
+
+    def start(self, job, slot):
+        args, name = job.variant.args, job.variant.architecture
+        seconds = args.total_timesteps / 1e4
+        final = 0.5 + {"trxl": 0.4 + 0.1 * (args.learning_rate == 3e-3), "gru": 0.2}.get(name, 0) + job.seed % 3 / 1e3
+        ends = self.now + seconds
+
+        def poll():
+            if self.now < ends:
+                return None
+            settings = asdict(args) | {"seed": job.seed, "climb": 0.3}
+            make_run(job.folder, name, final, seconds, 0.5, 30, summary={"episodes": 1000}, **settings)
+            return 0
+
+        self.started.append(job)
+        return SimpleNamespace(poll=poll, step=lambda: 0, stop=lambda: None, kill=lambda: None)
+
+    def advise(self, minutes):
+        return advise.main(f"--gym-id TMaze-v0 --minutes {minutes} --out runs --archs gru lstm trxl mamba".split())
+
+
+def test_it_keeps_to_its_time_tunes_equally_and_reports_fresh_seeds(monkeypatch, capsys):
+    machine = Machine(monkeypatch)
+    assert machine.advise(5) == 0
+    assert 0.8 * 300 <= machine.now <= 300
+    advice = read("advice", "runs/report")
+    assert [advice[key] for key in ("needs_memory", "best", "cheapest", "converged")] == ["yes", "trxl", "trxl", True]
+    assert not advice["needs_action_and_reward"] and "--learning-rate 0.003" in advice["command"]
+    said = capsys.readouterr().out
+    assert advice["sentences"][0] in said and advice["command"] in said
+    assert markdown().index("The task needs memory") < markdown().index("Finished runs")
+
+    (plan,) = read("advise", "runs")["plans"].values()
+    rungs = [plan["rounds"][0][name]["contestants"] for name in ("first rung", "second rung")]
+    rates = {name: sorted(rate for other, _, rate in rungs[0] if other == name) for name, *_ in rungs[0]}
+    assert len(rates) == 6 and all(tried == [0.000333, 0.001, 0.003] for tried in rates.values())
+    assert {name for name, *_ in rungs[1]} == {"ppo-1", "ppo-4", "trxl", "gru"}
+    finals, trials = ({job.seed for job in machine.started if (job.root.name == "runs") == x} for x in (True, False))
+    assert len(finals) >= 4 and not finals & trials
+    assert {row["architecture"] for row in results()} == {"ppo-1", "ppo-4", "trxl", "gru"}
+
+
+def test_it_goes_on_after_a_stop_and_more_minutes_add_to_it(monkeypatch):
+    machine = Machine(monkeypatch)
+    machine.stop_at = 150
+    with pytest.raises(SystemExit, match="130"):
+        machine.advise(5)
+    machine.advise(5)
+    assert 0.8 * 300 <= machine.now <= 300
+    assert len({job.folder for job in machine.started}) == len(machine.started)  # nothing was trained twice
+
+    before, seeds, count = contents("runs/TMaze-v0"), int(results()[0]["seeds"]), len(machine.started)
+    machine.advise(5)
+    assert len(machine.started) == count
+    machine.advise(10)
+    assert 0.8 * 600 <= machine.now <= 600
+    assert contents("runs/TMaze-v0").items() > before.items() and int(results()[0]["seeds"]) > seeds
+
+
+def test_too_little_time_gives_an_open_answer_and_a_time_that_may_do(monkeypatch):
+    Machine(monkeypatch).advise(0.02)
+    advice = read("advice", "runs/report")
+    assert (advice["needs_memory"], advice["best"], advice["converged"]) == ("open", None, False)
+    assert advice["minutes_to_settle"] >= 1 and f"--minutes {advice['minutes_to_settle']}" in markdown()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--total-timesteps 5", "go after --"),
+        ("--archs dqn", "use the sweep"),
+        ("--archs ppo-1", "names no core"),
+        ("-- --observe-reward", "tries --observe-reward itself"),
+        ("-- --learning-rat 1", "did you mean --learning-rate"),
+        ("--gym-id CartPol-v1", "did you mean CartPole-v1"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(line, message):
+    with pytest.raises(SystemExit, match=message):
+        advise.main(["--gym-id", "CartPole-v1", *line.split()])
+    assert not Path("runs").exists()
+
+
+def test_a_real_start_trains_in_a_warm_process_and_its_command_repeats_a_final_run(monkeypatch):
+    """Whatever the machine's speed, the schedule is the same: the runs are capped, and so are the seeds."""
+    monkeypatch.setattr(advise, "WORTH_A_ROUND", 1)
+    monkeypatch.setattr("scripts.advise_stages.MOST_SEEDS", 0)
+    monkeypatch.setattr("scripts.advise_stages.FIELDS", [(2, 3)])
+    flags = "--total-timesteps 3072 --learning-rate 0.01"
+    assert advise.main(f"--gym-id {KNOWN}Largest-v0 --minutes 20 --archs gru --jobs 1 -- {flags}".split()) == 0
+    advice = read("advice", "runs/advice/report")
+    assert advice["needs_memory"] != "yes" and len(advice["finals"]) == 12
+    subprocess.run([*shlex.split(advice["command"]), "--seed=3", "--run-dir=again"], check=True)
+    finals = [Path("runs/advice", folder) for folder in advice["finals"] if folder.endswith("seed-3")]
+    assert read("summary", "again")["final_return"] in [read("summary", folder)["final_return"] for folder in finals]
+
+
+def test_a_task_that_fails_in_training_ends_it_with_the_cause():
+    kwargs = json.dumps({"fault": "raises", "at": 20})
+    flags = ["--gym-id=worker_tasks:Noisy-v0", "--minutes=20", "--archs=gru", "--jobs=1", "--", "--env-kwargs", kwargs]
+    environment = {"PYTHONPATH": str(ROOT / "tests/support")}
+    ended = subprocess.run([sys.executable, ROOT / "scripts/advise.py", *flags], env=environment, capture_output=True)
+    assert ended.returncode == 1 and b"no such valve" in ended.stderr
+
+
+def test_the_check_counts_a_false_need_or_a_missed_one_as_wrong():
+    def judged(memory, reward, *known):
+        return advise_check.judge({"needs_memory": memory, "needs_action_and_reward": reward}, *known)
+
+    assert [judged("yes", True, "yes", True), judged("open", False, "open", False)] == ["right"] * 2
+    assert judged("open", False, "yes", True) == "open"
+    wrong = [("no", False, "open", False), ("yes", False, "yes", True), ("open", True, "no", False)]
+    assert [judged(*case) for case in wrong] == ["wrong"] * 3

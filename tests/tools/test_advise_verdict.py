@@ -1,0 +1,105 @@
+"""How often the verdicts of `advise` err on made-up runs. docs/advise.md gives the rates, which `pytest -s` prints."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from scripts.advise_stages import Contestant
+from scripts.advise_survey import Survey
+from scripts.advise_verdict import Evidence, decide
+from scripts.advise_words import minutes_to_settle, sentences
+from scripts.report_runs import Curve, Run, Summary
+
+TRIES, SEEDS, NOISE = 400, 4, 0.03  # random play returns 0, and a solved task 1; the noise is that of a final return
+SEEN = Survey(1e-5, 2000, 20, 20, False, 0.0, 10 * NOISE / 2000**0.5, 2.0, True, False)
+PLAIN, STACK, GRU, SEEING = (Contestant(*x, 1e-3) for x in [("ppo-1", 0), ("ppo-4", 0), ("gru", 0), ("gru", 1)])
+SECONDS = {PLAIN: 10, STACK: 12, GRU: 20, SEEING: 20}
+
+
+def steady(level, spread=0.02, takes=0.3):
+    """A learner: its level, which differs from seed to seed, and the share of the finals' steps that it takes."""
+    return lambda rng: (level + spread * rng.standard_normal(), takes)
+
+
+def lucky(chance):
+    return lambda rng: (float(rng.random() < chance), 0.3)
+
+
+def made_up(who, learner, length, rng):
+    level, takes = learner(rng)
+    progress = np.linspace(0.02, 1, 50)
+    returns = level * np.minimum(1, progress * length / takes) + NOISE * rng.standard_normal(50)
+    steps, final = round(1e5 * length), returns[-1]
+    summary = Summary("finished", global_step=steps, episodes=5000, train_seconds=SECONDS[who] * length)
+    curve, about = Curve(progress * steps, progress, returns), (Path(), who.architecture, "task", {}, 0, "", "", "", {})
+    return Run(*about, final, summary, curve, random_return=0.0, random_error=SEEN.random_error)
+
+
+def evidence(learners, rng, ceiling=2.0, seeds=SEEDS):
+    """As five minutes give: four seeds of each finalist, some short trials, and two long runs without memory."""
+    learners = dict(zip(SECONDS, learners))
+    finals = {who: [made_up(who, x, 1, rng) for _ in range(seeds)] for who, x in learners.items()}
+    trials = {who: [made_up(who, x, length, rng) for length in (0.1, 0.1, 0.5)] for who, x in learners.items()}
+    control = [made_up(PLAIN, learners[PLAIN], 3, rng) for _ in range(2)]
+    trials[PLAIN] += control
+    return Evidence(SEEN, finals, trials, control, ceiling)
+
+
+IDLE, SOLVES = steady(0, 0), steady(1)
+# The four finalists; the true answers; and the least share of tries in which memory must be judged rightly.
+WORLDS = {
+    "nothing learns": ([IDLE] * 4, "open", False, 0.97),
+    "all alike": ([SOLVES] * 4, "no", False, 0.5),
+    "all alike, but seeds differ widely": ([steady(1, 0.2)] * 4, "no", False, 0),
+    "all solve it on half of the seeds": ([lucky(0.5)] * 4, "no", False, 0),
+    "ppo-1 is only slower": ([steady(1, takes=2.5), *[SOLVES] * 3], "no", False, 0),
+    "memory is needed": ([IDLE, IDLE, SOLVES, SOLVES], "yes", False, 0.97),
+    "memory adds a quarter": ([steady(0.75), steady(0.75), SOLVES, SOLVES], "yes", False, 0.9),
+    "cores solve it on half of the seeds": ([steady(0.3), steady(0.3), lucky(0.5), lucky(0.5)], "yes", False, 0.3),
+    "cores are slower but better": ([steady(0.5), steady(0.5), *[steady(1, takes=2)] * 2], "yes", False, 0),
+    "the reward is needed": ([IDLE, IDLE, IDLE, SOLVES], "yes", True, 0.97),
+}
+
+
+@pytest.mark.parametrize("name", WORLDS)
+def test_wrong_verdicts_are_rare_and_plain_ones_are_found(name):
+    learners, memory, reward, least_right = WORLDS[name]
+    rng = np.random.default_rng(0)
+    verdicts = [decide(evidence(learners, rng)) for _ in range(TRIES)]
+    answers = Counter(verdict.needs_memory for verdict in verdicts)
+    wrong = TRIES - sum(answers[word] for word in {memory, "open"})
+    wrong_on_reward = sum(verdict.needs_action_and_reward != reward for verdict in verdicts)
+    print(f"\n{name}: {dict(answers)}, wrong on memory {wrong}, on the reward {wrong_on_reward}, of {TRIES}")
+    assert answers[memory] >= least_right * TRIES
+    assert wrong <= 0.025 * TRIES and wrong_on_reward <= 0.025 * TRIES
+
+
+def test_a_task_that_all_solve_is_a_no_and_goes_to_the_cheapest():
+    verdict = decide(evidence([SOLVES] * 4, np.random.default_rng(0), ceiling=1.0))
+    assert verdict == ("no", "solved", False, PLAIN, PLAIN, True)
+    assert minutes_to_settle(verdict, 5, 1) is None
+
+
+def test_one_good_trial_without_memory_refutes_a_yes():
+    rng = np.random.default_rng(0)
+    shown = evidence([IDLE, IDLE, SOLVES, SOLVES], rng)
+    assert decide(shown).needs_memory == "yes"
+    shown.trials[PLAIN].append(made_up(PLAIN, SOLVES, 0.5, rng))
+    assert decide(shown).needs_memory == "open"
+
+
+def test_two_seeds_are_too_few_and_the_advice_says_how_long_to_run():
+    shown = evidence([IDLE, IDLE, SOLVES, SOLVES], np.random.default_rng(0), seeds=2)
+    verdict = decide(shown)
+    assert (verdict.needs_memory, verdict.best, verdict.converged) == ("open", None, False)
+    assert minutes_to_settle(verdict, 5, least=123) == 130 and minutes_to_settle(verdict, 5, least=1) == 20
+    assert "--minutes 20" in sentences(shown, verdict, 20, [])[-1]
+
+
+def test_seeds_that_split_are_counted_and_not_averaged():
+    rng = np.random.default_rng(0)
+    shown = evidence([IDLE, IDLE, SOLVES, IDLE], rng)
+    shown.finals[GRU].append(made_up(GRU, IDLE, 1, rng))
+    assert "on 4 of 5 seeds" in sentences(shown, decide(shown), None, [])[0]
