@@ -69,6 +69,15 @@ def what_is_asked(options: argparse.Namespace, words: list[str], first: Variant)
     }
 
 
+def look_at_task(first: Variant, plan: Json, clock: Clock) -> Survey:
+    """Once; but a look that was too short to see an episode is taken again, if no finals have been built on it."""
+    is_poor = "survey" in plan and not plan["survey"]["episodes"] and not plan.get("has_finals")
+    if "survey" not in plan or (is_poor and clock.total > plan["looked_with"]):
+        plan["survey"] = survey(first.script, first.args, min(60, max(1, clock.total / 100)))._asdict()
+        plan["looked_with"], plan["rounds"] = clock.total, []
+    return Survey(**plan["survey"])
+
+
 def lay_out(options: argparse.Namespace, words: list[str], first: Variant, seen: Survey) -> Field:
     """Every architecture at the same size, with a rollout and a window that suit the episodes."""
     given = {flag.name.replace("-", "_") for flag in split_flags(words)}
@@ -134,7 +143,8 @@ def train(field: Field, options: argparse.Namespace, record: Record, clock: Cloc
             if len(rounds) > 1 and not stages_of(rounds[-1]):
                 carry_over(field, rounds, new, clock)
             new.run()
-            if queue.ended == before or queue.failures or not is_enough(gather(field, rounds).finals):
+            record.plan["has_finals"] = is_enough(gather(field, rounds).finals)
+            if queue.ended == before or queue.failures or not record.plan["has_finals"]:
                 break
     return queue.failures
 
@@ -147,9 +157,7 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
             stack.enter_context(sweep.claim(options.out))
             record = Record(options.out, what_is_asked(options, words, first))
             clock = Clock(60 * options.minutes, record.plan["seconds"], began)
-            if "survey" not in record.plan:
-                record.plan["survey"] = survey(first.script, first.args, min(20, max(1, clock.total / 150)))._asdict()
-            say((seen := Survey(**record.plan["survey"])).describe())
+            say((seen := look_at_task(first, record.plan, clock)).describe())
             field = lay_out(options, words, first, seen)
         start_up = 8.0 if options.ray_address or first.args.env_workers else 0.5
         costs, failures = Costs(record.plan["costs"], seen.step_seconds, start_up), []

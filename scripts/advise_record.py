@@ -63,7 +63,7 @@ def gather(field: Field, rounds: list[Json]) -> Evidence:
     control = [run for run in plain if run.settings["total_timesteps"] >= 2 * steps]
     everyone = [run for results in (finals, trials) for runs in results.values() for run in runs]
     bests = [x for x in (field.seen.best_return, *map(best_episode, everyone)) if x is not None]
-    return Evidence(field.seen, finals, trials, control, max(bests, default=None))
+    return Evidence(field.seen, finals, trials, control, max(bests, default=None), tuple(field.variants))
 
 
 def best_episode(run: Run) -> float:

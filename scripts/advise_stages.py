@@ -23,14 +23,14 @@ from .report_document import listed, number
 from .report_runs import TUNING_FOLDER, Run, Unusable, read_run
 from .sweep_jobs import Job, Variant, find_job, read_json
 from .sweep_queue import say
-from .usage import require
+from .usage import UsageError
 
 TRIALS_FOLDER = Path(TUNING_FOLDER, "advice-trials")  # which a report leaves out
 TRIAL_SEEDS = 1_000_000  # above the first reported seed
-SHARES = {"questions": 0.13, "first rung": 0.24, "second rung": 0.22}  # of the time that is then left
+SHARES = {"questions": 0.13, "first rung": 0.2, "second rung": 0.24}  # of the time that is then left
 RATES = (1, 3, 1 / 3)  # multiples of the default, in the order in which they are afforded
 FEWEST_ROLLOUTS, ENOUGH_ROLLOUTS = 4, 8  # for a trial to be worth making, and to afford another rate
-FIELDS = [(2, 4), (3, 5), (4, 5), (6, 6), (12, 10)]  # cores and seeds in the finals, as far as they stay long enough
+FIELDS = [(3, 4), (4, 5), (5, 5), (7, 6), (12, 10)]  # cores and seeds in the finals, as far as they stay long enough
 MOST_SEEDS = 200
 LONGER = 3  # times the finals' steps, for the control without memory
 PREFERRED = ("lstm", "gru", "trxl", "mamba", "gtrxl", "mamba2")  # where trials cannot tell: reliable and cheap first
@@ -138,6 +138,8 @@ class Round:
     def trial(self, name: str, contestants: list[Contestant], fewest_seeds: int, first_seed: int) -> Stage:
         count = max(fewest_seeds, min(5, self.slots // len(contestants)))
         rollouts = self.rollouts(contestants * count, SHARES[name])
+        if name == "first rung":  # with many cores both rungs are a single wave, and the second must be the longer
+            rollouts = min(rollouts, self.rollouts(contestants[:1], SHARES["second rung"] / 3))
         seeds = [self.field.seed + TRIAL_SEEDS + first_seed + n for n in range(count)]
         return Stage(contestants, rollouts * self.field.usual.batch_size, seeds if rollouts >= FEWEST_ROLLOUTS else [])
 
@@ -150,11 +152,11 @@ class Round:
     def play(self, name: str, plan: Callable[[], Stage], first: tuple[Job, ...] = ()) -> Results:
         stage = self.planned(name, plan)
         if not self.record[name].get("is_over"):
-            self.queue.clock.stage = name
+            self.queue.clock.stage, earlier = name, len(self.queue.failures)
             self.queue.run([*first, *(job for _, job in self.field.jobs(name, stage))])
-            results, failures = self.field.results(name, stage), self.queue.failures
+            results, failures = self.field.results(name, stage), self.queue.failures[earlier:]
             if failures and not results:
-                require(False, f"every run failed. The last: {failures[-1].cause}. Its log is {failures[-1].job.log}")
+                raise UsageError(f"the runs fail: {failures[-1].cause}. The last one's log is {failures[-1].job.log}")
             self.record[name]["is_over"] = True
             self.queue.save()
         return self.field.results(name, stage)
@@ -230,11 +232,13 @@ class Round:
         return sorted(order, key=lambda x: -progress_of(results[x], self.field.seen))
 
     def finalists(self, first: Results, second: Results, sees: bool) -> list[Contestant]:
-        """ppo-1, any stack, and the cores from the best down; but those with and without the reward take turns."""
+        """ppo-1, any stack, and the cores from the best down. The best has a twin that differs only in what it sees."""
         order = best_of_each([*self.ranked(second), *self.ranked(first), *self.kinds(sees)])
         plain = sorted(x for x in order if not has_core(x.architecture))
-        groups = [[x for x in order if has_core(x.architecture) and x.sees == shown] for shown in {False, sees}]
-        return [*plain, *(x for row in zip(*groups) for x in row)]
+        cores = [x for x in order if has_core(x.architecture)]
+        leader = next(x for x in cores if x.sees == sees)
+        twin = next((x for x in cores if x.kind == (leader.architecture, not sees)), leader._replace(sees=not sees))
+        return list(dict.fromkeys([*plain, leader, twin, next(x for x in cores if not x.sees), *cores]))
 
     def plan_finals(self, ranking: list[Contestant]) -> Stage:
         size, plain = self.field.usual.batch_size, sum(not has_core(x.architecture) for x in ranking)

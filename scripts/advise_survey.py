@@ -47,7 +47,8 @@ class Survey(NamedTuple):
         if self.random_error is None:
             return float(np.mean([np.std(np.diff(run.curve.returns, prepend=run.final_return)) for run in runs]))
         episodes = min(RECENT_EPISODES, *(run.summary.episodes for run in runs))
-        return self.random_error * math.sqrt(1 + self.episodes / max(episodes, 1))
+        rounding = 1e-9 * abs(self.baseline(runs))
+        return max(rounding, self.random_error * math.sqrt(1 + self.episodes / max(episodes, 1)))
 
     def describe(self) -> str:
         speed = f"The task makes {number(1 / self.step_seconds)} steps a second"
@@ -142,4 +143,4 @@ def describe_spans(seen: Survey, rollout: int, window: int | None) -> str:
     spans = f"Rollouts are {rollout:,} steps" + (f" and the attention window is {window:,}" if window else "")
     if (reach := min(rollout, window or rollout)) < seen.long_length - 1:
         return f"{spans}. That is less than an episode, so a need to remember beyond {reach:,} steps would not show."
-    return f"{spans}, to span such an episode."
+    return f"{spans}, to span such an episode." if seen.episodes else f"{spans}, which may be less than an episode."

@@ -19,8 +19,9 @@ from .report_runs import Run
 
 CLEAR, TOLERATED = 0.1, 0.15  # as shares of the gain on random play: a gap that matters, and one that "no" rules out
 RISK = 0.01
+FEWEST_POINTS = 20  # of a curve, to tell that it has levelled off
 
-Reason = Literal["clear", "solved", "alike", "too short", "nothing learned", "rising", "unclear"]
+Reason = Literal["clear", "solved", "alike", "too short", "nothing learned", "rising", "slight", "unclear"]
 
 
 class Evidence(NamedTuple):
@@ -29,6 +30,7 @@ class Evidence(NamedTuple):
     trials: Results  # all the other runs, of any length
     control: list[Run]  # those of them without memory that trained at least twice as long as the finals
     ceiling: float | None  # the best return of any single episode
+    offered: tuple[str, ...] = ()  # the architectures that were to be tried
 
 
 class Verdict(NamedTuple):
@@ -50,6 +52,10 @@ def minutes_of(runs: list[Run]) -> float:
 
 def is_memoryless(contestant: Contestant) -> bool:
     return contestant.architecture == "ppo-1"
+
+
+def has_levelled_off(runs: list[Run]) -> bool:
+    return min(len(run.curve.returns) for run in runs) >= FEWEST_POINTS and not is_rising(runs)
 
 
 class Jury:
@@ -81,11 +87,23 @@ class Jury:
         least_leads = [welch(returns_of(runs), returns_of(other), 1 - RISK)[1] for other in rivals]
         return min(least_leads) > NEGLIGIBLE * self.gain and mean_return(runs) > self.bar(all_rivals)
 
-    def memoryless_may_catch_up(self, plain: list[Run]) -> bool:
+    def memoryless_may_catch_up(self, plain: list[Run], ahead: list[Run]) -> bool:
         if not (control := self.evidence.control):
-            return is_rising(plain)
-        closed = (mean_return(control) - mean_return(plain)) / (self.top - mean_return(plain))
-        return closed > 1 / 3
+            return not has_levelled_off(plain)
+        gap = returns_of(ahead).max() - mean_return(plain)
+        closed = mean_return(control) - mean_return(plain)
+        return bool(closed > gap / 4 or (closed > gap / 10 and is_rising(control)))
+
+    def longer_does_better(self) -> bool:
+        """A falling learning rate flattens every curve at its end, so the control is the surer sign."""
+        control = self.evidence.control
+        return bool(control) and mean_return(control) > self.top + max(CLEAR * self.gain, 2 * self.noise)
+
+    def is_slightly_ahead(self, runs: list[Run], plain: list[Run], all_plain: list[Run]) -> bool:
+        """Where random play is heavily punished, a gap that is small beside the gain may be all that matters."""
+        lead, least, _ = welch(returns_of(runs), returns_of(plain), 1 - RISK)
+        on_every_seed = returns_of(runs).min() > returns_of(all_plain).max()
+        return bool(on_every_seed and least > 0 and lead > CLEAR * abs(mean_return(runs)))
 
     def is_at_ceiling(self, runs: list[Run]) -> bool:
         ceiling = self.evidence.ceiling
@@ -98,14 +116,17 @@ class Jury:
         remembering = [runs for who, runs in self.finals.items() if not is_memoryless(who)]
         if not (plain and remembering):
             return "open", "too short"
+        if not any(map(self.has_learned, self.finals.values())):
+            some_did = any(run.final_return > self.baseline + 5 * self.noise for _, run in self.everyone)
+            return "open", "unclear" if some_did else "nothing learned"
+        all_plain = [run for who, run in self.everyone if is_memoryless(who)]
+        if ahead := [run for runs in remembering if self.outdoes(runs, [plain], all_plain) for run in runs]:
+            return ("open", "rising") if self.memoryless_may_catch_up(plain, ahead) else ("yes", "clear")
+        if any(self.is_slightly_ahead(runs, plain, all_plain) for runs in remembering):
+            return "open", "slight"
         if self.is_at_ceiling(plain) or self.is_at_ceiling(self.evidence.control):
             return "no", "solved"
-        if not any(map(self.has_learned, self.finals.values())):
-            return "open", "nothing learned"
-        all_plain = [run for who, run in self.everyone if is_memoryless(who)]
-        if any(self.outdoes(runs, [plain], all_plain) for runs in remembering):
-            return ("open", "rising") if self.memoryless_may_catch_up(plain) else ("yes", "clear")
-        if any(map(is_rising, self.finals.values())):
+        if self.longer_does_better() or not all(map(has_levelled_off, self.finals.values())):
             return "open", "rising"
         return ("no", "alike") if self.are_alike(plain, remembering, all_plain) else ("open", "unclear")
 
@@ -120,9 +141,9 @@ class Jury:
     def needs_action_and_reward(self) -> bool:
         blind = [runs for who, runs in self.finals.items() if not who.sees]
         all_blind = [run for who, run in self.everyone if not who.sees]
-        if not any(who.kind[0] not in ("ppo-1", "ppo-4") and not who.sees for who in self.finals):
-            return False
-        ahead = any(self.outdoes(runs, blind, all_blind) for who, runs in self.finals.items() if who.sees)
+        kinds = {who.kind for who in self.finals}
+        twinned = [runs for who, runs in self.finals.items() if who.sees and (who.architecture, False) in kinds]
+        ahead = any(self.outdoes(runs, blind, all_blind) for runs in twinned)
         return ahead and not any(is_rising(runs) and self.has_learned(runs) for runs in blind)
 
     def within(self, share: float) -> list[Contestant]:
@@ -141,10 +162,12 @@ class Jury:
         answer, reason = self.on_memory()
         if reason == "too short":
             return Verdict(answer, reason)
-        best = self.cheapest_of([*self.finals] if reason == "nothing learned" else self.within(NEGLIGIBLE))
+        tied = [*self.finals] if reason == "nothing learned" else self.within(0 if reason == "slight" else NEGLIGIBLE)
+        best = self.cheapest_of(tied)
         level = [who for who in self.within(TOLERATED) if not self.is_clearly_behind(who, best)]
         cheapest = self.cheapest_of([best, *level])
-        converged = self.has_learned(self.finals[best]) and not is_rising(self.finals[best])
+        runs = self.finals[best]
+        converged = self.has_learned(runs) and has_levelled_off(runs) and not self.longer_does_better()
         return Verdict(answer, reason, self.needs_action_and_reward(), best, cheapest, converged)
 
 

@@ -47,7 +47,9 @@ class Wording:
             f"{scores[0].upper() + scores[1:]}.",
             "nothing learned": f"{IS_OPEN}: no architecture did better than random play, which scores "
             f"{number(self.jury.baseline)}. Check that the observation can tell the agent what pays.",
-            "rising": f"{IS_OPEN}, since the returns were still rising. So far, {scores}.",
+            "rising": f"{IS_OPEN}, since the returns had not levelled off. So far, {scores}.",
+            "slight": f"{IS_OPEN}: memory is ahead on every seed, but by little beside the gain on random play. Judge "
+            f"whether that matters to you: {scores}.",
             "unclear": f"{IS_OPEN}, since the seeds differ too much. So far, {scores}.",
         }[reason]
 
@@ -88,7 +90,18 @@ class Wording:
         minutes = minutes_of(self.finals[who])
         return f"{minutes:,.0f} minutes" if minutes >= 2 else f"{max(1, 60 * minutes):.0f} seconds"
 
+    def on_limits(self) -> Iterator[str]:
+        """What the runs could not have shown."""
+        evidence, runs = self.jury.evidence, [run for _, run in self.jury.everyone]
+        spans = [run.settings.get(name) for run in runs for name in ("num_steps", "trxl_memory_length")]
+        reach = min(filter(None, spans), default=math.inf)
+        if self.verdict.needs_memory != "yes" and reach < evidence.seen.long_length - 1:
+            yield f"Episodes are longer than {reach:,} steps, and a need to remember beyond that may not have shown."
+        if untried := [name for name in evidence.offered if all(run.architecture != name for run in runs)]:
+            yield f"There was no time to try {listed(untried)}."
+
     def caveats(self) -> Iterator[str]:
+        yield from self.on_limits() if self.verdict.best else ()
         rising = [who.label for who, runs in self.jury.finals.items() if is_rising(runs)]
         if rising and self.verdict.reason != "nothing learned":
             yield f"Still rising at the end, so longer runs may change the order: {listed(rising)}."

@@ -172,7 +172,7 @@ def test_a_real_start_trains_in_a_warm_process_and_its_command_repeats_a_final_r
     """Whatever the machine's speed, the schedule is the same: the runs are capped, and so are the seeds."""
     monkeypatch.setattr(advise, "WORTH_A_ROUND", 1)
     monkeypatch.setattr("scripts.advise_stages.MOST_SEEDS", 0)
-    monkeypatch.setattr("scripts.advise_stages.FIELDS", [(2, 3)])
+    monkeypatch.setattr("scripts.advise_stages.FIELDS", [(3, 3)])
     flags = "--total-timesteps 3072 --learning-rate 0.01"
     assert advise.main(f"--gym-id {KNOWN}Largest-v0 --minutes 20 --archs gru --jobs 1 -- {flags}".split()) == 0
     advice = read("advice", "runs/advice/report")

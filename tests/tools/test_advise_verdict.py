@@ -103,3 +103,39 @@ def test_seeds_that_split_are_counted_and_not_averaged():
     shown = evidence([IDLE, IDLE, SOLVES, IDLE], rng)
     shown.finals[GRU].append(made_up(GRU, IDLE, 1, rng))
     assert "on 4 of 5 seeds" in sentences(shown, decide(shown), None, [])[0]
+
+
+def test_a_gap_that_heavy_penalties_dwarf_is_not_called_none():
+    shown = evidence([steady(0.5), steady(0.5), SOLVES, SOLVES], np.random.default_rng(0), ceiling=1.0)
+    verdict = decide(shown._replace(seen=SEEN._replace(random_return=-50)))
+    assert (verdict.needs_memory, verdict.reason, verdict.best.architecture) == ("open", "slight", "gru")
+
+
+def test_rounding_is_no_learning():
+    shown = evidence([IDLE] * 4, np.random.default_rng(0))
+    for runs in (*shown.finals.values(), *shown.trials.values(), shown.control):
+        runs[:] = [run._replace(final_return=-1 + 1e-15) for run in runs]
+    seen = SEEN._replace(random_return=-1, random_error=0)
+    assert decide(shown._replace(seen=seen, ceiling=-1 + 1e-15)).reason == "nothing learned"
+
+
+def test_a_curve_of_a_few_points_has_not_levelled_off():
+    shown = evidence([SOLVES] * 4, np.random.default_rng(0))
+    for runs in shown.finals.values():
+        runs[:] = [run._replace(curve=Curve(*(x[::10] for x in run.curve))) for run in runs]
+    assert decide(shown)[:2] == ("open", "rising") and not decide(shown).converged
+
+
+def test_cores_that_win_on_most_seeds_and_lose_on_average_still_show_a_need():
+    rng = np.random.default_rng(0)
+    shown = evidence([steady(0.8, 0), steady(0.7, 0), SOLVES, SOLVES], rng)
+    for who in (GRU, SEEING):
+        shown.finals[who][0] = made_up(who, IDLE, 1, rng)
+    assert decide(shown).needs_memory == "yes"
+
+
+def test_a_few_seeds_that_learn_are_not_called_nothing():
+    rng = np.random.default_rng(0)
+    shown = evidence([IDLE] * 4, rng)
+    shown.finals[GRU][0] = made_up(GRU, SOLVES, 1, rng)
+    assert decide(shown).reason == "unclear"
