@@ -15,7 +15,7 @@ policy and brings in memory as it pays.
 
 PPO is explained in ppo.py. Memory changes two things. A minibatch is a few environments' whole
 rollouts, in order. And training replays them from the state that the rollout began with, forgetting
-wherever an episode began. So until its first step it computes the very policy that acted, which
+wherever an episode began. So before any learning it computes the very policy that acted, which
 `losses/logprob_drift` checks. The state carries over to the next rollout, but no gradient does.
 
 `Args` is `Settings` plus the flags of every script, such as --gym-id. It and the other names that
@@ -654,7 +654,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "8646cb8f6a7c77f3"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "2b5c9d9418e02a13"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
