@@ -14,18 +14,19 @@ if not __package__:
     cli.run_file(__file__)
 
 import argparse
+import math
 import sys
 import time
 from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
 
 from . import sweep
-from .advise_clock import Clock, Costs, TimedQueue
+from .advise_clock import GRU_SECONDS, IMAGE_SECONDS, Clock, Costs, TimedQueue
 from .advise_record import Record, gather, is_enough, stages_of
 from .advise_report import conclude
 from .advise_runner import WarmPool
 from .advise_stages import Field, Round
-from .advise_survey import Survey, choose_spans, describe_spans, fewer_envs, survey
+from .advise_survey import LONGEST_ROLLOUT, Survey, affordable_rollout, choose_spans, describe_spans, fewer_envs, survey
 from .advise_verdict import decide
 from .architectures import ARCHITECTURES, OTHER_ALGORITHMS, has_core
 from .cli import load_script
@@ -78,10 +79,25 @@ def look_at_task(first: Variant, plan: Json, clock: Clock) -> Survey:
     return Survey(**plan["survey"])
 
 
-def lay_out(options: argparse.Namespace, words: list[str], first: Variant, seen: Survey) -> Field:
+def fit_rollout(first: Variant, seen: Survey, plan: Json, clock: Clock, slots: int) -> int:
+    """No longer than leaves a final run enough updates. Three times the time may afford more, and then starts anew."""
+    plan.setdefault("rollout", LONGEST_ROLLOUT)
+    if not plan["rounds"] or clock.total >= 3 * plan.get("fitted_with", math.inf):
+        step_seconds = seen.step_seconds + (IMAGE_SECONDS if first.sees_images else GRU_SECONDS)
+        batch = clock.total * slots / step_seconds / RUNS_IN_ALL / USEFUL_ROLLOUTS
+        plan["fitted_with"], rollout = clock.total, affordable_rollout(seen, first.args, batch)
+        if not plan["rounds"]:
+            plan["rollout"] = rollout
+        elif rollout > plan["rollout"]:
+            say("There is now time for longer rollouts, so the advice starts afresh. Old runs stay.")
+            plan.update(rollout=rollout, rounds=[], has_finals=False)
+    return int(plan["rollout"])
+
+
+def lay_out(options: argparse.Namespace, words: list[str], first: Variant, seen: Survey, rollout: int) -> Field:
     """Every architecture at the same size, with a rollout and a window that suit the episodes."""
     given = {flag.name.replace("-", "_") for flag in split_flags(words)}
-    spans = choose_spans(seen, vars(first.args)["num_steps"])
+    spans = choose_spans(seen, vars(first.args)["num_steps"], rollout)
     spans |= {} if "num_steps" in given else fewer_envs(first.args, spans["num_steps"])
     spans = {name: value for name, value in spans.items() if name not in given}
     if not {"trxl", "gtrxl"} & {*options.archs}:
@@ -158,7 +174,8 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
             record = Record(options.out, what_is_asked(options, words, first))
             clock = Clock(60 * options.minutes, record.plan["seconds"], began)
             say((seen := look_at_task(first, record.plan, clock)).describe())
-            field = lay_out(options, words, first, seen)
+            slots = options.jobs or first.script.usable_cores()
+            field = lay_out(options, words, first, seen, fit_rollout(first, seen, record.plan, clock, slots))
         start_up = 8.0 if options.ray_address or first.args.env_workers else 0.5
         costs, failures = Costs(record.plan["costs"], seen.step_seconds, start_up), []
         with clock.bar:

@@ -156,9 +156,19 @@ def describe_settings(settings: Settings, names: list[str]) -> str:
     return ", ".join(f"{name} {spell(settings[name])}" for name in names if name in settings)
 
 
+def full_name(entry: Entry, entries: list[Entry]) -> str:
+    """With what it is shown besides the observation, if another of its name is shown something else."""
+
+    def shown(entry: Entry) -> str:
+        return " and ".join(what for what in ("action", "reward") if entry.settings.get(f"observe_{what}"))
+
+    has_twin = any(other.name == entry.name and shown(other) != shown(entry) for other in entries)
+    return f"{entry.name} with the last {shown(entry)}" if has_twin and shown(entry) else entry.name
+
+
 def give_labels(entries: list[Entry]) -> None:
     """An architecture's name; and where it has several entries, what sets each apart, or a number if that is long."""
-    for name, namesakes in group_by(entries, lambda entry: entry.name).items():
+    for name, namesakes in group_by(entries, lambda entry: full_name(entry, entries)).items():
         names = differing([entry.traits() for entry in namesakes])
         labels = [f"{name} ({describe_settings(entry.traits(), names)})" for entry in namesakes]
         if max(map(len, labels)) > LONGEST_LABEL or max(Counter(labels).values()) > 1:

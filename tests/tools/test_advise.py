@@ -63,6 +63,20 @@ def test_the_rollout_and_the_window_span_an_episode(length, varies, rollout, win
     assert "would not show" in advise_survey.describe_spans(seen, 8, None)
 
 
+def test_a_short_time_halves_a_long_rollout_and_three_times_as_much_lengthens_it():
+    seen = advise_survey.Survey(1e-4 - advise.GRU_SECONDS, 100, 500, 500, False, 0, 0, 0, True, False)
+    first, plan = SimpleNamespace(args=ppo.Args(), sees_images=False), {"rounds": []}
+
+    def rollout(seconds):
+        return advise.fit_rollout(first, seen, plan, SimpleNamespace(total=seconds), slots=1)
+
+    assert rollout(1) == 128  # never less than usual
+    assert rollout(500) == 512  # 5M steps are 40 runs of 25 rollouts of 5,000 steps; 8 environments make 4,096
+    plan["rounds"] = [{"seconds": 500}]
+    assert rollout(1400) == 512 and plan["rounds"]
+    assert rollout(1500) == 1024 and not plan["rounds"]
+
+
 def test_jobs_are_timed_as_the_queue_deals_them():
     assert advise_clock.makespan([5, 1, 1, 4], slots=2) == 6
     assert advise_clock.most_that_fits(lambda count: 1 + 2 * count, 10) == 4
