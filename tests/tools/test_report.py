@@ -79,7 +79,7 @@ def test_the_stored_runs_are_reported():
         ({"legacy_envs": True, "rescale_actions": True, "observe_action": False}, ["lstm"]),  # as after a resume
         ({"legacy_envs": True, "rescale_actions": False}, ["lstm"]),
         ({"legacy_envs": False, "rescale_actions": True}, ["lstm (legacy_envs True)", "lstm (legacy_envs False)"]),
-        ({"legacy_envs": True, "observe_reward": True}, ["lstm (observe_reward False)", "lstm (observe_reward True)"]),
+        ({"legacy_envs": True, "observe_reward": True}, ["lstm", "lstm with the last reward"]),
         ({"norm_images": True}, ["lstm (norm_images False)", "lstm (norm_images True)"]),
     ],
 )
