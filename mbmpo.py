@@ -750,15 +750,15 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "5b3f0a00c1449b23"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "8f0c9c2b31167299"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
-# PORTABLE's settings say where a run computes, and these values work anywhere. IF_ABSENT has what older runs had.
+# PORTABLE's values work on any machine. MOVABLE's settings may change on a resume. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
-MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
+MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
 IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
 
 
@@ -776,6 +776,9 @@ class CommonArgs:
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
     run_dir: str | None = None  # a new folder for the run; by default one under runs/
     resume: str | None = None  # the folder of a run to go on with; needs no other flag
+    init_from: str | None = None  # the folder of a run, or its best.pt, whose weights and normalisers to start from
+    eval_interval: Count | None = None  # steps between scores on separate episodes; keeps the best weights in best.pt
+    eval_episodes: Count = 10  # greedy episodes in each such score
     save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
     track: bool = False  # mirror the metrics to Weights & Biases
     wandb_project_name: str = "rightnet"  # the W&B project
@@ -855,10 +858,9 @@ def import_companion(name: str) -> ModuleType | None:
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
-    try:
+    with suppress(ImportError):
         return importlib.import_module(f"rightnet.{name}")
-    except ImportError:
-        return None
+    return None
 
 
 def diagnose(check: str, *facts: Any) -> Any:
@@ -870,15 +872,13 @@ def diagnose(check: str, *facts: Any) -> Any:
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
-    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers"]:
+    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers", "capture-video"]:
         require(not vars(args).get(flag.replace("-", "_")), f"--{flag} needs rightnet's other folders: use a checkout")
     return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
 
 def make_recorder(args: Args) -> Any:
-    if video := import_companion("scripts.video"):
-        return video.Recorder(sys.modules[__name__], args)
-    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
+    return diagnose("make_recorder", args)
 
 
 def usable_cores() -> int:
@@ -1357,7 +1357,7 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        diagnose("replace_file", temporary, path) or temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -1399,8 +1399,7 @@ class Logger:
         self.wandb = None
         if args.track:
             names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            where = folder.resolve()  # W&B's service may have started in another working directory
-            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=folder.resolve(), resume="allow")
             closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
             self.wandb.config.update(asdict(args), allow_val_change=True)
         self.total, self.printed_at = args.total_timesteps, -math.inf
@@ -1503,8 +1502,7 @@ class Meters:
 def peak_memory(device: torch.device) -> dict[str, float]:
     peaks = {}
     with suppress(ImportError):  # Windows has no such meter
-        import resource
-
+        resource = importlib.import_module("resource")
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
     if device.type == "cuda":
@@ -1555,6 +1553,9 @@ class Run:
         name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
         self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
+        if not diagnose("prepare_run", self):  # a lone copy. CQL, which has a dataset, does its own scoring
+            wanted = (args.init_from and not args.resume) or (args.eval_interval and not hasattr(args, "dataset_id"))
+            require(not wanted, "--init-from and --eval-interval need rightnet's other folders: use a checkout")
 
     def __enter__(self) -> Run:
         with ExitStack() as closing:
@@ -1635,9 +1636,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        kept, others = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "events*")
+        kept, skip = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "ev*", ".*")
         if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
-            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=others, dirs_exist_ok=True)).rename(kept)
+            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=skip, dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
@@ -1738,15 +1739,13 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = MOVABLE | ({"wandb_project_name", "wandb_entity"} if not saved.track else set())
+    free = {"resume", *MOVABLE} | ({"wandb_project_name", "wandb_entity"} if not saved.track else set())
     free |= {"total_timesteps"} if args.total_timesteps >= min(step, saved.total_timesteps) else set()
     free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():
-        require(
-            name in free or value == getattr(saved, name),
-            f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has "
-            f"{getattr(saved, name)}: drop the flag, or start a new run",
-        )
+        flag, before = name.replace("_", "-"), getattr(saved, name)
+        problem = f"--{flag} {value} contradicts the run in {args.resume}, which has {before}"
+        require(name in free or value == before, f"{problem}: drop the flag, or start a new run")
 
 
 def is_finished(args: Args) -> bool:
@@ -1757,6 +1756,7 @@ def is_finished(args: Args) -> bool:
 
 
 def main(argv: list[str] | None = None) -> None:
+    getattr(sys.stdout, "reconfigure", dict)(encoding="utf-8")  # on Windows, a pipe would refuse the γ of --help
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
         if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):

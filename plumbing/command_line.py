@@ -76,15 +76,13 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = MOVABLE | ({"wandb_project_name", "wandb_entity"} if not saved.track else set())
+    free = {"resume", *MOVABLE} | ({"wandb_project_name", "wandb_entity"} if not saved.track else set())
     free |= {"total_timesteps"} if args.total_timesteps >= min(step, saved.total_timesteps) else set()
     free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():
-        require(
-            name in free or value == getattr(saved, name),
-            f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has "
-            f"{getattr(saved, name)}: drop the flag, or start a new run",
-        )
+        flag, before = name.replace("_", "-"), getattr(saved, name)
+        problem = f"--{flag} {value} contradicts the run in {args.resume}, which has {before}"
+        require(name in free or value == before, f"{problem}: drop the flag, or start a new run")
 
 
 def is_finished(args: Args) -> bool:
@@ -95,6 +93,7 @@ def is_finished(args: Args) -> bool:
 
 
 def main(argv: list[str] | None = None) -> None:
+    getattr(sys.stdout, "reconfigure", dict)(encoding="utf-8")  # on Windows, a pipe would refuse the γ of --help
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
         if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):

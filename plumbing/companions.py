@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -20,10 +21,9 @@ def import_companion(name: str) -> ModuleType | None:
     if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
         sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
         sys.modules["rightnet"].__path__ = [str(here)]
-    try:
+    with suppress(ImportError):
         return importlib.import_module(f"rightnet.{name}")
-    except ImportError:
-        return None
+    return None
 
 
 def diagnose(check: str, *facts: Any) -> Any:
@@ -35,12 +35,10 @@ def diagnose(check: str, *facts: Any) -> Any:
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
-    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers"]:
+    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers", "capture-video"]:
         require(not vars(args).get(flag.replace("-", "_")), f"--{flag} needs rightnet's other folders: use a checkout")
     return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
 
 def make_recorder(args: Args) -> Any:
-    if video := import_companion("scripts.video"):
-        return video.Recorder(sys.modules[__name__], args)
-    raise UsageError("--capture-video needs rightnet's scripts/ folder: run from a checkout, or install rightnet")
+    return diagnose("make_recorder", args)

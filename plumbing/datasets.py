@@ -17,6 +17,7 @@ from torch import Tensor
 
 from cql import Args, Batch, Envs
 
+from .companions import diagnose
 from .errors import UsageError, require
 from .observations import split_observations
 from .registry import find_task
@@ -140,7 +141,9 @@ def read_transitions(args: Args, envs: Envs) -> tuple[Tensor, float]:
 def seen_in(episodes: list[Episode], args: Args, envs: Envs) -> Iterator[np.ndarray]:
     """Each episode's T + 1 inputs of the network, as the Observer makes them in play, by the data's statistics."""
     observer: Any = envs.observer
-    for episode in episodes if args.norm_obs else ():
+    if args.init_from:  # the weights go with the other run's statistics
+        require(diagnose("take_normalisers", envs), "--init-from needs rightnet's other folders: use a checkout")
+    for episode in episodes if args.norm_obs and not args.init_from else ():
         observer.stats.update(episode["observation"])
         observer.last_stats.update(last_steps(episode, args))
     observer.frozen = True

@@ -9,6 +9,7 @@ from typing import Any
 import filelock
 import torch
 
+from .companions import diagnose
 from .errors import UsageError, require
 from .lesson import Args
 from .settings import FORMAT_VERSION
@@ -35,7 +36,7 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        diagnose("replace_file", temporary, path) or temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -45,8 +45,7 @@ class Logger:
         self.wandb = None
         if args.track:
             names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            where = folder.resolve()  # W&B's service may have started in another working directory
-            self.wandb = run = importlib.import_module("wandb").init(**names, dir=where, resume="allow")
+            self.wandb = run = importlib.import_module("wandb").init(**names, dir=folder.resolve(), resume="allow")
             closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
             self.wandb.config.update(asdict(args), allow_val_change=True)
         self.total, self.printed_at = args.total_timesteps, -math.inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 import time
 from contextlib import suppress
@@ -76,8 +77,7 @@ class Meters:
 def peak_memory(device: torch.device) -> dict[str, float]:
     peaks = {}
     with suppress(ImportError):  # Windows has no such meter
-        import resource
-
+        resource = importlib.import_module("resource")
         unit = 1 if sys.platform == "darwin" else 1024
         peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
     if device.type == "cuda":

@@ -28,7 +28,7 @@ from tqdm import tqdm
 from .companions import diagnose, make_recorder
 from .devices import usable_cores
 from .envs import Envs
-from .errors import UsageError
+from .errors import UsageError, require
 from .files import claim_folder, load_checkpoint, write_atomically
 from .lesson import Args
 from .logger import Logger, check_wandb
@@ -50,6 +50,9 @@ class Run:
         name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
         self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
+        if not diagnose("prepare_run", self):  # a lone copy. CQL, which has a dataset, does its own scoring
+            wanted = (args.init_from and not args.resume) or (args.eval_interval and not hasattr(args, "dataset_id"))
+            require(not wanted, "--init-from and --eval-interval need rightnet's other folders: use a checkout")
 
     def __enter__(self) -> Run:
         with ExitStack() as closing:
@@ -130,9 +133,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        kept, others = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "events*")
+        kept, skip = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "ev*", ".*")
         if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
-            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=others, dirs_exist_ok=True)).rename(kept)
+            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=skip, dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:

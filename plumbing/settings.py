@@ -15,12 +15,12 @@ FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
-# PORTABLE's settings say where a run computes, and these values work anywhere. IF_ABSENT has what older runs had.
+# PORTABLE's values work on any machine. MOVABLE's settings may change on a resume. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
-MOVABLE = {*PORTABLE, "ray_address", "resume", "save_interval", "save_replay", "capture_video", "track"}  # on a resume
+MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
 # All the settings that leave a run's result unchanged.
-INCIDENTAL = MOVABLE | {"run_dir", "torch_deterministic", "save_model", "log_interval"}
+INCIDENTAL = MOVABLE | {"resume", "run_dir", "torch_deterministic", "save_model", "log_interval", "eval_episodes"}
 INCIDENTAL |= {"wandb_project_name", "wandb_entity"}
 IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
 
@@ -39,6 +39,9 @@ class CommonArgs:
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
     run_dir: str | None = None  # a new folder for the run; by default one under runs/
     resume: str | None = None  # the folder of a run to go on with; needs no other flag
+    init_from: str | None = None  # the folder of a run, or its best.pt, whose weights and normalisers to start from
+    eval_interval: Count | None = None  # steps between scores on separate episodes; keeps the best weights in best.pt
+    eval_episodes: Count = 10  # greedy episodes in each such score
     save_model: bool = True  # write checkpoint.pt, which resuming and evaluating need
     track: bool = False  # mirror the metrics to Weights & Biases
     wandb_project_name: str = "rightnet"  # the W&B project

@@ -15,6 +15,7 @@ import ast
 import difflib
 import importlib
 import importlib.metadata
+import io
 import re
 import sys
 from functools import cache
@@ -56,8 +57,15 @@ def load_script(name: str) -> "Script":
     return cast("Script", import_file(find_scripts()[name]))
 
 
+def write_utf8() -> None:
+    """On Windows, a pipe would refuse the γ of a help text."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+
+
 def run_file(file: str) -> NoReturn:
     """Run a tool that was started as a file, this time as a member of its package."""
+    write_utf8()
     sys.exit(import_file(Path(file).resolve()).main(sys.argv[1:]))
 
 
@@ -90,6 +98,7 @@ def find_command(word: str) -> Path:
 
 
 def main(argv: list[str] | None = None) -> int | None:
+    write_utf8()
     word, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if word in ("-h", "--help", "--version"):
         print(version() if word == "--version" else usage())

@@ -17,6 +17,7 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Callable
 from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -92,14 +93,16 @@ class Referee(gym.vector.VectorWrapper):
             tqdm.write(f"an episode has lasted {length:,} steps, and {longest:,} is the most: {FIXES}", sys.stderr)
 
 
-def play_episodes(run: SavedRun, count: int, greedy: bool, max_steps: int | None) -> list[Episode]:
+def play_episodes(
+    run: SavedRun, count: int, greedy: bool, max_steps: int | None, stop: Callable[[], object] = bool
+) -> list[Episode]:
     envs = run.script.set_up(run.args)
     longest = None if max_steps else patience(run.script, run.args, run.checkpoint)
     envs.vector = referee = Referee(envs.vector, count, max_steps, longest)
     with closing(referee), tqdm(total=count, unit=" episodes", disable=None, leave=False) as bar:
         player = Player(run, envs)
         envs.reset(UNREACHED_STEP)
-        while referee.owed.any():
+        while referee.owed.any() and not stop():
             envs.step(player.act(envs.obs, envs.starts, greedy))
             bar.update(len(referee.episodes) - bar.n)
     return referee.episodes
@@ -192,7 +195,7 @@ def measure_look_back(run: SavedRun, options: argparse.Namespace) -> Json:
     episodes = max(options.episodes, look_back.EPISODES)
     run = run._replace(args=replace(run.args, num_envs=min(options.num_envs, episodes)))
     record = look_back.measure_run(run, episodes, options.look_back_seconds, options.greedy, options.max_steps)
-    if is_stored := is_own_task(run):
+    if is_stored := is_own_task(run) and not getattr(options, "best", False):  # a report is of the latest weights
         look_back.store(options.run_dir, record, run)
     returns = [(window.steps, window.returns) for window in record.windows]
     means = [(steps, look_back_record.mean_of(own)) for steps, own in [*returns, (None, record.unlimited)]]
@@ -218,8 +221,8 @@ def is_own_task(run: SavedRun) -> bool:
 
 
 def evaluate(options: argparse.Namespace) -> Json:
-    names = ("seed", "device", "threads", "gym_id", "core", "env_kwargs", "max_episode_steps")
-    changes = {name: getattr(options, name, None) for name in names}
+    names = ("seed", "device", "threads", "gym_id", "core", "env_kwargs", "max_episode_steps", "best")
+    changes: Json = {name: getattr(options, name, None) for name in names}
     run = read_run(options.run_dir, options.script, num_envs=min(options.num_envs, options.episodes), **changes)
     with translated_errors(run.script):
         run.script.find_task(run.args.gym_id)  # an unknown task is no fault of the renderer's
@@ -232,7 +235,8 @@ def evaluate(options: argparse.Namespace) -> Json:
     if getattr(options, "look_back", False):
         scores["look_back"] = measure_look_back(run, options)
     about = {"gym_id": run.args.gym_id, "script": str(run.checkpoint["script"]), "global_step": step}
-    return about | {"seed": options.seed, "greedy": options.greedy, "video": video} | scores
+    how = {"seed": options.seed, "greedy": options.greedy, "best": bool(changes["best"])}
+    return about | how | {"video": video} | scores
 
 
 def saved_step(run: SavedRun) -> int:
@@ -250,13 +254,15 @@ def describe_look_back(result: Json) -> list[str]:
     lines = [f"steps of history, and mean_return over {result['episodes']} episodes:"]
     for window in result["windows"]:
         lines += [f"{window['steps'] or 'all':>6} {window['mean_return']:10.2f} ({describe_interval(window['ci95'])})"]
-    return [*lines, result["finding"], f"figure: {result['figure'] or 'none, as this is not the task of the run'}"]
+    figure = result["figure"] or "none, as this is not the task of the run, or not its latest weights"
+    return [*lines, result["finding"], f"figure: {figure}"]
 
 
 def describe(result: Json) -> str:
     interval, unit = describe_interval(result["ci95"]), "held-out tasks" if "unadapted" in result else "episodes"
     lines = [
-        f"{result['gym_id']}, {result['script']} at step {result['global_step']:,}{', greedy' * result['greedy']}",
+        f"{result['gym_id']}, {result['script']} at step {result['global_step']:,}{', greedy' * result['greedy']}"
+        + ", the best weights" * result.get("best", False),
         f"mean_return {result['mean_return']:.2f} ({interval}), {unit} {result['episodes']}, "
         f"mean_length {result['mean_length']:.1f}",
     ]
@@ -276,6 +282,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("run_dir", type=Path, metavar="RUN_DIR", help="the folder of a run of any script")
     add("--episodes", type=count, default=10, metavar="N", help="whole episodes, Atari games or MAML tasks (10)")
+    add("--best", action="store_true", help="the weights that scored best under --eval-interval, not the latest")
     add("--greedy", action="store_true", help="take the best action instead of drawing one")
     cutting = "cut an episode off after N steps; it counts with its score (without it, an endless one is an error)"
     add("--max-steps", type=count, metavar="N", help=cutting)

@@ -23,8 +23,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from torch import Tensor
 
 from .architectures import is_users_core
+from .best import load_best
 from .cli import find_scripts, import_file, load_script
 from .diagnoses.cores import warn_if_core_changed
+from .diagnoses.devices import check_gpu
 from .diagnoses.observation_checks import DiscreteParts, fault_in_observation
 from .generators import own_generators
 from .policy_inputs import MaskInInfo, as_reward, follow_run, take_over_masks
@@ -59,6 +61,7 @@ def load_policy(
     env_kwargs: Json | None = None,
     script: str | os.PathLike[str] | None = None,
     core: str | None = None,
+    best: bool = False,
 ) -> Policy:
     """The agent in a run folder's checkpoint, ready to begin an episode.
 
@@ -70,9 +73,11 @@ def load_policy(
         script: the path of the edited script that made the run; the run folder holds a copy. Without it only
             rightnet's own scripts are run, and a run that other code made is refused.
         core: the run's own core, my_module:MyCore. It is imported only if it is named here.
+        best: take the weights that scored best under --eval-interval, instead of the latest.
     """
     kwargs = None if env_kwargs is None else json.dumps(env_kwargs)
-    return Policy(read_run(Path(run_dir), script, device=str(device), gym_id=gym_id, core=core, env_kwargs=kwargs))
+    run = read_run(Path(run_dir), script, device=str(device), gym_id=gym_id, core=core, env_kwargs=kwargs, best=best)
+    return Policy(run)
 
 
 class Policy:
@@ -86,7 +91,8 @@ class Policy:
     def __init__(self, run: SavedRun) -> None:
         self._script, self.args = run.script, replace(run.args, num_envs=1)
         with translated_errors(run.script), own_generators(self.args.seed):
-            envs = run.script.Envs(self.args, run.script.pick_device(self.args))
+            check_gpu(UsageError, device := run.script.pick_device(self.args))
+            envs = run.script.Envs(self.args, device)
             with closing(envs.vector):
                 self._player = Player(run, envs)
                 self._envs = envs if isinstance(envs, FaithfulEnvs) else None
@@ -221,13 +227,14 @@ def read_run(
     *,
     gym_id: str | None = None,
     core: str | None = None,
+    best: bool = False,
     **changes: object,
 ) -> SavedRun:
     """Open a folder that may be a stranger's. Those `changes` that are not None replace the run's settings."""
     # Which script made the run is written in the checkpoint, and they all read one alike.
     script = load_script("ppo") if script_path is None else import_users_script(Path(script_path))
     with translated_errors(script):
-        checkpoint = script.load_checkpoint(folder)
+        checkpoint = load_best(folder) if best else script.load_checkpoint(folder)
     settings = checkpoint["args"]
     if not isinstance(settings, dict) or not isinstance(settings.get("gym_id"), str):
         raise UsageError(f"{folder / 'checkpoint.pt'} names no task, so it is not rightnet's: restore it from a copy")

@@ -49,6 +49,9 @@ def with_absent(args: Json) -> Settings:
 def settings_of(args: Json) -> Settings:
     """The arguments that bear on what is learned, spelt one way."""
     settings = {name: value for name, value in with_absent(args).items() if name not in INCIDENTAL}
+    settings |= {"eval_interval": args["eval_interval"]} if "dataset_id" in args else {}  # CQL's returns come from it
+    if not settings.get("init_from"):  # older runs lack it
+        settings.pop("init_from", None)
     for name in SINCE_LEGACY:
         if name not in settings or (settings["legacy_envs"] and name in IDLE_IF_LEGACY):
             settings[name] = getattr(COMMON.CommonArgs, name)

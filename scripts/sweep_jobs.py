@@ -31,7 +31,7 @@ from .sweep_flags import as_words
 from .usage import UsageError
 
 WANDB_NAMES = ["wandb_project_name", "wandb_entity"]
-CHANGEABLE = sorted(MOVABLE - {"resume"})
+CHANGEABLE = sorted(MOVABLE)
 KEPT_ON_RESUME = INCIDENTAL - {*CHANGEABLE, *WANDB_NAMES}
 
 

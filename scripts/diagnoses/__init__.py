@@ -5,12 +5,14 @@ Each function is given the script's own UsageError first, as `refusal`, and rais
 
 from .cores import check_core_reloads, examine_core
 from .devices import settle_device
+from .files import replace_file
 from .guard import check_masked_indices, guard
+from .init_from import take_normalisers
 from .loading import choose_opengl, explain_construction, show_mujoco_warnings_once, suggest_package, suggest_task
 from .machine import add_details, check_wandb, explain_full_disk, own_peak_memory
 from .q_learning import check_q_learning
 from .sizes import check_replay_size, check_size
-from .watch import prepare_resume, watch
+from .watch import make_recorder, prepare_resume, prepare_run, watch
 from .way_back import return_to_finished, step_to_return_to
 from .workers import make_in_workers
 
@@ -28,13 +30,17 @@ __all__ = [
     "explain_full_disk",
     "guard",
     "make_in_workers",
+    "make_recorder",
     "own_peak_memory",
     "prepare_resume",
+    "prepare_run",
+    "replace_file",
     "return_to_finished",
     "settle_device",
     "show_mujoco_warnings_once",
     "step_to_return_to",
     "suggest_package",
     "suggest_task",
+    "take_normalisers",
     "watch",
 ]

@@ -8,6 +8,9 @@ import re
 import shutil
 from pathlib import Path
 
+from ..best import BEST
+from .files import replace_when_free
+
 RECORDS = ("metrics.jsonl", "config.json", "summary.json")
 # Their files may be large, and are never changed once written, so a copy shares them through hard links.
 SHARED = ("replay/*.zlib", "videos/step-*.mp4")
@@ -21,7 +24,7 @@ def kept_states(folder: Path) -> dict[int, Path]:
 
 def state_files(folder: Path, script: str) -> set[Path]:
     """Relative to the folder. TensorBoard's file is left out, as it can be made again, and so is all of the user's."""
-    patterns = ("checkpoint.pt", *RECORDS, f"{script}.py", f"{script}.*.py", *SHARED)
+    patterns = ("checkpoint.pt", BEST, *RECORDS, f"{script}.py", f"{script}.*.py", *SHARED)
     return {path.relative_to(folder) for pattern in patterns for path in folder.glob(pattern)}
 
 
@@ -80,7 +83,7 @@ def copy_file(file: Path, source: Path, target: Path) -> None:
             shutil.copyfile(source / file, temporary)
             with temporary.open("rb+") as written:
                 os.fsync(written.fileno())
-        temporary.replace(target / file)
+        replace_when_free(temporary, target / file)
     finally:
         temporary.unlink(missing_ok=True)
 

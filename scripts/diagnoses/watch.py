@@ -9,12 +9,27 @@ from ..policy_inputs import follow_images
 from ..protocols import Refusal, StateDict
 from .cores import warn_if_core_changed
 from .deadline import set_deadline
+from .init_from import recall_source, start_from
 from .machine import record_edits
 from .notices import give_notices, plays_to_learn
+from .origin import script_of
 from .overview import describe_task
 from .sizes import watch_memory
 from .way_back import checkpoint_to_resume
 from .workers import step_apart
+
+
+def prepare_run(refusal: Refusal, run: Any) -> bool:
+    """Before the run has a folder, so that a refusal leaves none."""
+    if run.args.init_from:
+        recall_source(run) if run.args.resume else start_from(refusal, run)
+    return True
+
+
+def make_recorder(refusal: Refusal, args: Any) -> Any:
+    from ..video import Recorder  # it imports this package
+
+    return Recorder(script_of(args), args)
 
 
 def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
@@ -34,6 +49,10 @@ def watch(refusal: Refusal, run: Any, closing: ExitStack) -> None:
     watch_memory(refusal, run, closing)
     step_apart(run)
     set_deadline(run, closing)
+    if getattr(run.args, "eval_interval", None):  # an older script has no such flag
+        from ..scoring import Scorer  # it imports this package
+
+        closing.push(Scorer(script_of(run.args), run).conclude)
     if run.recorder:
         keep_filming(run, closing)
 
