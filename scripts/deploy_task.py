@@ -1,0 +1,93 @@
+"""A run's task as a program without rightnet meets it: its raw observations, and what that program must see to."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, cast
+
+import gymnasium as gym
+from torch import Tensor
+
+from .deploy_inputs import Leaf, leaves_of
+from .diagnoses.api_checks import layers
+from .policy import Policy
+
+ATARI = (
+    "Frame skip and resizing are outside the file: repeat each action for {frame_skip} emulator frames, take the "
+    "maximum of the last two, and resize that to {screen_size[0]}×{screen_size[1]}"
+)
+GAME_KEYWORDS = ("repeat_action_probability", "max_num_frames_per_episode", "full_action_space")
+LIVES = "Set the state to zeros when a life is lost, too"
+PIXELS = "An observation is the agent's view, drawn and resized to 84×84 outside the file, as policy.make_env() does"
+
+
+class RawTask:
+    """An environment that also gives its observations as they were before rightnet's own wrapper, if it has one."""
+
+    def __init__(self, script: Any, policy: Policy) -> None:
+        self.args = cast(Any, policy.args)
+        self.env, (self.spec, self.suite) = policy.make_env(), script.find_task(self.args.gym_id)
+        self.is_ale = self.suite == "atari" and (self.args.legacy_envs or script.is_stock_game(self.spec))
+        self.shown = list(leaves_of(self.env.observation_space))
+        self.leaves, self.before = self.shown, None
+        ours = [layer for layer in layers(self.env) if is_added_by(layer, script)]
+        self.is_drawn = bool(ours) and self.suite == "minigrid" and self.args.minigrid_obs == "pixels"
+        if ours and not self.is_drawn:
+            self.look_beneath(ours[0])
+
+    def look_beneath(self, wrapper: Any) -> None:
+        show, self.leaves = wrapper.func, list(leaves_of(wrapper.env.observation_space))
+
+        def note_and_show(obs: Any) -> Any:
+            self.before = obs
+            return show(obs)
+
+        wrapper.func = note_and_show
+
+    def raw(self, obs: Any) -> Any:
+        """For the observation that the environment has just returned."""
+        return obs if self.before is None else self.before
+
+    def show(self, arrays: dict[str, Tensor]) -> list[Tensor]:
+        """What that wrapper does, to the file's inputs. MiniGrid's keeps the image, and ViZDoom's halves the screen."""
+        if self.leaves is self.shown:
+            return [arrays[leaf.name] for leaf in self.shown]
+        if self.suite == "vizdoom":
+            arrays = arrays | {"screen": arrays["screen"][:, ::2, ::2]}
+        return [arrays[leaf.name if leaf.path else "image"] for leaf in self.shown]
+
+    def mask_leaf(self) -> Leaf | None:
+        return next((leaf for leaf in self.leaves if leaf.name == "action_mask"), None)
+
+    def outside(self) -> list[str]:
+        """What the file does not do."""
+        lives = self.is_ale and self.args.episodic_life
+        frames = [ATARI.format(**self.preprocessing()) + " in grey" * self.is_grey] if self.is_ale else []
+        return frames + [LIVES] * lives + [PIXELS] * self.is_drawn
+
+    @property
+    def is_grey(self) -> bool:
+        return len(self.leaves[0].space.shape) == 3
+
+    def preprocessing(self) -> dict[str, Any]:
+        """The keywords with which Gymnasium's AtariPreprocessing gives such frames."""
+        _, height, width, *_ = self.leaves[0].space.shape
+        frames = {"frame_skip": json.loads(self.args.env_kwargs).get("frameskip", 4), "screen_size": (width, height)}
+        return frames | ({} if self.is_grey else {"grayscale_obs": False})
+
+    def keywords(self) -> dict[str, Any]:
+        """For gym.make, to get the task as it was in training."""
+        if self.is_ale:
+            frames = self.args.max_episode_steps and 4 * self.args.max_episode_steps
+            game = {"repeat_action_probability": self.args.sticky_actions, "max_num_frames_per_episode": frames}
+            game |= {name: x for name, x in json.loads(self.args.env_kwargs).items() if name in GAME_KEYWORDS}
+            return {"frameskip": 1} | {name: x for name, x in game.items() if x is not None}
+        used = self.env.unwrapped.spec.kwargs if self.env.unwrapped.spec else json.loads(self.args.env_kwargs)
+        own = {name: x for name, x in used.items() if repr(x) != repr(self.spec.kwargs.get(name))}
+        own.pop("doom_config_path", None)
+        return own | ({"max_episode_steps": self.args.max_episode_steps} if self.args.max_episode_steps else {})
+
+
+def is_added_by(layer: gym.Env, script: Any) -> bool:
+    is_transform = isinstance(layer, gym.wrappers.TransformObservation)
+    return is_transform and getattr(vars(layer)["func"], "__globals__", None) is vars(script)
