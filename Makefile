@@ -1,4 +1,4 @@
-# Each target creates .venv on first use. PYTHON chooses the interpreter, which must be 3.11 or later.
+# Each target creates .venv on first use. PYTHON chooses the interpreter, which must be from 3.11 to 3.14.
 PYTHON ?= python3
 BIN := .venv/bin
 
@@ -28,7 +28,7 @@ test-gpu: .venv/installed-dev
 	$(BIN)/python scripts/speed.py cartpole breakout dqn scan compile --device cuda
 
 .venv/installed: requirements.txt pyproject.toml
-	@$(PYTHON) -c "import sys; sys.exit(None if sys.version_info >= (3, 11) else 'error: Python is older than 3.11: add PYTHON=python3.11 or later')"
+	@$(PYTHON) -c "import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 15) else 'error: Python must be from 3.11 to 3.14: add PYTHON=python3.13, for example')"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements.txt -e .
 	touch $@

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import importlib.util
 import json
+import platform
 import re
 import sys
 from contextlib import suppress
@@ -40,6 +41,21 @@ BROKEN_RULES = {
         "for them all"
     ),
 }
+# The extra of pyproject.toml that brings each package.
+EXTRAS = {
+    "Box2D": "box2d",
+    "dm_control": "dm-control",
+    "shimmy": "dm-control",
+    "popgym": "popgym",
+    "vizdoom": "vizdoom",
+}
+# A command names these, so that it works in any folder: rightnet is not on PyPI, and its checkout may be gone.
+PINS = {
+    "box2d": "box2d==2.3.10",
+    "dm-control": "dm-control==1.0.54 shimmy==2.1.0",
+    "popgym": "popgym==1.0.7",
+    "vizdoom": "vizdoom==1.3.3",
+}
 
 
 def suggest_task(refusal: Refusal, name: str) -> str:
@@ -61,9 +77,31 @@ def is_installed(package: str) -> bool:
     return False
 
 
+def install_command(extra: str) -> str:
+    """How to get an extra's packages on this machine, for which some have no wheel."""
+    box2d_has_wheel = sys.version_info < (3, 14) and (
+        sys.platform == "darwin" or platform.machine() in ("x86_64", "AMD64")
+    )
+    if extra == "box2d" and not box2d_has_wheel:  # an isolated build could not run the swig that pip installs
+        return (
+            "Box2D has no wheel for this machine and Python. With a C++ compiler, run `pip install swig setuptools` "
+            "and then `pip install --no-build-isolation box2d-py`"
+        )
+    if extra == "dm-control" and sys.version_info >= (3, 13):
+        return (
+            "its labmaze has no wheel for this Python, but only the locomotion tasks need that. Run `pip install "
+            f"dm-env dm-tree lxml requests` and then `pip install --no-deps {PINS[extra]}`"
+        )
+    return f"pip install {PINS[extra]}"
+
+
 def suggest_package(refusal: Refusal, gym_id: str, error: Exception) -> str | None:
+    """The fix for a missing package. An extra is refused outright, as Gymnasium's error has advice of its own."""
     cause = error.__cause__ or error
     name = (cause.name or "").split(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
+    if name in EXTRAS and not is_installed(name):
+        extra = EXTRAS[name]
+        raise refusal(f"--gym-id {gym_id} needs rightnet's extra `{extra}`: {install_command(extra)}") from None
     if name == "gym":  # installing it would mostly lead to the next error
         return f"it needs the old Gym API. If the code is yours, {PORT}. Otherwise, pip install gym"
     if gym_id.startswith((f"{name}:", f"{name}.")):

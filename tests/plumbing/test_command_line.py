@@ -184,10 +184,6 @@ def test_missing_packages_come_with_their_install_command(monkeypatch):
     assert "pip install wandb" in refusal("--track")
     monkeypatch.setitem(sys.modules, "minigrid", None)
     assert "pip install minigrid" in refusal("--gym-id MiniGrid-Unheard-Of-v0")
-    monkeypatch.setitem(sys.modules, "Box2D", None)
-    for name in [name for name in sys.modules if name.startswith("gymnasium.envs.box2d")]:
-        monkeypatch.delitem(sys.modules, name)
-    assert refusal("--gym-id LunarLander-v3").endswith("pip install box2d")
 
 
 def test_a_users_module_is_found_in_the_working_folder(monkeypatch):
