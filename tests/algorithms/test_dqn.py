@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from platforms import needs_memory_size, needs_peak_memory
 from replay_games import Game
 from tiny_dqn import TINY, spy, train
 from tiny_runs import ROOT, checkpoint, logged, read, rows, same_weights, spawn
@@ -274,6 +275,7 @@ def test_the_optimiser_takes_its_settings_from_the_flags(monkeypatch):
     assert (optimizer.defaults["lr"], optimizer.defaults["eps"], max_norm) == (0.02, 0.003, 0.7)
 
 
+@needs_peak_memory
 def test_a_row_has_the_means_of_its_updates_and_no_loss_before_the_first(monkeypatch):
     updates = spy(monkeypatch, dqn, "learn")
     train("--gym-id=toy_envs:Counter-v0", "--total-timesteps=45")
@@ -370,7 +372,7 @@ def test_rainbow_has_every_improvement_on_vectors_too():
         ("--adam-eps=0", "--adam-eps"),
         ("--n-step=0", "--n-step 0"),
         ("--priority-alpha=1.5", "--priority-alpha 1.5"),
-        ("--buffer-size=1e14", "--buffer-size .* GB: give at most"),
+        pytest.param("--buffer-size=1e14", "--buffer-size .* GB: give at most", marks=needs_memory_size),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(flag, message):
@@ -379,6 +381,7 @@ def test_bad_input_is_refused_before_anything_is_written(flag, message):
     assert not Path("run").exists()
 
 
+@needs_memory_size
 def test_the_suggested_buffer_size_is_the_largest_that_is_accepted(monkeypatch):
     sysconf, machine = os.sysconf, {"SC_PAGE_SIZE": 1000, "SC_PHYS_PAGES": 1_010_000}
     monkeypatch.setattr(os, "sysconf", lambda name: machine.get(name) or sysconf(name))

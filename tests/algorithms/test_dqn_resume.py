@@ -1,7 +1,6 @@
 """A resumed DQN run, and the files from which it has its replay back."""
 
 import copy
-import os
 import shutil
 import signal
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from platforms import needs_signals
 from replay_games import make
 from tiny_dqn import TINY, spy, train
 from tiny_runs import ROOT, checkpoint, contents, logged, read, same_weights, spawn
@@ -87,6 +87,7 @@ def test_the_replay_is_back_exactly(flags, saves):
     ],
     ids=["in an update", "in a save"],
 )
+@needs_signals
 def test_the_replay_is_back_after_kill_9(moment, saves):
     process = spawn(*BUSY, "--run-dir=run", program=[sys.executable, "-c", KILLED.format(moment), *TINY])
     _, errors = process.communicate()
@@ -118,7 +119,7 @@ def test_an_interrupted_run_goes_on_with_its_networks_moments_and_schedules(monk
 
     def interrupted(*args):
         if args[4] == 28:
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
         return learn(*args)
 
     monkeypatch.setattr(dqn, "learn", interrupted)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from core_cases import randomise
 from PIL import Image
+from platforms import needs
 from renderers import need_renderer
 from tiny_runs import ROOT, checkpoint, logged, read, spawn
 from torch.distributions import Bernoulli, Normal, TanhTransform, kl_divergence
@@ -206,6 +207,7 @@ def test_the_video_shows_truth_imagination_and_difference():
 SHORT = "--total-timesteps 24 --learning-starts 8 --train-frequency 4 --max-episode-steps 20 --run-dir run"
 
 
+@needs("dm_control")
 def test_a_control_task_is_seen_in_pixels_with_no_display(monkeypatch):
     need_renderer()
     for name in ("DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM"):
@@ -219,6 +221,7 @@ def test_a_control_task_is_seen_in_pixels_with_no_display(monkeypatch):
         assert (video.size, video.n_frames) == ((384, 192), 7)
 
 
+@needs("dm_control")
 def test_a_control_task_without_a_renderer_has_its_state_and_says_so():
     def error(*flags):
         program = ["env", "MUJOCO_GL=disable", sys.executable, ROOT / "dreamer.py", *f"{TINY} {SHORT}".split()]

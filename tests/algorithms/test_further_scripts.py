@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from platforms import needs, needs_memory_size
 from tiny_runs import ALONE, TASKS, checkpoint, logged, read, same_weights, spawn
 
 import a2c
@@ -119,10 +120,10 @@ def test_a_stopped_run_goes_on(script, fault, message, status):
         (impala, "--ray-address auto", "no use with --num-actors 0"),
         (apex_dqn, "--gym-id Pendulum-v1", "not in a Discrete space"),
         (apex_dqn, "--frame-stack 5", "--num-steps 4 is less than --frame-stack"),
-        (apex_dqn, "--buffer-size 1e13", "give at most"),
+        pytest.param(apex_dqn, "--buffer-size 1e13", "give at most", marks=needs_memory_size),
         (sac, "--gym-id CartPole-v1", "not in a Box with finite bounds"),
-        (sac, "--gym-id CarRacing-v3", "shows images"),
-        (sac, "--buffer-size 1e13", "give at most"),
+        pytest.param(sac, "--gym-id CarRacing-v3", "shows images", marks=needs("Box2D")),
+        pytest.param(sac, "--buffer-size 1e13", "give at most", marks=needs_memory_size),
         (sac, "--alpha 0", "no logarithm"),
         (maml, "--gym-id Pendulum-v1", "is no family of tasks"),
         (maml, "--gym-id ALE/Pong-v5", "is no family of tasks"),
@@ -134,9 +135,9 @@ def test_a_stopped_run_goes_on(script, fault, message, status):
         (mbmpo, "--masked-indices 1", "drop the flag"),
         (mbmpo, "--validation-share 1", "nothing to learn from"),
         (dreamer, "--gym-id CartPole-v1", "not in a Box with finite bounds"),
-        (dreamer, "--gym-id CarRacing-v3", "give --obs-type pixels"),
+        pytest.param(dreamer, "--gym-id CarRacing-v3", "give --obs-type pixels", marks=needs("Box2D")),
         (dreamer, "--buffer-size 3", "give at least 4"),
-        (dreamer, "--buffer-size 1e13", "give at most"),
+        pytest.param(dreamer, "--buffer-size 1e13", "give at most", marks=needs_memory_size),
     ],
 )
 def test_bad_input_is_refused_before_a_folder_is_made(script, flags, message):

@@ -5,6 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from platforms import needs
 from tiny_runs import make_envs
 from toy_envs import Counter, register
 
@@ -89,7 +90,7 @@ def test_the_score_is_raw_whatever_the_agent_learns_from():
     [
         ("CartPole-v1", []),
         ("CartPole-v1", [1, 3]),
-        ("LunarLander-v3", [2, 3, 5]),
+        pytest.param("LunarLander-v3", [2, 3, 5], marks=needs("Box2D")),
         ("Hopper-v4", []),
         ("Hopper-v5", [0]),
     ],
@@ -118,9 +119,9 @@ def test_environments_and_neighbouring_seeds_share_no_episode():
         ("PongNoFrameskip-v4", "atari"),
         ("HalfCheetah-v4", "mujoco"),
         ("MiniGrid-DoorKey-8x8-v0", "minigrid"),
-        ("LunarLander-v3", "box2d"),
-        ("BipedalWalker-v3", "box2d"),
-        ("CarRacing-v3", "other"),
+        pytest.param("LunarLander-v3", "box2d", marks=needs("Box2D")),
+        pytest.param("BipedalWalker-v3", "box2d", marks=needs("Box2D")),
+        pytest.param("CarRacing-v3", "other", marks=needs("Box2D")),
         ("TMaze-v0", "other"),
     ],
 )

@@ -54,7 +54,7 @@ def test_the_runs_own_tags_are_left_alone(monkeypatch):
 
 
 def test_every_name_that_a_script_logs_is_reserved():
-    source = "".join(path.read_text() for path in ROOT.glob("*.py"))
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("*.py"))
     names = set(re.findall(r'"charts/(\w+)"', source)) - {"is_success"}
     assert len(names) > 10 and not [name for name in names if not OWN_NAMES.fullmatch(name)]
 

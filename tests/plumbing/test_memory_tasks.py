@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from platforms import needs_links
 
 import envs
 
@@ -71,6 +72,7 @@ def test_passes_the_checker_without_warnings(env_id):
     check_env(gym.make(env_id, render_mode="rgb_array").unwrapped)
 
 
+@needs_links
 def test_imports_under_both_names_and_registers_once(tmp_path):
     (tmp_path / "rightnet").symlink_to(Path(envs.__file__).parents[1])
     code = (

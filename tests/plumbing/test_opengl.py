@@ -7,10 +7,14 @@ and Triton each bring an LLVM. If torch imports Triton after Mesa is loaded, the
 import sys
 
 import pytest
+from platforms import needs
 from renderers import need_renderer
 from tiny_runs import ROOT, logged, read, spawn
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere MuJoCo needs no choice of library")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="elsewhere MuJoCo needs no choice of library"),
+    needs("dm_control"),
+]
 
 FLAGS = """
 --gym-id dm_control/cheetah-run-v0 --max-episode-steps 20 --total-timesteps 24 --learning-starts 8 --train-frequency 4

@@ -10,6 +10,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+from platforms import needs_peak_memory
 from tiny_runs import TINY, checkpoint, contents, faulty, logged, plotted, read, resume, rows, same_weights, train
 
 import ppo_lstm
@@ -23,6 +24,7 @@ TAGS = {
 }
 
 
+@needs_peak_memory
 def test_the_files_of_a_run():
     ppo_lstm.main([*TINY, *COUNTER, "--env-kwargs", '{"reward": 5}', "--seed", "7", "--total-timesteps", "23"])
     (folder,) = map(str, Path("runs").iterdir())

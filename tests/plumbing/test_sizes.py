@@ -123,6 +123,7 @@ def test_the_limit_decides(memory):
     assert refusal(command) is None
 
 
+@on_linux
 @pytest.mark.parametrize(
     "command",
     [

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from architectures import ARCHITECTURES, ONE_PER_SCRIPT
+from platforms import needs
 from tiny_runs import ALONE, ROOT, TASKS, TINY, make_envs, read, spawn, train
 
 SHORT_EPISODES = ["--max-episode-steps", "3"]  # so that they end inside rollouts and reach across them
@@ -54,7 +55,12 @@ def test_a_users_envs_package_and_ours_work_together():
 
 @pytest.mark.parametrize(
     "gym_id",
-    ["popgym-RepeatPreviousEasy-v0", "popgym-BattleshipEasy-v0", "VizdoomBasic-v1", "dm_control/reacher-easy-v0"],
+    [
+        pytest.param("popgym-RepeatPreviousEasy-v0", marks=needs("popgym")),
+        pytest.param("popgym-BattleshipEasy-v0", marks=needs("popgym")),
+        pytest.param("VizdoomBasic-v1", marks=needs("vizdoom")),
+        pytest.param("dm_control/reacher-easy-v0", marks=needs("dm_control")),
+    ],
 )
 def test_an_extra_trains_from_its_id_alone(gym_id):
     script, flags = ARCHITECTURES["gtrxl"]
@@ -62,6 +68,7 @@ def test_an_extra_trains_from_its_id_alone(gym_id):
     assert read("summary")["episodes"] >= 4 and read("summary")["max_logprob_drift"] < 1e-3
 
 
+@needs("vizdoom")
 def test_doom_is_seen_small_and_four_tics_at_a_time():
     envs = make_envs("--gym-id", "VizdoomBasic-v1", "--no-norm-reward", "--num-envs", 1)
     with closing(envs.vector):

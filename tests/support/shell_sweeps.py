@@ -5,8 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def run_shell(script, *words, python=sys.executable):
+    if sys.platform == "win32":
+        pytest.skip("needs bash")
     done = subprocess.run(["bash", script, *words], env=os.environ | {"PYTHON": python}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -117,7 +117,7 @@ def test_the_lead_and_stored_advice_are_at_the_top(capsys):
     stored.write_text(json.dumps({"sentences": ["Use gru."], "command": "train '<b>```'", "best": "gru"}))
     report.publish(Path("runs"), quiet=True)
     assert markdown().split("\n\n")[1:3] == ["> Use gru.", "````\ntrain '<b>```'\n````"]
-    assert "<pre><code>train &#x27;&lt;b&gt;" in Path("runs/report/index.html").read_text()
+    assert "<pre><code>train &#x27;&lt;b&gt;" in Path("runs/report/index.html").read_text("utf-8")
     report.publish(Path("runs"), lead=[Paragraph("New."), Code("go")], quiet=True)
     assert markdown().split("\n\n")[1:3] == ["New.", "```\ngo\n```"] and "gru" not in markdown()
     assert capsys.readouterr().out == ""

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 from made_up_runs import markdown, results
+from platforms import needs_signals
 from sweeps import finish, held, is_alive, run_folders, start, sweep_command, wait_until
 from tiny_runs import contents, logged, read
+
+pytestmark = needs_signals
 
 
 def test_a_failing_run_stops_no_other_and_finished_runs_are_skipped():
@@ -28,8 +31,9 @@ def test_a_failing_run_stops_no_other_and_finished_runs_are_skipped():
     assert [contents(folder) for folder in run_folders()] == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_sweep_leaves_no_orphans_and_goes_on(number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_a_stopped_sweep_leaves_no_orphans_and_goes_on(name):
+    number = signal.Signals[name]
     Path("hold").touch()
     command = sweep_command("--seeds 1 2 3 --jobs 2" if number == signal.SIGINT else "--seeds 1 2 --jobs 2")
     process = start(command)

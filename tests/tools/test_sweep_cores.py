@@ -67,6 +67,6 @@ def test_the_report_counts_a_users_core_as_a_memory_and_imports_nothing():
         config = json.loads(path.read_text())
         path.write_text(json.dumps(config | {"script": "ppo_core", "args": config["args"] | {"core": "absent:Core"}}))
     report.main(["out"])
-    text = Path("out/report/results.md").read_text()
+    text = Path("out/report/results.md").read_text("utf-8")
     assert "absent:Core" in text.replace("\\", "")
     assert "needs memory" in text

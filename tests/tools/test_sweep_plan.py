@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from made_up_runs import make_run
+from platforms import needs, needs_bash, needs_memory_size
 
 from scripts import sweep, sweep_local
 from scripts.architectures import ARCHITECTURES, KNOWN, architecture_of
@@ -100,7 +101,7 @@ def test_gym_id_chooses_among_the_tasks():
         ("-- --trxl-num-heads 0", "out of range"),
         ("-- --device cuda:99", "not available"),
         ("--archs mamba2 -- --scan triton", "--scan triton"),
-        ("--archs dqn -- --buffer-size 1e13", "give at most"),
+        pytest.param("--archs dqn -- --buffer-size 1e13", "give at most", marks=needs_memory_size),
         ("-- --track --wandb-project-name a/b", "must hold none of"),
         ("--no-match-params -- --hidden-dim 33", "does not divide --trxl-dim"),
         ("--params 5", "no size is within 5%"),
@@ -122,6 +123,7 @@ def test_bad_input_is_refused_before_any_folder_is_made(command, message):
 
 
 @pytest.mark.parametrize("word", ["", "a b", "it's", '$(touch x); `id` \\n "*"', "{\n\t'é': \\1\r}\n", "\u2028"])
+@needs_bash
 def test_a_shell_reads_back_what_was_quoted(word):
     assert len(quote(word).splitlines()) == 1
     assert subprocess.run(["bash", "-c", f"printf %s {quote(word)}"], capture_output=True).stdout == word.encode()
@@ -182,6 +184,7 @@ def as_version_0_1_left_it(folder):
     return as_version_0_2_left_it(folder, later)
 
 
+@needs("Box2D")
 def test_a_sweep_that_version_0_2_began_goes_on_with_its_recipe_and_its_presets(capsys):
     command = "--gym-id LunarLander-v3 --archs gru --no-match-params --seeds 1 2"
     as_then = (
