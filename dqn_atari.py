@@ -579,7 +579,6 @@ import platform
 import random
 import re
 import shlex
-import shutil
 import signal
 import sys
 import time
@@ -590,6 +589,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, fields
 from datetime import datetime
 from pathlib import Path
+from shutil import copytree, ignore_patterns
 from types import ModuleType
 from typing import Literal
 
@@ -614,7 +614,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "35f5f4376ef91007"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "7f8b0c60ee3d162b"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1505,9 +1505,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        kept, skip = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "ev*", ".*")
+        kept, rest = self.folder / f"before-{self.meters.global_step}", ("before-*", "events*", ".lock")
         if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
-            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=skip, dirs_exist_ok=True)).rename(kept)
+            Path(copytree(self.folder, f"{kept}.tmp", ignore=ignore_patterns(*rest), dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:
@@ -1608,7 +1608,7 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {"resume", *MOVABLE} | ({"wandb_project_name", "wandb_entity"} if not saved.track else set())
+    free = {*MOVABLE, "resume", "eval_episodes"} | (set() if saved.track else {"wandb_project_name", "wandb_entity"})
     free |= {"total_timesteps"} if args.total_timesteps >= min(step, saved.total_timesteps) else set()
     free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():

@@ -76,7 +76,7 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {"resume", *MOVABLE} | ({"wandb_project_name", "wandb_entity"} if not saved.track else set())
+    free = {*MOVABLE, "resume", "eval_episodes"} | (set() if saved.track else {"wandb_project_name", "wandb_entity"})
     free |= {"total_timesteps"} if args.total_timesteps >= min(step, saved.total_timesteps) else set()
     free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
     for name, value in asdict(args).items():

@@ -9,7 +9,6 @@ import os
 import platform
 import re
 import shlex
-import shutil
 import signal
 import sys
 import time
@@ -17,6 +16,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
+from shutil import copytree, ignore_patterns
 from typing import Any
 
 import gymnasium as gym
@@ -133,9 +133,9 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        kept, skip = self.folder / f"before-{self.meters.global_step}", shutil.ignore_patterns("before-*", "ev*", ".*")
+        kept, rest = self.folder / f"before-{self.meters.global_step}", ("before-*", "events*", ".lock")
         if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
-            Path(shutil.copytree(self.folder, f"{kept}.tmp", ignore=skip, dirs_exist_ok=True)).rename(kept)
+            Path(copytree(self.folder, f"{kept}.tmp", ignore=ignore_patterns(*rest), dirs_exist_ok=True)).rename(kept)
         self.run_id, device = checkpoint["run_id"], self.envs.device
         torch.set_rng_state(checkpoint["rng"]["cpu"])
         if device.type != "cpu" and device.type in checkpoint["rng"]:

@@ -65,7 +65,7 @@ def build_step(run: SavedRun, policy: Policy) -> Step:
 def describe_file(run: SavedRun, step: Step) -> dict[str, str]:
     """Its metadata."""
     about = {"gym_id": run.args.gym_id, "script": run.checkpoint["script"], "global_step": saved_step(run)}
-    about |= {"env_kwargs": json.dumps(step.task.keywords(), default=repr), "state_size": len(step.blank)}
+    about |= {"env_kwargs": json.dumps(step.task.keywords()), "state_size": len(step.blank)}
     about |= {"state": "Zeros at the start of an episode, and next_state from then on."}
     about |= {"outside": " ".join(f"{note}." for note in step.task.outside()) or "Nothing."}
     return {name: str(value) for name, value in about.items()}
@@ -73,6 +73,11 @@ def describe_file(run: SavedRun, step: Step) -> dict[str, str]:
 
 def describe_input(name: str, dtype: Any, shape: tuple[int, ...]) -> str:
     return f"{name} {dtype.name} [{', '.join(['batch', *map(str, shape)])}]"
+
+
+def loading_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: str(x) for name in ("run_dir", "gym_id", "script", "core") if (x := getattr(options, name))}
+    return given | ({"env_kwargs": json.loads(options.env_kwargs)} if options.env_kwargs else {})
 
 
 def write(script: Any, path: Path, model: bytes) -> None:
@@ -88,14 +93,15 @@ def deploy(options: argparse.Namespace) -> str:
     check_options(options)
     from .deploy_onnx import open_session, to_onnx  # it needs the extra
 
-    run = read_run(options.run_dir, options.script, gym_id=options.gym_id, core=options.core, best=options.best)
+    changes = {name: getattr(options, name) for name in ("gym_id", "core", "env_kwargs", "best")}
+    run = read_run(options.run_dir, options.script, **changes)
     check_script(run)
     with translated_errors(run.script), own_generators(0):
         step = build_step(run, policy := Policy(run))
         with closing(step.task.env):
             model = to_onnx(step, describe_file(run, step))
             checked = check(step, policy, open_session(model), options.episodes)
-            program = example(step, options.run_dir, options.out)
+            program = example(step, loading_arguments(options), options.out)
         write(run.script, options.out, model)
     inputs = [describe_input(name, *kind) for name, kind in step.inputs.items()]
     lines = [
@@ -122,6 +128,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--best", action="store_true", help="the weights that scored best under --eval-interval, not the latest")
     add("--episodes", type=count, default=20, metavar="N", help="to check the file on, for 20 seconds at most (20)")
     add("--gym-id", "--env-id", help="the run's task; one of the form my_module:MyEnv-v0 must be repeated")
+    add("--env-kwargs", metavar="JSON", help="replaces the run's keyword arguments for the environment")
     add("--core", metavar="NAME", help="the run's own core; one of the form my_module:MyCore must be repeated")
     add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
     return parser

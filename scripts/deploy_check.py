@@ -38,6 +38,7 @@ class Turn(NamedTuple):
     feed: Feed
     action: np.ndarray  # the file's
     is_alike: bool
+    may_be_rounding: bool  # a tie between discrete actions, or a Box action that has drifted just too far
     seconds: float
 
 
@@ -45,15 +46,16 @@ def feed_for(step: Step, obs: Any, info: dict[str, Any], reward: float, state: n
     arrays = {leaf.name: leaf.of(step.task.raw(obs)) for leaf in step.task.leaves}
     if step.has_mask and "action_mask" not in arrays:
         arrays["action_mask"] = np.concatenate(split_mask(step.task.env.action_space, info["action_mask"]))
+        step.task.has_lacked_mask |= type(step.task.inner).legal(step.task.inner) is None
     arrays |= {"reward": np.array(reward, np.float32)} if "reward" in step.inputs else {}
     return {name: x[None].copy() for name, x in arrays.items()} | {"state": state}
 
 
-def are_alike(step: Step, first: np.ndarray, second: np.ndarray) -> bool:
+def are_alike(step: Step, first: np.ndarray, second: np.ndarray, tolerance: float = TOLERANCE) -> bool:
     space = step.task.env.action_space
     if not isinstance(space, spaces.Box) or np.dtype(space.dtype).kind != "f":
         return np.array_equal(first, second)
-    slack = TOLERANCE * step.script.action_units(space)[1] + 2 * np.spacing(abs(first))
+    slack = tolerance * step.script.action_units(space)[1] + 2 * np.spacing(abs(first))
     return bool(np.all(abs(first - second) <= slack))
 
 
@@ -67,7 +69,8 @@ def play(step: Step, policy: Policy, session: Any, seed: int) -> Iterator[Turn]:
         began = time.perf_counter()
         exported, state = session.run(None, feed)
         seconds, action = time.perf_counter() - began, policy.act(obs, info, greedy=True, reward=reward)
-        yield Turn(feed, exported, is_alike := are_alike(step, action, exported[0]), seconds)
+        is_near = action.dtype.kind != "f" or are_alike(step, action, exported[0], 10 * TOLERANCE)
+        yield Turn(feed, exported, is_alike := are_alike(step, action, exported[0]), is_near, seconds)
         obs, paid, terminated, truncated, info = env.step(action)
         if terminated or truncated or not is_alike:
             return
@@ -86,7 +89,7 @@ def check(step: Step, policy: Policy, session: Any, episodes: int) -> Checked:
         lasts.append(turn)
     parted = sum(not turn.is_alike for turn in lasts)
     require(
-        parted <= len(lasts) // 10,
+        parted <= len(lasts) // 10 and all(turn.may_be_rounding for turn in lasts),
         f"the exported network acts otherwise than the run's agent in {parted} of {len(lasts)} episodes, so nothing "
         "was written: a step of the core or of an edited script may do what torch cannot record, or magnify rounding",
     )

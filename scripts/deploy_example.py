@@ -11,6 +11,7 @@ from .deploy_graph import Step
 from .deploy_inputs import Leaf
 from .deploy_task import RawTask
 
+PRESSING_FIRE = "obs = env.step(1)[0] if env.unwrapped.get_action_meanings()[1] == 'FIRE' else obs"
 MASK_METHOD = 'env.get_wrapper_attr("action_masks")'
 
 
@@ -29,9 +30,9 @@ def is_of(suite: Any, gym_id: str) -> bool:
     return bool(suite.prefix) and gym_id.startswith(suite.prefix)
 
 
-def making(script: Any, task: RawTask, run_dir: Path) -> str:
-    if task.is_drawn:
-        return f"load_policy({str(run_dir)!r}).make_env()"
+def making(script: Any, task: RawTask, loading: dict[str, Any]) -> str:
+    if task.is_drawn or task.added:
+        return f"load_policy({as_keywords(loading).removeprefix(', ')}).make_env()"
     made = f"gym.make({importable_id(script, task)!r}{as_keywords(task.keywords())})"
     if task.is_ale:
         return f"gym.wrappers.AtariPreprocessing({made}{as_keywords(task.preprocessing())})  # this needs OpenCV"
@@ -48,31 +49,34 @@ def reading(leaf: Leaf, task: RawTask) -> str:
     return f"{leaf.name!r}: np.array([{part}], {leaf.space.dtype.name!r})"
 
 
-def reading_mask(task: RawTask) -> str:
+def reading_mask(task: RawTask, size: int) -> str:
     """From where the task has it."""
-    inner: Any = vars(task.env).get("task", task.env)
+    inner = task.inner
     if isinstance(inner.obs, Mapping) and "action_mask" in inner.obs and "action_mask" not in inner.info:
         source = 'obs["action_mask"]'
     elif "action_mask" in inner.info or not inner.has_wrapper_attr("action_masks"):
-        source = 'info["action_mask"]'
+        source = 'info.get("action_mask")' if task.has_lacked_mask else 'info["action_mask"]'
     else:
         source = MASK_METHOD + "()" * callable(inner.get_wrapper_attr("action_masks"))
+    source = f"[1] * {size} if {source} is None else {source}" if task.has_lacked_mask else source
     return f"'action_mask': np.hstack({source})[None] != 0"
 
 
-def example(step: Step, run_dir: Path, path: Path) -> str:
+def example(step: Step, loading: dict[str, Any], path: Path) -> str:
+    """`loading` has the arguments of `load_policy`, for a task that only rightnet can set up."""
     task = step.task
     task.env.reset(seed=0)
     entries = [reading(leaf, task) for leaf in task.leaves]
-    entries += [reading_mask(task)] if step.has_mask and not task.mask_leaf() else []
+    entries += [reading_mask(task, step.inputs["action_mask"][1][0])] if step.has_mask and not task.mask_leaf() else []
     entries += ["'reward': np.float32(np.ravel(reward))"] if "reward" in step.inputs else []
     forgets = task.is_ale and step.args.episodic_life
     lines = [
         "import gymnasium as gym, numpy as np, onnxruntime",
-        *["from rightnet.scripts.policy import load_policy  # only to draw the view"] * task.is_drawn,
+        *["from rightnet.scripts.policy import load_policy  # for the task"] * bool(task.is_drawn or task.added),
         f"policy = onnxruntime.InferenceSession({str(path)!r})",
-        f"env = {making(step.script, task, run_dir)}",
+        f"env = {making(step.script, task, loading)}",
         "(obs, info), reward, score, done = env.reset(seed=0), 0.0, 0.0, False",
+        *[PRESSING_FIRE] * task.is_ale,
         f"state = np.zeros((1, {step.inputs['state'][1][0]}), np.float32)  # at the start of every episode",
         "while not done:",
         f"    action, state = policy.run(None, {{{', '.join(entries)}, 'state': state}})",

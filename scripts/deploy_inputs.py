@@ -128,8 +128,11 @@ class Frames(nn.Module):
             images = sum(name != "vector" for name in self.names)
             self.names.append(kind if kind == "vector" else f"image{images}")
             self.readers.append(as_vector(script, leaf.space) if kind == "vector" else Image(part.shape[1:]))
+        self.are_bytes = {name: stack.dtype == np.uint8 for name, stack in observer.stacks.items()}  # for the network
+        self.precision = torch.float32 if args.legacy_envs else torch.float64
         for name, stats in observer.image_stats.items():
-            self.scales[name] = Scale(script, stats, args.norm_obs or args.norm_images)
+            if not self.are_bytes[name]:
+                self.scales[name] = Scale(script, stats, args.norm_obs or args.norm_images)
         if "vector" in self.names:
             self.scales["vector"] = Scale(script, observer.stats, args.norm_obs)
         hidden = np.isin(np.arange(observer.stats.mean.size), args.masked_indices)
@@ -140,5 +143,6 @@ class Frames(nn.Module):
         parts = {name: x for name, x in read if name != "vector"}
         if "vector" in self.names:
             vector = torch.cat([x for name, x in read if name == "vector"], 1)
-            parts["vector"] = vector if self.hidden is None else vector * ~self.get_buffer("hidden")
-        return {name: self.scales[name](x) if name in self.scales else x for name, x in parts.items()}
+            parts["vector"] = vector if self.hidden is None else torch.where(self.get_buffer("hidden"), 0, vector)
+        parts |= {name: scale(parts[name].to(self.precision)) for name, scale in self.scales.items()}
+        return {name: x if self.are_bytes[name] else x.float() for name, x in parts.items()}

@@ -25,7 +25,7 @@ OPSET = 20
 OUTPUTS = ["action", "next_state"]
 # What each of these makes of a tensor of zeros is all zeros too.
 KEEP_ZEROS = {"__getitem__", "any", "bool", "contiguous", "cpu", "flatten", "float", "long", "reshape", "squeeze"}
-KEEP_ZEROS |= {"sum", "to", "transpose", "unbind", "unsqueeze", "view"}
+KEEP_ZEROS |= {"count_nonzero", "max", "sum", "to", "transpose", "unbind", "unsqueeze", "view"}
 
 
 class OneStep(TorchFunctionMode):
@@ -34,14 +34,20 @@ class OneStep(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, first = getattr(function, "__name__", ""), cast(Any, args[0] if args else None)
         is_never = getattr(first, "is_never", False)
-        if is_never and name == "__bool__":
+        if is_never and name in ("__bool__", "item"):
             return False
         if name == "cummax" and len(args) == 2 and first.shape[args[1]] == 1:
             return torch.return_types.cummax((first, torch.zeros_like(first, dtype=torch.long)))
         result = function(*args, **kwargs or {})
-        for part in (result if isinstance(result, tuple) else [result]) if is_never and name in KEEP_ZEROS else ():
+        for part in (result if isinstance(result, tuple) else [result]) if is_never and keeps_zeros(name, args) else ():
             part.is_never = True
         return result
+
+
+def keeps_zeros(name: str, args: Any) -> bool:
+    if name != "to" and any(isinstance(x, Tensor) for x in args[1:]):
+        return False
+    return name in KEEP_ZEROS or (name.strip("_") in ("gt", "ne") and args[1] == 0)
 
 
 def rows(x: Any) -> Any:
@@ -86,16 +92,25 @@ def to_onnx(step: Step, metadata: dict[str, str]) -> bytes:
     try:
         with torch.no_grad(), any_batch_size(step), quietly():
             program = torch.export.export(Exported(step).eval(), (examples,), dynamic_shapes=shapes, strict=False)
-            options: dict[str, Any] = {"input_names": [*step.inputs], "output_names": OUTPUTS, "opset_version": OPSET}
+            options: dict[str, Any] = {"output_names": OUTPUTS, "opset_version": OPSET}
             result: Any = torch.onnx.export(program, dynamic_shapes=shapes, dynamo=True, **options)
     except Exception as error:  # each stage of the exporter fails in a way of its own
         raise UsageError(
             f"the network cannot be written as ONNX ({root_cause(error)}): in a step of your core or script, use only "
             "torch's operations, and torch.where in place of an `if` on a tensor's values"
         ) from None
+    name_inputs(result.model.graph, [*step.inputs])
     onnxscript.ir.passes.common.ClearMetadataAndDocStringPass()(result.model)  # they hold this machine's paths
     result.model.metadata_props.update(metadata)
     return bytes(result.model_proto.SerializeToString())
+
+
+def name_inputs(graph: Any, names: list[str]) -> None:
+    """A key such as `cat` may be the name of a value inside the graph, which then gives way."""
+    for value in (value for node in graph.all_nodes() for value in node.outputs if value.name in names):
+        value.name = f"inner/{value.name}"
+    for value, name in zip(graph.inputs, names, strict=True):
+        value.name = name
 
 
 def root_cause(error: BaseException) -> str:

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
+from contextlib import closing
 from typing import Any, cast
 
 import gymnasium as gym
 from torch import Tensor
 
+from .cli import ROOT, import_file
 from .deploy_inputs import Leaf, leaves_of
 from .diagnoses.api_checks import layers
 from .policy import Policy
+from .sources import source_of
 
 ATARI = (
     "Frame skip and resizing are outside the file: repeat each action for {frame_skip} emulator frames, take the "
     "maximum of the last two, and resize that to {screen_size[0]}×{screen_size[1]}"
 )
 GAME_KEYWORDS = ("repeat_action_probability", "max_num_frames_per_episode", "full_action_space")
+SUITE_KEYWORDS = {"minigrid": ("agent_view_size",), "vizdoom": ("frame_skip", "screen_resolution", "screen_format")}
+FIRE = "Begin a game by pressing FIRE, if it has that action"
 LIVES = "Set the state to zeros when a life is lost, too"
 PIXELS = "An observation is the agent's view, drawn and resized to 84×84 outside the file, as policy.make_env() does"
 
@@ -30,10 +36,28 @@ class RawTask:
         self.is_ale = self.suite == "atari" and (self.args.legacy_envs or script.is_stock_game(self.spec))
         self.shown = list(leaves_of(self.env.observation_space))
         self.leaves, self.before = self.shown, None
-        ours = [layer for layer in layers(self.env) if is_added_by(layer, script)]
+        self.added = self.wrappers_of_an_edit(script)
+        ours = [layer for layer in layers(self.env) if is_added_by(layer, script) and not self.added]
         self.is_drawn = bool(ours) and self.suite == "minigrid" and self.args.minigrid_obs == "pixels"
+        self.has_lacked_mask = False
         if ours and not self.is_drawn:
             self.look_beneath(ours[0])
+
+    def wrappers_of_an_edit(self, script: Any) -> list[str]:
+        """Those that an edited script puts on the task, and the stock one does not."""
+        if self.is_ale or not source_of(script).edited:
+            return []
+        plumbing = import_file(ROOT / "plumbing" / "tasks.py")
+        counts = []
+        for make_env in (script.make_env, plumbing.make_env):
+            with closing(make_env(self.args, self.spec, self.suite, json.loads(self.args.env_kwargs))) as env:
+                counts.append(Counter(type(layer).__name__ for layer in layers(env)))
+        return [*(counts[0] - counts[1])]
+
+    @property
+    def inner(self) -> Any:
+        """The script's own wrapper, which knows the latest observation, info and mask as the task gave them."""
+        return vars(self.env).get("task", self.env)
 
     def look_beneath(self, wrapper: Any) -> None:
         show, self.leaves = wrapper.func, list(leaves_of(wrapper.env.observation_space))
@@ -63,7 +87,8 @@ class RawTask:
         """What the file does not do."""
         lives = self.is_ale and self.args.episodic_life
         frames = [ATARI.format(**self.preprocessing()) + " in grey" * self.is_grey] if self.is_ale else []
-        return frames + [LIVES] * lives + [PIXELS] * self.is_drawn
+        edits = [f"The edited script wraps the task in {', '.join(self.added)}, and you must too"] * bool(self.added)
+        return frames + [FIRE] * self.is_ale + [LIVES] * lives + [PIXELS] * self.is_drawn + edits
 
     @property
     def is_grey(self) -> bool:
@@ -82,9 +107,9 @@ class RawTask:
             game = {"repeat_action_probability": self.args.sticky_actions, "max_num_frames_per_episode": frames}
             game |= {name: x for name, x in json.loads(self.args.env_kwargs).items() if name in GAME_KEYWORDS}
             return {"frameskip": 1} | {name: x for name, x in game.items() if x is not None}
-        used = self.env.unwrapped.spec.kwargs if self.env.unwrapped.spec else json.loads(self.args.env_kwargs)
-        own = {name: x for name, x in used.items() if repr(x) != repr(self.spec.kwargs.get(name))}
-        own.pop("doom_config_path", None)
+        used = self.env.unwrapped.spec.kwargs if self.env.unwrapped.spec else {}
+        own = {name: used[name] for name in SUITE_KEYWORDS.get(self.suite, ()) if name in used}
+        own |= json.loads(self.args.env_kwargs)
         return own | ({"max_episode_steps": self.args.max_episode_steps} if self.args.max_episode_steps else {})
 
 

@@ -40,6 +40,8 @@ class Scorer:
         with suppress(UsageError, LookupError):  # a resumed run has its own to beat
             saved = load_best(run.folder)
             self.best_return, self.best_step = saved["score"]["eval/episodic_return"], saved["meters"]["global_step"]
+        if not run.args.save_model and plays_to_learn(run.args):
+            say(f"Note: with --no-save-model the scores are logged, but no {BEST} is kept.")
         self.write, run.logger.write = run.logger.write, self.score_and_write
 
     def score_and_write(self, row: Json, recent_return: float | None) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +12,8 @@ from ..best import load_weights
 from ..policy_inputs import follow_images
 from ..protocols import Json, Refusal, StateDict
 from ..settings import differing, settings_of, spell, task_name
+from ..sweep_jobs import read_json
+from ..task_digest import task_digest
 from ..usage import UsageError
 from .checked import warn
 from .notices import say
@@ -25,6 +25,7 @@ MEANINGFUL = (
     *("norm_obs", "norm_images", "legacy_envs", "rescale_actions", "frame_stack", "observe_action", "observe_reward"),
     *("trxl_positional_encoding", "trxl_num_heads", "v_min", "v_max", "core", "core_kwargs"),
 )
+FIRST_VALUES = {"log_alpha": "alpha", "distribution.log_std": "init_log_std"}  # weights, and the flags that start them
 SHAPING = ("_dim", "num_layers", "d_state", "d_conv", "expand", "rnn_type", "gating", "mamba_version", "num_atoms")
 
 
@@ -44,6 +45,11 @@ class Source(NamedTuple):
 
     def is_of_the_task(self, args: Any) -> bool:
         return task_name(self.settings) == task_name(settings_of(asdict(args)))
+
+    def has_the_code_of_the_task(self, args: Any) -> bool:
+        before = read_json(self.path.with_name("config.json")).get("task_source") or {}
+        now = task_digest(script_of(args), args)
+        return before.get("digest") == (now and now.digest)
 
     def misfit(self, refusal: Refusal, args: Any, problem: str) -> Exception:
         script, task = self.saved["script"], task_name(self.settings)
@@ -68,7 +74,7 @@ def read_source(refusal: Refusal, given: str) -> Source:
 def start_from(refusal: Refusal, run: Any) -> None:
     args, source = run.args, read_source(refusal, run.args.init_from)
     folder = source.path.resolve().parent
-    if (folder / "config.json").exists() and run.folder.resolve().is_relative_to(folder):
+    if (folder / "checkpoint.pt").exists() and run.folder.resolve().is_relative_to(folder):
         raise refusal("the new run would lie inside the one that --init-from names: give a --run-dir outside it")
     load_agent(refusal, run, source)
     if not run.envs.observer.frozen:  # CQL has taken them already
@@ -89,25 +95,54 @@ def load_agent(refusal: Refusal, run: Any, source: Source) -> None:
         there, here = (f"has the shape {list(x[name].shape)}" if name in x else "is absent" for x in (theirs, ours))
         if there != here:
             raise source.misfit(refusal, run.args, f"the layer {name} {there} there, but {here} here")
-    run.agent.load_state_dict(theirs)
+    run.agent.load_state_dict(theirs | {name: ours[name] for name in set_by_flags(run.args, source) if name in ours})
     if target := run.parts.get("target"):  # it follows the whole of DQN's agent, and the critics of SAC's
         target.load_state_dict(getattr(run.agent, "critics", run.agent).state_dict())
 
 
+def set_by_flags(args: Any, source: Source) -> list[str]:
+    """The weights whose first value the new run asks for itself, as by a flag that the source had otherwise."""
+    names = [name for name, flag in FIRST_VALUES.items() if source.contrasts(args, (flag,))]
+    return names + ["log_alpha"] * (not getattr(args, "autotune", True))
+
+
+def match_images(refusal: Refusal, envs: Any, source: Source) -> None:
+    """Whether an image is standardised depends on a run's first frame. A replay or an actor cannot change its mind."""
+    saved, args = source.saved["envs"], envs.args
+    is_fixed = {"buffer_size", "num_actors"} & vars(args).keys() or source.contrasts(args, ("norm_images",))
+    for name in envs.shapes.keys() - {"vector"} if is_fixed else ():
+        if (f"{name}_stats" in saved) != (name in envs.observer.image_stats):
+            where = "there, but not here" if f"{name}_stats" in saved else "here, but not there"
+            raise refusal(
+                f"--init-from {args.init_from} does not fit: {name} is standardised {where}. Give --norm-images to "
+                "both runs, or to neither; without it, that depends on how dim the task's first frame is"
+            )
+    follow_images(envs, saved)
+
+
 def load_normalisers(refusal: Refusal, envs: Any, source: Source) -> None:
     """Another task may pay and show other sizes. So there the rewards' scale starts afresh, and the rest gives way."""
-    saved, is_same_task = source.saved["envs"], source.is_of_the_task(envs.args)
-    follow_images(envs, saved)
+    saved, args = source.saved["envs"], envs.args
+    is_same_task = source.is_of_the_task(args) and source.has_the_code_of_the_task(args)
+    pays_alike = is_same_task and not source.contrasts(args, ("gamma", "clip_rewards", "centre_rewards"))
+    match_images(refusal, envs, source)
     for name, stats in envs.normalisers.items():
-        if name == "return" and not (is_same_task and source.settings.get("gamma") == envs.args.gamma):
-            continue
         theirs = saved.get(f"{name}_stats", {"mean": []})
         if (shape := np.shape(theirs["mean"])) != stats.mean.shape:
             problem = f"the normaliser {name} has the shape {list(shape)} there, but {list(stats.mean.shape)} here"
-            raise source.misfit(refusal, envs.args, problem)
-        stats.load_state_dict(theirs | ({} if is_same_task else {"count": min(theirs["count"], WEIGHT_OF_THE_OLD)}))
-    if is_same_task and envs.centres:
+            raise source.misfit(refusal, args, problem)
+        if pays_alike or name != "return":
+            stats.load_state_dict(theirs if is_same_task else loosened(theirs))
+    if pays_alike and envs.centres:
         envs.centring |= saved.get("centring", {})
+    has_other_units = ("age" in saved["obs_stats"]) != hasattr(envs.observer.stats, "age")
+    if has_other_units and not (args.norm_obs or args.legacy_envs or args.resume):
+        warn("of these two scripts only one rescales odd units without --norm-obs, so the weights may see other inputs")
+
+
+def loosened(stats: StateDict) -> StateDict:
+    """Without the ranges that the scripts with a replay keep, which would never change again."""
+    return {"mean": stats["mean"], "var": stats["var"], "count": min(stats["count"], WEIGHT_OF_THE_OLD)}
 
 
 def take_normalisers(refusal: Refusal, envs: Any) -> bool:
@@ -118,5 +153,4 @@ def take_normalisers(refusal: Refusal, envs: Any) -> bool:
 
 def recall_source(run: Any) -> None:
     """A resumed run keeps its record, and does not need the source any more."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        run.config["init_from"] = json.loads((run.folder / "config.json").read_bytes())["init_from"]
+    run.config["init_from"] = read_json(run.folder / "config.json").get("init_from")

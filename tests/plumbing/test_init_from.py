@@ -3,10 +3,13 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny_dqn
 import torch
-from tiny_runs import checkpoint, contents, read, resume, same_weights, train
+from gymnasium import spaces
+from tiny_runs import TINY, checkpoint, contents, read, resume, same_weights, train
+from toy_envs import Shaped, register
 
 import cql
 import dqn_atari
@@ -122,6 +125,43 @@ def test_cql_scales_its_dataset_by_the_given_statistics_also_after_a_resume():
     is_unclipped = (rows[:, :2].abs() < 10).all(1)
     assert envs.observer.stats.mean.tolist() == given["mean"] == checkpoint()["envs"]["obs_stats"]["mean"]
     assert torch.allclose((cosine**2 + sine**2)[is_unclipped], torch.tensor(1.0), atol=1e-4)
+
+
+def test_an_edited_task_is_another_task(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    code = "import gymnasium\ngymnasium.register('Paying-v0', 'toy_envs:Counter', disable_env_checker=True)\n"
+    Path("paying.py").write_text(code)
+    train("--gym-id=paying:Paying-v0", folder="first")
+    train("--gym-id=paying:Paying-v0", "--init-from=first", folder="same")
+    Path("paying.py").write_text(code + "PAY = 1000\n")
+    train("--gym-id=paying:Paying-v0", "--init-from=first")
+    assert [checkpoint(folder)["envs"]["return_stats"]["count"] for folder in ("same", "run")] == [32, 16]
+
+
+def test_odd_units_are_measured_anew_on_another_task_and_a_flag_still_sets_its_weight(monkeypatch):
+    def learn(low, *flags):
+        sees, acts = spaces.Box(low, low + 2, (1,)), spaces.Box(-1, 1, (1,))
+        task = register(monkeypatch, lambda **_: Shaped(sees, acts))
+        sac.main([f"--gym-id={task}", f'--env-kwargs={{"low": {low}}}', "--hidden-dim=8", *flags])
+
+    learn(-1, "--total-timesteps=1100", "--learning-starts=2000", "--run-dir=first")
+    learn(1000, "--total-timesteps=50", "--init-from=first", "--alpha=0.01", "--run-dir=run")
+    assert checkpoint()["envs"]["obs_stats"]["early"][0][0] >= 1000
+    assert checkpoint()["agent"]["log_alpha"].exp().item() == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(("script", "brightness", "flags"), [(dqn_atari, 9, []), (ppo, 255, ["--norm-images"])])
+def test_images_that_are_standardised_in_only_one_of_the_runs_are_refused(script, brightness, flags, monkeypatch):
+    def learn(brightest, *flags):
+        shown = np.linspace(0, brightest, 36 * 36).astype(np.uint8).reshape(36, 36, 1)
+        task = register(
+            monkeypatch, lambda: Shaped(spaces.Box(0, 255, shown.shape, np.uint8), spaces.Discrete(2), shown)
+        )
+        script.main([*(tiny_dqn.TINY if script is dqn_atari else TINY), f"--gym-id={task}", *flags])
+
+    learn(255, "--run-dir=first")
+    with pytest.raises(SystemExit, match="image0 is standardised here, but not there"):
+        learn(brightness, "--init-from=first", *flags)
 
 
 def test_a_report_keeps_such_runs_apart_and_older_ones_as_they_were():

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from architectures import ARCHITECTURES
 from deployed import Guarded, Noise, blank_state, export, inputs_of, stir
 from gymnasium import spaces
-from tiny_runs import checkpoint, contents, train
+from tiny_runs import ROOT, checkpoint, contents, train
 from toy_envs import register
 
 import a2c
@@ -25,7 +26,7 @@ import ppo_core
 import ppo_lstm
 import sac
 from scripts import collect, deploy, deploy_graph, deploy_inputs
-from scripts.policy import load_policy
+from scripts.policy import import_users_script, load_policy
 
 pytest.importorskip("onnxscript")
 pytest.importorskip("onnxruntime")
@@ -172,7 +173,7 @@ def test_a_hand_made_agent_gives_the_action_worked_out_by_hand(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "inputs", "outside"),
     [
-        ("--gym-id CartPole-v1 --masked-indices 1,3 --observe-reward --max-episode-steps 7", "obs state reward", ""),
+        ("--gym-id CartPole-v1 --masked-indices 1,3 --observe-reward --max-episode-steps 30", "obs state reward", ""),
         ("--gym-id MiniGrid-MemoryS11-v0 --agent-view-size 3 --max-episode-steps 9", "direction image state", ""),
         ("--gym-id Taxi-v4 --max-episode-steps 9", "obs state action_mask", ""),
         ("--gym-id ALE/Breakout-v5 --max-episode-steps 30 --frame-stack 2", "obs state", "4 emulator frames"),
@@ -182,23 +183,63 @@ def test_a_hand_made_agent_gives_the_action_worked_out_by_hand(monkeypatch):
 def test_the_printed_program_plays_without_torch(flags, inputs, outside, capsys):
     pytest.importorskip({"VizdoomBasic-v1": "vizdoom", "ALE/Breakout-v5": "cv2"}.get(flags.split()[1], "gymnasium"))
     train(*flags.split())
+    stir()
     capsys.readouterr()
     before, session = contents(), export()
     assert contents() == before and list(inputs_of(session)) == inputs.split()
     assert (outside or "Nothing") in session.get_modelmeta().custom_metadata_map["outside"]
     said, _, program = capsys.readouterr().out.partition("\n\n")
     assert f"{Path('policy.onnx').stat().st_size / 1000:,.0f} kB" in said and "µs" in said
-    assert len(program.splitlines()) == (12 if outside else 10)
-    assert b"critic" not in Path("policy.onnx").read_bytes() and b".py" not in Path("policy.onnx").read_bytes()[:9999]
+    assert len(program.splitlines()) == (13 if outside else 10)
+    assert b"critic" not in Path("policy.onnx").read_bytes() and b"ppo_lstm.py" not in Path("policy.onnx").read_bytes()
     without = "import sys; sys.modules.update(torch=None, rightnet=None)\n"
-    score = subprocess.run([sys.executable, "-c", without + program], stdout=subprocess.PIPE, check=True).stdout
+    telling = without + program.replace("    score, done", "    print('took', action[0])\n    score, done")
+    said = subprocess.run([sys.executable, "-c", telling], stdout=subprocess.PIPE, check=True, text=True).stdout
     if not outside:  # Gymnasium's Atari wrapper begins a game otherwise than ALE does
-        policy, total, reward, is_over = load_policy("run"), 0.0, 0.0, False
+        policy, taken, total, reward, is_over = load_policy("run"), [], 0.0, 0.0, False
         obs, info = (env := policy.make_env()).reset(seed=0)
         while not is_over:
-            obs, reward, *ends, info = env.step(policy.act(obs, info, greedy=True, reward=reward))
+            taken.append(policy.act(obs, info, greedy=True, reward=reward))
+            obs, reward, *ends, info = env.step(taken[-1])
             total, is_over = total + reward, any(ends)
-        assert float(score.split()[-1]) == pytest.approx(total)
+        assert float(said.split()[-1]) == pytest.approx(total)
+        assert [line for line in said.splitlines() if line.startswith("took")] == [f"took {x}" for x in taken]
+
+
+@pytest.mark.parametrize(("flag", "high"), [("--no-norm-obs", 255), ("--legacy-envs", 9)])
+def test_bytes_stay_bytes_only_where_they_did_in_training(flag, high, monkeypatch):
+    sees = spaces.Dict(
+        cat=spaces.Box(0, high, (5, 5, 2), np.uint8), linear=spaces.Box(-1, 1, (2,))
+    )  # names of operations
+    train("--gym-id", register(monkeypatch, lambda: Noise(sees)), flag, "--masked-indices=0", script=ppo)
+    stir()
+    compare(export(), lambda obs, *_: obs | {"linear": np.float32([np.nan, obs["linear"][1]])})  # a missing sensor
+
+
+def test_the_program_copes_with_an_object_in_the_registration_and_a_mask_that_is_sometimes_absent(monkeypatch, capsys):
+    class Sometimes(Guarded):
+        def __init__(self, settings):
+            super().__init__(acts=spaces.Discrete(4))
+
+        def info(self):
+            info = super().info()
+            self.legal = self.legal if self.steps % 2 == 0 else [np.ones(4, bool)]
+            return info if self.steps % 2 == 0 else {}
+
+    train("--gym-id", register(monkeypatch, Sometimes, settings=SimpleNamespace(inner=object())))
+    export()
+    exec(capsys.readouterr().out.partition("\n\n")[2], names := {})
+    assert names["env"].unwrapped.steps == 12
+
+
+def test_the_wrappers_of_an_edited_script_are_named(capsys):
+    made = "gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)"
+    wrapped = f"gym.wrappers.TransformObservation({made}, lambda x: -x, None)"
+    Path("mine.py").write_text((ROOT / "ppo.py").read_text("utf-8").replace(made, wrapped), "utf-8")
+    train("--gym-id=Pendulum-v1", "--max-episode-steps=9", script=import_users_script(Path("mine.py")))
+    outside = export("--script=mine.py").get_modelmeta().custom_metadata_map["outside"]
+    assert "wraps the task in TransformObservation" in outside
+    assert "load_policy(run_dir='run', script='mine.py').make_env()" in capsys.readouterr().out
 
 
 def test_the_best_weights_are_taken_on_request(monkeypatch):
@@ -242,7 +283,7 @@ class OnStarts(torch.nn.Module):
     def forward(self, x, state, starts):
         h, ys = state["h"], []
         for t in range(x.shape[1]):
-            if starts[:, t].any():
+            if starts[:, t].any().item() or starts.sum() > 0:
                 h = torch.where(starts[:, t, None], 1, h)
             ys.append(h := self.cell(x[:, t], h).view(len(x), -1))
         return torch.stack(ys, 1), {"h": h}
