@@ -33,8 +33,14 @@ def common_ground(comparisons: list[Comparison]) -> tuple[list[str], list[Compar
     options = []
     for names in dict.fromkeys(a & b for a in distinct for b in distinct):
         covered = [task for task, own in zip(tasks, present) if names <= own]
-        options += [(sorted(names, key=rank), covered)] if min(len(names), len(covered)) >= 2 else []
-    return max(options, key=lambda option: len(option[0]) * len(option[1]), default=([], []))
+        options += [(sorted(names, key=rank), covered)] if min(len(names), len(families(covered))) >= 2 else []
+    return max(options, key=lambda option: len(option[0]) * len(families(option[1])), default=([], []))
+
+
+def families(tasks: list[Comparison]) -> list[list[Comparison]]:
+    """Each task by itself, but the T-mazes together: six lengths of one task should not outvote five others."""
+    mazes = [task for task in tasks if maze_length(task)]
+    return [[task] for task in tasks if not maze_length(task)] + [mazes] * bool(mazes)
 
 
 def normalised(comparison: Comparison, names: list[str]) -> dict[str, np.ndarray]:
@@ -45,6 +51,17 @@ def normalised(comparison: Comparison, names: list[str]) -> dict[str, np.ndarray
     return {entry.name: (entry.returns - low) / (finals.max() - low or 1) for entry in entries}
 
 
+def family_scores(family: list[Comparison], names: list[str]) -> dict[str, np.ndarray]:
+    """Each seed's mean over the family. Only seeds that ran on all of it count, or else there is just the mean."""
+    by_task, scores = [normalised(task, names) for task in family], {}
+    for name in names:
+        seeds = [[run.seed for run in sole_entries(task)[name].runs] for task in family]
+        by_seed = [dict(zip(own, task[name])) for own, task in zip(seeds, by_task)]
+        common = [[task[seed] for task in by_seed] for seed in seeds[0] if all(seed in task for task in by_seed)]
+        scores[name] = np.mean(common or [[task[name].mean() for task in by_task]], axis=1)
+    return scores
+
+
 def across_section(comparisons: list[Comparison]) -> Iterator[Block]:
     names, tasks = common_ground(comparisons)
     if not tasks:
@@ -52,16 +69,19 @@ def across_section(comparisons: list[Comparison]) -> Iterator[Block]:
             yield Heading(2, "Across tasks")
             yield Paragraph(
                 "This takes two tasks on which something learned, and two architectures with exactly one row on each. "
+                "The T-mazes count as one task. "
                 "Where an architecture has several settings, report a folder that holds only one of them."
             )
         return
-    by_task = [normalised(task, names) for task in tasks]
+    by_task = [family_scores(family, names) for family in families(tasks)]
     scores = {name: [task[name] for task in by_task] for name in names}
     means = {name: interquartile_mean(scores[name]) for name in names}
     yield Heading(2, "Across tasks")
     yield Paragraph(
-        f"Over {len(tasks)} tasks, each scaled from its return before learning (0) to its best run (1). The 95% "
+        f"Over {len(by_task)} tasks, each scaled from its return before learning (0) to its best run (1). The 95% "
         "intervals resample each task's seeds, and need two or more."
+        + " The T-mazes count as one task."
+        * (len(by_task) < len(tasks))
     )
     yield from (Paragraph(note, "note") for note in across_notes(comparisons, names, tasks))
     png = figures.as_png(figures.scores_across_tasks(means))

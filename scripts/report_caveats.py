@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import fmean, median
 
 from . import report_curves as curves
 from .architectures import has_core
@@ -30,6 +30,14 @@ def solved_counts(comparison: Comparison) -> dict[Entry, str]:
     if not any(curves.is_split(entry.runs, chance, goal) for entry in entries):
         return {}
     return {entry: f"{len(curves.solvers(entry.runs, chance, goal))} of {len(entry.runs)}" for entry in entries}
+
+
+def solving_steps(comparison: Comparison) -> dict[Entry, str]:
+    """For each row, the median steps that its successful seeds took."""
+    chance, goal = curves.chance_of(comparison.runs), curves.goal_of(comparison.runs)
+    solvers = {entry: curves.solvers(entry.runs, chance, goal) for entry in comparison.entries}
+    steps = {entry: [curves.steps_to_solve(run, chance, goal) for run in runs] for entry, runs in solvers.items()}
+    return {entry: f"{median(own):,.0f}" for entry, own in steps.items() if own}
 
 
 def curve_cautions(comparison: Comparison) -> Iterator[str]:

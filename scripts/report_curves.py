@@ -117,6 +117,12 @@ def solvers(runs: list[Run], chance: Chance, goal: float) -> list[Run]:
     return [run for run in runs if run.final_return >= least and beats_chance([run], chance)]
 
 
+def steps_to_solve(run: Run, chance: Chance, goal: float) -> float:
+    """Until its curve first got that far. The points are means over a hundredth of the run, or over an update."""
+    has_solved = run.curve.returns >= chance.value + SOLVED * (goal - chance.value)
+    return float(run.curve.steps[has_solved.argmax() if has_solved.any() else -1])
+
+
 def failures(runs: list[Run], chance: Chance, goal: float) -> list[Run]:
     """Those that ended near chance, or below it."""
     return [run for run in runs if run.final_return <= chance.value + FAILED * (goal - chance.value)]
@@ -130,3 +136,9 @@ def is_split(runs: list[Run], chance: Chance | None = None, goal: float | None =
         return False
     gap = max(map(end_of, solved)) - min(map(end_of, failed))
     return gap > 5 * float(np.mean([noise_of(run) for run in solved + failed]))
+
+
+def best_epoch(run: Run, steps: int) -> float:
+    """The highest mean return over any of the stretches of this many steps. What is left over joins the last."""
+    epochs = np.minimum((run.curve.steps - 1) // steps, max(0, run.curve.steps[-1] // steps - 1))
+    return max(float(run.curve.returns[epochs == epoch].mean()) for epoch in np.unique(epochs))

@@ -10,6 +10,8 @@ from pathlib import Path
 from .report_groups import Entry
 from .settings import Settings
 
+POPGYM_EPOCH = 65_536  # the steps in a batch of that paper's PPO. Its figure is the best batch's mean return
+
 
 @cache
 def published_returns() -> list[dict[str, str]]:
@@ -41,6 +43,8 @@ def same_task(row: dict[str, str], settings: Settings) -> bool:
     )
 
 
-def published_for(entry: Entry) -> list[dict[str, str]]:
-    rows = [row for row in published_returns() if row["algorithm"] == entry.architecture]
+def published_for(entry: Entry, is_best: bool = False) -> list[dict[str, str]]:
+    """The best row of a comparison also meets the best of a paper's models."""
+    algorithms = [entry.architecture, *["best of 13"] * is_best]
+    rows = [row for row in published_returns() if row["algorithm"] in algorithms]
     return [row for row in rows if same_task(row, entry.settings)]

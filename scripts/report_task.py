@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from . import report_figures as figures
+from .intervals import mean
 from .look_back_record import sentences, stored_look_back, table_rows
 from .report_advice import Advice
-from .report_caveats import cautions, caveats, solved_counts
+from .report_caveats import cautions, caveats, solved_counts, solving_steps
+from .report_curves import best_epoch
 from .report_document import BLANK, Block, Figure, Heading, Paragraph, Table, number, with_interval
 from .report_groups import Comparison, Entry, describe_settings
-from .report_published import published_for
+from .report_published import POPGYM_EPOCH, published_for
 
 COSTS = {  # by their names in summary.json
     "inference_latency_ms": "Inference, ms",
@@ -25,12 +29,13 @@ SUCCESS_COLUMNS = ("success_rate", "success_ci95_low", "success_ci95_high")  # o
 MOST_SEEDS_SHOWN = 10
 
 
-def return_row(entry: Entry, unequal: list[str], solved: str = BLANK) -> dict[str, str]:
+def return_row(entry: Entry, unequal: list[str], solved: str = BLANK, steps: str = BLANK) -> dict[str, str]:
     by_seed = " / ".join(map(number, entry.returns)) if len(entry.runs) <= MOST_SEEDS_SHOWN else "see results.csv"
     return {
         "Architecture": entry.label,
         "Final return (95% interval)": with_interval(entry.final_return),
         "Seeds that solved it": solved,
+        "Steps that they took": steps,
         "Success rate (95% interval)": with_interval(entry.success_rate) if entry.success_rate else BLANK,
         "Seeds": str(len(entry.runs)),
         "By seed": by_seed,
@@ -47,9 +52,12 @@ def cost_row(entry: Entry, with_hardware: bool) -> dict[str, str]:
 def published_row(entry: Entry, row: dict[str, str]) -> dict[str, str]:
     steps = f"{int(row['steps']):,} steps" if row["steps"] else ""
     reading = "" if row["reading"] == "table" else f" ({row['reading']})"
+    reading += f" (the {row['algorithm']} models)" if row["algorithm"] != entry.architecture else ""
+    peaks = np.array([best_epoch(run, POPGYM_EPOCH) for run in entry.runs])
     return {
         "Architecture": entry.label,
         "Ours": with_interval(entry.final_return),
+        "Our best epoch": with_interval(mean(peaks)) if row["implementation"] == "POPGym" else BLANK,
         "Published": row["value"] + reading,
         "Its protocol": "; ".join(filter(None, [row["env"], steps, row["protocol"]])),
         "Source": f"{row['implementation']}: {row['source']}",
@@ -84,7 +92,8 @@ def task_section(comparison: Comparison, advice: Advice, name: str) -> Iterator[
     curves = figures.as_png(figures.learning_curves(title, entries))
     yield Figure(f"{name}-curves", f"Return against steps and against wall time on {title}", curves)
     solved = solved_counts(comparison)
-    yield Table([return_row(entry, unequal, solved.get(entry, BLANK)) for entry in entries])
+    steps = solving_steps(comparison) if solved else {}
+    yield Table([return_row(entry, unequal, solved.get(entry, BLANK), steps.get(entry, BLANK)) for entry in entries])
     yield from look_back_section(comparison, name)
 
     yield Heading(3, "Cost")
@@ -95,7 +104,8 @@ def task_section(comparison: Comparison, advice: Advice, name: str) -> Iterator[
     costs = figures.as_png(figures.return_against_cost(title, entries))
     yield Figure(f"{name}-cost", f"Final return against time, latency and memory on {title}", costs)
 
-    if rows := [published_row(entry, row) for entry in entries for row in published_for(entry)]:
+    best = max(entries, key=lambda entry: entry.final_return.value)
+    if rows := [published_row(entry, row) for entry in entries for row in published_for(entry, entry is best)]:
         yield from (Heading(3, "Beside published figures"), Table(rows))
 
 

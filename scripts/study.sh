@@ -1,48 +1,67 @@
 #!/usr/bin/env bash
 # The study in docs/results.md, a part at a time: bash scripts/study.sh PART. Further arguments go on to sweep.py.
+# Seeds 1 to 10 are reported, seed 1001 chooses rates, and seeds 11 to 13 are kept for testing the recommendations.
 source "$(dirname -- "${BASH_SOURCE[0]}")/baselines/sweep.bash"
 
+cores=(lstm gru trxl gtrxl mamba mamba2 mingru lru deltanet mamba3)
+all=(--archs ppo-1 ppo-4 "${cores[@]}")
+five=(--seeds 1 2 3 4 5)
+ten=(--seeds 1 2 3 4 5 6 7 8 9 10)
+tuned=(--tuning-seeds 1001 --learning-rates 1e-3 3e-3) # elsewhere, all have the suite's default rate
 minigrid="--agent-view-size 3 --max-episode-steps 96"
-tune=(--tuning-seeds 1001 --learning-rates)
+
+mazes() { # 2,560 episodes of each length. A rollout is one whole episode, and the attention window spans it.
+  part+=(--base-flags "--num-envs 32 --num-minibatches 2")
+  for length in "$@"; do
+    part+=(--task "TMaze-v0 --env-kwargs '{\"length\": $length}' --trxl-memory-length $length
+      --num-steps $((length + 1)) --total-timesteps $((2560 * (length + 1)))")
+  done
+}
+
+popgym() {
+  part+=(--base-flags "--observe-action --total-timesteps $1" --seeds 1 2 3)
+  for name in RepeatPreviousMedium RepeatFirstHard CountRecallEasy MultiarmedBanditEasy NoisyPositionOnlyCartPoleMedium; do
+    part+=(--task "popgym-$name-v0")
+  done
+}
+
 case "${1:-}" in
   cartpole)
-    part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" "${tune[@]}" 1e-3 3e-3 --seeds 1 2 3 4 5)
+    part=(--task "CartPole-v1 --masked-indices 1,3 --total-timesteps 3e5" "${all[@]}" "${ten[@]}" "${tuned[@]}")
     ;;
-  lunarlander)
-    part=(--task "LunarLander-v3 --masked-indices 2,3,5 --total-timesteps 4e5 --gamma 0.995 --learning-rate 3e-3
-      --no-clip-vloss")
+  tmaze)
+    part=("${all[@]}" "${ten[@]}" "${tuned[@]}") && mazes 16 32 64 128 256
+    ;;
+  tmaze-[0-9]*) # tmaze-512, then twice as long each time, with --archs of the cores that solved three seeds of the last.
+    part=(--archs "${cores[@]}" "${five[@]}" "${tuned[@]}") && mazes "${1#tmaze-}"
+    ;;
+  popgym)
+    part=(--archs ppo-1 "${cores[@]}") && popgym 1e6
+    ;;
+  popgym-long) # A fifth of the paper's steps. Give --gym-id of one task, and --archs of its best core in `popgym`.
+    part=(--archs gru) && popgym 3e6
     ;;
   memory)
-    part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" "${tune[@]}" 2e-3 5e-3)
+    part=(--task "MiniGrid-MemoryS11-v0 $minigrid --total-timesteps 2e6" "${all[@]}" "${five[@]}")
     ;;
-  doorkey) # A random walk succeeds once in some 400k steps. These flags keep noise from washing that success out.
-    part=(--task "MiniGrid-DoorKey-8x8-v0 $minigrid --total-timesteps 8e5 --learning-rate 2e-3 --ent-coef 5e-4
-      --no-norm-adv --no-clip-vloss")
+  doorkey)
+    part=(--task "MiniGrid-DoorKey-8x8-v0 $minigrid --total-timesteps 1e6" "${all[@]}" "${five[@]}")
     ;;
-  mujoco)
-    part=(--base-flags "--total-timesteps 4e5" --task HalfCheetah-v4 --task Hopper-v4
-      --task "Walker2d-v4 --total-timesteps 3e5")
+  lunarlander)
+    part=(--task "LunarLander-v3 --masked-indices 2,3,5 --total-timesteps 1e6" "${all[@]}" "${five[@]}")
     ;;
-  mlp) # ppo.py as it comes, for a fifth of the paper's steps.
-    part=(--gym-id HalfCheetah-v4 Hopper-v4 --archs ppo-1 --no-match-params)
+  mujoco) # Give --archs of ppo-1 and the three cores that lead across the tasks above.
+    part=(--gym-id HalfCheetah-v4 Hopper-v4 Walker2d-v4 --archs ppo-1 "${five[@]}")
     ;;
-  breakout) # Far too short to learn: these runs measure costs.
-    part=(--task "ALE/Breakout-v5 --total-timesteps 10240 --threads 1" --seeds 1)
+  costs) # Short runs, for times and memory. They need one machine, otherwise idle.
+    part=(--jobs 1 --task "CartPole-v1 --masked-indices 1,3 --total-timesteps 1e5" "${all[@]}" --out runs/study-costs)
     ;;
-  tmaze) # 2,560 episodes of each length. A rollout is one whole episode, and the attention window spans it.
-    part=(--base-flags "--num-envs 32 --num-minibatches 2 --learning-rate 3e-3")
-    for length in 8 16 32 64 128 256; do
-      part+=(--task "TMaze-v0 --env-kwargs '{\"length\": $length}' --trxl-memory-length $length
-        --num-steps $((length + 1)) --total-timesteps $((2560 * (length + 1)))")
-    done
-    ;;
-  pong)
-    part=(--archs mamba --seeds 1 --no-match-params --task "ALE/Pong-v5 --sticky-actions 0 --norm-images
-      --env-kwargs '{\"img_height\": 64, \"img_width\": 64}' --hidden-dim 128 --num-steps 64 --num-minibatches 4
-      --update-epochs 3 --learning-rate 4e-4 --total-timesteps 7e5 --threads 1")
+  mlp | breakout | pong)
+    exec bash "$(dirname -- "${BASH_SOURCE[0]}")/study_0.1.sh" "$@"
     ;;
   *)
-    echo "error: name a part of the study: cartpole, lunarlander, memory, doorkey, tmaze, mujoco, mlp, breakout or pong" >&2
+    echo "error: name a part of the study: cartpole, tmaze, tmaze-512 and so on, popgym, popgym-long, memory, doorkey," \
+      "lunarlander, mujoco or costs" >&2
     exit 1
     ;;
 esac

@@ -4,8 +4,10 @@ import shlex
 from dataclasses import asdict
 from functools import cache
 
+import gymnasium as gym
 import pytest
 from made_up_runs import results
+from platforms import needs
 from shell_sweeps import run_shell, sweep_words
 from tiny_runs import ROOT
 
@@ -36,6 +38,7 @@ BUDGETS = {
     "mbmpo": {"HalfCheetah-v4 (limit 200)": 1e5, "Hopper-v4 (limit 200)": 1e5},
     "dreamer": {"dm_control/walker-walk-v0": 1e6, "dm_control/cheetah-run-v0": 1e6},
     "vizdoom": {"VizdoomBasic-v1": 2e6},
+    "popgym": None,  # every task that the package registers
 }
 TINY = "--num-envs 2 --total-timesteps 32 --max-episode-steps 5 --hidden-dim 32"
 PPO, REPLAY = "--num-steps 8 --num-minibatches 2", "--buffer-size 100 --learning-starts 24"
@@ -56,8 +59,11 @@ TINY_SWEEPS = {  # each with more flags for its scripts, and the rows that its r
     "mbmpo": ("--gym-id Hopper-v4", "--num-models 2 --meta-steps 1 --model-hidden-dim 8", 1),
     "dreamer": ("--gym-id dm_control/cheetah-run-v0", f"{REPLAY} {DREAM} --cnn-depth 1", 1),
     "vizdoom": ("", PPO, 1),
+    "popgym": ("--gym-id popgym-BattleshipEasy-v0 --archs gru", PPO, 1),
 }
 OF_ALL_EIGHT = ["atari", "mujoco", "minigrid", "classic_control", "memory"]
+PACKAGES = {"classic_control": "Box2D", "dreamer": "dm_control", "vizdoom": "vizdoom", "popgym": "popgym"}
+NAMES = [pytest.param(name, marks=needs(PACKAGES[name]) if name in PACKAGES else ()) for name in BUDGETS]
 
 
 @pytest.fixture
@@ -77,10 +83,11 @@ def test_every_script_is_covered():
     assert {path.stem for path in BASELINES.glob("*.sh")} == BUDGETS.keys() == TINY_SWEEPS.keys()
 
 
-@pytest.mark.parametrize("name", BUDGETS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_tasks_and_budgets(name, stand_in_datasets):
     variants = variants_of(name)
-    assert {variant.task: variant.args.total_timesteps for variant in variants} == BUDGETS[name]
+    wanted = BUDGETS[name] or {gym_id: 1.5e7 for gym_id in gym.registry if gym_id.startswith("popgym-")}
+    assert {variant.task: variant.args.total_timesteps for variant in variants} == wanted
     for variant in variants:
         variant.script.check_args(variant.args)
     if name in OF_ALL_EIGHT:
@@ -94,7 +101,7 @@ def test_the_reference_settings():
     assert (expected | {"clip_vloss": False, "max_grad_norm": 0}).items() <= asdict(alien.args).items()
 
 
-@pytest.mark.parametrize("name", TINY_SWEEPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_tiny_run_ends_in_a_report(name, stand_in_datasets):
     options, more, rows = TINY_SWEEPS[name]
     words = [*shlex.split(options), "--seeds", "1", "--out", "my runs", "--", *f"{TINY} {more}".split()]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from made_up_runs import SCRIPTS, STORED, make_run, make_runs, markdown, results
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from platforms import needs_links
 
 import ppo
 from scripts import export, report, report_figures, report_runs
@@ -233,6 +234,7 @@ def test_files_that_an_editor_saved_are_read():
     assert comparisons()[0].entries[0].final_return.value == 7
 
 
+@needs_links
 def test_links_are_followed_once_and_tuning_runs_are_not_reported():
     make_run("elsewhere/a", seed=1)
     make_run("runs/rate-tuning/b", seed=2)
@@ -336,6 +338,34 @@ def test_across_tasks_a_task_counts_once_and_only_if_something_learned():
         ("A-v0", 2000),
         ("B-v0", 1000),
     ]
+
+
+def test_the_t_mazes_count_as_one_task():
+    """gru has 1 on A, and 1, 0 and 0.2 on the mazes, so 0.4. lstm has 0.5 on A, and 1 on the mazes."""
+    for architecture, on_a, on_mazes in (("gru", 10, [1, 0, 0.2]), ("lstm", 5, [1, 1, 1])):
+        make_runs(architecture, [on_a] * 2, gym_id="A-v0")
+        for length, final in zip((8, 16, 32), on_mazes):
+            finals = [final] * 2 + [0.9] * (length == 8)  # a seed that ran on one length only
+            make_runs(architecture, finals, gym_id="TMaze-v0", env_kwargs=f'{{"length": {length}}}')
+    report.main(["runs"])
+    assert "Over 2 tasks" in markdown() and "| lstm | – | 0.50 (0.50–0.50) |" in markdown()
+    assert "| lstm | 0.750 (0.750 to 0.750) |\n| gru | 0.700 (0.700 to 0.700) |" in markdown()
+
+
+def test_the_steps_to_a_solution_are_the_median_of_the_seeds_that_found_it():
+    for seed, (final, climb) in enumerate([(1, 0.1), (1, 0.4), (1, 0.8), (0, 1)], 1):
+        make_runs("gru", [final], first_seed=seed, climb=climb, rows=101, total_timesteps=10_100)
+    report.main(["runs"])
+    assert "| 3 of 4 | 3,100 |" in markdown()  # the 31st row is three quarters up a climb over 40
+
+
+def test_popgym_is_met_by_the_best_epoch_and_its_best_model_by_ours():
+    task = {"gym_id": "popgym-CountRecallEasy-v0", "rows": 4, "total_timesteps": 2 * 65_536, "climb": 1}
+    make_runs("gru", [0.0], start=0.6, **task)  # 0.6 and 0.4 in the first epoch, 0.2 and 0 in the second
+    make_runs("lstm", [0.3], **task)  # 0 and 0.1, then 0.2 and 0.3
+    report.main(["runs"])
+    assert re.search(r"\| gru \| 0[.0]* \| 0.500 \| 0.177 \|", markdown())
+    assert "| lstm | 0.300 | 0.250 | 0.509 (the best of 13 models) |" in markdown()
 
 
 def test_the_memory_horizon():

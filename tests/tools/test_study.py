@@ -3,15 +3,17 @@
 import re
 import subprocess
 
+from platforms import needs, needs_bash
 from shell_sweeps import run_shell, sweep_words
 from tiny_runs import ROOT
 
 from scripts import sweep
 from scripts.report_runs import TUNING_FOLDER, read_runs
 
-STUDY, RESULTS = ROOT / "scripts/study.sh", ROOT / "results"
+STUDY, RESULTS = ROOT / "scripts/study_0.1.sh", ROOT / "results-0.1"
 
 
+@needs("Box2D")
 def test_no_part_has_runs_left_to_make(capsys):
     parts = re.findall(r"^  (\w+)\)", STUDY.read_text(), re.MULTILINE)
     assert "memory" in parts
@@ -31,6 +33,7 @@ def test_every_stored_run_is_readable_and_exact():
     assert max(run.summary.max_logprob_drift for run in runs) < 1e-3
 
 
+@needs_bash
 def test_an_unknown_part_is_refused():
     done = subprocess.run(["bash", STUDY, "memry"], capture_output=True, text=True)
     assert done.returncode == 1 and "name a part of the study" in done.stderr
