@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from .deploy_graph import Step
@@ -17,7 +18,7 @@ from .usage import require
 
 SECONDS = 20  # after which the check ends, even within an episode
 MOST_STEPS = 2000  # of an episode
-TOLERANCE = 1e-3  # of a Box action, as a share of half its range
+TOLERANCE = 1e-3  # of a Box action, as a share of half its range; and of a memory, as a share of its size
 Feed = dict[str, np.ndarray]
 
 
@@ -38,7 +39,7 @@ class Turn(NamedTuple):
     feed: Feed
     action: np.ndarray  # the file's
     is_alike: bool
-    may_be_rounding: bool  # a tie between discrete actions, or a Box action that has drifted just too far
+    may_be_a_tie: bool  # between discrete actions
     seconds: float
 
 
@@ -51,12 +52,25 @@ def feed_for(step: Step, obs: Any, info: dict[str, Any], reward: float, state: n
     return {name: x[None].copy() for name, x in arrays.items()} | {"state": state}
 
 
-def are_alike(step: Step, first: np.ndarray, second: np.ndarray, tolerance: float = TOLERANCE) -> bool:
+def are_alike(step: Step, first: np.ndarray, second: np.ndarray) -> bool:
     space = step.task.env.action_space
     if not isinstance(space, spaces.Box) or np.dtype(space.dtype).kind != "f":
         return np.array_equal(first, second)
-    slack = tolerance * step.script.action_units(space)[1] + 2 * np.spacing(abs(first))
+    slack = TOLERANCE * step.script.action_units(space)[1] + 2 * np.spacing(abs(first))
     return bool(np.all(abs(first - second) <= slack))
+
+
+def align(step: Step, policy: Policy, action: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Give both the same last action and memory, as a loop through either can double a rounding error every few steps.
+
+    Returns the file's new state, and whether the two memories were alike.
+    """
+    policy._last_actions = action
+    ours = step.layout.unpack(torch.from_numpy(state))
+    theirs = {f"core.{name}": x for name, x in (policy._player.state or {}).items() if f"core.{name}" in ours}
+    first, second = step.layout.pack(ours), step.layout.pack(ours | theirs)
+    size = float(second.nan_to_num(0, 0, 0).square().mean().sqrt())
+    return second.numpy(), torch.allclose(first, second, rtol=TOLERANCE, atol=TOLERANCE * size)
 
 
 def play(step: Step, policy: Policy, session: Any, seed: int) -> Iterator[Turn]:
@@ -66,13 +80,16 @@ def play(step: Step, policy: Policy, session: Any, seed: int) -> Iterator[Turn]:
     policy.reset()
     for _ in range(MOST_STEPS):
         feed, lives = feed_for(step, obs, info, reward, state), info.get("lives", 0)
+        if state is blank and policy._player.state:  # a transformer only hides its old memory, and the file clears it
+            policy._player.state = step.agent.core.initial_state(1)
         began = time.perf_counter()
         exported, state = session.run(None, feed)
         seconds, action = time.perf_counter() - began, policy.act(obs, info, greedy=True, reward=reward)
-        is_near = action.dtype.kind != "f" or are_alike(step, action, exported[0], 10 * TOLERANCE)
-        yield Turn(feed, exported, is_alike := are_alike(step, action, exported[0]), is_near, seconds)
-        obs, paid, terminated, truncated, info = env.step(action)
-        if terminated or truncated or not is_alike:
+        is_alike, (state, remembers_alike) = are_alike(step, action, exported[0]), align(step, policy, exported, state)
+        may_be_a_tie = remembers_alike and action.dtype.kind != "f"
+        yield Turn(feed, exported, is_alike and remembers_alike, may_be_a_tie, seconds)
+        obs, paid, terminated, truncated, info = env.step(exported[0].copy())
+        if terminated or truncated or not (is_alike and remembers_alike):
             return
         has_lost_life = step.task.is_ale and step.args.episodic_life and 0 < info["lives"] < lives
         reward, state = float(paid), blank if has_lost_life else state
@@ -89,9 +106,9 @@ def check(step: Step, policy: Policy, session: Any, episodes: int) -> Checked:
         lasts.append(turn)
     parted = sum(not turn.is_alike for turn in lasts)
     require(
-        parted <= len(lasts) // 10 and all(turn.may_be_rounding for turn in lasts),
+        parted <= len(lasts) // 10 and all(turn.is_alike or turn.may_be_a_tie for turn in lasts),
         f"the exported network acts otherwise than the run's agent in {parted} of {len(lasts)} episodes, so nothing "
-        "was written: a step of the core or of an edited script may do what torch cannot record, or magnify rounding",
+        "was written: a step of the core or of an edited script may do what torch cannot record",
     )
     check_batch(step, session, lasts[:8] * 2)
     return Checked(len(lasts), len(seconds), parted, statistics.median(seconds))

@@ -259,6 +259,24 @@ def test_a_file_that_acts_otherwise_is_not_written(monkeypatch):
     assert Path("policy.onnx").read_text() == "the last one"
 
 
+def test_an_agent_that_magnifies_rounding_is_still_written(monkeypatch):
+    class Long(Noise):
+        def step(self, action):
+            return *super().step(action)[:2], self.steps == 300, False, {}
+
+    train("--gym-id", register(monkeypatch, Long), "--hidden-dim=32")
+    stir()
+    saved = checkpoint()
+    saved["agent"]["core.rnn.weight_hh_l0"] *= 10  # which makes it chaotic
+    torch.save(saved, "run/checkpoint.pt")
+    session, policy = export(), load_policy("run")
+    state, gaps = blank_state(session), []
+    for obs in np.random.default_rng(0).uniform(-1, 1, (300, 3)).astype(np.float32):
+        action, state = session.run(None, {"obs": obs[None], "state": state})
+        gaps.append(abs(action[0] - policy.act(obs, greedy=True)).max())
+    assert gaps[0] < 1e-4 and max(gaps) > 0.1
+
+
 def test_a_core_may_branch_on_its_starts_but_not_on_its_values(monkeypatch):
     monkeypatch.syspath_prepend(".")
     Path("branching.py").write_text(BRANCHING)
