@@ -72,7 +72,7 @@ def needed(message):
         "ppo --num-envs 1e7",
         "ppo --hidden-dim 1e12",  # more weights than torch can count
         "ppo --frame-stack 1e7",
-        "ppo --gym-id MiniGrid-Empty-5x5-v0 --agent-view-size 100001",
+        pytest.param("ppo --gym-id MiniGrid-Empty-5x5-v0 --agent-view-size 100001", marks=on_linux),
         "ppo_lstm --rnn-hidden-dim 3e5",
         "ppo_mamba --expand 1e6",
         "ppo_mamba --mamba-version v2 --d-state 1e7",
