@@ -65,7 +65,7 @@ DIGESTS: dict[str, set[int]] = {
     "MinGRU": {1078907706},
     "LRU": {1987446172},
     "GatedDeltaNet": {3962139399},
-    "Mamba3": {3316080807},
+    "Mamba3": {379290137},
 }
 NETWORK = ("Agent", "Encoder", "make_head")
 ACTING = (*NETWORK, "collect_rollout")
@@ -148,6 +148,7 @@ def player_of(core: Any) -> str | None:
 def digest_with_helpers(kind: type) -> int:
     """Of a core, and of the functions in its file."""
     functions = [part for part in names_of(kind).values() if isinstance(part, FunctionType)]
+    functions = [part for part in functions if part.__module__ != "typing"]  # NamedTuple's text varies with Python
     return sum(map(digest, [kind, *functions])) % 2**32
 
 

@@ -22,6 +22,7 @@ STATE = {"spec", "_np_random", "_np_random_seed", "state", "steps_beyond_termina
 STATE |= {"model", "data", "mujoco_renderer"}
 STATE |= {"grid", "rooms", "goal_position", "mission", "agent_pos", "agent_dir", "carrying", "step_count"}
 LIMITS = {"max_steps"}  # --max-episode-steps moves MiniGrid's own limit, and the simulator follows it
+ANNOTATIONS = {"__annotate__", "__annotate_func__"}  # functions that Python adds from 3.14 on, to evaluate them late
 
 
 def class_name(value: object) -> str:
@@ -92,7 +93,7 @@ def matches_its_file(kind: type) -> bool:
     except (ImportError, OSError, AttributeError, LookupError, ValueError):
         return False
     written = {code for code in code_within(body) if code.co_flags & CO_NEWLOCALS and code.co_name.isidentifier()}
-    return methods_of(kind) == {(code.co_name, code) for code in written}
+    return methods_of(kind) == {(code.co_name, code) for code in written if code.co_name not in ANNOTATIONS}
 
 
 def code_within(code: CodeType) -> Iterator[CodeType]:
@@ -101,7 +102,7 @@ def code_within(code: CodeType) -> Iterator[CodeType]:
 
 def methods_of(kind: type) -> set[tuple[str, CodeType | None]]:
     """Each name in the class itself with its code, which is None for a mock or any other callable object."""
-    parts = [(name, part) for name, value in vars(kind).items() for part in parts_of(value)]
+    parts = [(name, part) for name, value in vars(kind).items() if name not in ANNOTATIONS for part in parts_of(value)]
     return {(name, part.__code__ if isinstance(part, FunctionType) else None) for name, part in parts}
 
 

@@ -108,6 +108,7 @@ def test_a_run_that_stays_on_the_cpu_has_its_kernels_and_its_settings_can_serve_
     args = ppo_lstm.parse_args([*TINY, "--device=auto", "--run-dir=run"])
     monkeypatch.setattr(ppo_lstm.torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)  # Adam asks
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)  # and this, in a CUDA build
     ppo_lstm.train(args)
     assert read("config")["device"] == "cpu" and read("config")["backend"]["network"].startswith("numba")
     assert "training on cpu" in capsys.readouterr().out
