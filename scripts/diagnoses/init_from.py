@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +14,6 @@ from ..best import load_weights
 from ..policy_inputs import follow_images
 from ..protocols import Json, Refusal, StateDict
 from ..settings import differing, settings_of, spell, task_name
-from ..sweep_jobs import read_json
 from ..task_digest import task_digest
 from ..usage import UsageError
 from .checked import warn
@@ -47,7 +48,7 @@ class Source(NamedTuple):
         return task_name(self.settings) == task_name(settings_of(asdict(args)))
 
     def has_the_code_of_the_task(self, args: Any) -> bool:
-        before = read_json(self.path.with_name("config.json")).get("task_source") or {}
+        before = recorded(self.path.parent, "task_source") or {}
         now = task_digest(script_of(args), args)
         return before.get("digest") == (now and now.digest)
 
@@ -58,6 +59,12 @@ class Source(NamedTuple):
         fixes += [f"choose a task with the spaces of {task}"] * (not self.is_of_the_task(args))
         fix = ", and ".join(fixes) or "give the flags that its config.json has"
         return refusal(f"--init-from {args.init_from} does not fit: {problem}. To match that run, {fix}")
+
+
+def recorded(folder: Path, key: str) -> Any:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads((folder / "config.json").read_bytes())[key]
+    return None
 
 
 def read_source(refusal: Refusal, given: str) -> Source:
@@ -153,4 +160,4 @@ def take_normalisers(refusal: Refusal, envs: Any) -> bool:
 
 def recall_source(run: Any) -> None:
     """A resumed run keeps its record, and does not need the source any more."""
-    run.config["init_from"] = read_json(run.folder / "config.json").get("init_from")
+    run.config["init_from"] = recorded(run.folder, "init_from")
