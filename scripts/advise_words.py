@@ -6,7 +6,17 @@ import math
 from collections.abc import Iterator
 
 from .advise_stages import Contestant, mean_return
-from .advise_verdict import CLEAR, TOLERATED, Evidence, Jury, Verdict, is_memoryless, minutes_of, returns_of
+from .advise_verdict import (
+    CLEAR,
+    FEWEST_POINTS,
+    TOLERATED,
+    Evidence,
+    Jury,
+    Verdict,
+    is_memoryless,
+    minutes_of,
+    returns_of,
+)
 from .architectures import has_core
 from .intervals import welch
 from .report_curves import chance_of, goal_of, is_rising, is_split, solvers, was_lost
@@ -46,12 +56,18 @@ class Wording:
             "alike": f"The task does not need memory, as far as these runs can show: all levelled off alike. "
             f"{scores[0].upper() + scores[1:]}.",
             "nothing learned": f"{IS_OPEN}: no architecture did better than random play, which scores "
-            f"{number(self.jury.baseline)}. Check that the observation can tell the agent what pays.",
+            f"{number(self.jury.baseline)}. {self.why_nothing()}",
             "rising": f"{IS_OPEN}, since the returns had not levelled off. So far, {scores}.",
             "slight": f"{IS_OPEN}: memory is ahead on every seed, but by little beside the gain on random play. Judge "
             f"whether that matters to you: {scores}.",
             "unclear": f"{IS_OPEN}, since the seeds differ too much. So far, {scores}.",
         }[reason]
+
+    def why_nothing(self) -> str:
+        run = self.finals[self.remembering[0]][0]
+        if len(run.curve.returns) < FEWEST_POINTS:
+            return f"But runs of {run.summary.global_step:,} steps are too short to expect more."
+        return "Check that the observation can tell the agent what pays."
 
     def on_stacking(self) -> Iterator[str]:
         stack = next((who for who in self.remembering if not has_core(who.architecture)), None)

@@ -9,7 +9,7 @@ import pytest
 from scripts.advise_stages import Contestant
 from scripts.advise_survey import Survey
 from scripts.advise_verdict import Evidence, decide
-from scripts.advise_words import minutes_to_settle, sentences
+from scripts.advise_words import Wording, minutes_to_settle, sentences
 from scripts.report_runs import Curve, Run, Summary
 
 TRIES, SEEDS, NOISE = 400, 4, 0.03  # random play returns 0, and a solved task 1; the noise is that of a final return
@@ -117,6 +117,14 @@ def test_rounding_is_no_learning():
         runs[:] = [run._replace(final_return=-1 + 1e-15) for run in runs]
     seen = SEEN._replace(random_return=-1, random_error=0)
     assert decide(shown._replace(seen=seen, ceiling=-1 + 1e-15)).reason == "nothing learned"
+
+
+def test_the_task_is_not_blamed_for_runs_that_were_too_short():
+    shown = evidence([IDLE] * 4, np.random.default_rng(0))
+    assert "Check that the observation" in Wording(shown, decide(shown)).on_memory()
+    for runs in shown.finals.values():
+        runs[:] = [run._replace(curve=Curve(*(x[::10] for x in run.curve))) for run in runs]
+    assert "100,000 steps are too short" in Wording(shown, decide(shown)).on_memory()
 
 
 def test_a_curve_of_a_few_points_has_not_levelled_off():
