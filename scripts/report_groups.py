@@ -23,6 +23,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 # What sets two architectures apart by definition.
 DEFINING = {"exp_name", "rnn_type", "gating", "mamba_version", "rainbow", "double", "dueling", "prioritized", "noisy"}
+DEFINING |= {"core"}
 LONGEST_LABEL = 48
 
 

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # The study in docs/results.md, a part at a time: bash scripts/study.sh PART. Further arguments go on to sweep.py.
-# Seeds 1 to 10 are reported, seed 1001 chooses rates, and seeds 11 to 13 are kept for testing the recommendations.
+# Seeds 1 to 10 are reported, 1001 to 1003 choose rates, and 11 to 13 are kept for testing the recommendations.
 source "$(dirname -- "${BASH_SOURCE[0]}")/baselines/sweep.bash"
 
 cores=(lstm gru trxl gtrxl mamba mamba2 mingru lru deltanet mamba3)
 all=(--archs ppo-1 ppo-4 "${cores[@]}")
 five=(--seeds 1 2 3 4 5)
 ten=(--seeds 1 2 3 4 5 6 7 8 9 10)
-tuned=(--tuning-seeds 1001 --learning-rates 1e-3 3e-3) # elsewhere, all have the suite's default rate
+tuned=(--tuning-seeds 1001 1002 1003 --learning-rates 1e-3 3e-3) # elsewhere, all have the suite's default rate
 minigrid="--agent-view-size 3 --max-episode-steps 96"
 
 mazes() { # 2,560 episodes of each length. A rollout is one whole episode, and the attention window spans it.

@@ -30,7 +30,7 @@ UNTUNABLE = (
     (TASK_SETTINGS | {"legacy_envs"}, "changes the task, so its returns cannot be compared: give a --task for each"),
     ({"total_timesteps"}, "is the budget, which all trials share: give one value after --"),
     (INCIDENTAL | {"exp_name", "core_version"}, "does not change what is learned: give one value after --"),
-    (DEFINING | {"core"}, "chooses the architecture: name those to compare with --archs"),
+    (DEFINING, "chooses the architecture: name those to compare with --archs"),
 )
 
 
