@@ -1,8 +1,9 @@
-"""results/ holds all that scripts/study.sh asks for."""
+"""The stored runs are those that the study's scripts ask for."""
 
 import re
 import subprocess
 
+import pytest
 from platforms import needs, needs_bash
 from shell_sweeps import run_shell, sweep_words
 from tiny_runs import ROOT
@@ -22,13 +23,20 @@ def test_no_part_has_runs_left_to_make(capsys):
         assert capsys.readouterr().out == ""
 
 
+@pytest.mark.parametrize("part", ["cartpole"])
+def test_a_finished_part_of_the_new_study_has_no_runs_left(part, capsys):
+    assert sweep.main(sweep_words(ROOT / "scripts/study.sh", part, "--out", ROOT / "results", "--dry-run")) == 0
+    assert capsys.readouterr().out == ""
+
+
 def test_a_further_seed_would_be_run():
     commands = run_shell(STUDY, "memory", "--out", RESULTS, "--dry-run", "--archs", "gru", "--seeds", "1", "99")
     assert re.findall(r"--seed (\d+)", commands) == ["99"]
 
 
-def test_every_stored_run_is_readable_and_exact():
-    runs, left_out = read_runs(RESULTS)
+@pytest.mark.parametrize("folder", ["results", "results-0.1"])
+def test_every_stored_run_is_readable_and_exact(folder):
+    runs, left_out = read_runs(ROOT / folder)
     assert [folder.name for folder, _ in left_out] == [TUNING_FOLDER]
     assert max(run.summary.max_logprob_drift for run in runs) < 1e-3
 
