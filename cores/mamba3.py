@@ -58,15 +58,15 @@ def scan_chunk(terms: Terms, starts: Tensor, state: State) -> tuple[Tensor, Stat
     x, B, C, angles, log_decay, now, late = terms
     episode = starts.cumsum(1)[:, None, :, None]  # [B, 1, T, 1]
     earlier = (episode == episode.mT).tril(-1).to(x.dtype)  # [t, s]: s < t, in the same episode
-    faded = log_decay.clamp(min=-20).cumsum(2)  # e⁻²⁰ is as good as 0, and a larger sum would round its differences
-    decay = ((faded - faded.mT) * earlier).exp() * earlier  # over steps s + 1 to t
-    entering = faded.exp() * (episode == 0)  # what is left of the first h at step t
-    staying = (faded[:, :, -1:] - faded).exp() * (episode == episode[:, :, -1:])  # and of step s's write at the end
+    faded = (log_decay * earlier).cumsum(2).exp()  # over steps s + 1 to t; a difference of two long sums would round
+    entering = log_decay.cumsum(2).exp() * (episode == 0)  # what is left of the first h at step t
+    staying = faded[:, :, -1:].mT * (episode == episode[:, :, -1:])  # and of step s's write at the end
+    angles = angles - math.tau * (angles / math.tau).round()  # whole turns would only cost the sum its last digits
     turned = angles.cumsum(2)  # turning B and C by that stands for turning h
     keys, queries = turn(torch.stack([B, C]), turned)
     writes = (now + F.pad(late, (0, 0, -1, 1))) * keys  # step s + 1 completes step s's write
     h = with_late_write(state, late[:, :, 0])
-    y = (queries @ writes.mT * decay) @ x + (entering * queries) @ h
+    y = (queries @ writes.mT * (faded * earlier)) @ x + (entering * queries) @ h
     y = torch.addcmul(y, now * (B * C).sum(-1, keepdim=True), x)  # a step reads only the first share of its own write
     h = entering[:, :, -1:] * h + (staying * writes).mT @ x
     return y, {"h": turn(h, -turned[:, :, -1:].mT, -2), "B": B[:, :, -1], "x": x[:, :, -1]}

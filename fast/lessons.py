@@ -65,7 +65,7 @@ DIGESTS: dict[str, set[int]] = {
     "MinGRU": {1078907706},
     "LRU": {1987446172},
     "GatedDeltaNet": {3962139399},
-    "Mamba3": {379290137},
+    "Mamba3": {532876062},
     "Critics": {2132055177},
     "Actor": {876772480},
     "squash": {808917920},

@@ -10,7 +10,7 @@ from core_cases import assert_same, assert_same_with_gradients, flatten, make_in
 import ppo_core
 from cores.deltanet import GatedDeltaNet
 from cores.lru import LRU
-from cores.mamba3 import Mamba3
+from cores.mamba3 import Mamba3, Terms, scan_chunk, scan_step
 from cores.mingru import MinGRU
 from scripts.architectures import NEWER_CORES
 
@@ -115,6 +115,22 @@ def test_extreme_decays_stay_exact(kind, bias):
     y, _ = core(x, core.initial_state(4), starts)
     assert_same([y], [ppo_core.run_steps(core, x, core.initial_state(4), starts)[0]])
     assert torch.autograd.grad(y.sum(), x)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(("angle", "decay", "limit"), [(0.1, 20, 1e-6), (50, 0.01, 1e-5)], ids=["decays", "angles"])
+def test_large_steps_early_in_a_mamba3_chunk_do_not_round_the_later_ones(angle, decay, limit):
+    """Training can make Δ pass 15, and float32 holds a chunk's sum of such steps only to 1e-4."""
+    torch.manual_seed(0)
+    terms = Terms(*(torch.rand(8, 1, 64, size) for size in (2, 4, 4, 1, 1, 1, 1)))
+    terms.angles[:, :, :56] *= angle
+    terms.log_decay.mul_(-0.01)[:, :, :56] *= 100 * decay
+    state = {"h": torch.zeros(8, 1, 4, 2), "B": torch.zeros(8, 1, 4), "x": torch.zeros(8, 1, 2)}
+    y, last = scan_chunk(terms, torch.zeros(8, 64, dtype=torch.bool), state)
+    state = {name: value.double() for name, value in state.items()}
+    for t in range(64):
+        expected, state = scan_step(Terms(*(term[:, :, t].double() for term in terms)), state)
+    for ours, exact in [(y[:, :, -1], expected), (last["h"], state["h"])]:
+        assert (ours - exact).abs().max() < limit * exact.abs().max()
 
 
 def test_the_lru_starts_on_its_ring_with_states_of_one_size():
