@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The runs in results-0.1/, a part at a time: bash scripts/study_0.1.sh PART. Further arguments go on to sweep.py.
+# The study of version 0.1, a part at a time: bash scripts/study_0.1.sh PART. Further arguments go on to sweep.py.
+# results-0.1/ holds the runs of the parts that the docs cite: lunarlander, mujoco, mlp, breakout and pong.
 source "$(dirname -- "${BASH_SOURCE[0]}")/baselines/sweep.bash"
 
 minigrid="--agent-view-size 3 --max-episode-steps 96"

@@ -1,5 +1,6 @@
 """The stored runs are those that the study's scripts ask for."""
 
+import json
 import re
 import subprocess
 
@@ -16,9 +17,7 @@ STUDY, RESULTS = ROOT / "scripts/study_0.1.sh", ROOT / "results-0.1"
 
 @needs("Box2D")
 def test_no_part_has_runs_left_to_make(capsys):
-    parts = re.findall(r"^  (\w+)\)", STUDY.read_text(), re.MULTILINE)
-    assert "memory" in parts
-    for part in parts:
+    for part in ("lunarlander", "mujoco", "mlp", "breakout", "pong"):
         assert sweep.main(sweep_words(STUDY, part, "--out", RESULTS, "--dry-run")) == 0
         assert capsys.readouterr().out == ""
 
@@ -29,15 +28,27 @@ def test_a_finished_part_of_the_new_study_has_no_runs_left(part, capsys):
     assert capsys.readouterr().out == ""
 
 
+def test_every_maze_has_ten_seeds_of_twelve_architectures_at_their_tuned_rates():
+    records = json.loads((ROOT / "results/sweep.json").read_text())
+    mazes = {stem: record for stem, record in records.items() if record["task"].startswith("TMaze")}
+    assert len(mazes) == 5 * 12
+    for stem, record in mazes.items():
+        best = max(record["tuning_scores"], key=lambda rate: tuple(record["tuning_scores"][rate].values()))
+        for seed in range(1, 11):
+            args = json.loads((ROOT / f"results/{stem}-seed-{seed}/config.json").read_text())["args"]
+            assert (args["seed"], args["learning_rate"]) == (seed, float(best))
+
+
 def test_a_further_seed_would_be_run():
-    commands = run_shell(STUDY, "memory", "--out", RESULTS, "--dry-run", "--archs", "gru", "--seeds", "1", "99")
+    flags = ["--out", ROOT / "results", "--dry-run", "--archs", "gru", "--seeds", "1", "99"]
+    commands = run_shell(ROOT / "scripts/study.sh", "memory", *flags)
     assert re.findall(r"--seed (\d+)", commands) == ["99"]
 
 
-@pytest.mark.parametrize("folder", ["results", "results-0.1"])
-def test_every_stored_run_is_readable_and_exact(folder):
+@pytest.mark.parametrize(("folder", "not_reported"), [("results", [TUNING_FOLDER]), ("results-0.1", [])])
+def test_every_stored_run_is_readable_and_exact(folder, not_reported):
     runs, left_out = read_runs(ROOT / folder)
-    assert [folder.name for folder, _ in left_out] == [TUNING_FOLDER]
+    assert [folder.name for folder, _ in left_out] == not_reported
     assert max(run.summary.max_logprob_drift for run in runs) < 1e-3
 
 
