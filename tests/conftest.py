@@ -7,8 +7,10 @@ import signal
 import pytest
 import torch
 from slow_tests import is_slow
+from start_up import python_path
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ["PYTHONPATH"] = python_path(*filter(None, [os.environ.get("PYTHONPATH")]))
 torch.set_num_threads(1)
 
 # A shell starts its background jobs with Ctrl-C ignored. Every child process would inherit that, and the tests that

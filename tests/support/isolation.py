@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from start_up import python_path
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
@@ -29,7 +30,8 @@ def run_isolated(file, *words, timeout=600):
     support = Path(__file__).resolve().parent
     with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, for the sockets in it
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        variables = {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": f"{support.parents[1]}:{support}"}
+        variables = {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home}
+        variables |= {"PYTHONPATH": python_path(support.parents[1], support)}
         variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
         variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_health_check_period_ms": "500"}
         command = [*ISOLATED, sys.executable, file, *words]

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from start_up import python_path
 
 import ppo_lstm
 from plumbing.envs import Envs
@@ -55,7 +56,7 @@ def faulty(fault, update):
 def spawn(*flags, program=(sys.executable, ROOT / "ppo_lstm.py", *TINY, "--run-dir", "run"), **options):
     """Start a real process, by default a tiny run, which can import the toy environments."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    environment = os.environ | {"PYTHONPATH": str(SUPPORT)}
+    environment = os.environ | {"PYTHONPATH": python_path(SUPPORT)}
     return subprocess.Popen([*program, *flags], env=environment, text=True, **pipes | options)
 
 

@@ -52,9 +52,9 @@ def wheel(source):
     return next(source.glob("dist/*.whl"))
 
 
-def install(*what):
+def install(*what, folder="venv"):
     """Install into a new environment. Returns its commands' folder and its site-packages."""
-    base = Path("venv").resolve()
+    base = Path(folder).resolve()
     venv.create(base, symlinks=sys.platform != "win32")
     paths = sysconfig.get_paths("venv", vars={"base": base, "platbase": base})
     commands, packages = Path(paths["scripts"]), Path(paths["purelib"])
@@ -62,6 +62,12 @@ def install(*what):
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile"]
     run(commands / "python", "-m", "pip", "install", "--disable-pip-version-check", *offline, *what)
     return commands / "rightnet", packages
+
+
+@pytest.fixture(scope="module")
+def installed_wheel(wheel, tmp_path_factory):
+    """Shared, since every new install must compile its kernels."""
+    return install(wheel, folder=tmp_path_factory.mktemp("venv"))
 
 
 def plant_users_packages():
@@ -78,8 +84,8 @@ def test_the_wheel_holds_all_the_code_under_one_name(wheel):
     assert held == {f"rightnet/{p.relative_to(ROOT).as_posix()}" for p in paths if "__pycache__" not in p.parts}
 
 
-def test_the_wheel_trains_and_evaluates_beside_a_users_own_envs(wheel):
-    rightnet, packages = install(wheel)
+def test_the_wheel_trains_and_evaluates_beside_a_users_own_envs(installed_wheel):
+    rightnet, packages = installed_wheel
     assert str(packages) in run(rightnet, "--version")
     plant_users_packages()
     run(rightnet, "ppo_mamba", *TINY, "--mamba-version", "v1", "--gym-id", "envs:Mine-v0", "--run-dir", "run")
@@ -93,6 +99,7 @@ def test_the_wheel_trains_and_evaluates_beside_a_users_own_envs(wheel):
 def test_the_other_installs_find_our_tasks_and_films(way, source):
     rightnet, packages = install(*(["-e", source] if way == "editable" else [f"git+{source.as_uri()}"]))
     assert str(source if way == "editable" else packages) in run(rightnet, "--version")
+    (packages / "numba.py").write_text("raise ImportError")  # compiling is slow, and the wheel's test does it
     plant_users_packages()
     flags = ["--gym-id", "TMaze-v0", "--total-timesteps", "24", "--capture-video", "--run-dir", "run"]
     run(rightnet, "ppo", *TINY, *flags)
@@ -121,10 +128,10 @@ def test_a_misspelt_command_gets_the_nearest():
         cli.main(["--gym-id", "CartPole-v1"])
 
 
-def test_the_readmes_core_goes_from_its_file_to_a_report(wheel):
+def test_the_readmes_core_goes_from_its_file_to_a_report(installed_wheel):
     section = (ROOT / "README.md").read_text("utf-8").partition("## Your own core")[2]
     core, commands = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)[:2]
-    rightnet, _ = install(wheel)
+    rightnet, _ = installed_wheel
     Path("my_core.py").write_text(core)
     run(commands, shell=True, env=os.environ | {"PATH": f"{rightnet.parent}{os.pathsep}{os.environ['PATH']}"})
     with Path("runs/cores/report/results.csv").open(encoding="utf-8-sig") as file:
