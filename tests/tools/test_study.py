@@ -23,7 +23,9 @@ def test_the_runs_that_version_0_1_stored_still_count_as_made(capsys):
         assert capsys.readouterr().out == ""
 
 
-@pytest.mark.parametrize("part", ["cartpole", "memory", "doorkey", pytest.param("popgym", marks=needs("popgym"))])
+@pytest.mark.parametrize(
+    "part", ["cartpole", "memory", "doorkey", "mujoco", pytest.param("popgym", marks=needs("popgym"))]
+)
 def test_a_finished_part_of_the_new_study_has_no_runs_left(part, capsys):
     assert sweep.main(sweep_words(STUDY, part, "--out", RESULTS, "--dry-run")) == 0
     assert capsys.readouterr().out == ""
