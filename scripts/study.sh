@@ -48,7 +48,7 @@ case "${1:-}" in
     part=(--task "MiniGrid-DoorKey-8x8-v0 $minigrid --total-timesteps 1e6" "${all[@]}" "${five[@]}")
     ;;
   lunarlander)
-    part=(--task "LunarLander-v3 --masked-indices 2,3,5 --total-timesteps 1e6" "${all[@]}" "${five[@]}")
+    part=(--task "LunarLander-v3 --masked-indices 2,3,5 --total-timesteps 1e6" "${all[@]}" "${five[@]}" "${tuned[@]}")
     ;;
   mujoco) # The three cores are those that lead across the tasks above.
     part=(--gym-id HalfCheetah-v4 Hopper-v4 Walker2d-v4 --archs ppo-1 lstm gru trxl "${five[@]}"
