@@ -18,11 +18,13 @@ CHOSEN_BY_SWEEPS = {"hidden_dim", "rnn_hidden_dim", "trxl_ff_dim", "d_state", "l
 FEW_EPISODES = 300
 UNEQUAL_SIZES = 1.05 / 0.95
 LARGE_KL = 0.05
+FEW_ROLLOUTS = 2  # in a minibatch
 
 
 def cautions(comparison: Comparison) -> list[str]:
     """The caveats that bear on the advice itself, and so go right under it, also in the terminal."""
-    return [*comparison.notes(), *curve_cautions(comparison), *reach_cautions(comparison), *rate_cautions(comparison)]
+    kinds = (Comparison.notes, curve_cautions, reach_cautions, rate_cautions, minibatch_cautions)
+    return [caution for kind in kinds for caution in kind(comparison)]
 
 
 def solved_counts(comparison: Comparison) -> dict[Entry, str]:
@@ -107,6 +109,23 @@ def rate_cautions(comparison: Comparison) -> Iterator[str]:
         yield (
             f"The learning rate may be too high for {listed(large)}, whose approx_kl is over {LARGE_KL}. So the order "
             "may be the rate's and not the networks': sweep again with --learning-rates, and offer a third of it."
+        )
+
+
+def has_narrow_minibatches(entry: Entry) -> bool:
+    envs, count = entry.settings.get("num_envs"), entry.settings.get("num_minibatches")
+    is_narrow = isinstance(envs, int) and isinstance(count, int) and envs <= FEW_ROLLOUTS * count
+    return is_narrow and has_core(entry.architecture)
+
+
+def minibatch_cautions(comparison: Comparison) -> Iterator[str]:
+    """With the same flags, ppo.py mixes the steps of all environments, and a core cannot."""
+    best = max(comparison.entries, key=lambda entry: entry.final_return.value)
+    behind = [entry for entry in comparison.entries if entry.final_return.value < best.final_return.value]
+    if best.runs[0].script == "ppo" and (narrow := [entry for entry in behind if has_narrow_minibatches(entry)]):
+        yield (
+            f"The minibatches may favour {best.label}, which mixes the steps of all environments. Those of "
+            f"{labels(narrow)} hold at most {FEW_ROLLOUTS} environments each, which may be part of the gap."
         )
 
 

@@ -111,6 +111,15 @@ def test_large_updates_are_named_only_where_they_could_explain_a_gap():
     assert "may be too high for gru (0.08), whose approx_kl is over 0.05." in " ".join(cautions(comparison()))
 
 
+@pytest.mark.parametrize(("mlp", "envs", "named"), [(9, 16, True), (9, 24, False), (3, 16, False)])
+def test_narrow_minibatches_are_named_only_where_the_mlp_leads(mlp, envs, named):
+    for architecture, final in {"ppo-1": mlp, "ppo-4": 2, "lstm": 1, "gru": 5}.items():
+        make_runs(architecture, [final] * 3, num_envs=envs, num_minibatches=8)
+    notes = [note for note in cautions(comparison()) if "minibatches may favour" in note]
+    assert len(notes) == named
+    assert all("favour ppo-1," in note and "Those of lstm and gru hold" in note for note in notes)
+
+
 def test_only_a_whole_look_back_of_the_last_step_is_shown():
     make_runs("lstm", [1] * 3)
     store_look_back("runs/0000", {1: 0.5, 2: 0.6, 4: 0.98})
