@@ -24,16 +24,21 @@ def test_the_runs_that_version_0_1_stored_still_count_as_made(capsys):
 
 
 @pytest.mark.parametrize(
-    "part", ["cartpole", "memory", "doorkey", "mujoco", pytest.param("popgym", marks=needs("popgym"))]
+    "part",
+    [
+        *("cartpole", "memory", "doorkey", "mujoco"),
+        pytest.param("lunarlander", marks=needs("Box2D")),
+        pytest.param("popgym", marks=needs("popgym")),
+    ],
 )
 def test_a_finished_part_of_the_new_study_has_no_runs_left(part, capsys):
     assert sweep.main(sweep_words(STUDY, part, "--out", RESULTS, "--dry-run")) == 0
     assert capsys.readouterr().out == ""
 
 
-def test_every_maze_has_ten_seeds_of_twelve_architectures_at_their_tuned_rates():
+def test_every_maze_up_to_256_has_ten_seeds_of_twelve_architectures_at_their_tuned_rates():
     records = json.loads((ROOT / "results/sweep.json").read_text())
-    mazes = {stem: record for stem, record in records.items() if record["task"].startswith("TMaze")}
+    mazes = {stem: record for stem, record in records.items() if re.match(r"TMaze-v0-length-(16|32|64|128|256)/", stem)}
     assert len(mazes) == 5 * 12
     for stem, record in mazes.items():
         best = max(record["tuning_scores"], key=lambda rate: tuple(record["tuning_scores"][rate].values()))
