@@ -36,6 +36,17 @@ def test_a_finished_part_of_the_new_study_has_no_runs_left(part, capsys):
     assert capsys.readouterr().out == ""
 
 
+@needs("Box2D")
+@needs("popgym")
+def test_the_further_seeds_have_the_settings_of_the_study(capsys):
+    words = sweep_words(ROOT / "scripts/study_further.sh", "--out", RESULTS, "--seeds", "1", "--dry-run")
+    ends = [index + 1 for index, word in enumerate(words) if word == "--dry-run"]
+    assert len(ends) == 10
+    for start, end in zip([0, *ends], ends):
+        assert sweep.main(words[start:end]) == 0
+    assert capsys.readouterr().out == ""
+
+
 def test_every_maze_up_to_256_has_ten_seeds_of_twelve_architectures_at_their_tuned_rates():
     records = json.loads((ROOT / "results/sweep.json").read_text())
     mazes = {stem: record for stem, record in records.items() if re.match(r"TMaze-v0-length-(16|32|64|128|256)/", stem)}

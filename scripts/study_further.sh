@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Test the README's "Which network when" on seeds 11 to 13, at the study's tuned rates. Arguments go on to sweep.py.
+# Each comment says when its row holds, and was written before these seeds ran.
+set -euo pipefail
+study=$(dirname -- "${BASH_SOURCE[0]}")/study.sh
+given=("$@")
+
+further() {
+  bash "$study" "$@" --seeds 11 12 13 --out runs/study-further ${given[@]+"${given[@]}"}
+}
+
+# An early cue: each solves at least two seeds.
+further memory --archs lstm gru
+
+# A cue kept for hundreds of steps: each solves at least two seeds.
+further tmaze-256 --archs trxl mamba --learning-rates 3e-3
+further tmaze-256 --archs lstm --learning-rates 1e-3
+
+# An exact observation of long ago: every seed passes POPGym's best, 0.789.
+further popgym --gym-id popgym-RepeatPreviousMedium-v0 --archs trxl
+
+# Counts or odds: on both tasks, each mean is above the median of the ten cores' means in the study.
+further popgym --gym-id popgym-CountRecallEasy-v0 popgym-MultiarmedBanditEasy-v0 --archs lstm gru
+
+# Hidden velocities: on both tasks, each solves at least two seeds.
+further cartpole --archs gru trxl --learning-rates 3e-3
+further lunarlander --archs gru trxl --learning-rates 1e-3
+
+# A rare success: of the six runs, some solve the task and some do not.
+further doorkey --archs ppo-1 gru
+
+# Nothing hidden: on each task, the mean is above the best core's in the study.
+further mujoco --gym-id HalfCheetah-v4 Hopper-v4 --archs ppo-1 --learning-rates 1e-3
+further mujoco --gym-id Walker2d-v4 --archs ppo-1 --learning-rates 3e-4
