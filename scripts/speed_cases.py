@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 
@@ -146,6 +147,15 @@ def cuda_graphs() -> Group:
     return Group("CUDA graphs on Breakout", [Case(with_flags(job, "--cuda-graphs"), job) for job in jobs])
 
 
+def gpu_or_cpu() -> Group:
+    """The evidence for what --device auto takes."""
+    cases = []
+    for name, width in product(("ppo-1", "lstm", "mamba"), (64, 256)):
+        job = with_flags(replace(on_cartpole(name), warm_up=2), f"--hidden-dim {width}")
+        cases += [Case(on_gpu, with_flags(job, "--cuda false")) for on_gpu in (job, with_flags(job, "--cuda-graphs"))]
+    return Group("CartPole on a GPU, beside one core", cases)
+
+
 def dqn() -> Group:
     # ε has its final value from the start, as in most of a real run: SB3 skips the network when it acts at random.
     flags = (
@@ -210,6 +220,7 @@ GROUPS = {
     "compile": compiled(),
     "scan": scan(),
     "cuda-graphs": cuda_graphs(),
+    "gpu-or-cpu": gpu_or_cpu(),
 }
 
 

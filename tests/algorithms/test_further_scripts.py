@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from further_runs import FLAGS, prepared, tiny
 from platforms import needs, needs_memory_size
 from tiny_runs import ALONE, TASKS, checkpoint, logged, read, same_weights, spawn
 
@@ -19,32 +20,12 @@ import impala
 import maml
 import mbmpo
 import sac
-from scripts import collect, evaluate
-
-TINY = "--num-envs 2 --hidden-dim 8 --total-timesteps 32 --log-interval 8 --max-episode-steps 3 --no-cuda --threads 1"
-REPLAY = "--batch-size 4 --learning-starts 8 --buffer-size 40 --train-frequency 2"
-FLAGS = {
-    a2c: "--gym-id CartPole-v1 --num-steps 4",
-    impala: "--gym-id CartPole-v1 --num-steps 4 --num-actors 0 --rnn-type lstm",
-    apex_dqn: f"--gym-id CartPole-v1 --num-steps 4 --num-actors 0 {REPLAY}",
-    sac: f"--gym-id Pendulum-v1 {REPLAY}",
-    cql: "--dataset-id random-v0 --batch-size 4 --bc-iters 8 --eval-interval 16 --lagrange-threshold 1",
-    maml: "--num-tasks 1 --max-episode-steps 2",
-    mbmpo: "--num-tasks 2 --max-episode-steps 2 --imagined-envs 2 --meta-steps 1 --model-hidden-dim 8 --target-kl 1e9",
-    dreamer: f"{REPLAY} --action-repeat 1 --batch-length 2 --horizon 2 --deter-dim 8 --open-loop-steps 1",
-}
+from scripts import evaluate
 
 
 @pytest.fixture(params=FLAGS, ids=lambda script: script.__name__)
 def script(request):
-    if request.param is cql:
-        collect.main(["--gym-id", "Pendulum-v1", "--dataset-id", "random-v0", "--steps", "20"])
-    return request.param
-
-
-def tiny(script):
-    """The meta-learners log every update, and have no --log-interval."""
-    return f"{TINY.replace('--log-interval 8', '') if script in (maml, mbmpo) else TINY} {FLAGS[script]}".split()
+    return prepared(request.param)
 
 
 def train(script, *flags, folder="run"):

@@ -1,14 +1,23 @@
 """Training on a real CUDA device, which `make test-gpu` runs."""
 
+import json
+import shutil
+import sys
+
 import pytest
 import torch
 from architectures import ARCHITECTURES
+from further_runs import FLAGS, prepared, tiny
 from replayed import EVERY_CORE
-from tiny_runs import checkpoint, logged, read
+from tiny_runs import ALONE, checkpoint, logged, read, spawn
 
+import apex_dqn
 import dqn_atari
+import dreamer
+import impala
 import ppo
 from fast import graphs
+from scripts import evaluate
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -73,6 +82,17 @@ def test_cuda_graphs_learn_what_the_lesson_does(name):
     torch.testing.assert_close(ours["rng"], theirs["rng"])
 
 
+@pytest.mark.parametrize("flag", ["--cuda-graphs", "--no-cuda-graphs"])
+@pytest.mark.parametrize("name", ["lstm", "trxl", "mamba", "mamba2"])
+def test_a_core_learns_to_remember_on_cuda(name, flag):
+    """Guessing scores 0.5."""
+    script, flags = EVERY_CORE[name]
+    maze = ["--gym-id", "TMaze-v0", "--env-kwargs", '{"length": 16}', "--total-timesteps", "43520"]
+    rollouts = ["--num-envs", "32", "--num-steps", "17", "--num-minibatches", "2", "--learning-rate", "3e-3"]
+    script.main([*ON_CUDA, *flags, *maze, *rollouts, flag])
+    assert read("summary")["final_return"] >= 0.875
+
+
 @pytest.mark.parametrize("warms_up", [True, False])
 def test_the_device_still_works_after_a_failed_capture(warms_up, monkeypatch):
     x = torch.ones(3, device="cuda")
@@ -88,3 +108,54 @@ def test_the_device_still_works_after_a_failed_capture(warms_up, monkeypatch):
 def test_dqn_learns_on_cuda(flags):
     dqn_atari.main([*ON_CUDA, "--gym-id", "CartPole-v1", "--total-timesteps", "30000", *flags])
     assert read("summary")["final_return"] > 100
+
+
+def train_twice(script, flags):
+    for folder in ("run", "same"):
+        script.main([*flags, "--device", "cuda", "--run-dir", folder])
+    assert read("config")["device"] == "cuda"
+    torch.testing.assert_close(checkpoint("run")["agent"], checkpoint("same")["agent"], atol=0, rtol=0)
+
+
+def lengths_of_evaluation(device, capsys):
+    capsys.readouterr()
+    evaluate.main(["run", "--episodes", "2", "--json", "--device", device])
+    return json.loads(capsys.readouterr().out)["lengths"]
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "ALE/Breakout-v5"])
+@pytest.mark.parametrize("name", EVERY_CORE)
+def test_a_seed_fixes_a_ppo_run_on_cuda_and_either_device_evaluates_it(name, task, capsys):
+    script, flags = EVERY_CORE[name]
+    short = "--num-envs 8 --num-steps 80 --num-minibatches 2 --total-timesteps 1280 --max-episode-steps 7"
+    train_twice(script, [*flags, *short.split(), "--gym-id", task])
+    assert read("summary")["max_logprob_drift"] < 1e-3
+    assert lengths_of_evaluation("cuda", capsys) == lengths_of_evaluation("cpu", capsys) == [7, 7]
+
+
+PONG, PIXELS = "--gym-id ALE/Pong-v5", "--gym-id Pendulum-v1 --obs-type pixels --cnn-depth 4"
+FURTHER = [(script, "") for script in FLAGS] + [(impala, PONG), (apex_dqn, PONG), (dreamer, PIXELS)]
+
+
+@pytest.mark.parametrize(("script", "task"), FURTHER, ids=lambda value: getattr(value, "__name__", value))
+def test_a_further_algorithm_repeats_on_cuda_and_moves_between_devices(script, task, capsys):
+    train_twice(prepared(script), [*(flag for flag in tiny(script) if flag != "--no-cuda"), *task.split()])
+    for device, steps in (("cpu", 64), ("cuda", 96)):
+        before = checkpoint()["meters"]["updates"]
+        script.main(["--resume", "run", "--device", device, "--total-timesteps", str(steps)])
+        assert checkpoint()["meters"]["updates"] > before
+    assert lengths_of_evaluation("cuda", capsys) == [checkpoint()["args"]["max_episode_steps"]] * 2
+
+
+@pytest.mark.parametrize("flags", ["", "--rainbow"])
+def test_a_seed_fixes_dqn_on_cuda(flags):
+    train_twice(dqn_atari, f"{PONG} {flags} --total-timesteps 400 --learning-starts 200 --buffer-size 1000".split())
+
+
+@pytest.mark.parametrize("name", ["lstm", "mamba"])
+def test_a_lone_copy_takes_cuda(name):
+    copy = shutil.copy(ARCHITECTURES[name][0].__file__, ".")
+    process = spawn("--total-timesteps", "2048", program=[sys.executable, "-c", ALONE, copy, "CartPole-v1"])
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert read("config", "0")["device"] == "cuda" and read("summary", "0")["max_logprob_drift"] < 1e-3

@@ -329,8 +329,15 @@ def test_the_jax_peer_does_our_work_at_our_width_on_one_core(tmp_path):
 
 def test_groups_that_lack_something_are_left_out_with_a_note(capsys):
     kept = speed.keep_possible(GROUPS, speed.make_parser().parse_args([]))
-    assert GROUPS.keys() - kept.keys() == {"jax", "earlier", "earlier-breakout", "own-task", "cuda-graphs"}
-    assert capsys.readouterr().err.count("is left out, as it needs --") == 5
+    assert GROUPS.keys() - kept.keys() == {
+        "jax",
+        "earlier",
+        "earlier-breakout",
+        "own-task",
+        "cuda-graphs",
+        "gpu-or-cpu",
+    }
+    assert capsys.readouterr().err.count("is left out, as it needs --") == 6
     options = speed.make_parser().parse_args(["--earlier", "HEAD", "--device", "cuda:1"])
     options.jax_python = options.purejaxrl = "given"
     assert GROUPS.keys() - speed.keep_possible(GROUPS, options).keys() == {"jax"}
