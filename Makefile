@@ -25,7 +25,7 @@ test-quick: .venv/installed-dev
 test-gpu: .venv/installed-dev
 	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'error: torch finds no CUDA device: use make test')"
 	$(BIN)/pytest -q -rs tests/plumbing/test_gpu.py tests/fast/test_scan_triton.py tests/fast/test_scan_mamba_ssm.py
-	$(BIN)/python scripts/speed.py cartpole breakout dqn scan compile --device cuda
+	$(BIN)/python scripts/speed.py cartpole breakout dqn scan compile cuda-graphs gpu-or-cpu --device cuda
 
 .venv/installed: requirements.txt pyproject.toml
 	@$(PYTHON) -c "import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 15) else 'error: Python must be from 3.11 to 3.14: add PYTHON=python3.13, for example')"
