@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from platforms import needs, needs_bash
 from shell_sweeps import run_shell, sweep_words
-from tiny_runs import ROOT
+from tiny_runs import ROOT, read
 
 from scripts import sweep
 from scripts.report_runs import TUNING_FOLDER, read_runs
@@ -56,6 +56,25 @@ def test_every_maze_up_to_256_has_ten_seeds_of_twelve_architectures_at_their_tun
         for seed in range(1, 11):
             args = json.loads((ROOT / f"results/{stem}-seed-{seed}/config.json").read_text())["args"]
             assert (args["seed"], args["learning_rate"]) == (seed, float(best))
+
+
+def maze_runs(length):
+    runs = {}
+    for run in sorted((RESULTS / f"TMaze-v0-length-{length}").iterdir()):
+        runs.setdefault(run.name.partition("-")[0], []).append(read("config", run)["args"] | read("summary", run))
+    return runs
+
+
+@pytest.mark.parametrize("length", [512, 1024])
+def test_a_longer_maze_has_five_seeds_of_each_core_that_solved_most_seeds_of_the_last(length):
+    solved = {name: [run["final_return"] >= 0.875 for run in runs] for name, runs in maze_runs(length // 2).items()}
+    cores = maze_runs(length)
+    assert cores.keys() == {name for name, seeds in solved.items() if sum(seeds) >= 0.6 * len(seeds)}
+    records = read("sweep", RESULTS)
+    for name, runs in cores.items():
+        (scores,) = (record["tuning_scores"] for stem, record in records.items() if f"length-512/{name}-" in stem)
+        best = float(max(scores, key=lambda rate: tuple(scores[rate].values())))
+        assert [(run["seed"], run["learning_rate"]) for run in runs] == [(seed, best) for seed in range(1, 6)]
 
 
 def test_a_further_seed_would_be_run():
