@@ -13,8 +13,8 @@ further() {
 further memory --archs lstm gru
 
 # A cue kept for hundreds of steps: each solves at least two seeds.
-further tmaze-256 --archs trxl mamba --learning-rates 3e-3
-further tmaze-256 --archs lstm --learning-rates 1e-3
+further tmaze-1024 --archs trxl mamba2 --learning-rates 3e-3
+further tmaze-512 --archs lstm --learning-rates 1e-3
 
 # An exact observation of long ago: every seed passes POPGym's best, 0.789.
 further popgym --gym-id popgym-RepeatPreviousMedium-v0 --archs trxl
