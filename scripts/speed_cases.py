@@ -148,7 +148,7 @@ def cuda_graphs() -> Group:
 
 
 def gpu_or_cpu() -> Group:
-    """The evidence for what --device auto takes."""
+    """Both sides of the width at which --device auto takes the GPU."""
     cases = []
     for name, width in product(("ppo-1", "lstm", "mamba"), (64, 256)):
         job = with_flags(replace(on_cartpole(name), warm_up=2), f"--hidden-dim {width}")
