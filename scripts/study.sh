@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The study in docs/results.md, a part at a time: bash scripts/study.sh PART. Further arguments go on to sweep.py.
-# Seeds 1 to 10 are reported, 1001 to 1003 choose rates, and 11 to 13 are kept for study_further.sh.
+# Seeds 1 to 10 are reported, 1001 to 1003 choose rates, and 11 to 16 are kept for study_further.sh.
 source "$(dirname -- "${BASH_SOURCE[0]}")/baselines/sweep.bash"
 
 cores=(lstm gru trxl gtrxl mamba mamba2 mingru lru deltanet mamba3)

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Test the README's "Which network when" on seeds 11 to 13, at the study's tuned rates. Arguments go on to sweep.py.
-# Each comment says when its row holds, and was written before these seeds ran.
+# Test the README's "Which network when" on further seeds, at the study's tuned rates. Arguments go on to sweep.py.
+# Each comment says when its row holds, and was written before its seeds ran.
 set -euo pipefail
 study=$(dirname -- "${BASH_SOURCE[0]}")/study.sh
 given=("$@")
+seeds="11 12 13"
 
 further() {
-  bash "$study" "$@" --seeds 11 12 13 --out runs/study-further ${given[@]+"${given[@]}"}
+  bash "$study" "$@" --seeds $seeds --out runs/study-further ${given[@]+"${given[@]}"}
 }
 
 # An early cue: each solves at least two seeds.
@@ -18,6 +19,8 @@ further tmaze-512 --archs lstm --learning-rates 1e-3
 
 # An exact observation of long ago: every seed passes POPGym's best, 0.789.
 further popgym --gym-id popgym-RepeatPreviousMedium-v0 --archs trxl
+# One seed did not, so a weaker claim has seeds of its own: every seed passes 0.5, where no other core passed 0.
+seeds="14 15 16" further popgym --gym-id popgym-RepeatPreviousMedium-v0 --archs trxl
 
 # Counts or odds: on both tasks, each mean is above the median of the ten cores' means in the study.
 further popgym --gym-id popgym-CountRecallEasy-v0 popgym-MultiarmedBanditEasy-v0 --archs lstm gru

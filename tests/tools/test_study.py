@@ -41,7 +41,7 @@ def test_a_finished_part_of_the_new_study_has_no_runs_left(part, capsys):
 def test_the_further_seeds_have_the_settings_of_the_study(capsys):
     words = sweep_words(ROOT / "scripts/study_further.sh", "--out", RESULTS, "--seeds", "1", "--dry-run")
     ends = [index + 1 for index, word in enumerate(words) if word == "--dry-run"]
-    assert len(ends) == 10
+    assert len(ends) == 11
     for start, end in zip([0, *ends], ends):
         assert sweep.main(words[start:end]) == 0
     assert capsys.readouterr().out == ""
