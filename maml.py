@@ -73,7 +73,8 @@ class Settings(MetaSettings):
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        return Args(**MUJOCO) if suite == "mujoco" else Args()
+        preset = MUJOCO if suite == "mujoco" else {}
+        return Args(**preset | FAMILIES.get(find_task(self.gym_id)[0].name, {}))
 
 
 # The horizon is short, because ten episodes give too noisy an inner gradient for a long one.
@@ -83,6 +84,17 @@ MUJOCO: dict[str, Any] = {
     "gamma": 0.9,
     "inner_lr": 0.5,
     "learning_rate": 2e-3,
+}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "PendulumMass": {  # its episodes are long, so fewer go into each update
+        "total_timesteps": 4_000_000,
+        "num_tasks": 10,
+        "num_envs": 5,
+        "inner_lr": 0.01,
+        "learning_rate": 3e-3,
+        "init_log_std": -0.5,
+        "ent_coef": 0.01,
+    },
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
 
@@ -439,7 +451,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "667e6e08df39f3eb"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "61c3716c6300f6d3"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

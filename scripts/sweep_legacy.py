@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from .cli import load_script
 from .protocols import Script
 from .settings import IF_ABSENT, SINCE_LEGACY, Settings, settings_of
 from .sweep_flags import as_words
@@ -26,11 +27,24 @@ RECIPE_0_2: Settings = {"adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
 RELEASES = (
     Release("0.1", {**RECIPE_0_2, "legacy_envs": True}, ("legacy_envs",), (*RECIPE_0_2, "legacy_envs", *SINCE_LEGACY)),
     Release("0.2", RECIPE_0_2, ("adv_floor", "amsgrad"), tuple(RECIPE_0_2)),
+    Release("0.2", {}, (), ()),  # its other algorithms, whose runs only their presets' values give away
 )
 # Where PPO's presets of 0.1 and 0.2 differ from today's.
 PPO_PRESETS_0_2: dict[str, Settings] = {
     "mujoco": {"num_steps": 64, "num_minibatches": 4, "update_epochs": 4, "clip_vloss": True, "init_log_std": -0.7},
     "box2d": {"learning_rate": 1e-3, "gamma": 0.99, "gae_lambda": 0.95, "clip_vloss": True, "ent_coef": 0.01},
+}
+# The same for the other scripts, by the name of a task.
+PRESETS_0_2: dict[tuple[str, str], Settings] = {
+    ("maml", "PendulumMass"): {
+        "total_timesteps": 1_000_000,
+        "num_tasks": 20,
+        "num_envs": 10,
+        "inner_lr": 0.1,
+        "learning_rate": 1e-3,
+        "init_log_std": 0.0,
+        "ent_coef": 0.0,
+    },
 }
 
 
@@ -40,10 +54,11 @@ def defaults_of(release: Release, script: Script) -> Settings:
     return {name: value for name, value in release.defaults.items() if name in known}
 
 
-def words_of(release: Release, script: Script, gym_id: str) -> list[str]:
-    """The flags that make today's script train on this task as the release did."""
-    defaults = defaults_of(release, script)
-    preset = PPO_PRESETS_0_2.get(script.find_task(gym_id)[1], {}) if "adv_floor" in defaults else {}
+def words_of(release: Release, name: str, gym_id: str) -> list[str]:
+    """The flags that make today's script of this name train on this task as the release did."""
+    script = load_script(name)
+    defaults, (spec, suite) = defaults_of(release, script), script.find_task(gym_id)
+    preset = PPO_PRESETS_0_2.get(suite, {}) if "adv_floor" in defaults else PRESETS_0_2.get((name, spec.name), {})
     return as_words(preset | defaults)
 
 

@@ -77,7 +77,7 @@ def check_conflicts(task: Task, options: argparse.Namespace) -> None:
 def resolve(task: Task, architecture: str) -> Variant:
     name, own_flags = KNOWN[architecture]
     script = load_script(name)
-    old_words = words_of(task.release, script, task.gym_id) if task.release else []
+    old_words = words_of(task.release, name, task.gym_id) if task.release else []
     words = ["--gym-id", task.gym_id, *own_flags, *old_words, *words_for(name, task.flags)]
     old_defaults = defaults_of(task.release, script) if task.release else None
     return Variant(architecture, words, script.parse_args(words), old_defaults=old_defaults)
@@ -151,7 +151,8 @@ def was_begun_by(release: Release, task: Task, options: argparse.Namespace) -> b
         if architecture in KNOWN:
             with suppress(load_script(KNOWN[architecture].script).UsageError):  # planning the task will report it
                 wanted = resolve(task._replace(release=release), architecture).settings
-                if any({*differing([found, wanted])} <= chosen_by_sweep(options) for _, found in stored):
+                is_old = wanted != resolve(task, architecture).settings
+                if is_old and any({*differing([found, wanted])} <= chosen_by_sweep(options) for _, found in stored):
                     return True
     return False
 

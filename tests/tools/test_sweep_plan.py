@@ -201,6 +201,23 @@ def test_a_sweep_that_version_0_2_began_goes_on_with_its_recipe_and_its_presets(
     assert ["--legacy-init" in words for words in dry_run(f"{command} -- --vf-coef 1", capsys)] == [False] * 2
 
 
+def test_a_sweep_of_maml_goes_on_with_the_preset_that_it_began_with(capsys):
+    command = "--gym-id PendulumMass-v0 --archs maml --seeds 1 2"
+    as_then = "--total-timesteps 1e6 --num-tasks 20 --num-envs 10 --inner-lr 0.1 --learning-rate 1e-3"
+    pretend(find_job(planned(f"{command} -- {as_then} --init-log-std 0 --ent-coef 0")[0], 1, Path("out")))
+    (words,) = dry_run(command, capsys)
+    args = load_script("maml").parse_args(words[words.index("--gym-id") :])
+    assert (args.seed, args.num_tasks, args.inner_lr, args.ent_coef) == (2, 20, 0.1, 0)
+
+
+@pytest.mark.parametrize("task", ["PendulumMass-v0 --archs maml", "CartPole-v1 --archs gru"])
+def test_a_sweep_with_the_presets_of_today_is_not_taken_for_an_older_one(task, capsys):
+    command = f"--gym-id {task} --seeds 1 2 --out out"
+    pretend(find_job(planned(command)[0], 1, Path("out")))
+    assert [variant.old_defaults for variant in planned(command)] == [None]
+    assert "began this sweep" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("ablation", ["--adv-floor 0", "--no-amsgrad", "--legacy-init"])
 def test_an_ablation_is_not_taken_for_a_sweep_of_version_0_2(ablation, capsys):
     command = "--gym-id CartPole-v1 --archs gru --no-match-params --seeds 1"
