@@ -13,6 +13,7 @@ from scripts import sweep
 from scripts.report_runs import TUNING_FOLDER, read_runs
 
 STUDY, RESULTS = ROOT / "scripts/study.sh", ROOT / "results"
+FURTHER, COSTS = ROOT / "results-further", ROOT / "results-costs"
 OLD_STUDY, OLD_RESULTS = ROOT / "scripts/study_0.1.sh", ROOT / "tests/fixtures/sweep-0.1"
 
 
@@ -38,8 +39,9 @@ def test_a_finished_part_of_the_new_study_has_no_runs_left(part, capsys):
 
 @needs("Box2D")
 @needs("popgym")
-def test_the_further_seeds_have_the_settings_of_the_study(capsys):
-    words = sweep_words(ROOT / "scripts/study_further.sh", "--out", RESULTS, "--seeds", "1", "--dry-run")
+@pytest.mark.parametrize("flags", [["--out", RESULTS, "--seeds", "1"], ["--out", FURTHER]], ids=["study", "further"])
+def test_the_further_seeds_have_the_settings_of_the_study_and_have_all_run(flags, capsys):
+    words = sweep_words(ROOT / "scripts/study_further.sh", *flags, "--dry-run")
     ends = [index + 1 for index, word in enumerate(words) if word == "--dry-run"]
     assert len(ends) == 11
     for start, end in zip([0, *ends], ends):
@@ -83,7 +85,9 @@ def test_a_further_seed_would_be_run():
     assert re.findall(r"--seed (\d+)", commands) == ["99"]
 
 
-@pytest.mark.parametrize(("folder", "not_reported"), [(RESULTS, [TUNING_FOLDER]), (OLD_RESULTS, [])])
+@pytest.mark.parametrize(
+    ("folder", "not_reported"), [(RESULTS, [TUNING_FOLDER]), (FURTHER, []), (COSTS, []), (OLD_RESULTS, [])]
+)
 def test_every_stored_run_is_readable_and_exact(folder, not_reported):
     runs, left_out = read_runs(folder)
     assert [folder.name for folder, _ in left_out] == not_reported
