@@ -17,7 +17,7 @@ from .diagnoses.probe import profile_of
 from .protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
 from .report_groups import group_by
 from .report_runs import TUNING_FOLDER
-from .settings import differing, portable, slug
+from .settings import Settings, differing, portable, slug
 from .sweep_cores import with_core_version
 from .sweep_flags import Flag, check_flags, split_flags, split_text, words_for
 from .sweep_jobs import Variant
@@ -150,11 +150,14 @@ def was_begun_by(release: Release, task: Task, options: argparse.Namespace) -> b
     for architecture, stored in group_by(runs, lambda run: architecture_of(*run)).items():
         if architecture in KNOWN:
             with suppress(load_script(KNOWN[architecture].script).UsageError):  # planning the task will report it
-                wanted = resolve(task._replace(release=release), architecture).settings
-                is_old = wanted != resolve(task, architecture).settings
-                if is_old and any({*differing([found, wanted])} <= chosen_by_sweep(options) for _, found in stored):
+                may_be_old = release.marks or not is_among(resolve(task, architecture), stored, options)
+                if may_be_old and is_among(resolve(task._replace(release=release), architecture), stored, options):
                     return True
     return False
+
+
+def is_among(variant: Variant, runs: list[tuple[str, Settings]], options: argparse.Namespace) -> bool:
+    return any({*differing([found, variant.settings])} <= chosen_by_sweep(options) for _, found in runs)
 
 
 def chosen_by_sweep(options: argparse.Namespace) -> set[str]:

@@ -204,10 +204,14 @@ def test_a_sweep_that_version_0_2_began_goes_on_with_its_recipe_and_its_presets(
 def test_a_sweep_of_maml_goes_on_with_the_preset_that_it_began_with(capsys):
     command = "--gym-id PendulumMass-v0 --archs maml --seeds 1 2"
     as_then = "--total-timesteps 1e6 --num-tasks 20 --num-envs 10 --inner-lr 0.1 --learning-rate 1e-3"
+    todays = find_job(planned(command)[0], 1, Path("out"))
     pretend(find_job(planned(f"{command} -- {as_then} --init-log-std 0 --ent-coef 0")[0], 1, Path("out")))
     (words,) = dry_run(command, capsys)
     args = load_script("maml").parse_args(words[words.index("--gym-id") :])
     assert (args.seed, args.num_tasks, args.inner_lr, args.ent_coef) == (2, 20, 0.1, 0)
+    pretend(todays)  # beside it, the other run is only an ablation
+    (words,) = dry_run(command, capsys)
+    assert "--inner-lr" not in words
 
 
 @pytest.mark.parametrize("task", ["PendulumMass-v0 --archs maml", "CartPole-v1 --archs gru"])
