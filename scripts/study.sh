@@ -33,7 +33,8 @@ case "${1:-}" in
     part=("${all[@]}" "${ten[@]}" "${tuned[@]}") && mazes 16 32 64 128 256
     ;;
   # tmaze-512, then twice as long each time, with --archs of the cores that solved three seeds of the last. From 1,024
-  # on, give --learning-rates of the one that won at 512: 1e-3 for the LSTM, and 3e-3 for the others.
+  # on, give --learning-rates of the one that won at 512: 1e-3 for the LSTM, and 3e-3 for the others. At 2,048, only
+  # --seeds 1 2 3 have run.
   tmaze-[0-9]*)
     part=(--archs "${cores[@]}" "${five[@]}" "${tuned[@]}") && mazes "${1#tmaze-}"
     ;;

@@ -67,8 +67,8 @@ def maze_runs(length):
     return runs
 
 
-@pytest.mark.parametrize("length", [512, 1024])
-def test_a_longer_maze_has_five_seeds_of_each_core_that_solved_most_seeds_of_the_last(length):
+@pytest.mark.parametrize(("length", "count"), [(512, 5), (1024, 5), (2048, 3)])
+def test_a_longer_maze_has_equal_seeds_of_each_core_that_solved_most_seeds_of_the_last(length, count):
     solved = {name: [run["final_return"] >= 0.875 for run in runs] for name, runs in maze_runs(length // 2).items()}
     cores = maze_runs(length)
     assert cores.keys() == {name for name, seeds in solved.items() if sum(seeds) >= 0.6 * len(seeds)}
@@ -76,7 +76,7 @@ def test_a_longer_maze_has_five_seeds_of_each_core_that_solved_most_seeds_of_the
     for name, runs in cores.items():
         (scores,) = (record["tuning_scores"] for stem, record in records.items() if f"length-512/{name}-" in stem)
         best = float(max(scores, key=lambda rate: tuple(scores[rate].values())))
-        assert [(run["seed"], run["learning_rate"]) for run in runs] == [(seed, best) for seed in range(1, 6)]
+        assert [(run["seed"], run["learning_rate"]) for run in runs] == [(seed + 1, best) for seed in range(count)]
 
 
 def test_a_further_seed_would_be_run():
