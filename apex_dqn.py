@@ -16,7 +16,7 @@ Q-values that it had to compute anyway.
 `Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
 the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
 
-Paper: arXiv 1803.00933. It has a squared error and centred RMSprop; this has Huber's loss and Adam.
+Paper: arXiv 1803.00933. It has a squared error, which is --no-huber here, and RMSprop for Adam.
 Shapes: B environments or transitions, T steps, A actions, K frames in a stack.
 """
 
@@ -73,6 +73,7 @@ class Settings(ActorSettings):
     n_step: Count = 3  # real rewards in a target
     priority_alpha: Fraction = 0.6  # draw a transition in proportion to its error to this power
     priority_beta: Fraction = 0.4  # the importance weights' exponent
+    huber: bool = True  # Huber's loss, for clipped rewards; --no-huber takes half the squared error
     max_grad_norm: float = 40.0  # clip the gradient to this norm; 0 turns clipping off
     hidden_dim: Count = 512  # the width of the fully connected layers
     norm_obs: bool = False  # standardise the observation vector by its running statistics
@@ -88,13 +89,15 @@ class Settings(ActorSettings):
 ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True}
 VECTORS: dict[str, Any] = {  # for every other suite
     "total_timesteps": 300_000,
-    "learning_rate": 1e-3,
+    "learning_rate": 4e-3,
+    "huber": False,  # it, and clipping, play down rare large errors, such as a fall's
+    "max_grad_norm": 0.0,
     "anneal_lr": True,
     "batch_size": 128,
     "buffer_size": 200_000,
     "learning_starts": 2000,
     "train_frequency": 20,
-    "target_network_frequency": 1600,
+    "target_network_frequency": 400,
     "hidden_dim": 128,
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
@@ -495,11 +498,11 @@ class PrioritizedReplay(Replay):
 # -------------------------------------------- Learning --------------------------------------------
 
 
-def td_loss(q: Tensor, next_q: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each transition's Huber loss, and the size of its error."""
+def td_loss(q: Tensor, next_q: Tensor, batch: Batch, huber: bool = True) -> tuple[Tensor, Tensor]:
+    """Each transition's loss, and the size of its error. Huber's is linear beyond an error of 1."""
     targets = batch.rewards + batch.discounts * next_q
     errors = (q.detach() - targets).abs()
-    return F.huber_loss(q, targets, reduction="none"), errors
+    return F.huber_loss(q, targets, reduction="none") if huber else (q - targets) ** 2 / 2, errors
 
 
 def learn(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay: PrioritizedReplay) -> Tensors:
@@ -511,7 +514,7 @@ def learn(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay:
         next_q = target(batch.next_obs).take_along_dim(next_actions, 1)[:, 0]
     q = agent(batch.obs)
     taken = q.take_along_dim(batch.actions[:, None], 1)[:, 0]
-    losses, errors = td_loss(taken, next_q, batch)
+    losses, errors = td_loss(taken, next_q, batch, replay.args.huber)
     loss = (replay.weights(slots) * losses).mean()
     grad_norm = descend(optimizer, loss, replay.args.max_grad_norm)
     replay.reprioritize(slots, errors)
@@ -622,7 +625,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "d96776936d85073f"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "a6e9c132afdf6b73"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -631,7 +634,7 @@ Signed = float  # a setting that may be negative
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
-IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
+IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
 
 @dataclass

@@ -6,7 +6,7 @@
 DQN learns Q(s, a), the return to expect from an action. It regresses on past transitions, drawn
 from a replay, with targets from Q⁻, a copy of Q that is refreshed now and then:
 
-    loss = huber(Q(s, a) - y),    y = r + γ maxₐ Q⁻(s', a)
+    loss = huber(Q(s, a) - y)  or  (Q(s, a) - y)² / 2,    y = r + γ maxₐ Q⁻(s', a)
 
 To follow plain DQN, read Agent, Replay, next_outcomes, td_loss, learn, play and train. Each
 improvement is a flag, and --rainbow is all of them:
@@ -63,6 +63,7 @@ class Settings:
     start_e: Fraction = 1.0  # ε, the chance of a random action, at the start
     end_e: Fraction = 0.01  # ε at the end of its decay
     exploration_steps: Count = 1_000_000  # the steps that the decay takes
+    huber: bool = True  # Huber's loss, for clipped rewards; --no-huber takes half the squared error
     max_grad_norm: float = 10.0  # clip the gradient to this norm; 0 turns clipping off
     hidden_dim: Count = 512  # the width of the fully connected layers
 
@@ -101,7 +102,9 @@ VECTORS: dict[str, Any] = {  # for every other suite
     "total_timesteps": 150_000,
     "num_envs": 8,
     "train_frequency": 8,
-    "learning_rate": 1e-3,
+    "learning_rate": 2e-3,
+    "huber": False,  # it, and clipping, play down rare large errors, such as a fall's
+    "max_grad_norm": 0.0,
     "anneal_lr": True,
     "batch_size": 128,
     "buffer_size": 200_000,
@@ -439,11 +442,11 @@ def choose(outcomes: Tensor, actions: Tensor) -> Tensor:
     return outcomes.take_along_dim(actions[:, None, None], 1)[:, 0]
 
 
-def td_loss(q: Tensor, next_q: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each transition's Huber loss, and the size of its error."""
+def td_loss(q: Tensor, next_q: Tensor, batch: Batch, huber: bool = True) -> tuple[Tensor, Tensor]:
+    """Each transition's loss, and the size of its error. Huber's is linear beyond an error of 1."""
     targets = batch.rewards + batch.discounts * next_q
     errors = (q.detach() - targets).abs()
-    return F.huber_loss(q, targets, reduction="none"), errors
+    return F.huber_loss(q, targets, reduction="none") if huber else (q - targets) ** 2 / 2, errors
 
 
 def categorical_loss(logits: Tensor, next_logits: Tensor, batch: Batch, atoms: Tensor) -> tuple[Tensor, Tensor]:
@@ -475,7 +478,7 @@ def learn(
     outcomes = agent(batch.obs)
     taken = choose(outcomes, batch.actions)
     if args.num_atoms == 1:
-        losses, errors = td_loss(taken[:, 0], following[:, 0], batch)
+        losses, errors = td_loss(taken[:, 0], following[:, 0], batch, args.huber)
     else:
         losses, errors = categorical_loss(taken, following, batch, agent.atoms)
     if isinstance(replay, PrioritizedReplay):
@@ -614,7 +617,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "7f8b0c60ee3d162b"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "65c82d021754ea7a"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -623,7 +626,7 @@ Signed = float  # a setting that may be negative
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
-IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
+IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
 
 @dataclass

@@ -95,6 +95,12 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "init_log_std": -0.5,
         "ent_coef": 0.01,
     },
+    "AntGoal": {  # a noisier ant flips over, and a longer trace drowns the inner gradient in noise
+        "init_log_std": -1.5,
+        "gamma": 0.95,
+        "gae_lambda": 0.5,
+        "inner_lr": 0.3,
+    },
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack"}
 
@@ -451,7 +457,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "61c3716c6300f6d3"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "9a0b60563ab95f50"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -460,7 +466,7 @@ Signed = float  # a setting that may be negative
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
-IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
+IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
 
 @dataclass

@@ -105,8 +105,10 @@ MUJOCO: dict[str, Any] = {
 HOPPER: dict[str, Any] = {
     "gamma": 0.995,  # with a shorter horizon, it learns to dive forwards
     "gae_lambda": 1.0,
-    "ent_coef": 0.003,
-    "learning_rate": 3e-3,
+    "ent_coef": 0.008,  # with less, its noise dies out; with much more, it grows unchecked
+    "inner_lr": 0.001,
+    "learning_rate": 1e-2,
+    "target_kl": 0.03,
     "init_log_std": 0.0,
 }
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "num-models": "num-tasks"}
@@ -750,7 +752,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "96b587e5ce7691db"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "c9772f03d08ed840"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -759,7 +761,7 @@ Signed = float  # a setting that may be negative
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
-IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
+IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
 
 @dataclass

@@ -22,7 +22,7 @@ MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_vi
 # All the settings that leave a run's result unchanged.
 INCIDENTAL = MOVABLE | {"resume", "run_dir", "torch_deterministic", "save_model", "log_interval", "eval_episodes"}
 INCIDENTAL |= {"wandb_project_name", "wandb_entity"}
-IF_ABSENT = {"norm_images": False, "legacy_envs": True, "adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
+IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
 
 @dataclass

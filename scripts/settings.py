@@ -42,6 +42,7 @@ def with_absent(args: Json) -> Settings:
     """A run's arguments, and the values that it had for those that its script has gained since."""
     is_ppo = "clip_vloss" in args
     has = {"adv_floor": is_ppo, "amsgrad": is_ppo, "legacy_init": is_ppo and bool(CORE_CHOICES & args.keys())}
+    has["huber"] = "priority_alpha" in args  # DQN and Ape-X
     depth = {"num_layers": 1} if {"rnn_type", "mamba_version"} & args.keys() else {}  # other scripts' default is not 1
     return {name: value for name, value in IF_ABSENT.items() if has.get(name, True)} | depth | args
 

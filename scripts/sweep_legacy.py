@@ -24,15 +24,21 @@ class Release(NamedTuple):
 
 
 RECIPE_0_2: Settings = {"adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
+SINCE_0_2 = (*RECIPE_0_2, "huber")
 RELEASES = (
-    Release("0.1", {**RECIPE_0_2, "legacy_envs": True}, ("legacy_envs",), (*RECIPE_0_2, "legacy_envs", *SINCE_LEGACY)),
-    Release("0.2", RECIPE_0_2, ("adv_floor", "amsgrad"), tuple(RECIPE_0_2)),
-    Release("0.2", {}, (), ()),  # its other algorithms, whose runs only their presets' values give away
+    Release("0.1", {**RECIPE_0_2, "legacy_envs": True}, ("legacy_envs",), (*SINCE_0_2, "legacy_envs", *SINCE_LEGACY)),
+    Release("0.2", RECIPE_0_2, ("adv_floor", "amsgrad"), SINCE_0_2),
+    Release("0.2", {}, (), SINCE_0_2),  # its other algorithms, whose runs only their presets' values give away
 )
 # Where PPO's presets of 0.1 and 0.2 differ from today's.
 PPO_PRESETS_0_2: dict[str, Settings] = {
     "mujoco": {"num_steps": 64, "num_minibatches": 4, "update_epochs": 4, "clip_vloss": True, "init_log_std": -0.7},
     "box2d": {"learning_rate": 1e-3, "gamma": 0.99, "gae_lambda": 0.95, "clip_vloss": True, "ent_coef": 0.01},
+}
+# The same for the scripts that have one preset for all suites but Atari.
+VECTORS_0_2: dict[str, Settings] = {
+    "dqn_atari": {"learning_rate": 1e-3, "huber": True, "max_grad_norm": 10.0},
+    "apex_dqn": {"learning_rate": 1e-3, "huber": True, "max_grad_norm": 40.0, "target_network_frequency": 1600},
 }
 # The same for the other scripts, by the name of a task.
 PRESETS_0_2: dict[tuple[str, str], Settings] = {
@@ -45,6 +51,8 @@ PRESETS_0_2: dict[tuple[str, str], Settings] = {
         "init_log_std": 0.0,
         "ent_coef": 0.0,
     },
+    ("maml", "AntGoal"): {"init_log_std": 0.0, "gamma": 0.9, "gae_lambda": 1.0, "inner_lr": 0.5},
+    ("mbmpo", "Hopper"): {"ent_coef": 0.003, "inner_lr": 0.01, "learning_rate": 3e-3, "target_kl": 0.02},
 }
 
 
@@ -58,7 +66,12 @@ def words_of(release: Release, name: str, gym_id: str) -> list[str]:
     """The flags that make today's script of this name train on this task as the release did."""
     script = load_script(name)
     defaults, (spec, suite) = defaults_of(release, script), script.find_task(gym_id)
-    preset = PPO_PRESETS_0_2.get(suite, {}) if "adv_floor" in defaults else PRESETS_0_2.get((name, spec.name), {})
+    if "adv_floor" in defaults:
+        preset = PPO_PRESETS_0_2.get(suite, {})
+    elif name in VECTORS_0_2 and suite != "atari":
+        preset = VECTORS_0_2[name]
+    else:
+        preset = PRESETS_0_2.get((name, spec.name), {})
     return as_words(preset | defaults)
 
 

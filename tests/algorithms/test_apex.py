@@ -127,8 +127,9 @@ def test_a_transition_takes_one_frame_as_in_dqn():
     assert size(replay) == size(dqn_atari.PrioritizedReplay(dqn_atari.parse_args(flags), envs)) < 1013 * 7150
 
 
-def test_the_gradient_is_that_of_weighted_double_q_learning():
-    args, agent, replay = prepare("--num-steps 20 --max-episode-steps 11 --batch-size 12 --max-grad-norm 0")
+@pytest.mark.parametrize("loss", ["--huber", "--no-huber"])
+def test_the_gradient_is_that_of_weighted_double_q_learning(loss):
+    args, agent, replay = prepare(f"--num-steps 20 --max-episode-steps 11 --batch-size 12 --max-grad-norm 0 {loss}")
     target, witness = randomise(copy.deepcopy(agent)), Witness(args, agent, 0)
     replay.extend(witness.play())
     torch.manual_seed(1)
@@ -141,8 +142,9 @@ def test_the_gradient_is_that_of_weighted_double_q_learning():
         following = {"vector": last[None]}
         y = rewards + discount * target(following)[0, agent(following).argmax()].item()
         error = (y - agent({"vector": steps[t][0][None]})[0, steps[t][1]]).abs()
-        total += weight * (error**2 / 2 if error < 1 else error - 0.5) / 12
+        total += weight * (error**2 / 2 if error < 1 or loss == "--no-huber" else error - 0.5) / 12
         errors.append(error.item())
+    assert max(errors) > 1  # or the two losses would agree
     expected = torch.autograd.grad(total, list(agent.parameters()))
     torch.manual_seed(1)
     apex_dqn.learn(agent, target, torch.optim.SGD(agent.parameters(), 0), replay)

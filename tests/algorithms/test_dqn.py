@@ -82,7 +82,7 @@ def one_transition(game, transition, agent, target, noises):
     best, action = np.argmax(online_q if args.double else next_q), transition.action
     if args.num_atoms == 1:
         error = reward + discount * next_q[best] - q[action]
-        loss, error = huber(error), abs(error)
+        loss, error = huber(error) if args.huber else error**2 / 2, abs(error)
     else:
         m = algorithm_1(next_p[best].tolist(), reward, discount, args.v_min, args.v_max)
         loss = -sum(m_i * p_i.log() for m_i, p_i in zip(m, p[action]))
@@ -95,12 +95,13 @@ def one_transition(game, transition, agent, target, noises):
 
 @pytest.mark.parametrize(
     "flags",
-    [flags for count in range(7) for flags in itertools.combinations(IMPROVEMENTS, count)],
-    ids=lambda flags: "+".join(flags) or "plain",
+    [flags for count in range(7) for flags in itertools.combinations(IMPROVEMENTS, count)] + [("huber",)],
+    ids=lambda flags: "+".join(flags).replace("huber", "no-huber") or "plain",
 )
 def test_an_update_is_that_of_the_papers(flags, monkeypatch):
     sizes = {"num_envs": 2, "frame_stack": 2, "buffer_size": 24, "batch_size": 12, "hidden_dim": 6, "v_min": -2.0}
-    game = Game(**sizes, v_max=4.0, total_timesteps=100, **{flag: IMPROVEMENTS[flag] for flag in flags}).play(20)
+    values = IMPROVEMENTS | {"huber": False}
+    game = Game(**sizes, v_max=4.0, total_timesteps=100, **{flag: values[flag] for flag in flags}).play(20)
     args, replay, kept = game.args, game.replay, game.kept()
     args.max_grad_norm = 0
     if args.prioritized:

@@ -2,7 +2,7 @@
 
 import pytest
 from architectures import ARCHITECTURES, WITH_MEMORY
-from toy_envs import Homing, register
+from toy_envs import Counter, Homing, register
 
 import a2c
 import apex_dqn
@@ -38,6 +38,20 @@ def test_ppo_balances_a_pole(gym_id):
 @pytest.mark.parametrize("flags", [[], ["--rainbow"]], ids=["plain", "rainbow"])
 def test_dqn_balances_a_pole(flags):
     assert final_return(dqn_atari, "CartPole-v1", 30_000, *flags) > 100
+
+
+class Lottery(Counter):
+    """One choice: a sure 1, or 20 three times in ten."""
+
+    def step(self, action):
+        return self.show().copy(), 20.0 * (self.np_random.random() < 0.3) if action else 1.0, True, False, {}
+
+
+@pytest.mark.parametrize(("flags", "plays"), [([], True), (["--huber"], False)], ids=["default", "huber"])
+def test_dqn_values_a_rare_prize_at_its_mean(flags, plays, monkeypatch):
+    """The lottery is worth 6. Huber's loss is least at 3/7, where 0.7 q = 0.3 × 1, and so prefers the sure 1."""
+    score = final_return(dqn_atari, register(monkeypatch, Lottery), 6000, "--exploration-steps=3000", *flags)
+    assert (score > 3) == plays  # three deviations of 100 draws below 6
 
 
 def test_a2c_balances_a_pole():

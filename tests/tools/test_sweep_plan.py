@@ -214,7 +214,28 @@ def test_a_sweep_of_maml_goes_on_with_the_preset_that_it_began_with(capsys):
     assert "--inner-lr" not in words
 
 
-@pytest.mark.parametrize("task", ["PendulumMass-v0 --archs maml", "CartPole-v1 --archs gru"])
+@pytest.mark.parametrize(
+    ("task", "as_then"),
+    [
+        ("CartPole-v1 --archs dqn", "--learning-rate 1e-3 --huber --max-grad-norm 10"),
+        ("CartPole-v1 --archs rainbow", "--learning-rate 1e-3 --huber --max-grad-norm 10"),
+        ("CartPole-v1 --archs apex", "--learning-rate 1e-3 --huber --max-grad-norm 40 --target-network-frequency 1600"),
+        ("AntGoal-v0 --archs maml", "--init-log-std 0 --gamma 0.9 --gae-lambda 1 --inner-lr 0.5"),
+        ("Hopper-v5 --archs mbmpo", "--ent-coef 0.003 --inner-lr 0.01 --learning-rate 3e-3 --target-kl 0.02"),
+    ],
+)
+def test_a_sweep_goes_on_with_a_preset_of_version_0_2(task, as_then):
+    command = f"--gym-id {task} --seeds 1 2 --out out"
+    (todays,), (then,) = planned(command), planned(f"{command} -- {as_then}")
+    path = pretend(find_job(then, 1, Path("out"))) / "config.json"
+    config = json.loads(path.read_text())
+    config["args"].pop("huber", None)  # that version had no such flag
+    path.write_text(json.dumps(config))
+    (further,) = planned(command)
+    assert further.settings == then.settings != todays.settings
+
+
+@pytest.mark.parametrize("task", ["PendulumMass-v0 --archs maml", "CartPole-v1 --archs gru", "CartPole-v1 --archs dqn"])
 def test_a_sweep_with_the_presets_of_today_is_not_taken_for_an_older_one(task, capsys):
     command = f"--gym-id {task} --seeds 1 2 --out out"
     pretend(find_job(planned(command)[0], 1, Path("out")))
