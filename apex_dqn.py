@@ -6,7 +6,7 @@
 Actor i of N takes a random action with the fixed chance εᵢ = ε^(1 + α i / (N - 1)), so that some
 explore widely and others play well. The learner is n-step double DQN with a dueling network:
 
-    loss = w huber(Q(s, a) - y),    y = r + γ r' + … + γⁿ Q⁻(sₙ, argmaxₐ Q(sₙ, a))
+    loss = w (Q(s, a) - y)² / 2,    y = r + γ r' + … + γⁿ Q⁻(sₙ, argmaxₐ Q(sₙ, a))
 
 A transition is drawn in proportion to a power of its error, and w lessens the bias of that.
 dqn_atari.py gives a new transition the highest priority. With many actors, the learner would then
@@ -16,7 +16,7 @@ Q-values that it had to compute anyway.
 `Args` is `Settings` plus the flags of every script, such as --seed. It and the other names that
 the lesson does not define (`Envs`, `Run`, ...) are in the plumbing, below the lesson.
 
-Paper: arXiv 1803.00933. It has a squared error, which is --no-huber here, and RMSprop for Adam.
+Paper: arXiv 1803.00933. It has centred RMSprop. This has Adam, and on Atari Huber's loss.
 Shapes: B environments or transitions, T steps, A actions, K frames in a stack.
 """
 
@@ -625,7 +625,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "a6e9c132afdf6b73"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "6e7655167d5dc8b1"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

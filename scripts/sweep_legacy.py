@@ -28,7 +28,7 @@ SINCE_0_2 = (*RECIPE_0_2, "huber")
 RELEASES = (
     Release("0.1", {**RECIPE_0_2, "legacy_envs": True}, ("legacy_envs",), (*SINCE_0_2, "legacy_envs", *SINCE_LEGACY)),
     Release("0.2", RECIPE_0_2, ("adv_floor", "amsgrad"), SINCE_0_2),
-    Release("0.2", {}, (), SINCE_0_2),  # its other algorithms, whose runs only their presets' values give away
+    Release("0.2", {}, (), ("huber",)),  # its other algorithms, whose runs only their presets' values give away
 )
 # Where PPO's presets of 0.1 and 0.2 differ from today's.
 PPO_PRESETS_0_2: dict[str, Settings] = {
@@ -79,7 +79,7 @@ def runs_of(release: Release, roots: list[Path], pattern: str) -> Iterator[tuple
     """The script and the settings of each run that matches the pattern and was stored by the release."""
     for path in (path for root in roots for path in root.glob(f"{pattern}/config.json")):
         config = read_json(path)
-        if isinstance(args := config.get("args"), dict):
+        if isinstance(args := config.get("args"), dict) and "huber" not in args:  # only newer runs store that flag
             settings = settings_of(args)
             if all(settings.get(name) == IF_ABSENT[name] for name in release.marks):
                 yield str(config.get("script")), settings

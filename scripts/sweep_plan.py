@@ -142,22 +142,23 @@ def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
     return variants
 
 
-def was_begun_by(release: Release, task: Task, options: argparse.Namespace) -> bool:
+def was_begun_by(release: Release, task: Task, options: argparse.Namespace, searched: Collection[str]) -> bool:
     """Whether --out holds a run that the release made for this very task, with any architecture, size or rate."""
     if {flag.name.replace("-", "_") for flag in task.flags} & {*release.later_settings}:
         return False
     runs = runs_of(release, [options.out, options.out / TUNING_FOLDER], f"{slug(task.gym_id)}*/*")
+    free = chosen_by_sweep(options) | {*searched}
     for architecture, stored in group_by(runs, lambda run: architecture_of(*run)).items():
         if architecture in KNOWN:
             with suppress(load_script(KNOWN[architecture].script).UsageError):  # planning the task will report it
-                may_be_old = release.marks or not is_among(resolve(task, architecture), stored, options)
-                if may_be_old and is_among(resolve(task._replace(release=release), architecture), stored, options):
+                may_be_old = release.marks or not is_among(resolve(task, architecture), stored, free)
+                if may_be_old and is_among(resolve(task._replace(release=release), architecture), stored, free):
                     return True
     return False
 
 
-def is_among(variant: Variant, runs: list[tuple[str, Settings]], options: argparse.Namespace) -> bool:
-    return any({*differing([found, variant.settings])} <= chosen_by_sweep(options) for _, found in runs)
+def is_among(variant: Variant, runs: list[tuple[str, Settings]], free: set[str]) -> bool:
+    return any({*differing([found, variant.settings])} <= free for _, found in runs)
 
 
 def chosen_by_sweep(options: argparse.Namespace) -> set[str]:
@@ -169,7 +170,7 @@ def as_begun(tasks: list[Task], options: argparse.Namespace, searched: Collectio
     """The tasks, all with an earlier release's defaults if that began this sweep on any of them."""
     for release in RELEASES:
         is_newer = any(name in searched for name in release.later_settings)
-        if not is_newer and any(was_begun_by(release, task, options) for task in tasks):
+        if not is_newer and any(was_begun_by(release, task, options, searched) for task in tasks):
             print(
                 f"note: rightnet {release.name} began this sweep, so it goes on with that release's defaults. For "
                 "today's, choose another --out.",

@@ -16,11 +16,12 @@ from platforms import needs, needs_bash, needs_memory_size
 from scripts import sweep, sweep_local
 from scripts.architectures import ARCHITECTURES, KNOWN, architecture_of
 from scripts.cli import load_script
-from scripts.report_runs import read_run
+from scripts.report_runs import TUNING_FOLDER, read_run
 from scripts.sweep_flags import quote
 from scripts.sweep_jobs import find_job
 from scripts.sweep_plan import open_envs, plan
 from scripts.sweep_rates import Tuning
+from scripts.sweep_search import plan_search
 
 
 def planned(command):
@@ -233,6 +234,24 @@ def test_a_sweep_goes_on_with_a_preset_of_version_0_2(task, as_then):
     path.write_text(json.dumps(config))
     (further,) = planned(command)
     assert further.settings == then.settings != todays.settings
+
+
+def test_a_search_goes_on_with_an_old_preset_though_no_trial_has_the_default_of_the_searched_setting():
+    command = "--gym-id Hopper-v5 --archs mbmpo --out out --tune gamma=0.9,0.95"
+    as_then = "--ent-coef 0.003 --inner-lr 0.01 --learning-rate 3e-3 --target-kl 0.02"
+    (then,) = plan_search(*sweep.parse_options(shlex.split(f"{command} -- {as_then}")))
+    pretend(find_job(then[0].variant, 1001, Path("out") / TUNING_FOLDER))
+    (further,) = plan_search(*sweep.parse_options(shlex.split(command)))
+    assert [trial.variant.settings for trial in further] == [trial.variant.settings for trial in then]
+
+
+def test_an_ablation_with_the_old_recipe_of_dqn_is_not_taken_for_an_older_sweep(capsys):
+    command = "--gym-id CartPole-v1 --archs dqn --seeds 1 2 --out out"
+    (ablation,) = planned(f"{command} -- --learning-rate 1e-3 --huber --max-grad-norm 10")
+    pretend(find_job(ablation, 1, Path("out")))
+    (plain,) = planned(command)
+    assert plain.settings["huber"] is False
+    assert "began this sweep" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("task", ["PendulumMass-v0 --archs maml", "CartPole-v1 --archs gru", "CartPole-v1 --archs dqn"])
