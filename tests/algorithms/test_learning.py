@@ -63,7 +63,8 @@ def test_impala_carries_a_cue_down_the_maze():
 
 
 def test_apex_balances_a_pole():
-    assert final_return(apex_dqn, "CartPole-v1", 120_000, "--num-actors", "0") > 100
+    """Seeds 1 to 6 end between 339 and 500."""
+    assert final_return(apex_dqn, "CartPole-v1", 300_000, "--num-actors", "0") > 200
 
 
 SMALL = ["--hidden-dim=32", "--batch-size=64", "--learning-rate=3e-3", "--tau=0.05", "--alpha=0.1"]
