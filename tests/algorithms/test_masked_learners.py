@@ -124,7 +124,7 @@ def test_apexs_errors_and_targets_are_those_of_the_best_legal_action(monkeypatch
     replay, calls = apex_dqn.PrioritizedReplay(args, envs), spy(monkeypatch, apex_dqn, "td_loss")
     replay.extend(rollout)
     apex_dqn.learn(agent, target, torch.optim.SGD(agent.parameters(), 0), replay)
-    (((_, next_q, batch), _),) = calls
+    (((_, next_q, batch, _huber), _),) = calls
     picks = [max(doors.nonzero()[:, 0].tolist(), key=lambda door: q[door]) for doors in batch.next_obs["vector"]]
     assert next_q.tolist() == pytest.approx([10 * (door + 1) for door in picks]) and len(set(picks)) > 2
 
