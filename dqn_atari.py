@@ -8,8 +8,8 @@ from a replay, with targets from Q⁻, a copy of Q that is refreshed now and the
 
     loss = huber(Q(s, a) - y)  or  (Q(s, a) - y)² / 2,    y = r + γ maxₐ Q⁻(s', a)
 
-To follow plain DQN, read Agent, Replay, next_outcomes, td_loss, learn, play and train. Each
-improvement is a flag, and --rainbow is all of them:
+To follow plain DQN, read Agent, Replay, next_outcomes, td_loss, fit, learn, play and train.
+Each improvement is a flag, and --rainbow is all of them:
 
     --double        Q picks the next action; Q⁻ only values it   next_outcomes      arXiv 1509.06461
     --dueling       Q = V + A - mean(A)                          Agent.forward      arXiv 1511.06581
@@ -29,6 +29,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -80,6 +81,7 @@ class Settings:
     noisy: bool = False  # noisy layers; ε then defaults to 0
     noisy_std: float = 0.5  # σ₀, their noise at the start
 
+    cuda_graphs: bool = True  # on a GPU, replay acting and learning as CUDA graphs
     log_interval: Count = 1000  # steps between rows of metrics
     save_interval: Count = 25_000  # updates between checkpoints; also one every five minutes
     save_replay: bool = True  # keep the replay's frames in the run folder, for a resumed run
@@ -468,12 +470,10 @@ def project(probabilities: Tensor, returns: Tensor, atoms: Tensor) -> Tensor:
     return (probabilities[..., None] * shares).sum(1)
 
 
-def learn(
-    agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, replay: Replay, step: int, args: Args
-) -> Tensors:
-    """One update. Returns its diagnostics."""
-    slots = replay.sample(args.batch_size)
-    batch = replay.batch(slots)
+def fit(
+    agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, args: Args, batch: Batch, weights: Tensor | None
+) -> tuple[Tensor, Tensors]:
+    """One gradient step on a batch. Returns each transition's error, and diagnostics."""
     following = next_outcomes(agent, target, batch.next_obs, args.double)
     outcomes = agent(batch.obs)
     taken = choose(outcomes, batch.actions)
@@ -481,20 +481,27 @@ def learn(
         losses, errors = td_loss(taken[:, 0], following[:, 0], batch, args.huber)
     else:
         losses, errors = categorical_loss(taken, following, batch, agent.atoms)
-    if isinstance(replay, PrioritizedReplay):
-        beta = linear(args.priority_beta, 1, step / args.total_timesteps)
-        losses = losses * replay.weights(slots, beta)
-    loss = losses.mean()
+    loss = (losses if weights is None else losses * weights).mean()
     grad_norm = descend(optimizer, loss, args.max_grad_norm)
-    if isinstance(replay, PrioritizedReplay):
-        replay.reprioritize(slots, errors)
     q_values = agent.q_values(outcomes.detach())
-    return {
+    return errors, {
         "losses/grad_norm": grad_norm,
         "losses/td_loss": loss.detach(),
         "losses/q_values": choose(q_values[..., None], batch.actions).mean(),
         "charts/mean_value": mask_illegal(q_values, batch.obs).amax(1).mean(),
     }
+
+
+def learn(fit_batch: Callable[..., tuple[Tensor, Tensors]], replay: Replay, step: int, args: Args) -> Tensors:
+    """One update, on a batch from the replay. Returns its diagnostics."""
+    slots = replay.sample(args.batch_size)
+    if not isinstance(replay, PrioritizedReplay):
+        _, stats = fit_batch(replay.batch(slots), None)
+        return stats
+    beta = linear(args.priority_beta, 1, step / args.total_timesteps)
+    errors, stats = fit_batch(replay.batch(slots), replay.weights(slots, beta))
+    replay.reprioritize(slots, errors)
+    return stats
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
@@ -512,15 +519,15 @@ def linear(start: float, end: float, progress: float) -> float:
 
 
 @torch.no_grad()
-def play(agent: Agent, envs: Envs, replay: Replay, args: Args, step: int, meters: Meters) -> float:
+def play(explore: Callable[..., Tensor], envs: Envs, replay: Replay, args: Args, step: int, meters: Meters) -> float:
     """Step every environment once, into the replay. Returns ε."""
     if step < args.learning_starts:
         epsilon = 1.0
-        actions = random_actions(args.num_envs, agent.num_actions, envs.obs, envs.deliver_to)
+        actions = random_actions(args.num_envs, int(envs.action_space.n), envs.obs, envs.deliver_to)
     else:
         epsilon = linear(args.start_e, args.end_e, step / args.exploration_steps)
         with meters.acting:
-            actions = agent.explore(to_device(envs.obs, envs.device), epsilon).cpu()
+            actions = explore(to_device(envs.obs, envs.device), epsilon).cpu()
     result = envs.step(actions)
     if shift := reward_corrections(envs):  # the rewards' constant part is now known better
         replay.rewards += shift[0] + shift[1] * replay.terminal
@@ -545,6 +552,8 @@ def train(args: Args) -> dict[str, Any]:
     optimizer = torch.optim.Adam(agent.parameters(), rate, eps=args.adam_eps, fused=True)
     replay = PrioritizedReplay(args, envs) if args.prioritized else Replay(args, envs)
     backend = speed_up(agent, args, "torch")
+    explore = as_cuda_graph(agent.explore, args, [agent])
+    fit_batch = as_cuda_graph(partial(fit, agent, target, optimizer, args), args, [agent, target], optimizer)
     run = Run(args, envs, agent, backend, optimizer=optimizer, target=target)
     run.parts["replay"] = ReplayFiles(replay, run.folder / "replay")
     with run:
@@ -552,7 +561,7 @@ def train(args: Args) -> dict[str, Any]:
         history: list[Tensors] = []
         last = args.total_timesteps // args.num_envs * args.num_envs
         for before in range(run.meters.global_step, last, args.num_envs):
-            epsilon = play(agent, envs, replay, args, before, run.meters)
+            epsilon = play(explore, envs, replay, args, before, run.meters)
             step = before + args.num_envs
             if args.anneal_lr:
                 rate = linear(args.learning_rate, 0, before / args.total_timesteps)
@@ -560,7 +569,7 @@ def train(args: Args) -> dict[str, Any]:
             if replay.steps > args.learning_starts:
                 for _ in range(times_due(args.train_frequency, step, args)):
                     with run.meters.updating:
-                        history.append(learn(agent, target, optimizer, replay, step, args))
+                        history.append(learn(fit_batch, replay, step, args))
             if times_due(args.target_network_frequency, step, args):
                 target.load_state_dict(agent.state_dict())
             is_ending = step == last or run.stop_signal
@@ -617,14 +626,14 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "65c82d021754ea7a"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "a71ca9d6d892a29e"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
 # PORTABLE's values work on any machine. MOVABLE's settings may change on a resume. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
-PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
+PORTABLE |= {"env_workers": 0, "cuda_graphs": False, "bfloat16": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
 IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
@@ -638,7 +647,7 @@ class CommonArgs:
     exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA for images or a wide network, else the CPU), cpu, mps, cuda or cuda:N
-    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    threads: Count | None = None  # CPU threads; by default one, or up to eight for images without a GPU
     compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
     run_dir: str | None = None  # a new folder for the run; by default one under runs/
@@ -734,9 +743,15 @@ def diagnose(check: str, *facts: Any) -> Any:
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
-    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers", "capture-video"]:
+    for flag in [] if fast else ["compile", "env-workers", "capture-video"]:
         require(not vars(args).get(flag.replace("-", "_")), f"--{flag} needs rightnet's other folders: use a checkout")
     return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
+
+
+def as_cuda_graph(function: Any, args: Any, networks: list[nn.Module], optimizer: Any = None) -> Any:
+    """`function`, or on a GPU a graph of it. It may run only these networks, and change only what `optimizer` does."""
+    fast = import_companion("fast.lesson_graphs") if args.cuda_graphs else None
+    return fast.pick(function, args, networks, optimizer) if fast else function
 
 
 def make_recorder(args: Args) -> Any:
@@ -1037,7 +1052,10 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     }
     from ale_py.vector_env import AtariVectorEnv
 
-    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+    feeds_graphs = hasattr(args, "cuda_graphs") and args.env_backend == "auto" and pick_device(args).type == "cuda"
+    games = import_companion("fast.games") if feeds_graphs else None
+    batch = games.choose(args, kwargs) if games else AtariVectorEnv
+    return batch(registered["game"], args.num_envs, **settings | kwargs)
 
 
 class Task(gym.Wrapper):
@@ -1110,7 +1128,7 @@ class Envs:
         diagnose("guard", self)
         self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
-        self.atari = type(self.vector).__name__ == "AtariVectorEnv"
+        self.atari = hasattr(self.vector, "ale")  # ALE's batch, or fast/'s
         self.return_stats = RunningStats((), exact=not args.legacy_envs)
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
@@ -1140,22 +1158,32 @@ class Envs:
         taken = to_env_actions(self.action_space, actions, self.units)
         raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change it
         check_finite(reward, "reward")
-        self.observer.remember(taken, learned := np.sign(reward) if self.args.clip_rewards else reward)
+        self.observer.remember(taken, np.sign(reward) if self.args.clip_rewards else reward)
         over = terminated | truncated
-        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
-            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
+        if self.atari:
+            terminated = terminated | self.loses_life(self.info["lives"], info["lives"])
         done, cut_off = terminated | truncated, truncated & ~terminated
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        if self.centres and len(self.centring["lengths"]) < 2:
-            learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
-        self.keep_score(reward, over, done)
+        learned = self.book_reward(reward, terminated, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(learned, done), cuts=cut_off)
+        rewards, cuts = self.observe(raw, done, rewards=learned, cuts=cut_off)
         return rewards, self.starts, cuts, final_obs
+
+    def loses_life(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Whether a lost life ends the episode, for learning. Some games linger on 0 lives before they are over."""
+        return self.args.episodic_life & (after < before) & (after > 0)
+
+    def book_reward(self, reward: np.ndarray, terminated: np.ndarray, over: np.ndarray, done: np.ndarray) -> np.ndarray:
+        """Add a step's raw rewards to the scores, and return those that the agent learns from."""
+        learned = reward
+        if self.centres and len(self.centring["lengths"]) < 2:
+            learned = centre(reward, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
+        self.keep_score(reward, over, done)
+        return self.shape_reward(learned, done)
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
         reward = np.sign(reward) if self.args.clip_rewards else reward
@@ -1200,7 +1228,8 @@ def set_up(args: Args) -> Envs:
     envs = Envs(args, pick_device(args))
     diagnose("settle_device", envs)  # for a small network, --device auto becomes auto:cpu
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
-    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    convolves_here = "image0" in envs.shapes and envs.device.type == "cpu"
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if convolves_here else 1))
     torch.manual_seed(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
@@ -1311,12 +1340,19 @@ def check_wandb(project: str = "") -> None:
 
 
 class Stopwatch:
-    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
+    """Adds up the time inside its `with` blocks. CUDA notes the times itself, so that no block waits for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.seconds, self.calls = device, 0.0, 0
+        self.device = device
+        self.calls = 0
+        self.seconds = 0.0  # without the blocks in `unread`
+        self.unread: list[tuple[Any, Any]] = []  # CUDA's events at the two ends of each block
 
-    def now(self) -> float:
+    def now(self) -> Any:
+        if self.device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self.device))
+            return event
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
         return time.perf_counter()
@@ -1325,7 +1361,19 @@ class Stopwatch:
         self.began = self.now()
 
     def __exit__(self, *_: object) -> None:
-        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
+        self.calls += 1
+        if self.device.type == "cuda":
+            self.unread.append((self.began, self.now()))
+        else:
+            self.seconds += self.now() - self.began
+
+    def read(self) -> float:
+        """The seconds so far, once the device has caught up."""
+        while self.unread:
+            began, ended = self.unread.pop()
+            ended.synchronize()
+            self.seconds += began.elapsed_time(ended) / 1000
+        return self.seconds
 
 
 class Meters:
@@ -1343,13 +1391,13 @@ class Meters:
         self.global_step += steps
         self.updates += updating.calls
         self.acts += acting.calls
-        self.act_seconds += acting.seconds
+        self.act_seconds += acting.read()
         self.train_seconds += seconds
         memory = peak_memory(self.device)
         for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
             self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
         clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
-        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
+        tags = {tag: clock.read() / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
         return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
 
     def summary(self) -> dict[str, Any]:

@@ -457,14 +457,14 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "9a0b60563ab95f50"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "3a09588cb13a71ef"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
 # PORTABLE's values work on any machine. MOVABLE's settings may change on a resume. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
-PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
+PORTABLE |= {"env_workers": 0, "cuda_graphs": False, "bfloat16": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
 IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
@@ -478,7 +478,7 @@ class CommonArgs:
     exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA for images or a wide network, else the CPU), cpu, mps, cuda or cuda:N
-    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    threads: Count | None = None  # CPU threads; by default one, or up to eight for images without a GPU
     compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
     run_dir: str | None = None  # a new folder for the run; by default one under runs/
@@ -579,7 +579,7 @@ def diagnose(check: str, *facts: Any) -> Any:
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
-    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers", "capture-video"]:
+    for flag in [] if fast else ["compile", "env-workers", "capture-video"]:
         require(not vars(args).get(flag.replace("-", "_")), f"--{flag} needs rightnet's other folders: use a checkout")
     return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
@@ -876,7 +876,10 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     }
     from ale_py.vector_env import AtariVectorEnv
 
-    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+    feeds_graphs = hasattr(args, "cuda_graphs") and args.env_backend == "auto" and pick_device(args).type == "cuda"
+    games = import_companion("fast.games") if feeds_graphs else None
+    batch = games.choose(args, kwargs) if games else AtariVectorEnv
+    return batch(registered["game"], args.num_envs, **settings | kwargs)
 
 
 class Task(gym.Wrapper):
@@ -945,7 +948,7 @@ class Envs:
         diagnose("guard", self)
         self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
-        self.atari = type(self.vector).__name__ == "AtariVectorEnv"
+        self.atari = hasattr(self.vector, "ale")  # ALE's batch, or fast/'s
         self.return_stats = RunningStats((), exact=not args.legacy_envs)
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
@@ -975,22 +978,32 @@ class Envs:
         taken = to_env_actions(self.action_space, actions, self.units)
         raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change it
         check_finite(reward, "reward")
-        self.observer.remember(taken, learned := np.sign(reward) if self.args.clip_rewards else reward)
+        self.observer.remember(taken, np.sign(reward) if self.args.clip_rewards else reward)
         over = terminated | truncated
-        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
-            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
+        if self.atari:
+            terminated = terminated | self.loses_life(self.info["lives"], info["lives"])
         done, cut_off = terminated | truncated, truncated & ~terminated
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        if self.centres and len(self.centring["lengths"]) < 2:
-            learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
-        self.keep_score(reward, over, done)
+        learned = self.book_reward(reward, terminated, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(learned, done), cuts=cut_off)
+        rewards, cuts = self.observe(raw, done, rewards=learned, cuts=cut_off)
         return rewards, self.starts, cuts, final_obs
+
+    def loses_life(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Whether a lost life ends the episode, for learning. Some games linger on 0 lives before they are over."""
+        return self.args.episodic_life & (after < before) & (after > 0)
+
+    def book_reward(self, reward: np.ndarray, terminated: np.ndarray, over: np.ndarray, done: np.ndarray) -> np.ndarray:
+        """Add a step's raw rewards to the scores, and return those that the agent learns from."""
+        learned = reward
+        if self.centres and len(self.centring["lengths"]) < 2:
+            learned = centre(reward, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
+        self.keep_score(reward, over, done)
+        return self.shape_reward(learned, done)
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
         reward = np.sign(reward) if self.args.clip_rewards else reward
@@ -1035,7 +1048,8 @@ def set_up(args: Args) -> Envs:
     envs = Envs(args, pick_device(args))
     diagnose("settle_device", envs)  # for a small network, --device auto becomes auto:cpu
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
-    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    convolves_here = "image0" in envs.shapes and envs.device.type == "cpu"
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if convolves_here else 1))
     torch.manual_seed(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
@@ -1146,12 +1160,19 @@ def check_wandb(project: str = "") -> None:
 
 
 class Stopwatch:
-    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
+    """Adds up the time inside its `with` blocks. CUDA notes the times itself, so that no block waits for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.seconds, self.calls = device, 0.0, 0
+        self.device = device
+        self.calls = 0
+        self.seconds = 0.0  # without the blocks in `unread`
+        self.unread: list[tuple[Any, Any]] = []  # CUDA's events at the two ends of each block
 
-    def now(self) -> float:
+    def now(self) -> Any:
+        if self.device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self.device))
+            return event
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
         return time.perf_counter()
@@ -1160,7 +1181,19 @@ class Stopwatch:
         self.began = self.now()
 
     def __exit__(self, *_: object) -> None:
-        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
+        self.calls += 1
+        if self.device.type == "cuda":
+            self.unread.append((self.began, self.now()))
+        else:
+            self.seconds += self.now() - self.began
+
+    def read(self) -> float:
+        """The seconds so far, once the device has caught up."""
+        while self.unread:
+            began, ended = self.unread.pop()
+            ended.synchronize()
+            self.seconds += began.elapsed_time(ended) / 1000
+        return self.seconds
 
 
 class Meters:
@@ -1178,13 +1211,13 @@ class Meters:
         self.global_step += steps
         self.updates += updating.calls
         self.acts += acting.calls
-        self.act_seconds += acting.seconds
+        self.act_seconds += acting.read()
         self.train_seconds += seconds
         memory = peak_memory(self.device)
         for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
             self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
         clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
-        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
+        tags = {tag: clock.read() / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
         return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
 
     def summary(self) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -57,6 +58,8 @@ class PPOSettings:
     learning_rate: float = 1e-3  # Adam's rate at the start
     anneal_lr: bool = True  # move the rate linearly to --final-lr
     final_lr: float = 0.0  # the rate at the end
+    steer_kl: float = 0.0  # scale the rate down while updates move the policy by more than this KL; 0 is off
+    muon: bool = False  # step the weight matrices by Muon, and only the other weights by Adam
     gamma: Fraction = 0.99  # the discount γ
     gae: bool = True  # use generalised advantage estimation; without it λ = 1
     gae_lambda: Fraction = 0.95  # its λ
@@ -71,8 +74,10 @@ class PPOSettings:
     max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
     target_kl: float | None = None  # stop an update after an epoch that ends beyond this KL
     hidden_dim: Count = 64  # the width of the encoder and the heads
+    layer_norm: bool = False  # normalise the encoder's features, and the heads' inputs
     init_log_std: Signed | None = None  # Box actions: the first log deviation; by default 0
-    cuda_graphs: bool = False  # replay acting and the update as CUDA graphs; not yet run on a GPU
+    bfloat16: bool = False  # on a CPU that has it, the convolutions and Muon multiply in bfloat16
+    cuda_graphs: bool = True  # on a GPU, replay acting and learning as CUDA graphs
     save_interval: Count = 50  # updates between checkpoints; there is also one every five minutes
 
     @property
@@ -84,10 +89,23 @@ class PPOSettings:
         return Args(**PRESETS.get(suite, {}))
 
 
-REWARD_SIGNS = dict(norm_reward=False, clip_rewards=True)  # the games' scores differ too widely
 PRESETS: dict[str, dict[str, Any]] = {
     "atari": dict(
-        total_timesteps=10**7, num_minibatches=8, learning_rate=2.5e-4, clip_coef=0.1, hidden_dim=512, **REWARD_SIGNS
+        total_timesteps=10**7,
+        num_envs=64,
+        num_steps=32,
+        update_epochs=2,
+        learning_rate=8e-4,
+        steer_kl=0.02,
+        muon=True,
+        gae_lambda=0.8,
+        clip_vloss=False,
+        vf_coef=2.0,
+        hidden_dim=256,
+        layer_norm=True,
+        bfloat16=True,
+        norm_reward=False,
+        clip_rewards=True,  # the games' scores differ too widely
     ),
     "mujoco": dict(
         total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.75
@@ -222,23 +240,33 @@ class ConvNet(nn.Module):
         return x.permute(0, 2, 3, 1).reshape(*images.shape[:-3], -1)
 
 
+class RoundedConvNet(ConvNet):
+    """Twice as fast, on a CPU that has bfloat16. An image is rounded alike in any batch, so nothing drifts."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        with in_bfloat16():
+            return super().forward(images).float()
+
+
 class Encoder(nn.Module):
     """Turns each part of an observation, a vector or an image, into D features, and adds them."""
 
-    def __init__(self, shapes: dict[str, tuple[int, ...]], width: int) -> None:
+    def __init__(self, shapes: dict[str, tuple[int, ...]], args: Args) -> None:
         super().__init__()
+        width = args.hidden_dim
         self.parts = nn.ModuleDict()
         for name, shape in shapes.items():
             if name == "vector":
                 self.parts[name] = orthogonal(nn.Linear(shape[0], width))
             else:
-                convs = ConvNet(shape)
+                convs = RoundedConvNet(shape) if args.bfloat16 else ConvNet(shape)
                 self.parts[name] = nn.Sequential(convs, orthogonal(nn.Linear(convs.size, width)))
+        self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()
         self.activation = nn.ReLU() if "image0" in shapes else nn.Tanh()
 
     def forward(self, obs: Tensors) -> Tensor:
         first, *others = (part(obs[name]) for name, part in self.parts.items())
-        return self.activation(sum(others, first))
+        return self.activation(self.norm(sum(others, first)))
 
 
 class Categorical(nn.Module):
@@ -301,8 +329,9 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, envs: Envs) -> None:
         super().__init__()
-        self.encoder = Encoder(envs.shapes, args.hidden_dim)
+        self.encoder = Encoder(envs.shapes, args)
         self.core = Core(args)
+        self.norm = nn.LayerNorm(self.core.output_dim) if args.layer_norm else nn.Identity()
         self.distribution = make_distribution(envs.action_space, args.init_log_std)
         head = (self.core.output_dim, args.hidden_dim, self.encoder.activation)
         self.actor = make_head(*head, outputs=self.distribution.size, gain=0.01)
@@ -311,6 +340,7 @@ class Agent(nn.Module):
     def forward(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
         """For observations [B, T, ...]: logits or means [B, T, ·], values [B, T], next state."""
         features, state = self.core(self.encoder(obs), state, starts)
+        features = self.norm(features)
         policy = mask_illegal(self.actor(features), obs)  # if the task has an action mask
         return policy, self.critic(features).squeeze(-1), state
 
@@ -461,22 +491,78 @@ def summarise_update(history: list[Tensors], rollout: Rollout) -> Tensors:
     }
 
 
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """U S Vᵀ → about U Vᵀ. Each round applies a polynomial to S that draws all its values towards 1."""
+    if matrix.shape[0] > matrix.shape[1]:  # the products are smaller the other way round
+        return orthogonalise(matrix.T).T
+    x = matrix / (matrix.norm() + 1e-7)  # now S ≤ 1
+    for _ in range(5):
+        gram = x @ x.T
+        factor = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.addmm(x, factor, x, beta=3.4445)  # S ← 3.4445 S - 4.775 S³ + 2.0315 S⁵
+    return x
+
+
+class Muon(torch.optim.Adam):
+    """Steps each weight matrix equally far in all directions of its gradient (Jordan et al. 2024).
+
+    Frames are mostly background, so a few directions hold nearly all of a gradient. Adam's steps
+    along those use up the update's KL, and leave little for what is small, such as a ball.
+    """
+
+    def __init__(self, *settings: Any, bfloat16: bool, **named: Any) -> None:
+        super().__init__(*settings, **named)
+        self.bfloat16 = bfloat16
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                is_matrix = weight.ndim > 1 and min(weight.flatten(1).shape) >= 32
+                if is_matrix and weight.grad is not None:
+                    self.step_matrix(weight, weight.grad, group["lr"])
+                    weight.grad = None  # so that Adam passes over it
+        return super().step(closure)
+
+    def step_matrix(self, weight: Tensor, gradient: Tensor, rate: float | Tensor) -> None:
+        if not self.state[weight]:  # under Adam's names, which loading a checkpoint expects
+            self.state[weight] = {"step": weight.new_zeros(()), "exp_avg": torch.zeros_like(weight)}
+        momentum = self.state[weight]["exp_avg"].lerp_(gradient, 0.1)
+        ahead = gradient.lerp(momentum, 0.9).flatten(1)  # Nesterov's look ahead
+        with in_bfloat16(self.bfloat16):
+            direction = orthogonalise(ahead).float()
+        size = rate * math.sqrt(max(ahead.shape))  # an entry then moves by about `rate`
+        weight -= size * direction.reshape(weight.shape)
+
+
 def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
     """The core is a group of its own, whose rate `anneal` multiplies by its `scale`."""
     outside = [x for name, x in agent.named_parameters() if not name.startswith("core.")]
     core = {"params": list(agent.core.parameters()), "scale": agent.core.lr_scale}
     groups = [{"params": outside, "scale": 1.0}, core]
-    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, amsgrad=args.amsgrad, fused=True)
+    kind = partial(Muon, bfloat16=args.bfloat16) if args.muon else torch.optim.Adam
+    return kind(groups, args.learning_rate, eps=1e-5, amsgrad=args.amsgrad, fused=True)
 
 
 def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tuple[float, float]:
     """Set the rates for this part of the run. Returns the base rate and the entropy's weight."""
     final_rate = args.final_lr if args.anneal_lr else args.learning_rate
     rate = args.learning_rate + progress * (final_rate - args.learning_rate)
+    rate *= optimizer.param_groups[0].get("throttle", 1.0)  # which `steer` sets
     for group in optimizer.param_groups:
         group["lr"] = rate * group.get("scale", 1.0)
     final_ent_coef = args.ent_coef if args.final_ent_coef is None else args.final_ent_coef
     return rate, args.ent_coef + progress * (final_ent_coef - args.ent_coef)
+
+
+def steer(optimizer: torch.optim.Optimizer, kl: float, target: float) -> None:
+    """Throttle the rate after an update that moved the policy too far, and ease off after a timid one."""
+    saved = optimizer.param_groups[0]  # what is kept here is in every checkpoint
+    throttle = saved.get("throttle", 1.0)
+    if kl > 1.25 * target:
+        saved["throttle"] = max(0.9 * throttle, 0.01)
+    elif kl < 0.8 * target:
+        saved["throttle"] = min(1.05 * throttle, 1.0)
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -494,6 +580,8 @@ def train(args: Args) -> dict[str, Any]:
             rollout, state = collect(agent, envs, state, args, run.meters)
             with run.meters.updating:
                 tags = learn(agent, optimizer, rollout, ent_coef, args)
+            if args.steer_kl:
+                steer(optimizer, float(tags["losses/approx_kl"]), args.steer_kl)
             schedule = {"charts/learning_rate": rate, "charts/ent_coef": ent_coef}
             run.log(args.batch_size, tags | schedule)
     return run.summary
@@ -543,14 +631,14 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "d5582661fef9dfdd"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "a1a257658adee0cc"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
 # PORTABLE's values work on any machine. MOVABLE's settings may change on a resume. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
-PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
+PORTABLE |= {"env_workers": 0, "cuda_graphs": False, "bfloat16": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
 IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
@@ -564,7 +652,7 @@ class CommonArgs:
     exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA for images or a wide network, else the CPU), cpu, mps, cuda or cuda:N
-    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    threads: Count | None = None  # CPU threads; by default one, or up to eight for images without a GPU
     compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
     run_dir: str | None = None  # a new folder for the run; by default one under runs/
@@ -665,7 +753,7 @@ def diagnose(check: str, *facts: Any) -> Any:
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
-    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers", "capture-video"]:
+    for flag in [] if fast else ["compile", "env-workers", "capture-video"]:
         require(not vars(args).get(flag.replace("-", "_")), f"--{flag} needs rightnet's other folders: use a checkout")
     return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
 
@@ -684,6 +772,12 @@ def pick_device(args: Any) -> torch.device:
     chosen = {"auto": present[0], "auto:cpu": "cpu"}.get(args.device, args.device) if args.cuda else "cpu"
     require(chosen in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
     return torch.device(chosen)
+
+
+def in_bfloat16(wanted: bool = True) -> torch.autocast:
+    """A `with` block in which the CPU multiplies in bfloat16, if it has instructions for that."""
+    is_fast = torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast("cpu", torch.bfloat16, enabled=wanted and is_fast, cache_enabled=False)
 
 
 def legal_actions(space: gym.Space, masks: list[Any]) -> np.ndarray:
@@ -975,7 +1069,10 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     }
     from ale_py.vector_env import AtariVectorEnv
 
-    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+    feeds_graphs = hasattr(args, "cuda_graphs") and args.env_backend == "auto" and pick_device(args).type == "cuda"
+    games = import_companion("fast.games") if feeds_graphs else None
+    batch = games.choose(args, kwargs) if games else AtariVectorEnv
+    return batch(registered["game"], args.num_envs, **settings | kwargs)
 
 
 class Task(gym.Wrapper):
@@ -1068,7 +1165,7 @@ class Envs:
         diagnose("guard", self)
         self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
-        self.atari = type(self.vector).__name__ == "AtariVectorEnv"
+        self.atari = hasattr(self.vector, "ale")  # ALE's batch, or fast/'s
         self.return_stats = RunningStats((), exact=not args.legacy_envs)
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
@@ -1098,22 +1195,32 @@ class Envs:
         taken = to_env_actions(self.action_space, actions, self.units)
         raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change it
         check_finite(reward, "reward")
-        self.observer.remember(taken, learned := np.sign(reward) if self.args.clip_rewards else reward)
+        self.observer.remember(taken, np.sign(reward) if self.args.clip_rewards else reward)
         over = terminated | truncated
-        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
-            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
+        if self.atari:
+            terminated = terminated | self.loses_life(self.info["lives"], info["lives"])
         done, cut_off = terminated | truncated, truncated & ~terminated
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        if self.centres and len(self.centring["lengths"]) < 2:
-            learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
-        self.keep_score(reward, over, done)
+        learned = self.book_reward(reward, terminated, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(learned, done), cuts=cut_off)
+        rewards, cuts = self.observe(raw, done, rewards=learned, cuts=cut_off)
         return rewards, self.starts, cuts, final_obs
+
+    def loses_life(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Whether a lost life ends the episode, for learning. Some games linger on 0 lives before they are over."""
+        return self.args.episodic_life & (after < before) & (after > 0)
+
+    def book_reward(self, reward: np.ndarray, terminated: np.ndarray, over: np.ndarray, done: np.ndarray) -> np.ndarray:
+        """Add a step's raw rewards to the scores, and return those that the agent learns from."""
+        learned = reward
+        if self.centres and len(self.centring["lengths"]) < 2:
+            learned = centre(reward, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
+        self.keep_score(reward, over, done)
+        return self.shape_reward(learned, done)
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
         reward = np.sign(reward) if self.args.clip_rewards else reward
@@ -1158,7 +1265,8 @@ def set_up(args: Args) -> Envs:
     envs = Envs(args, pick_device(args))
     diagnose("settle_device", envs)  # for a small network, --device auto becomes auto:cpu
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
-    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    convolves_here = "image0" in envs.shapes and envs.device.type == "cpu"
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if convolves_here else 1))
     torch.manual_seed(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
@@ -1269,12 +1377,19 @@ def check_wandb(project: str = "") -> None:
 
 
 class Stopwatch:
-    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
+    """Adds up the time inside its `with` blocks. CUDA notes the times itself, so that no block waits for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.seconds, self.calls = device, 0.0, 0
+        self.device = device
+        self.calls = 0
+        self.seconds = 0.0  # without the blocks in `unread`
+        self.unread: list[tuple[Any, Any]] = []  # CUDA's events at the two ends of each block
 
-    def now(self) -> float:
+    def now(self) -> Any:
+        if self.device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self.device))
+            return event
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
         return time.perf_counter()
@@ -1283,7 +1398,19 @@ class Stopwatch:
         self.began = self.now()
 
     def __exit__(self, *_: object) -> None:
-        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
+        self.calls += 1
+        if self.device.type == "cuda":
+            self.unread.append((self.began, self.now()))
+        else:
+            self.seconds += self.now() - self.began
+
+    def read(self) -> float:
+        """The seconds so far, once the device has caught up."""
+        while self.unread:
+            began, ended = self.unread.pop()
+            ended.synchronize()
+            self.seconds += began.elapsed_time(ended) / 1000
+        return self.seconds
 
 
 class Meters:
@@ -1301,13 +1428,13 @@ class Meters:
         self.global_step += steps
         self.updates += updating.calls
         self.acts += acting.calls
-        self.act_seconds += acting.seconds
+        self.act_seconds += acting.read()
         self.train_seconds += seconds
         memory = peak_memory(self.device)
         for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
             self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
         clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
-        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
+        tags = {tag: clock.read() / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
         return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
 
     def summary(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """CUDA graphs: a function's kernels are recorded once, and then launched together without running its Python again.
 
 A graph holds addresses. So each call copies its inputs into the same tensors, and copies its outputs out of the same
-tensors. Whatever else the function reads, such as a weight, must change in place. None of this has run on a GPU.
+tensors. Whatever else the function reads, such as a weight, must change in place.
 """
 
 import gc
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 
 def can_capture(device: torch.device) -> bool:
@@ -24,15 +24,35 @@ class Graph:
 
     def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...], device: torch.device) -> None:
         with torch.inference_mode(False):  # or no later capture could write to the tensors that torch makes here
-            buffers = tree_map(lambda x: x.to(device, copy=True), inputs)
+            buffers = tree_map_only(Tensor, lambda x: x.to(device, copy=True), inputs)
             self.replay, self.outputs = capture(lambda: function(*buffers), device)
-        self.buffers = tree_leaves(buffers)
+        self.buffers = tensors_in(buffers)
 
     def __call__(self, *inputs: Any) -> Any:
         """The inputs must have the order, the shapes and the types that they had at first."""
-        torch._foreach_copy_(self.buffers, tree_leaves(inputs))
+        torch._foreach_copy_(self.buffers, tensors_in(inputs))
         self.replay()
         return tree_map(Tensor.clone, self.outputs)
+
+
+class Mark:
+    """A point in the device's queue of work, for which the host can wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.event = torch.cuda.Event() if device.type == "cuda" else None
+
+    def set(self) -> None:
+        if self.event is not None:
+            self.event.record(torch.cuda.current_stream(self.device))
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if leaf is not None]
 
 
 def capture(function: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:

@@ -10,11 +10,13 @@ from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
 
+from . import stock_code
+
 # For each part, the digests of its forms in the scripts. Comments do not count. When you change such a part, make the
 # same change in fast/, and then copy the new digests from the message of tests/fast/test_lessons.py.
 DIGESTS: dict[str, set[int]] = {
-    "Agent": {447356433, 2188794543, 2867125567},
-    "Encoder": {3483102294},
+    "Agent": {2188794543, 3097172869, 3650106290},
+    "Encoder": {2408806924},
     "make_head": {1377921542},
     "collect_rollout": {696212521, 910705957},
     "Categorical": {2714816983},
@@ -22,8 +24,8 @@ DIGESTS: dict[str, set[int]] = {
     "ppo_loss": {1961617075},
     "update": {1074646986, 2596366250},
     "descend": {2268871465},
-    "train": {1304255139, 1573886819, 3711531377},
-    "Envs": {2807096916},
+    "train": {1673865258, 3129418835, 3711531377},
+    "Envs": {1532110160},
     "Observer": {1057285488},
     "split_observations": {2749280246},
     "leaves": {3101677999},
@@ -31,7 +33,7 @@ DIGESTS: dict[str, set[int]] = {
     "check_finite": {1540728692},
     "to_device": {947821519},
     "RunningStats": {1281512621},
-    "Core.forward": {911336415, 1112359512, 1942113087},
+    "Core.forward": {1112359512, 1639492131, 1942113087},
     "Core.run_layer": {3446457415},
     "Core.step": {645659713},
     "Mamba.forward": {2087056693},
@@ -46,12 +48,12 @@ DIGESTS: dict[str, set[int]] = {
     "banded_attention": {1698428206},
     "ConvNet": {2478513244},
     "mask_illegal": {3139039196},
-    "anneal": {3932819528},
+    "anneal": {3419972284},
     "minibatches": {1731914233},
     "each_step": {1507974432},
     "stack_steps": {2219806261},
     "send_like": {180338971},
-    "Core": {1277695509, 1335509202, 2637981695, 3683182111},
+    "Core": {1277695509, 1335509202, 1715502983, 2530847330},
     "Example": {2358817843},
     "run_steps": {446970509},
     "run_sequence": {2792205164},
@@ -96,6 +98,7 @@ CAPTURED = (
     *("Mamba", "Mamba2", "head_scan", "into_chunks", "Layer", "Attention", "Gate", "sinusoid"),
     *("Example", "run_steps", "run_sequence", "reset"),
 )
+ONLY_ONCE = "and a graph would run its Python only once"
 NEWER_CORES = ("MinGRU", "LRU", "GatedDeltaNet", "Mamba3")  # each has one digest for its whole file in cores/
 
 
@@ -153,6 +156,8 @@ def player_of(core: Any) -> str | None:
     """The module whose Player acts for this core. The core's own kernels must have passed their checks."""
     if getattr(core, "backend", None) != "numba" or type(core) is not names_of(core).get("Core"):
         return None
+    if getattr(core, "skip", None) is not None:  # no player has one
+        return None
     return next((module for module, parts in PLAYERS.items() if are_unedited(names_of(core), parts)), None)
 
 
@@ -168,10 +173,13 @@ def why_not_captured(agent: Any) -> str | None:
     names = names_of(agent)
     parts = [*ACTING, *LEARNING, *(name for name in CAPTURED if name in names)]
     if edited := [name for name in parts if not are_unedited(names, (name,))]:
-        return f"the script's {edited[0]} is edited, and a graph would run its Python only once"
-    if (stranger := find_stranger(agent, [names[name] for name in parts])) is None:
+        return f"the script's {edited[0]} is edited, {ONLY_ONCE}"
+    others = [names["RoundedConvNet"], names["Muon"]]
+    if name := stock_code.first_edit(others, names):
+        return f"the script's {name} is edited, {ONLY_ONCE}"
+    if (stranger := find_stranger(agent, [*others, *(names[name] for name in parts)])) is None:
         return None
-    reason = f"{type(stranger).__name__} is edited or your own, and a graph would run its Python only once"
+    reason = f"{type(stranger).__name__} is edited or your own, {ONLY_ONCE}"
     is_core = hasattr(stranger, "initial_state") and "run_sequence" in names
     return f"{reason}. If it only computes on tensors, give its class `capturable = True`" if is_core else reason
 

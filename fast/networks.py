@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import sys
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ WIDEST = 256  # beyond this, the time goes to matrix products, at which PyTorch 
 def speed_up(network: nn.Module, compiled: bool, args: Any = None) -> list[str]:
     """Change the network in place, and return the names of what was applied. `args` are the script's."""
     keep_freed_memory()
-    if getattr(args, "cuda_graphs", False) and (shortcuts := ppo_graphs.pick(network, args)):
+    is_ppo = "collect_rollout" in lessons.names_of(network)
+    if is_ppo and getattr(args, "cuda_graphs", False) and (shortcuts := ppo_graphs.pick(network, args)):
         vars(network)["shortcuts"] = shortcuts
         return ["graphs"]
     if compiled:
@@ -59,6 +61,9 @@ def ppo_shortcuts(agent: Any, args: Any) -> tuple[Any, Any] | None:
     if type(agent) is not names.get("Agent") or not lessons.are_unedited(names, lessons.NETWORK):
         return None
     if not is_on_one_cpu(agent) or list(agent.encoder.parts) != ["vector"] or args.hidden_dim > WIDEST:
+        return None
+    if args.layer_norm or args.muon:
+        print("note: the fused CPU code has no --layer-norm or --muon, so this run is slower", file=sys.stderr)
         return None
     try:
         from . import gates_numba, mamba_numba, norm_numba, ppo_acting, ppo_update

@@ -35,9 +35,15 @@ def diagnose(check: str, *facts: Any) -> Any:
 def speed_up(network: nn.Module, args: Any, backend: str) -> str:
     """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
     fast = import_companion("fast.networks")
-    for flag in [] if fast else ["compile", "cuda-graphs", "env-workers", "capture-video"]:
+    for flag in [] if fast else ["compile", "env-workers", "capture-video"]:
         require(not vars(args).get(flag.replace("-", "_")), f"--{flag} needs rightnet's other folders: use a checkout")
     return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
+
+
+def as_cuda_graph(function: Any, args: Any, networks: list[nn.Module], optimizer: Any = None) -> Any:
+    """`function`, or on a GPU a graph of it. It may run only these networks, and change only what `optimizer` does."""
+    fast = import_companion("fast.lesson_graphs") if args.cuda_graphs else None
+    return fast.pick(function, args, networks, optimizer) if fast else function
 
 
 def make_recorder(args: Args) -> Any:

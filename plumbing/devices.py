@@ -20,3 +20,9 @@ def pick_device(args: Any) -> torch.device:
     chosen = {"auto": present[0], "auto:cpu": "cpu"}.get(args.device, args.device) if args.cuda else "cpu"
     require(chosen in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
     return torch.device(chosen)
+
+
+def in_bfloat16(wanted: bool = True) -> torch.autocast:
+    """A `with` block in which the CPU multiplies in bfloat16, if it has instructions for that."""
+    is_fast = torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast("cpu", torch.bfloat16, enabled=wanted and is_fast, cache_enabled=False)

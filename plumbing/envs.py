@@ -36,7 +36,7 @@ class Envs:
         diagnose("guard", self)
         self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
-        self.atari = type(self.vector).__name__ == "AtariVectorEnv"
+        self.atari = hasattr(self.vector, "ale")  # ALE's batch, or fast/'s
         self.return_stats = RunningStats((), exact=not args.legacy_envs)
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
@@ -66,22 +66,32 @@ class Envs:
         taken = to_env_actions(self.action_space, actions, self.units)
         raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change it
         check_finite(reward, "reward")
-        self.observer.remember(taken, learned := np.sign(reward) if self.args.clip_rewards else reward)
+        self.observer.remember(taken, np.sign(reward) if self.args.clip_rewards else reward)
         over = terminated | truncated
-        if self.atari and self.args.episodic_life:  # some games linger on 0 lives before they are over
-            terminated = terminated | ((info["lives"] < self.info["lives"]) & (info["lives"] > 0))
+        if self.atari:
+            terminated = terminated | self.loses_life(self.info["lives"], info["lives"])
         done, cut_off = terminated | truncated, truncated & ~terminated
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
-        if self.centres and len(self.centring["lengths"]) < 2:
-            learned = centre(learned, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
-        self.keep_score(reward, over, done)
+        learned = self.book_reward(reward, terminated, over, done)
         if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=self.shape_reward(learned, done), cuts=cut_off)
+        rewards, cuts = self.observe(raw, done, rewards=learned, cuts=cut_off)
         return rewards, self.starts, cuts, final_obs
+
+    def loses_life(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Whether a lost life ends the episode, for learning. Some games linger on 0 lives before they are over."""
+        return self.args.episodic_life & (after < before) & (after > 0)
+
+    def book_reward(self, reward: np.ndarray, terminated: np.ndarray, over: np.ndarray, done: np.ndarray) -> np.ndarray:
+        """Add a step's raw rewards to the scores, and return those that the agent learns from."""
+        learned = reward
+        if self.centres and len(self.centring["lengths"]) < 2:
+            learned = centre(reward, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
+        self.keep_score(reward, over, done)
+        return self.shape_reward(learned, done)
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
         reward = np.sign(reward) if self.args.clip_rewards else reward
@@ -126,7 +136,8 @@ def set_up(args: Args) -> Envs:
     envs = Envs(args, pick_device(args))
     diagnose("settle_device", envs)  # for a small network, --device auto becomes auto:cpu
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
-    torch.set_num_threads(args.threads or (min(8, usable_cores()) if "image0" in envs.shapes else 1))
+    convolves_here = "image0" in envs.shapes and envs.device.type == "cpu"
+    torch.set_num_threads(args.threads or (min(8, usable_cores()) if convolves_here else 1))
     torch.manual_seed(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart

@@ -14,12 +14,19 @@ from .companions import diagnose
 
 
 class Stopwatch:
-    """Adds up the time inside its `with` blocks, waiting for the device on both sides."""
+    """Adds up the time inside its `with` blocks. CUDA notes the times itself, so that no block waits for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.seconds, self.calls = device, 0.0, 0
+        self.device = device
+        self.calls = 0
+        self.seconds = 0.0  # without the blocks in `unread`
+        self.unread: list[tuple[Any, Any]] = []  # CUDA's events at the two ends of each block
 
-    def now(self) -> float:
+    def now(self) -> Any:
+        if self.device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self.device))
+            return event
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
         return time.perf_counter()
@@ -28,7 +35,19 @@ class Stopwatch:
         self.began = self.now()
 
     def __exit__(self, *_: object) -> None:
-        self.seconds, self.calls = self.seconds + self.now() - self.began, self.calls + 1
+        self.calls += 1
+        if self.device.type == "cuda":
+            self.unread.append((self.began, self.now()))
+        else:
+            self.seconds += self.now() - self.began
+
+    def read(self) -> float:
+        """The seconds so far, once the device has caught up."""
+        while self.unread:
+            began, ended = self.unread.pop()
+            ended.synchronize()
+            self.seconds += began.elapsed_time(ended) / 1000
+        return self.seconds
 
 
 class Meters:
@@ -46,13 +65,13 @@ class Meters:
         self.global_step += steps
         self.updates += updating.calls
         self.acts += acting.calls
-        self.act_seconds += acting.seconds
+        self.act_seconds += acting.read()
         self.train_seconds += seconds
         memory = peak_memory(self.device)
         for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
             self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
         clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
-        tags = {tag: clock.seconds / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
+        tags = {tag: clock.read() / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
         return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
 
     def summary(self) -> dict[str, Any]:

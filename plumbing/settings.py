@@ -17,7 +17,7 @@ Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
 # PORTABLE's values work on any machine. MOVABLE's settings may change on a resume. IF_ABSENT has what older runs had.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
-PORTABLE |= {"env_workers": 0, "cuda_graphs": False}
+PORTABLE |= {"env_workers": 0, "cuda_graphs": False, "bfloat16": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
 # All the settings that leave a run's result unchanged.
 INCIDENTAL = MOVABLE | {"resume", "run_dir", "torch_deterministic", "save_model", "log_interval", "eval_episodes"}
@@ -34,7 +34,7 @@ class CommonArgs:
     exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA for images or a wide network, else the CPU), cpu, mps, cuda or cuda:N
-    threads: Count | None = None  # CPU threads; by default one for vectors and up to eight for images
+    threads: Count | None = None  # CPU threads; by default one, or up to eight for images without a GPU
     compile: bool = False  # run the network through torch.compile, which takes a minute or so to start
     torch_deterministic: bool = True  # keep cuDNN to its repeatable kernels
     run_dir: str | None = None  # a new folder for the run; by default one under runs/

@@ -27,7 +27,7 @@ from .architectures import KNOWN
 from .cli import load_script
 from .processes import Child
 from .sweep_jobs import Job, Variant, latest_step
-from .sweep_local import THREAD_VARIABLES, LocalPool
+from .sweep_local import LocalPool, Place
 from .sweep_queue import Worker
 
 LONG_RUN = 60.0  # seconds, beside which a process of its own costs little
@@ -36,15 +36,14 @@ LONG_RUN = 60.0  # seconds, beside which a process of its own costs little
 class Runner(Child):
     """As a sweep's worker, it stands for its latest run. A run that fails or is stopped ends the process."""
 
-    def __init__(self, threads: int, gpu: str | None) -> None:
-        self.place, self.scratch = (threads, gpu), tempfile.TemporaryDirectory(prefix="rightnet-")
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.scratch = tempfile.TemporaryDirectory(prefix="rightnet-")
         self.mail = Path(self.scratch.name)
-        variables = os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads))
-        variables |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-        super().__init__(Path(__file__), [str(self.mail)], self.mail / "log", env=variables)
+        super().__init__(Path(__file__), [str(self.mail)], self.mail / "log", env=place.variables())
 
     def begin(self, job: Job) -> None:
-        self.folder, words = job.folder, [*job.words(), "--threads", str(self.place[0])]
+        self.folder, words = job.folder, job.words() + self.place.words()
         order = {"script": KNOWN[job.variant.architecture].script, "words": words, "log": str(job.log.absolute())}
         (self.mail / "draft").write_text(json.dumps(order))
         (self.mail / "draft").replace(self.mail / "order")
@@ -72,14 +71,14 @@ class WarmPool(LocalPool):
         self.seconds_of, self.runners = seconds_of, dict[int, Runner]()
 
     def start(self, job: Job, slot: int) -> Worker:  # type: ignore[override]
-        place = self.threads_for(job.variant), self.gpu_for(job.variant, slot)
+        place = self.place_for(job.variant, slot)
         is_long = self.seconds_of(job) > LONG_RUN or job.variant.args.env_workers  # those import the main module
         if (old := self.runners.get(slot)) and (is_long or old.place != place or not old.is_usable()):
             self.runners.pop(slot).close()
         if is_long:
             return super().start(job, slot)
         if slot not in self.runners:
-            self.runners[slot] = Runner(*place)
+            self.runners[slot] = Runner(place)
         self.runners[slot].begin(job)
         return self.runners[slot]
 

@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import Field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
 if TYPE_CHECKING:  # these take seconds to import, and the report needs none of them
     import gymnasium as gym
@@ -51,6 +51,7 @@ class ScriptArgs(Protocol):
     device: str
     threads: int | None
     env_workers: int
+    env_backend: Literal["auto", "python"]
     resume: str | None
     track: bool
     capture_video: bool

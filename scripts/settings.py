@@ -19,6 +19,12 @@ MOVABLE: set[str] = COMMON.MOVABLE  # what may change on a resume
 IDLE_IF_LEGACY = ("action_mask", "rescale_actions", "centre_rewards")  # --legacy-envs overrules them
 SINCE_LEGACY = (*IDLE_IF_LEGACY, "observe_action", "observe_reward")  # the runs of version 0.1 lack them
 CORE_CHOICES = {"rnn_type", "gating", "mamba_version"}  # each PPO script with a core has one of these
+# Settings that are off by default, and so in a run that lacks them. Each key is a setting that marks their scripts.
+OFF_IF_ABSENT: dict[str, Settings] = {
+    "clip_vloss": {"steer_kl": 0.0, "muon": False, "layer_norm": False},
+    "rnn_type": {"rnn_skip": False},
+    "mamba_version": {"mamba_lr_scale": 1.0},
+}
 
 # Each with its word in a task's name, and the value that needs no mention.
 TASK_OPTIONS: dict[str, tuple[str, object]] = {
@@ -44,7 +50,10 @@ def with_absent(args: Json) -> Settings:
     has = {"adv_floor": is_ppo, "amsgrad": is_ppo, "legacy_init": is_ppo and bool(CORE_CHOICES & args.keys())}
     has["huber"] = "priority_alpha" in args  # DQN and Ape-X
     depth = {"num_layers": 1} if {"rnn_type", "mamba_version"} & args.keys() else {}  # other scripts' default is not 1
-    return {name: value for name, value in IF_ABSENT.items() if has.get(name, True)} | depth | args
+    absent = {name: value for name, value in IF_ABSENT.items() if has.get(name, True)} | depth
+    for mark, switches in OFF_IF_ABSENT.items():
+        absent |= switches if mark in args else {}
+    return absent | args
 
 
 def settings_of(args: Json) -> Settings:

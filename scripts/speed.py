@@ -3,6 +3,7 @@
     python scripts/speed.py cartpole --only lstm mamba
     python scripts/speed.py earlier own-task --earlier 811d687
     python scripts/speed.py jax --jax-python PYTHON --purejaxrl CHECKOUT
+    python scripts/speed.py leanrl --leanrl CHECKOUT --device cuda
 
 Each measurement has a process of its own, and the two sides take turns. Run it on an idle machine. The exit status is
 1 if a measurement failed; a missed floor is only reported. speed_cases.py holds the cases.
@@ -26,11 +27,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from .cli import load_script
 from .processes import handling_stops
-from .speed_cases import GROUPS, JAX_FILE, JAX_PEER, Group, Job, jobs_of, rotas_of
+from .speed_cases import GROUPS, JAX_FILE, JAX_PEER, LEANRL, LEANRL_FILE, Group, Job, jobs_of, rotas_of
 from .speed_earlier import unpacked
 from .speed_launch import Setting, measure
 from .speed_report import Record, best_threads, describe, speed
@@ -102,7 +104,9 @@ def unmet_need(group: Group, options: argparse.Namespace) -> str | None:
             return "--jax-python PATH and --purejaxrl DIR"
         if options.device != "cpu":
             return "--device cpu"
-    if any("--cuda-graphs" in job.flags for job in jobs) and not options.device.startswith("cuda"):
+    if any(job.peer == LEANRL for job in jobs) and not options.leanrl:
+        return "--leanrl DIR"
+    if any("--no-cuda-graphs" in job.flags for job in jobs) and not options.device.startswith("cuda"):
         return "--device cuda"
     return None
 
@@ -118,7 +122,10 @@ def keep_possible(groups: dict[str, Group], options: argparse.Namespace) -> dict
 
 
 def check_peers(groups: dict[str, Group]) -> None:
-    peers = [job for group in groups.values() for job in jobs_of(group) if job.peer not in (None, JAX_PEER)]
+    jobs = jobs_of(*groups.values())
+    if any(job.peer == LEANRL for job in jobs) and not importlib.util.find_spec("tensordict"):
+        sys.exit("error: LeanRL needs tensordict: pip install tensordict")
+    peers = [job for job in jobs if job.peer not in (None, JAX_PEER, LEANRL)]
     needed = {
         "stable_baselines3": bool(peers),
         "sb3_contrib": any(job.peer == "RecurrentPPO" for job in peers),
@@ -150,10 +157,10 @@ def interpreter(word: str) -> str:
     raise argparse.ArgumentTypeError(f"{word} is no program: give the python of an environment that has JAX")
 
 
-def jax_checkout(word: str) -> str:
-    if Path(word, JAX_FILE).is_file():
+def checkout(peer: str, file: str, word: str) -> str:
+    if Path(word, file).is_file():
         return str(Path(word).resolve())
-    raise argparse.ArgumentTypeError(f"{word} has no {JAX_FILE}: give the top folder of a checkout of PureJaxRL")
+    raise argparse.ArgumentTypeError(f"{word} has no {file}: give the top folder of a checkout of {peer}")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -164,9 +171,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seconds", type=duration, metavar="S", help="time whole iterations for S seconds, not each case's own length")
     add("--device", default="cpu", help="cpu, mps, cuda, cuda:N or auto, for both sides (cpu)")
     add("--only", nargs="+", metavar="SUBSTRING", help="keep the cases whose name holds one of these")
-    add("--earlier", metavar="COMMIT_OR_FOLDER", help="the baseline of earlier, earlier-breakout and own-task")
+    add("--earlier", metavar="COMMIT_OR_FOLDER", help="the baseline of own-task and of the groups earlier*")
     add("--jax-python", type=interpreter, metavar="PATH", help="for the group jax: a Python that can run PureJaxRL")
-    add("--purejaxrl", type=jax_checkout, metavar="DIR", help="for the group jax: your checkout of PureJaxRL")
+    add("--purejaxrl", type=partial(checkout, JAX_PEER, JAX_FILE), metavar="DIR", help="for jax: your checkout of it")
+    add("--leanrl", type=partial(checkout, LEANRL, LEANRL_FILE), metavar="DIR", help="for leanrl: your checkout of it")
     add("--json", type=Path, default=record, metavar="FILE", help="gets each measurement as it ends (a file in runs/)")
     return parser
 
@@ -199,7 +207,7 @@ def main(argv: list[str] | None = None) -> int:
     # The child is out of the terminal's reach, so each way of being asked to stop must lead to the code that ends it.
     with handling_stops(signal.default_int_handler), ExitStack() as stack:
         root = str(stack.enter_context(unpacked(options.earlier))) if options.earlier else None
-        setting = Setting(options.device, options.earlier, root, options.jax_python, options.purejaxrl)
+        setting = Setting(options.device, options.earlier, root, options.jax_python, options.purejaxrl, options.leanrl)
         return run_benchmark(groups, options, setting)
 
 

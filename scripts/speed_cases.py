@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
+from .architectures import ARCHITECTURES
+
 
 @dataclass(frozen=True)
 class Job:
@@ -14,9 +16,8 @@ class Job:
     name: str
     script: str
     flags: str
-    peer: str | None = (
-        None  # JAX_PEER or the algorithm of Stable-Baselines3 that runs instead, with the script's settings
-    )
+    # JAX_PEER, LEANRL or the algorithm of Stable-Baselines3 that runs instead, with the script's settings
+    peer: str | None = None
     warm_up: int = 1  # iterations
     seconds: float = 3.0  # timing ends with the first iteration that completes this many
     iterations: int | None = None  # or after this many, if that comes first
@@ -39,6 +40,7 @@ class Group(NamedTuple):
 
 
 JAX_PEER, JAX_FILE = "PureJaxRL", "purejaxrl/ppo_rnn.py"
+LEANRL, LEANRL_FILE = "LeanRL", "leanrl/ppo_atari_envpool_torchcompile.py"
 ROLLOUTS = 25  # timed on a small task
 PATIENCE = 12.0  # seconds, after which a slow side ends short of those
 EARLIER_FLOORS = {"ppo-1": 1.6, "lstm": 1.8, "gru": 1.8, "trxl": 1.6, "gtrxl": 1.6, "mamba": 1.6, "mamba2": 1.6}
@@ -47,7 +49,9 @@ BREAKOUT_AIM = 450 / 230  # of the speed of SB3's PPO on 4 frames
 
 WORK = "--num-envs 16 --num-steps 128 --update-epochs 4"
 CARTPOLE = f"--gym-id CartPole-v1 {WORK} --num-minibatches 4 --hidden-dim 64"
-BREAKOUT = f"--gym-id ALE/Breakout-v5 {WORK} --num-minibatches 8"
+PLAIN = "--no-muon --no-layer-norm --no-bfloat16 --steer-kl 0"  # no peer has these parts of our preset
+AS_TYPED = "--gym-id ALE/Breakout-v5"
+BREAKOUT = f"{AS_TYPED} {WORK} --num-minibatches 8 --learning-rate 2.5e-4 --clip-coef 0.1 --clip-vloss {PLAIN}"
 
 CARTPOLE_CORES = {
     "lstm": ("ppo_lstm", "--rnn-type lstm"),
@@ -59,8 +63,8 @@ CARTPOLE_CORES = {
 }
 NEWER_CORES = {name: ("ppo_core", f"--core {name}") for name in ("mingru", "lru", "deltanet", "mamba3")}
 BREAKOUT_CORES = {  # each with its --hidden-dim
-    "lstm": ("ppo_lstm", "--rnn-type lstm --rnn-hidden-dim 256", 512),
-    "gru": ("ppo_lstm", "--rnn-type gru --rnn-hidden-dim 256", 512),
+    "lstm": ("ppo_lstm", "--rnn-type lstm --rnn-hidden-dim 256 --no-rnn-skip", 512),
+    "gru": ("ppo_lstm", "--rnn-type gru --rnn-hidden-dim 256 --no-rnn-skip", 512),
     "trxl": (*CARTPOLE_CORES["trxl"], 512),
     "gtrxl": (*CARTPOLE_CORES["gtrxl"], 512),
     "mamba": ("ppo_mamba", "--mamba-version v1 --expand 1", 450),
@@ -86,7 +90,8 @@ def on_breakout(architecture: str) -> Job:
 
 
 def against_earlier(job: Job, floor: float) -> Case:
-    return Case(job, replace(job, name=f"{job.name}, earlier", earlier=True), floor)
+    flags = job.flags.replace(f" {PLAIN}", "")
+    return Case(job, replace(job, name=f"{job.name}, earlier", flags=flags, earlier=True), floor)
 
 
 def with_flags(job: Job, flags: str) -> Job:
@@ -130,6 +135,26 @@ def earlier_breakout() -> Group:
     return Group(f"Breakout, beside an earlier version {FLOORS_NOTE}", cases, rota="breakout")
 
 
+def as_typed(architecture: str) -> Job:
+    script, flags = ARCHITECTURES[architecture]
+    words = " ".join([AS_TYPED, *flags])
+    return Job(f"{architecture} as typed", script, words, warm_up=3, seconds=PATIENCE, iterations=20)
+
+
+def earlier_as_typed() -> Group:
+    job = replace(as_typed("mamba"), warm_up=1, iterations=6)
+    title = "Breakout as typed, beside an earlier version (the floor is set against commit 8c4c1f0)"
+    return Group(title, [against_earlier(job, 1.6)])
+
+
+def leanrl() -> Group:
+    """Each network with LeanRL's rollouts and minibatches, and then with its own defaults."""
+    equal = [replace(on_breakout(name), warm_up=3, seconds=PATIENCE, iterations=20) for name in ARCHITECTURES]
+    peer = replace(equal[1], name="LeanRL, 4 frames", peer=LEANRL)
+    cases = [Case(job, peer, 1) for job in equal] + [Case(as_typed(name), peer, 2) for name in ARCHITECTURES]
+    return Group("Breakout, beside LeanRL (the floors are for a GPU)", cases)
+
+
 def own_task() -> Group:
     jobs = [replace(on_own_task(name, "Puck"), timed_task="speed_tasks:Puck") for name in EARLIER_FLOORS]
     cases = [against_earlier(job, EARLIER_FLOORS[job.name]) for job in jobs]
@@ -144,7 +169,7 @@ def slow_task() -> Group:
 def cuda_graphs() -> Group:
     names = ("ppo-1", "ppo-4", *BREAKOUT_CORES)
     jobs = [replace(on_breakout(name), warm_up=3, seconds=PATIENCE, iterations=10) for name in names]
-    return Group("CUDA graphs on Breakout", [Case(with_flags(job, "--cuda-graphs"), job) for job in jobs])
+    return Group("CUDA graphs on Breakout", [Case(job, with_flags(job, "--no-cuda-graphs")) for job in jobs])
 
 
 def gpu_or_cpu() -> Group:
@@ -152,7 +177,8 @@ def gpu_or_cpu() -> Group:
     cases = []
     for name, width in product(("ppo-1", "lstm", "mamba"), (64, 256)):
         job = with_flags(replace(on_cartpole(name), warm_up=2), f"--hidden-dim {width}")
-        cases += [Case(on_gpu, with_flags(job, "--cuda false")) for on_gpu in (job, with_flags(job, "--cuda-graphs"))]
+        on_cpu = with_flags(job, "--cuda false")
+        cases += [Case(on_gpu, on_cpu) for on_gpu in (job, with_flags(job, "--no-cuda-graphs"))]
     return Group("CartPole on a GPU, beside one core", cases)
 
 
@@ -211,6 +237,8 @@ GROUPS = {
     "earlier": earlier(),
     "breakout": breakout(),
     "earlier-breakout": earlier_breakout(),
+    "earlier-as-typed": earlier_as_typed(),
+    "leanrl": leanrl(),
     "own-task": own_task(),
     "slow-task": slow_task(),
     "dqn": dqn(),

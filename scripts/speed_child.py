@@ -28,6 +28,7 @@ import torch
 
 from .cli import load_script
 from .protocols import Json
+from .speed_cases import LEANRL
 from .speed_clock import ENDLESS, Clock, TimeIsUp, peak_rss_gb
 from .speed_earlier import load_earlier, loaded_files
 
@@ -112,9 +113,8 @@ def carry_out() -> None:
     order = json.loads(Path("order.json").read_text())
     clock = Clock(order["launched"], order["warm_up"], order["seconds"], order["device"], order["iterations"])
     if order["peer"]:
-        from .speed_peers import time_peer  # so that neither side pays for the other's imports
-
-        result = time_peer(order, clock)
+        module = ".speed_leanrl" if order["peer"] == LEANRL else ".speed_peers"
+        result = importlib.import_module(module, __package__).time_peer(order, clock)  # only a peer pays for this
     elif order["earlier"]:
         root = Path(order["earlier_root"])
         result = time_script(load_earlier(root, order["script"]), order, clock)

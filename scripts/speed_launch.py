@@ -30,6 +30,7 @@ class Setting:
     earlier_root: str | None = None  # its folder
     jax_python: str | None = None
     purejaxrl: str | None = None
+    leanrl: str | None = None
 
 
 class ForeignChild(processes.Child):

@@ -38,7 +38,7 @@ case "${1:-}" in
     done
     ;;
   pong)
-    part=(--archs mamba --seeds 1 --no-match-params --task "ALE/Pong-v5 --sticky-actions 0 --norm-images
+    part=(--archs mamba --seeds 1 --no-match-params --task "ALE/Pong-v5 $papers_atari_ppo --sticky-actions 0 --norm-images
       --env-kwargs '{\"img_height\": 64, \"img_width\": 64}' --hidden-dim 128 --num-steps 64 --num-minibatches 4
       --update-epochs 3 --learning-rate 4e-4 --total-timesteps 7e5 --threads 1")
     ;;

@@ -21,6 +21,7 @@ class Release(NamedTuple):
     defaults: Settings  # those of its defaults that have changed since, whatever the suite
     marks: tuple[str, ...]  # its runs have IF_ABSENT's value for all of these, and newer runs do not by default
     later_settings: tuple[str, ...]  # a command that names one of these was not written for it
+    lacks: str = "huber"  # a setting that only newer runs store
 
 
 RECIPE_0_2: Settings = {"adv_floor": 0.0, "amsgrad": False, "legacy_init": True}
@@ -29,7 +30,27 @@ RELEASES = (
     Release("0.1", {**RECIPE_0_2, "legacy_envs": True}, ("legacy_envs",), (*SINCE_0_2, "legacy_envs", *SINCE_LEGACY)),
     Release("0.2", RECIPE_0_2, ("adv_floor", "amsgrad"), SINCE_0_2),
     Release("0.2", {}, (), ("huber",)),  # its other algorithms, whose runs only their presets' values give away
+    Release("0.3", {}, (), ("steer_kl", "muon", "layer_norm", "rnn_skip", "mamba_lr_scale"), lacks="muon"),
 )
+# Where PPO's preset for Atari differed from today's, in all of them.
+PPO_ATARI: Settings = {
+    "num_envs": 16,
+    "num_steps": 128,
+    "num_minibatches": 8,
+    "update_epochs": 4,
+    "learning_rate": 2.5e-4,
+    "steer_kl": 0.0,
+    "muon": False,
+    "gae_lambda": 0.95,
+    "clip_coef": 0.1,
+    "clip_vloss": True,
+    "vf_coef": 0.5,
+    "hidden_dim": 512,
+    "layer_norm": False,
+    "bfloat16": False,
+    "rnn_skip": False,
+    "mamba_lr_scale": 1.0,
+}
 # Where PPO's presets of 0.1 and 0.2 differ from today's.
 PPO_PRESETS_0_2: dict[str, Settings] = {
     "mujoco": {"num_steps": 64, "num_minibatches": 4, "update_epochs": 4, "clip_vloss": True, "init_log_std": -0.7},
@@ -66,7 +87,12 @@ def words_of(release: Release, name: str, gym_id: str) -> list[str]:
     """The flags that make today's script of this name train on this task as the release did."""
     script = load_script(name)
     defaults, (spec, suite) = defaults_of(release, script), script.find_task(gym_id)
-    if "adv_floor" in defaults:
+    known = vars(script.Args())
+    if "muon" in known and suite == "atari" and (defaults or release.lacks == "muon"):
+        preset = {setting: value for setting, value in PPO_ATARI.items() if setting in known}
+    elif release.lacks == "muon":
+        preset = {}
+    elif "adv_floor" in defaults:
         preset = PPO_PRESETS_0_2.get(suite, {})
     elif name in VECTORS_0_2 and suite != "atari":
         preset = VECTORS_0_2[name]
@@ -79,7 +105,7 @@ def runs_of(release: Release, roots: list[Path], pattern: str) -> Iterator[tuple
     """The script and the settings of each run that matches the pattern and was stored by the release."""
     for path in (path for root in roots for path in root.glob(f"{pattern}/config.json")):
         config = read_json(path)
-        if isinstance(args := config.get("args"), dict) and "huber" not in args:  # only newer runs store that flag
+        if isinstance(args := config.get("args"), dict) and release.lacks not in args:
             settings = settings_of(args)
             if all(settings.get(name) == IF_ABSENT[name] for name in release.marks):
                 yield str(config.get("script")), settings

@@ -6,6 +6,7 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -19,15 +20,27 @@ from .protocols import ReplayArgs, file_of
 from .sweep_jobs import Job, Variant, latest_step
 
 MOST_THREADS = 8  # more do not speed a run up
+CORES_FED = 8  # the emulators' cores that one PPO run on a GPU keeps busy while it plays
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
+class Place(NamedTuple):
+    """A run's share of the machine."""
+
+    threads: int | None  # None leaves them to the run
+    gpu: str | None
+
+    def words(self) -> list[str]:
+        return ["--threads", str(self.threads)] if self.threads else []
+
+    def variables(self) -> dict[str, str]:
+        variables = os.environ | dict.fromkeys(THREAD_VARIABLES, str(self.threads or 1))
+        return variables | ({} if self.gpu is None else {"CUDA_VISIBLE_DEVICES": self.gpu})
+
+
 class LocalWorker(Child):
-    def __init__(self, job: Job, threads: int, gpu: str | None) -> None:
-        variables = os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads))
-        variables |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-        words = [*job.words(), "--threads", str(threads)]
-        super().__init__(file_of(job.variant.script), words, job.log, env=variables)
+    def __init__(self, job: Job, place: Place) -> None:
+        super().__init__(file_of(job.variant.script), job.words() + place.words(), job.log, env=place.variables())
         self.folder = job.folder
 
     def step(self) -> int:
@@ -40,20 +53,39 @@ class LocalPool:
     def __init__(self, variants: list[Variant], runs: int, jobs: int | None) -> None:
         self.cores = variants[0].script.usable_cores()
         self.gpus = visible_gpus() if any(map(takes_any_gpu, variants)) else []
-        by_cores = self.cores // max(map(cores_for, variants))
+        by_cores = min(map(self.runs_by_cores, variants))
         by_memory = memory_gb() / max(map(likely_gb, variants))
         by_gpus = len(self.gpus) * runs_on_a_gpu(variants) if self.gpus else math.inf
         self.slots = min(runs, jobs or max(1, int(min(by_gpus, by_cores, by_memory))))
 
-    def threads_for(self, variant: Variant) -> int:
+    def emulates_for_a_gpu(self, variant: Variant) -> bool:
+        """Such a run gives each game a thread, and the system shares the cores out among them."""
+        args = variant.args
+        has_graphs = bool(self.gpus) and takes_any_gpu(variant) and hasattr(args, "cuda_graphs")
+        is_free = not args.threads and args.env_backend == "auto"
+        return has_graphs and is_free and variant.script.find_task(args.gym_id)[1] == "atari"
+
+    def runs_by_cores(self, variant: Variant) -> int:
+        if not self.emulates_for_a_gpu(variant):
+            return self.cores // cores_for(variant)
+        if isinstance(variant.args, ReplayArgs):  # one core learns, and the few games fill another
+            return self.cores // 2
+        return math.ceil(self.cores / CORES_FED) + 1  # the last plays while one of the others learns
+
+    def threads_for(self, variant: Variant) -> int | None:
+        if self.emulates_for_a_gpu(variant):
+            return None
         share = min(MOST_THREADS, max(1, self.cores // self.slots))
         return variant.args.threads or (share if variant.sees_images else 1)
 
     def gpu_for(self, variant: Variant, slot: int) -> str | None:
         return self.gpus[slot % len(self.gpus)] if self.gpus and takes_any_gpu(variant) else None
 
+    def place_for(self, variant: Variant, slot: int) -> Place:
+        return Place(self.threads_for(variant), self.gpu_for(variant, slot))
+
     def start(self, job: Job, slot: int) -> LocalWorker:
-        return LocalWorker(job, self.threads_for(job.variant), self.gpu_for(job.variant, slot))
+        return LocalWorker(job, self.place_for(job.variant, slot))
 
 
 def takes_any_gpu(variant: Variant) -> bool:

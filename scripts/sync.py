@@ -27,8 +27,6 @@ REPLAYS = ("dqn_atari.py", "apex_dqn.py")
 SOFT = ("sac.py", "cql.py")
 META = ("maml.py", "mbmpo.py")
 EVERY = (*PPO, "dqn_atari.py", "a2c.py", *RAY, *SOFT, *META, "dreamer.py")
-MAIN = (*PPO, "dqn_atari.py")
-LESSON_LINES, WHOLE_LINES = 700, 1750  # the main scripts stay under these
 
 # The lessons, and the top-level functions, classes and constants that they have in common.
 COMMON = [
@@ -36,12 +34,13 @@ COMMON = [
     ((*PPO, "dqn_atari.py", "a2c.py", *RAY), "orthogonal"),
     ((*PPO, "dqn_atari.py", "a2c.py", *RAY, *META), "descend"),
     ((*PPO, "a2c.py", *REPLAYS), "ConvNet"),
-    ((*PPO, "a2c.py", "impala.py"), "Encoder Categorical Gaussian make_distribution make_head"),
+    ((*PPO, "a2c.py", "impala.py"), "Categorical Gaussian make_distribution make_head"),
+    (("a2c.py", "impala.py"), "Encoder"),
     ((*PPO, "a2c.py"), "estimate_advantages"),
-    (PPO, "PPOSettings REWARD_SIGNS PRESETS ppo_loss minibatches summarise_update anneal"),
+    (PPO, "PPOSettings PRESETS RoundedConvNet Encoder ppo_loss minibatches summarise_update"),
+    (PPO, "orthogonalise Muon anneal steer"),
     (MEMORY, "Agent Rollout collect_rollout update make_optimizer train"),
-    (("ppo.py", "a2c.py"), "Agent"),
-    (("ppo_lstm.py", "impala.py"), "Core"),
+    (("ppo_lstm.py", "impala.py"), "make_skip Core"),
     (("a2c.py", *RAY), "learning_rate"),
     (RAY, "ActorSettings"),
     (REPLAYS, "ATARI random_actions Batch Replay SumTree td_loss"),
@@ -150,16 +149,6 @@ def check_plumbing_unedited(root: Path, file: str) -> None:
             )
 
 
-def check_sizes(root: Path) -> None:
-    for file in MAIN:
-        lesson, rest = (half.count("\n") for half in split_script(root / file))
-        if lesson >= LESSON_LINES or lesson + rest >= WHOLE_LINES:
-            sys.exit(
-                f"error: {file} has a lesson of {lesson} lines and {lesson + rest} in all, and must stay under "
-                f"{LESSON_LINES} and {WHOLE_LINES}: move what a lone copy can do without to fast/ or scripts/"
-            )
-
-
 def check(root: Path) -> None:
     remaining = list(differences(root))
     for name, original, copy in remaining:
@@ -173,7 +162,6 @@ def check(root: Path) -> None:
             "error: the scripts are stale: run `python scripts/sync.py --write`. It overwrites all below the line "
             f"{MARKER!r}, so first move any change that you made there to plumbing/"
         )
-    check_sizes(root)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from ..devices import usable_cores
+from ..companions import import_companion
+from ..devices import pick_device, usable_cores
 from ..lesson import Args
 
 
@@ -36,4 +37,7 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     }
     from ale_py.vector_env import AtariVectorEnv
 
-    return AtariVectorEnv(registered["game"], args.num_envs, **settings | kwargs)
+    feeds_graphs = hasattr(args, "cuda_graphs") and args.env_backend == "auto" and pick_device(args).type == "cuda"
+    games = import_companion("fast.games") if feeds_graphs else None
+    batch = games.choose(args, kwargs) if games else AtariVectorEnv
+    return batch(registered["game"], args.num_envs, **settings | kwargs)

@@ -16,7 +16,7 @@ WRONG_BUILD = ("no kernel image is available", "invalid device function", "unsup
 
 def suits_cpu(args: Any, sees_images: bool) -> bool:
     widths = [value or 0 for name, value in vars(args).items() if name.endswith("_dim") and name != "trxl_ff_dim"]
-    asks_for_gpu = getattr(args, "cuda_graphs", False) or getattr(args, "scan", "") in ("triton", "mamba-ssm")
+    asks_for_gpu = getattr(args, "scan", "") in ("triton", "mamba-ssm")
     return not sees_images and not asks_for_gpu and max(widths, default=0) < WIDE
 
 

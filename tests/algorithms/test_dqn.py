@@ -9,6 +9,7 @@ import shutil
 import sys
 from collections import defaultdict
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -115,7 +116,7 @@ def test_an_update_is_that_of_the_papers(flags, monkeypatch):
         if isinstance(layer, dqn.NoisyLinear):
             layer.register_forward_hook(lambda layer, *_: noises[layer].append(draws[-1][1]))
 
-    stats = dqn.learn(agent, target, torch.optim.SGD(agent.parameters(), 0), replay, 25, args)
+    stats = dqn.learn(partial(dqn.fit, agent, target, torch.optim.SGD(agent.parameters(), 0), args), replay, 25, args)
 
     [(_, slots)] = samples
     losses, errors, q_values = zip(*(one_transition(game, kept[slot], agent, target, noises) for slot in slots))

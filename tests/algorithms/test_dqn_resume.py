@@ -82,7 +82,7 @@ def test_the_replay_is_back_exactly(flags, saves):
 @pytest.mark.parametrize(
     "moment",
     [
-        'kill_at(dqn_atari, "learn", lambda *args: args[4] == 68)',
+        'kill_at(dqn_atari, "learn", lambda *args: args[2] == 68)',
         'kill_at(Path, "replace", lambda _, path: path.suffix == ".zlib" and int(path.name[:12]) > 66)',
     ],
     ids=["in an update", "in a save"],

@@ -104,7 +104,7 @@ def test_the_replay_keeps_each_steps_mask_also_on_disk(tmp_path):
     replay, restored = dqn_atari.Replay(args, envs), dqn_atari.Replay(args, envs)
     replay.begin(envs.obs)
     for _ in range(40):
-        dqn_atari.play(agent, envs, replay, args, 0, dqn_atari.Meters(CPU))
+        dqn_atari.play(agent.explore, envs, replay, args, 0, dqn_atari.Meters(CPU))
     saved = dqn_atari.ReplayFiles(replay, tmp_path / "replay").state_dict()
     dqn_atari.ReplayFiles(restored, tmp_path / "replay").load_state_dict(saved)
     batch = restored.batch(restored.sample(200))

@@ -1,5 +1,6 @@
-"""--cuda-graphs without a GPU: through a stand-in for the capture, and on meta tensors. See support/replayed.py."""
+"""CUDA graphs without a GPU: through a stand-in for the capture, and on meta tensors. See support/replayed.py."""
 
+import itertools
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import replayed
 import torch
-from replayed import EVERY_CORE
+from replayed import EVERY_CORE, stand_in  # noqa: F401
 from tiny_runs import TINY, checkpoint, logged, read, resume, rows, same_weights, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -16,25 +17,15 @@ from torch.utils._pytree import tree_leaves
 import ppo
 import ppo_core
 import ppo_lstm
-import ppo_mamba
 import ppo_trxl
 
-graphs, ppo_graphs = map(ppo.import_companion, ("fast.graphs", "fast.ppo_graphs"))  # the copies that scripts use
+pytestmark = pytest.mark.usefixtures("stand_in")
+# The copies that scripts use.
+graphs, graph_checks, ppo_graphs = map(ppo.import_companion, ("fast.graphs", "fast.graph_checks", "fast.ppo_graphs"))
 CAN_CAPTURE = graphs.can_capture
 CPU, META = torch.device("cpu"), torch.device("meta")
 # Three updates, with episodes that are cut off within a rollout, and with both rates on the move.
 RUN = "--num-envs 4 --num-steps 6 --total-timesteps 72 --max-episode-steps 5 --ent-coef 0.5 --final-ent-coef 0"
-
-
-@pytest.fixture(autouse=True)
-def stand_in(monkeypatch):
-    """Runs capture through the stand-in, and leave out the CPU's own kernels, as they would on a GPU."""
-    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
-    monkeypatch.setattr(graphs, "capture", replayed.capture)
-    monkeypatch.setattr(ppo.import_companion("fast.networks"), "ppo_shortcuts", lambda *_: None)
-    monkeypatch.setattr(ppo_mamba, "pick_kernels", lambda args, scan: (ppo_mamba.causal_conv, scan, "torch"))
-    for script in (ppo_lstm, ppo_trxl):
-        monkeypatch.setattr(script, "pick_kernel", lambda *_: (None, "torch"))
 
 
 def assert_same_run(ours, theirs):
@@ -50,8 +41,8 @@ def assert_same_run(ours, theirs):
 
 
 def assert_trains_as_the_lesson(script, flags):
-    train(*RUN.split(), *flags, "--cuda-graphs", script=script, folder="graphs")
-    train(*RUN.split(), *flags, script=script, folder="plain")
+    train(*RUN.split(), *flags, script=script, folder="graphs")
+    train(*RUN.split(), *flags, "--no-cuda-graphs", script=script, folder="plain")
     assert read("config", "graphs")["backend"]["network"] == "torch+graphs"
     assert logged("metrics/cuda_graphs", "graphs") == [1, 1, 1]
     assert_same_run("graphs", "plain")
@@ -60,7 +51,7 @@ def assert_trains_as_the_lesson(script, flags):
 @pytest.mark.parametrize("name", EVERY_CORE)
 def test_a_run_learns_what_the_lesson_does(name, capsys):
     assert_trains_as_the_lesson(*EVERY_CORE[name])
-    assert capsys.readouterr().err.count("never been run on a GPU") == 1
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize(
@@ -71,7 +62,9 @@ def test_a_run_learns_what_the_lesson_does(name, capsys):
         ("lstm", "--gym-id Pendulum-v1 --num-layers 2 --update-epochs 2"),
         ("mamba", "--mamba-lr 2e-4"),
         ("trxl", "--trxl-num-layers 2 --trxl-memory-length 3 --trxl-positional-encoding absolute"),
-        ("gru", "--gym-id ALE/Pong-v5 --num-envs 2 --total-timesteps 36"),
+        ("gru", "--gym-id ALE/Pong-v5 --num-envs 2 --total-timesteps 36 --no-bfloat16 --no-muon"),
+        ("lstm", "--rnn-skip --rnn-hidden-dim 6 --layer-norm --steer-kl 1e-9"),
+        ("mamba", "--muon --hidden-dim 32"),
     ],
 )
 def test_so_it_does_with_other_flags(name, flags):
@@ -106,10 +99,10 @@ def test_no_graph_reads_a_tensor_of_the_hosts(name, monkeypatch):
             return (lambda: None), function()
 
     script, flags = EVERY_CORE[name]
-    args = script.parse_args([*TINY, *flags, "--num-steps", "2"])
+    args = script.parse_args([*TINY, *flags, "--num-steps", "2", "--muon", "--hidden-dim", "32"])
     monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(ppo_graphs, "compare", lambda *_: None)  # meta tensors have no values
-    monkeypatch.setattr(ppo_graphs, "effects", lambda *_: {})
+    for kind in (graph_checks.Acting, graph_checks.Learning):  # meta tensors have no values to compare
+        monkeypatch.setattr(kind, "effects", lambda *_: [])
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda weight: None)
     monkeypatch.setattr(script, "to_env_actions", lambda *_: np.zeros(args.num_envs, int))
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.zeros_like(x, device=CPU))
@@ -124,18 +117,19 @@ def test_no_graph_reads_a_tensor_of_the_hosts(name, monkeypatch):
 
 
 def assert_falls_back(reason, capsys, *flags, script=ppo_lstm):
-    """With one warning, to just the run that there would be without the flag."""
-    train(*flags, "--cuda-graphs", script=script)
-    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "without --cuda-graphs" in line)
+    """With one warning, to just the run that there would be without graphs."""
+    train(*flags, script=script)
+    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "without CUDA graphs" in line)
     assert reason in warning
     assert not any(logged("metrics/cuda_graphs"))
-    train(*flags, script=script, folder="plain")
+    train(*flags, "--no-cuda-graphs", script=script, folder="plain")
     assert same_weights("run", "plain")
 
 
-def test_the_cpu_falls_back(monkeypatch, capsys):
+def test_the_cpu_needs_no_graphs_and_says_nothing(monkeypatch, capsys):
     monkeypatch.setattr(graphs, "can_capture", CAN_CAPTURE)
-    assert_falls_back("it needs --device cuda, and this run is on cpu", capsys)
+    train()
+    assert capsys.readouterr().err == ""
     assert read("config")["backend"]["network"] == "torch"
 
 
@@ -164,10 +158,10 @@ def only_in_learning(fault):
 @pytest.mark.parametrize(
     ("capture", "reason"),
     [
-        (crashes, "acting failed its start-up check (RuntimeError: CUDA out of memory)"),
-        (never_replays, "acting failed its start-up check (ArithmeticError: an output differs"),
-        (only_in_learning(crashes), "learning failed its start-up check (RuntimeError"),
-        (only_in_learning(never_replays), "learning failed its start-up check (ArithmeticError: the step differs"),
+        (crashes, "acting failed its check (RuntimeError: CUDA out of memory)"),
+        (never_replays, "acting failed its check (ArithmeticError: an output differs"),
+        (only_in_learning(crashes), "learning failed its check (RuntimeError"),
+        (only_in_learning(never_replays), "learning failed its check (ArithmeticError: the step differs"),
     ],
 )
 def test_a_failed_capture_leaves_no_trace(capture, reason, monkeypatch, capsys):
@@ -176,9 +170,42 @@ def test_a_failed_capture_leaves_no_trace(capture, reason, monkeypatch, capsys):
 
 
 def test_a_rate_that_is_baked_in_is_found(monkeypatch, capsys):
-    plain = ppo_graphs.capturable
-    monkeypatch.setattr(ppo_graphs, "capturable", lambda optimizer, rates: plain(optimizer, [0.0] * len(rates)))
+    plain = graph_checks.capturable
+    monkeypatch.setattr(graph_checks, "capturable", lambda optimizer, rates: plain(optimizer, [0.0] * len(rates)))
     assert_falls_back("the step differs", capsys)
+
+
+def test_a_graph_that_goes_stale_later_is_found(monkeypatch, capsys):
+    def goes_stale(function, device):
+        replay, outputs = replayed.capture(function, device)
+        replays = itertools.count()
+        return (lambda: next(replays) < 5 and replay()), outputs
+
+    monkeypatch.setattr(graphs, "capture", goes_stale)
+    train("--total-timesteps", "40")
+    assert "the graph for acting failed its check" in capsys.readouterr().err
+    assert logged("metrics/cuda_graphs")[-1] == 0
+
+
+def test_tf32_is_for_the_backward_pass_alone(monkeypatch):
+    seen = {}
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            flags = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+            seen.setdefault(operator.overloadpacket.__name__, set()).add(flags)
+            return operator(*args, **kwargs or {})
+
+    def capture(function, device):
+        with Spy():
+            function()
+        return replayed.capture(function, device)
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    train(script=ppo)
+    assert seen["tanh"] == seen["addmm"] == {(False, False)}
+    assert seen["tanh_backward"] == seen["mm"] == {(True, True)}
+    assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
 
 
 def test_the_lstms_pieces_cannot_be_captured(monkeypatch, capsys):
@@ -191,6 +218,8 @@ def test_the_lstms_pieces_cannot_be_captured(monkeypatch, capsys):
     [
         (ppo, ppo, "ppo_loss", []),
         (ppo, ppo, "anneal", []),
+        (ppo, ppo, "orthogonalise", ["--muon"]),
+        (ppo, ppo.Muon, "step_matrix", ["--muon"]),
         (ppo_lstm, ppo_lstm.Core, "run_steps", []),
         (ppo_trxl, ppo_trxl, "sinusoid", []),
         (ppo_core, ppo.import_companion("cores.mingru"), "scan", ["--core", "mingru"]),

@@ -1,6 +1,7 @@
 """What a GPU would meet, without one. Meta tensors refuse to mix with the CPU's, and have no values to wait for."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -81,9 +82,10 @@ def test_dqn_mixes_no_devices_and_its_update_never_waits(flags, monkeypatch):
     envs.reset()
     replay = dqn_atari.Replay(args, envs)
     replay.begin(envs.obs)
-    dqn_atari.play(agent, envs, replay, args, 0, dqn_atari.Meters(CPU))
+    dqn_atari.play(agent.explore, envs, replay, args, 0, dqn_atari.Meters(CPU))
     assert agent.explore(dqn_atari.to_device(envs.obs, META), 0.1).is_meta
-    assert all(value.is_meta for value in dqn_atari.learn(agent, agent, optimizer, replay, 1, args).values())
+    fit = partial(dqn_atari.fit, agent, agent, optimizer, args)
+    assert all(value.is_meta for value in dqn_atari.learn(fit, replay, 1, args).values())
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,6 @@ def test_dqn_mixes_no_devices_and_its_update_never_waits(flags, monkeypatch):
         ("", "cpu"),
         ("--hidden-dim 144", "cpu"),
         ("--rnn-hidden-dim 256", "cuda"),
-        ("--cuda-graphs", "cuda"),
         ("--device cuda", "cuda"),
         ("--gym-id MiniGrid-Empty-5x5-v0 --minigrid-obs pixels", "cuda"),
     ],

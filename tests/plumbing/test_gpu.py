@@ -59,7 +59,7 @@ def test_the_update_never_waits_for_the_device(name):
 
 @pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1", "Taxi-v4", "ALE/Breakout-v5"])
 @pytest.mark.parametrize("name", EVERY_CORE)
-def test_cuda_graphs_train_to_the_end_and_the_run_resumes_without_them(name, task):
+def test_cuda_graphs_train_to_the_end_and_the_run_resumes_without_them(name, task, capsys):
     script, flags = EVERY_CORE[name]
     script.main([*ON_CUDA, *flags, "--gym-id", task, "--cuda-graphs"])
     assert logged("metrics/cuda_graphs") == [1, 1, 1]
@@ -67,6 +67,7 @@ def test_cuda_graphs_train_to_the_end_and_the_run_resumes_without_them(name, tas
     script.main(["--resume", "run", "--device", "cpu", "--no-cuda-graphs", "--total-timesteps", "8192"])
     script.main(["--resume", "run", "--device", "cuda", "--cuda-graphs", "--total-timesteps", "10240"])
     assert logged("metrics/cuda_graphs") == [1, 1, 1, 1]
+    assert "warning" not in capsys.readouterr().err  # so Atari's games took turns
 
 
 @pytest.mark.parametrize("name", EVERY_CORE)
@@ -78,7 +79,9 @@ def test_cuda_graphs_learn_what_the_lesson_does(name):
         script.main([*ON_CUDA, *flags, *short, "--max-episode-steps", "11", f"--{folder}", "--run-dir", folder])
     assert logged("metrics/cuda_graphs", "cuda-graphs") == [1, 1, 1]
     ours, theirs = checkpoint("cuda-graphs"), checkpoint("no-cuda-graphs")
-    torch.testing.assert_close(ours["agent"], theirs["agent"], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        ours["agent"], theirs["agent"], atol=1e-3, rtol=0
+    )  # the graphs' backward pass is in TF32
     torch.testing.assert_close(ours["rng"], theirs["rng"])
 
 
@@ -105,9 +108,10 @@ def test_the_device_still_works_after_a_failed_capture(warms_up, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", [[], ["--rainbow"], ["--rainbow", "--compile"]], ids=" ".join)
-def test_dqn_learns_on_cuda(flags):
+def test_dqn_learns_on_cuda(flags, capsys):
     dqn_atari.main([*ON_CUDA, "--gym-id", "CartPole-v1", "--total-timesteps", "30000", *flags])
     assert read("summary")["final_return"] > 100
+    assert "failed its check" not in capsys.readouterr().err
 
 
 def train_twice(script, flags):

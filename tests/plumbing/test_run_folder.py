@@ -113,14 +113,42 @@ def test_a_run_does_not_take_every_core(monkeypatch, line, cores, threads):
     assert torch.get_num_threads() == threads
 
 
-def test_timing_waits_for_the_device_on_both_sides(monkeypatch):
+def test_timing_on_mps_waits_for_the_device_on_both_sides(monkeypatch):
     clock, queued = [0], [100]  # seconds of earlier work that the device has yet to do
     monkeypatch.setattr(time, "perf_counter", lambda: sum(clock))
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: clock.append(queued.pop()))
-    stopwatch = ppo_lstm.Stopwatch(torch.device("cuda"))
+    stopwatch = ppo_lstm.Stopwatch(torch.device("mps"))
     with stopwatch:
         queued.append(3)
-    assert stopwatch.seconds == 3
+    assert stopwatch.read() == 3
+
+
+def test_timing_on_cuda_counts_the_devices_work_and_waits_only_when_read(monkeypatch):
+    queued, waits = [100], []  # milliseconds of work
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self, stream):
+            self.time = sum(queued)
+
+        def synchronize(self):
+            waits.append(self)
+
+        def elapsed_time(self, later):
+            assert later in waits
+            return later.time - self.time
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    stopwatch = ppo_lstm.Stopwatch(torch.device("cuda"))
+    for work in (200, 50):
+        with stopwatch:
+            queued.append(work)
+        queued.append(1000)
+    assert not waits
+    assert (stopwatch.read(), stopwatch.read(), stopwatch.calls) == (0.25, 0.25, 2)
 
 
 def test_drift_is_warned_of_once(monkeypatch, capsys):

@@ -1,16 +1,21 @@
 """A stand-in for CUDA's capture, on the CPU. It records a function's aten operations once, and replays them on the
 same memory without running the function again. So a stale input, or a number baked in, does the harm that it would do
-on a GPU. It knows nothing of streams, memory pools, cuDNN or Triton.
+on a GPU. Each replay draws new random numbers. It knows nothing of streams, memory pools, cuDNN or Triton.
 """
 
 import importlib
 
+import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import ppo
+import ppo_lstm
+import ppo_mamba
+import ppo_trxl
 from scripts.architectures import ARCHITECTURES, NEWER_CORES
 
 EVERY_CORE = {
@@ -37,8 +42,6 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if NEEDS_THE_HOST & set(operator.tags):
             raise RuntimeError(f"{operator} waits for the device")
-        if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in str(operator):  # without dropout
-            raise RuntimeError(f"{operator} draws random numbers")
         inputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}))  # the shapes as they are now
         outputs = operator(*args, **kwargs or {})
         if operator.namespace == "aten" and not operator.is_view and torch.Tag.inplace_view not in operator.tags:
@@ -60,3 +63,34 @@ def capture(function, device):
     with AsOnADevice(), Recording() as recording:
         outputs = function()
     return recording.replay, outputs
+
+
+def lstm_cell(from_input, from_hidden, c):
+    i, f, g, o = (from_input + from_hidden).chunk(4, 1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c, from_input
+
+
+def gru_cell(from_input, from_hidden, h):
+    (input_r, input_z, input_n), (hidden_r, hidden_z, hidden_n) = from_input.chunk(3, 1), from_hidden.chunk(3, 1)
+    n = (input_n + (input_r + hidden_r).sigmoid() * hidden_n).tanh()
+    return torch.lerp(n, h, (input_z + hidden_z).sigmoid()), from_input
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Runs capture through the stand-in, and leave out the CPU's own kernels, as they would on a GPU."""
+    graphs = ppo.import_companion("fast.graphs")  # the copy that scripts use
+    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(ppo.import_companion("fast.networks"), "ppo_shortcuts", lambda *_: None)
+    monkeypatch.setattr(ppo.import_companion("fast.linear_onednn"), "pays_here", lambda: False)
+    monkeypatch.setattr(ppo_mamba, "pick_kernels", lambda args, scan: (ppo_mamba.causal_conv, scan, "torch"))
+    for script in (ppo_lstm, ppo_trxl):
+        monkeypatch.setattr(script, "pick_kernel", lambda *_: (None, "torch"))
+    ppo.import_companion("fast.graph_checks").warn.cache_clear()
+    with torch.library._scoped_library("aten", "IMPL") as aten:  # torch has these cells only for CUDA
+        for key in ("AutogradCPU", "AutogradMeta"):
+            aten.impl("_thnn_fused_lstm_cell", lstm_cell, key)
+            aten.impl("_thnn_fused_gru_cell", gru_cell, key)
+        yield

@@ -26,6 +26,7 @@ DATASETS = {
 }
 BUDGETS = {
     "atari": {"ALE/Breakout-v5 (sticky 0)": 1e7, "ALE/Pong-v5 (sticky 0)": 1e7},
+    "atari_paper": {"ALE/Breakout-v5 (sticky 0)": 1e7, "ALE/Pong-v5 (sticky 0)": 1e7},
     "mujoco": {"HalfCheetah-v4": 5e6, "Hopper-v4": 5e6, "Walker2d-v4": 5e6},
     "minigrid": {"MiniGrid-DoorKey-8x8-v0 (view 3, limit 96)": 5e6, "MiniGrid-MemoryS11-v0 (view 3, limit 96)": 1.5e7},
     "classic_control": {"CartPole-v1 (masked 1,3)": 5e6, "LunarLander-v3 (masked 2,3,5)": 5e6},
@@ -45,6 +46,7 @@ PPO, REPLAY = "--num-steps 8 --num-minibatches 2", "--buffer-size 100 --learning
 DREAM = "--batch-size 2 --batch-length 4 --open-loop-steps 1"
 TINY_SWEEPS = {  # each with more flags for its scripts, and the rows that its report has
     "atari": ("--gym-id ALE/Pong-v5 --archs mamba2", PPO, 1),
+    "atari_paper": ("--gym-id ALE/Breakout-v5 --archs gru", PPO, 1),
     "mujoco": ("--gym-id Walker2d-v4 --archs gtrxl", PPO, 1),
     "minigrid": ("--gym-id MiniGrid-MemoryS11-v0 --archs lstm", PPO, 1),
     "classic_control": ("--archs gru", PPO, 2),
@@ -61,7 +63,7 @@ TINY_SWEEPS = {  # each with more flags for its scripts, and the rows that its r
     "vizdoom": ("", PPO, 1),
     "popgym": ("--gym-id popgym-BattleshipEasy-v0 --archs gru", PPO, 1),
 }
-OF_ALL_EIGHT = ["atari", "mujoco", "minigrid", "classic_control", "memory"]
+OF_ALL_EIGHT = ["atari", "atari_paper", "mujoco", "minigrid", "classic_control", "memory"]
 PACKAGES = {"classic_control": "Box2D", "dreamer": "dm_control", "vizdoom": "vizdoom", "popgym": "popgym"}
 NAMES = [pytest.param(name, marks=needs(PACKAGES[name]) if name in PACKAGES else ()) for name in BUDGETS]
 
@@ -92,6 +94,18 @@ def test_the_tasks_and_budgets(name, stand_in_datasets):
         variant.script.check_args(variant.args)
     if name in OF_ALL_EIGHT:
         assert [variant.architecture for variant in variants] == list(ARCHITECTURES) * len(BUDGETS[name])
+
+
+def test_atari_has_our_preset_and_the_paper_its_own():
+    """The paper's are in exp_utils.py and scripts/ours/atari.sh of github.com/SafeRL-Lab/BenchNetRL."""
+    papers = {"num_envs": 16, "num_steps": 128, "num_minibatches": 8, "update_epochs": 4, "learning_rate": 2.5e-4}
+    papers |= {"gae_lambda": 0.95, "clip_coef": 0.1, "clip_vloss": True, "vf_coef": 0.5, "hidden_dim": 512}
+    for ours, theirs in zip(variants_of("atari"), variants_of("atari_paper"), strict=True):
+        own = KNOWN[ours.architecture].flags
+        assert ours.args == ours.script.parse_args(["--gym-id", ours.args.gym_id, "--sticky-actions=0", *own])
+        assert papers.items() <= asdict(theirs.args).items()
+        additions = ("muon", "steer_kl", "layer_norm", "bfloat16", "rnn_skip", "amsgrad", "adv_floor")
+        assert not any(getattr(theirs.args, name, False) for name in additions)
 
 
 def test_the_reference_settings():

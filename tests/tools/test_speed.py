@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,8 +17,29 @@ import numba
 import numpy as np
 import pytest
 
-from scripts import cli, speed, speed_child, speed_clock, speed_earlier, speed_launch, speed_peers, speed_report
-from scripts.speed_cases import GROUPS, Case, Group, Job, jobs_of, on_cartpole, on_own_task, rotas_of, with_flags
+from scripts import (
+    cli,
+    speed,
+    speed_child,
+    speed_clock,
+    speed_earlier,
+    speed_launch,
+    speed_peers,
+    speed_report,
+    speed_turns,
+)
+from scripts.speed_cases import (
+    GROUPS,
+    LEANRL_FILE,
+    Case,
+    Group,
+    Job,
+    jobs_of,
+    on_cartpole,
+    on_own_task,
+    rotas_of,
+    with_flags,
+)
 from scripts.speed_launch import Setting
 
 OURS, PEER = Job("ours", "ppo", ""), Job("peer", "ppo", "", peer="PPO")
@@ -324,6 +346,46 @@ def test_the_jax_peer_does_our_work_at_our_width_on_one_core(tmp_path):
     assert (result["parameters"], result["return"], result["versions"]["jax"]) == (64 + 64 + 3 * 64, 20, "9")
 
 
+LEANRL_STAND_IN = """
+import sys
+import envpool, gym, numpy, torch, wandb
+import tqdm
+Categorical.logits = "a patch that fails"
+if __name__ == "__main__":
+    assert {"--num-envs=2", "--num-steps=8", "--num-minibatches=8", "--update-epochs=4", "--no-cuda"} <= {*sys.argv}
+    wandb.init()
+    envs, agent = gym.Wrapper(envpool.make("Breakout-v5")), torch.nn.Linear(3, 1)
+    assert isinstance(envs.action_space, gym.spaces.Discrete) and envs.reset().shape == (2, 4, 84, 84)
+    results = [envs.step(numpy.ones(2, int)) for _ in range(60)]
+    assert any(dones[0] and info["lives"][0] == 4 and not info["terminated"][0] for _, _, dones, info in results)
+    for iteration in tqdm.tqdm(range(1, 1000)):
+        pass
+"""
+
+
+def test_the_leanrl_peer_does_our_work_on_our_emulator(tmp_path, monkeypatch):
+    files = {
+        f"checkout/{LEANRL_FILE}": LEANRL_STAND_IN,
+        "site/tensordict-9.dist-info/METADATA": "Name: tensordict\nVersion: 9",
+    }
+    write_files(tmp_path, files)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    peer = with_flags(GROUPS["leanrl"].cases[0].baseline, "--num-envs 2 --num-steps 8")
+    result = speed_launch.measure(peer, Setting(leanrl=str(tmp_path / "checkout")), threads=1)
+    assert "error" not in result, result["log"]
+    assert [mark["step"] for mark in result["marks"]] == list(range(3 * 16, 24 * 16, 16))
+    assert (result["parameters"], result["versions"]) == (4, {"tensordict": "9"})
+
+
+def test_the_rollout_is_timed_beside_the_emulator(monkeypatch, capsys):
+    monkeypatch.setattr(speed_turns, "WARM_UP", 0)
+    assert speed_turns.main(["--num-envs", "2", "--repeats", "1"]) == 0
+    together, half, ours, ratio = map(
+        float, re.findall(r"(?:: |reaches )([\d.]+)", capsys.readouterr().out.replace(",", ""))
+    )
+    assert ratio == pytest.approx(ours / max(together, half), abs=0.01)
+
+
 # The command
 
 
@@ -333,13 +395,15 @@ def test_groups_that_lack_something_are_left_out_with_a_note(capsys):
         "jax",
         "earlier",
         "earlier-breakout",
+        "earlier-as-typed",
+        "leanrl",
         "own-task",
         "cuda-graphs",
         "gpu-or-cpu",
     }
-    assert capsys.readouterr().err.count("is left out, as it needs --") == 6
+    assert capsys.readouterr().err.count("is left out, as it needs --") == 8
     options = speed.make_parser().parse_args(["--earlier", "HEAD", "--device", "cuda:1"])
-    options.jax_python = options.purejaxrl = "given"
+    options.jax_python = options.purejaxrl = options.leanrl = "given"
     assert GROUPS.keys() - speed.keep_possible(GROUPS, options).keys() == {"jax"}
 
 
@@ -362,6 +426,8 @@ def test_only_the_tool_itself_is_a_command():
         ("jax", "the group jax needs --jax-python PATH and --purejaxrl DIR"),
         ("jax --jax-python ./nothing", "./nothing is no program"),
         ("jax --purejaxrl .", ". has no purejaxrl/ppo_rnn.py"),
+        ("leanrl", "the group leanrl needs --leanrl DIR"),
+        ("leanrl --leanrl .", ". has no leanrl/ppo_atari_envpool_torchcompile.py"),
         ("cuda-graphs", "the group cuda-graphs needs --device cuda"),
         ("--only cuda-graphs", "the group cuda-graphs needs --device cuda"),
         ("cartpole", "the peers need sb3_contrib: in rightnet's checkout, pip install -e '.[speed]'"),

@@ -12,6 +12,7 @@ import pytest
 import torch
 from made_up_runs import make_run
 from platforms import needs, needs_bash, needs_memory_size
+from tiny_runs import ROOT
 
 from scripts import sweep, sweep_local
 from scripts.architectures import ARCHITECTURES, KNOWN, architecture_of
@@ -236,6 +237,20 @@ def test_a_sweep_goes_on_with_a_preset_of_version_0_2(task, as_then):
     assert further.settings == then.settings != todays.settings
 
 
+@pytest.mark.parametrize("name", ["ppo-1", "gru", "mamba"])
+def test_an_atari_sweep_of_version_0_3_goes_on_with_its_preset(name, capsys):
+    command = f"--gym-id ALE/Pong-v5 --archs {name} --no-match-params --seeds 1 2 --out out"
+    stored = json.loads((ROOT / "tests/fixtures/atari-0.3.json").read_text())[name]  # as that version planned it
+    folder = pretend(find_job(planned(command)[0], 1, Path("out")))
+    config = json.loads((folder / "config.json").read_text()) | {"args": stored["args"]}
+    folder = folder.rename(Path("out", f"{stored['stem']}-seed-1"))
+    (folder / "config.json").write_text(json.dumps(config))
+    (words,) = dry_run(command, capsys)
+    assert words[-1].endswith(f"{stored['stem']}-seed-2")
+    args = load_script(config["script"]).parse_args(words[words.index("--gym-id") :])
+    assert (args.num_envs, args.hidden_dim, args.muon, args.layer_norm, args.bfloat16) == (16, 512, False, False, False)
+
+
 def test_a_search_goes_on_with_an_old_preset_though_no_trial_has_the_default_of_the_searched_setting():
     command = "--gym-id Hopper-v5 --archs mbmpo --out out --tune gamma=0.9,0.95"
     as_then = "--ent-coef 0.003 --inner-lr 0.01 --learning-rate 3e-3 --target-kl 0.02"
@@ -313,10 +328,14 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    atari, images = images, images.with_settings(env_backend="python")
     for gigabytes, slots in ((1, 2), (5, 4), (80, 12)):  # a run takes between 1.67 and 2.5 GB; then the cores run out
         card = SimpleNamespace(total_memory=gigabytes * 1e9)
         monkeypatch.setattr(sweep_local.torch.cuda, "get_device_properties", lambda device, card=card: card)
         assert sweep_local.LocalPool([images], 100, None).slots == slots
+    games = sweep_local.LocalPool([atari], 100, None)
+    assert (games.slots, games.place_for(atari, 0).words()) == (3, [])  # so that each game gets a thread
+    assert games.place_for(atari.with_settings(threads=2), 0).words() == ["--threads", "2"]
     small = sweep_local.LocalPool([vectors], 100, None)
     assert (small.slots, small.gpu_for(vectors, 0)) == (12, None)
     assert sweep_local.LocalPool([vectors.with_settings(env_workers=3)], 100, None).slots == 4

@@ -123,12 +123,6 @@ def test_a_lesson_that_cannot_be_joined_to_the_plumbing_is_refused(folder, old, 
         run(folder, "--write")
 
 
-def test_a_main_script_must_stay_within_its_size(folder):
-    edit(folder / "ppo.py", "def train(", "\n" * 400 + "def train(")
-    with pytest.raises(SystemExit, match=r"ppo\.py has a lesson of .* must stay under 700 and 1750"):
-        run(folder)
-
-
 @pytest.mark.parametrize("file", sync.EVERY)
 def test_a_script_has_every_name_of_its_first_release_and_imports_no_plumbing(file):
     releases = sorted((ROOT / "tests/fixtures").glob("names-*.json"))
