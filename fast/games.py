@@ -44,7 +44,8 @@ class Games(VectorEnv):
         def make_emulators() -> list[Any]:
             give_way()
             count = num_envs + (num_envs + 1) // 2
-            return [AtariVectorEnv(game, 1, **settings | {"num_threads": 1}) for _ in range(count)]
+            settings["num_threads"] = 1
+            return [AtariVectorEnv(game, 1, **settings) for _ in range(count)]
 
         with ThreadPoolExecutor(1) as maker:
             singles = maker.submit(make_emulators).result()

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from . import graphs, lessons
 
-GROWTH = 16  # a graph is compared in its first call, its 16th, its 256th, ...
+CHECKED_CALLS = {16**power for power in range(8)}
 # Of a result's norm. Rounding is far smaller, and the effect of a stale input or a stale rate far larger.
 TOLERANCE = 1e-3
 # The backward pass of a graph is in TF32, and an optimiser magnifies the rounding in a gradient's smallest parts.
@@ -68,6 +68,7 @@ class Acting:
     """A function that changes nothing. Its inputs are tensors, floats and None, in tuples and dicts."""
 
     job = "acting"
+    first_checks = 16  # calls; one batch of actions may be right by chance
 
     def __init__(self, function: Callable[..., Any], device: torch.device, trust: Trust) -> None:
         self.function = function
@@ -75,7 +76,6 @@ class Acting:
         self.trust = trust
         self.graphs: dict[Any, graphs.Graph] = {}  # one for each layout of the inputs
         self.calls = 0
-        self.next_check = 1
 
     def __call__(self, *inputs: Any) -> Any:
         if not self.calls:
@@ -86,9 +86,7 @@ class Acting:
         tensors = tree_map(self.as_tensor, (inputs, self.settings()))
         layout = layout_of(inputs)
         self.calls += 1
-        is_due = self.calls == self.next_check
-        self.next_check *= GROWTH if is_due else 1
-        if is_due or layout not in self.graphs:
+        if self.calls <= self.first_checks or self.calls in CHECKED_CALLS or layout not in self.graphs:
             try:
                 self.check(layout, inputs, tensors)
             except Exception as error:  # drivers raise all kinds
@@ -133,6 +131,7 @@ class Learning(Acting):
     """A function that takes one step of this optimiser. A graph holds `graphable`, if that is given, in its place."""
 
     job = "learning"
+    first_checks = 1
 
     def __init__(self, function: Callable[..., Any], optimizer: Any, trust: Trust, graphable: Any = None) -> None:
         self.optimizer = optimizer
@@ -205,7 +204,7 @@ def capturable(optimizer: Any, rates: list[Tensor]) -> Iterator[None]:
 @contextmanager
 def tf32_from_backward_pass() -> Iterator[None]:
     """TF32 rounds to 10 bits. That does a gradient no harm, but in a forward pass it parts training from acting."""
-    backends = torch.backends.cudnn, torch.backends.cuda.matmul
+    backends: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
     before = [backend.allow_tf32 for backend in backends]
 
     class FromBackwardPass(torch.overrides.TorchFunctionMode):

@@ -64,7 +64,7 @@ class Turns:
         self.groups: list[Group] = []
         self.declined = False
         self.rollouts = 0
-        self.next_check = 1
+        self.checked_rollouts = graph_checks.CHECKED_CALLS
 
     def decline(self, reason: str) -> None:
         print(f"warning: the games do not take turns, which is slower: {reason}", file=sys.stderr)
@@ -78,9 +78,8 @@ class Turns:
         if self.declined or not hasattr(envs.vector, "spares") or not (self.groups or self.prepare(envs, args)):
             return None
         self.rollouts += 1
-        if self.rollouts < self.next_check:
+        if self.rollouts not in self.checked_rollouts:
             return self.assemble(envs, state, self.play(envs, state, args, meters), args)
-        self.next_check *= graph_checks.GROWTH
         tape = Tape(envs, args.num_steps)
         played = self.assemble(envs, state, self.play(envs, state, args, meters, tape), args)
         try:
@@ -174,8 +173,8 @@ class Turns:
         logprobs, _ = self.agent.distribution.logprob_and_entropy(record["policies"], record["actions"])
         steps = record["images"], record["actions"], logprobs, values, advantages
         if not hasattr(self.agent, "core"):
-            images, *rest = (x.flatten(0, 1) for x in steps)
-            return self.lesson["Rollout"]({"image0": images}, *rest)
+            seen, *rest = (x.flatten(0, 1) for x in steps)
+            return self.lesson["Rollout"]({"image0": seen}, *rest)
         first_state = {name: state[name] for name in last_state}
         return self.lesson["Rollout"]({"image0": steps[0]}, *steps[1:], record["starts"], first_state), last_state
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .protocols import Script
 
 ROOT = Path(__file__).resolve().parent.parent
-NOT_COMMANDS = ("cli", "sync")  # sync rewrites a checkout
+NOT_COMMANDS = ("cli", "sync", "speed_turns")  # these are for a checkout
 
 
 def find_programs(folder: Path) -> dict[str, Path]:

@@ -14,7 +14,6 @@ if not __package__:
     cli.run_file(__file__)
 
 import argparse
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -59,7 +58,7 @@ def our_rollout(script: Any, args: Any) -> Rollout:
     agent, shape = script.Agent(args, envs), envs.shapes["image0"]
     loop = turns.Turns(agent, last_values)
     loop.groups = [SleepingGroup(agent, part, shape, args.num_steps) for part in turns.split(args.num_envs)]
-    loop.next_check = math.inf
+    loop.checked_rollouts = set()  # the lesson would not play as the stand-in does
     return partial(loop.collect_rollout, envs, args, script.Meters(envs.device))
 
 
@@ -89,7 +88,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--num-envs", type=count, default=64, metavar="N", help="games, an even number (64)")
     parser.add_argument("--repeats", type=count, default=20, metavar="N", help="rollouts of each side (20)")
     options = parser.parse_args(argv)
-    script = load_script("ppo")
+    script: Any = load_script("ppo")
     if options.num_envs % 2 or script.find_task(options.gym_id)[1] != "atari":
         sys.exit("error: give an Atari game as --gym-id, and an even --num-envs")
     args = script.parse_args([f"--gym-id={options.gym_id}", f"--num-envs={options.num_envs}", "--device=cpu"])

@@ -24,10 +24,13 @@ WEIGHT_OF_THE_OLD = 10_000  # on another task, the source's statistics count for
 # With the same layers, these still change what the weights compute.
 MEANINGFUL = (
     *("norm_obs", "norm_images", "legacy_envs", "rescale_actions", "frame_stack", "observe_action", "observe_reward"),
-    *("trxl_positional_encoding", "trxl_num_heads", "v_min", "v_max", "core", "core_kwargs"),
+    *("trxl_positional_encoding", "trxl_num_heads", "v_min", "v_max", "core", "core_kwargs", "rnn_skip"),
 )
 FIRST_VALUES = {"log_alpha": "alpha", "distribution.log_std": "init_log_std"}  # weights, and the flags that start them
-SHAPING = ("_dim", "num_layers", "d_state", "d_conv", "expand", "rnn_type", "gating", "mamba_version", "num_atoms")
+SHAPING = (
+    *("_dim", "num_layers", "layer_norm", "d_state", "d_conv", "expand"),
+    *("rnn_type", "gating", "mamba_version", "num_atoms"),
+)
 
 
 class Source(NamedTuple):

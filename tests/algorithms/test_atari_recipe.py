@@ -136,3 +136,11 @@ def test_a_run_may_drop_bfloat16_when_it_resumes_and_is_evaluated(capsys):
     capsys.readouterr()
     evaluate.main(["run", "--episodes", "1", "--json"])
     assert '"lengths": [5]' in capsys.readouterr().out.replace("\n", "").replace("  ", "")
+
+
+def test_starting_from_a_run_without_them_names_the_flags(capsys):
+    train(folder="source")
+    with pytest.raises(SystemExit, match="give --layer-norm False"):
+        train("--init-from", "source", "--layer-norm")
+    train("--init-from", "source", "--rnn-skip")
+    assert "had --rnn-skip False, so here its weights compute another policy" in capsys.readouterr().err

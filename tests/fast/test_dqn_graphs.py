@@ -46,7 +46,7 @@ def test_a_run_learns_what_the_lesson_does(flags, replays, capsys):
     train(flags, "graphs")
     train(f"{flags} --no-cuda-graphs", "plain")
     assert "graph" not in capsys.readouterr().err
-    assert [len(calls) for calls in replays] == [35 + 2, 35 + 2]  # with the checks at calls 1 and 16
+    assert [len(calls) for calls in replays] == [35 + 16, 35 + 2]  # with the checks
     assert logged("losses/td_loss", "graphs") == pytest.approx(logged("losses/td_loss", "plain"), rel=1e-3)
     torch.testing.assert_close(checkpoint("graphs")["agent"], checkpoint("plain")["agent"], atol=1e-5, rtol=1e-4)
     assert torch.equal(checkpoint("graphs")["rng"]["cpu"], checkpoint("plain")["rng"]["cpu"])

@@ -179,12 +179,12 @@ def test_a_graph_that_goes_stale_later_is_found(monkeypatch, capsys):
     def goes_stale(function, device):
         replay, outputs = replayed.capture(function, device)
         replays = itertools.count()
-        return (lambda: next(replays) < 5 and replay()), outputs
+        return (lambda: next(replays) < 6 and replay()), outputs
 
-    monkeypatch.setattr(graphs, "capture", goes_stale)
-    train("--total-timesteps", "40")
-    assert "the graph for acting failed its check" in capsys.readouterr().err
-    assert logged("metrics/cuda_graphs")[-1] == 0
+    monkeypatch.setattr(graphs, "capture", only_in_learning(goes_stale))
+    train("--total-timesteps", "72")  # with two minibatches in each update, so the 16th is in the eighth
+    assert "the graph for learning failed its check" in capsys.readouterr().err
+    assert logged("metrics/cuda_graphs") == [1] * 7 + [0] * 2
 
 
 def test_tf32_is_for_the_backward_pass_alone(monkeypatch):

@@ -37,7 +37,7 @@ def turns(monkeypatch):
     def check_and_note(self, *arguments):
         check(self, *arguments)
         checked.append(self.rollouts)
-        self.next_check = 0
+        self.checked_rollouts = range(100)
 
     monkeypatch.setattr(ppo_turns.Turns, "check", check_and_note)
     return checked

@@ -79,9 +79,7 @@ def test_cuda_graphs_learn_what_the_lesson_does(name):
         script.main([*ON_CUDA, *flags, *short, "--max-episode-steps", "11", f"--{folder}", "--run-dir", folder])
     assert logged("metrics/cuda_graphs", "cuda-graphs") == [1, 1, 1]
     ours, theirs = checkpoint("cuda-graphs"), checkpoint("no-cuda-graphs")
-    torch.testing.assert_close(
-        ours["agent"], theirs["agent"], atol=1e-3, rtol=0
-    )  # the graphs' backward pass is in TF32
+    torch.testing.assert_close(ours["agent"], theirs["agent"], atol=1e-3, rtol=0)  # a graph's gradients are in TF32
     torch.testing.assert_close(ours["rng"], theirs["rng"])
 
 

@@ -251,7 +251,7 @@ def test_a_peer_does_our_work_with_our_network(name):
 def test_jobs_have_flags_that_their_scripts_take(name):
     for job in jobs_of(GROUPS[name]):
         known = {field.name for field in fields(speed.load_script(job.script).Args)}
-        assert {word[2:].replace("-", "_") for word in job.flags.split() if word.startswith("--")} <= known
+        assert {name.replace("-", "_") for name in re.findall(r"--(?:no-)?(\S+)", job.flags)} <= known
 
 
 # An earlier version
@@ -429,7 +429,7 @@ def test_only_the_tool_itself_is_a_command():
         ("leanrl", "the group leanrl needs --leanrl DIR"),
         ("leanrl --leanrl .", ". has no leanrl/ppo_atari_envpool_torchcompile.py"),
         ("cuda-graphs", "the group cuda-graphs needs --device cuda"),
-        ("--only cuda-graphs", "the group cuda-graphs needs --device cuda"),
+        ("--only cuda-graphs", "the group gpu-or-cpu needs --device cuda"),
         ("cartpole", "the peers need sb3_contrib: in rightnet's checkout, pip install -e '.[speed]'"),
     ],
 )
