@@ -104,6 +104,12 @@ def adapted(path: Path) -> ast.Module:
     return tree
 
 
+def detach(acting: torch.nn.Module, learning: torch.nn.Module) -> None:
+    """It acts by the learning network's own weights, without gradients. Newer tensordict leaves those switched on."""
+    for weight, source in zip(acting.parameters(), learning.parameters(), strict=True):
+        weight.requires_grad_(False).data = source.data
+
+
 def time_peer(order: Json, clock: Clock) -> Json:
     args, path = order["args"], Path(order["leanrl"], LEANRL_FILE)
     if order["device"].startswith("cuda:"):
@@ -117,7 +123,12 @@ def time_peer(order: Json, clock: Clock) -> Json:
     }
     peer = ModuleType("__main__")
     vars(peer)["__file__"] = str(path)
-    vars(peer)["tqdm"] = SimpleNamespace(tqdm=lambda iterations: TickingBar(iterations, clock, steps))
+
+    def begin_loop(iterations: Iterable[int]) -> TickingBar:
+        detach(peer.agent_inference, peer.agent)
+        return TickingBar(iterations, clock, steps)
+
+    vars(peer)["tqdm"] = SimpleNamespace(tqdm=begin_loop)
     sys.modules.update(stand_ins, __main__=peer)
     sys.argv = [str(path), *its_flags(args, order["device"])]
     with suppress(TimeIsUp):

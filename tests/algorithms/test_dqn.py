@@ -211,7 +211,7 @@ def test_updates_and_target_copies_keep_their_ratio_to_steps(num_envs, monkeypat
     periods = ["--learning-starts=48", "--target-network-frequency=20", "--log-interval=100"]
     train("--num-envs", num_envs, "--total-timesteps=240", "--buffer-size=48", *periods)
     steps = [num_envs * math.ceil(step / num_envs) for step in range(241)]  # where each count is first reached
-    assert [args[4] for args, _ in updates] == steps[52::4]
+    assert [args[2] for args, _ in updates] == steps[52::4]
     assert copies == [max(0, step - 48) // 4 for step in steps[20::20]]
     assert logged("global_step") == [steps[100], steps[200], 240]
 

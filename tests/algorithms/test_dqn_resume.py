@@ -118,7 +118,7 @@ def test_an_interrupted_run_goes_on_with_its_networks_moments_and_schedules(monk
     learn, flags = dqn.learn, ["--exploration-steps=100", "--start-e=1", "--end-e=0", "--prioritized"]
 
     def interrupted(*args):
-        if args[4] == 28:
+        if args[2] == 28:
             signal.raise_signal(signal.SIGTERM)
         return learn(*args)
 

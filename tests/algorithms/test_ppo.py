@@ -367,7 +367,7 @@ def test_every_parameter_and_the_entropy_weight_anneal_during_a_run(tmp_path, na
     [({}, (1, 3)), ({"final_lr": 2}, (2.5, 3)), ({"anneal_lr": False}, (4, 3)), ({"final_ent_coef": 0}, (1, 0.75))],
 )
 def test_schedules_three_quarters_through(script, settings, expected):
-    optimizer = SimpleNamespace(param_groups=[])
+    optimizer = SimpleNamespace(param_groups=[{}])
     assert script.anneal(optimizer, 0.75, script.Args(learning_rate=4, ent_coef=3, **settings)) == expected
 
 

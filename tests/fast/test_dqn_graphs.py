@@ -53,10 +53,17 @@ def test_a_run_learns_what_the_lesson_does(flags, replays, capsys):
 
 
 def test_a_failed_capture_leaves_no_trace(monkeypatch, capsys):
-    monkeypatch.setattr(graphs, "capture", lambda function, device: ((lambda: None), function()))
+    def capture(function, device):
+        """Acting crashes, and learning's graph does nothing."""
+        if not isinstance(outputs := function(), tuple):
+            raise RuntimeError("CUDA out of memory")
+        return (lambda: None), outputs
+
+    monkeypatch.setattr(graphs, "capture", capture)
     train("--rainbow", "graphs")
     train("--rainbow --no-cuda-graphs", "plain")
-    assert "the graph for learning failed its check" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "acting failed its check (RuntimeError" in said and "learning failed its check (ArithmeticError" in said
     assert same_weights("graphs", "plain")
 
 

@@ -87,6 +87,20 @@ def test_a_run_is_the_one_that_the_lesson_plays_with_the_same_games(name, flags,
         assert len(logged("charts/life_return", "turns")) > len(logged("charts/episodic_return", "turns"))
 
 
+def test_it_takes_tensors_that_share_one_upload(turns, monkeypatch, capsys):
+    """On a GPU, a step's tensors are views of one run of bytes."""
+    prepare = ppo_turns.Turns.prepare
+
+    def prepare_and_pack(self, *arguments):
+        is_ready = prepare(self, *arguments)  # first, as it would take the patch for an edit
+        monkeypatch.setattr(ppo_lstm, "to_device", ppo.import_companion("fast.uploads").in_one_transfer)
+        return is_ready
+
+    monkeypatch.setattr(ppo_turns.Turns, "prepare", prepare_and_pack)
+    run("gru")
+    assert turns == [1, 2, 3] and capsys.readouterr().err == ""
+
+
 def test_a_seed_fixes_the_run():
     for folder, seed in (("run", 1), ("same", 1), ("other", 2)):
         run("mamba", f"--seed {seed}", folder)

@@ -221,7 +221,7 @@ def test_a_policy_acts_as_in_training(name):
     ids=["minigrid", "atari"],
 )
 def test_wrapped_suites_act_as_in_training(flags):
-    train(*flags)
+    train(*flags, "--no-bfloat16")  # a stored policy plays in float32
     scramble()
     if "ALE/Breakout-v5" in flags:  # hold the fire button down, so that lives get lost
         edit_checkpoint(agent=checkpoint()["agent"] | {"actor.2.bias": torch.tensor([0.5, 0.0, 9.0])})

@@ -358,8 +358,9 @@ if __name__ == "__main__":
     assert isinstance(envs.action_space, gym.spaces.Discrete) and envs.reset().shape == (2, 4, 84, 84)
     results = [envs.step(numpy.ones(2, int)) for _ in range(60)]
     assert any(dones[0] and info["lives"][0] == 4 and not info["terminated"][0] for _, _, dones, info in results)
+    agent_inference = torch.nn.Linear(3, 1)
     for iteration in tqdm.tqdm(range(1, 1000)):
-        pass
+        assert not agent_inference.bias.requires_grad and agent_inference.bias == agent.bias
 """
 
 

@@ -32,7 +32,6 @@ def folder(tmp_path, monkeypatch):
     shared = [(tuple(file for file in files if file in scripts), names) for files, names in sync.COMMON]
     monkeypatch.setattr(sync, "COMMON", [row for row in shared if row[0]])
     monkeypatch.setattr(sync, "EVERY", scripts)
-    monkeypatch.setattr(sync, "MAIN", scripts[:2])
     shutil.copytree(ROOT / "plumbing", tmp_path / "plumbing")
     for script in ROOT.glob("*.py"):
         shutil.copy(script, tmp_path)
