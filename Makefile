@@ -12,6 +12,7 @@ install: .venv/installed
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	mkdir -p .venv/source && ln -sfn ../.. .venv/source/rightnet
 	$(BIN)/mypy
 	$(BIN)/python scripts/sync.py
 

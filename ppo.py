@@ -522,7 +522,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "e31ebdb4ff5a4015"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "b652daa31d383b34"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -637,7 +637,7 @@ def import_companion(name: str) -> ModuleType | None:
 
 def diagnose(check: str, *facts: Any) -> Any:
     """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
-    diagnoses = import_companion("scripts.diagnoses")
+    diagnoses = import_companion("assistant.hooks")
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
 
@@ -961,7 +961,7 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     feeds_graphs = hasattr(args, "cuda_graphs") and args.env_backend == "auto" and pick_device(args).type == "cuda"
-    games = import_companion("fast.games") if feeds_graphs else None
+    games = import_companion("fast.simulators.games") if feeds_graphs else None
     batch = games.choose(args, kwargs) if games else AtariVectorEnv
     return batch(registered["game"], args.num_envs, **settings | kwargs)
 
@@ -1002,7 +1002,7 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
         diagnose("explain_construction", args, error)
         raise
     vector._add_info = lambda *_: {}
-    simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+    simulators = import_companion("fast.simulators.batches") if args.env_backend == "auto" else None
     return (simulators and simulators.accelerate(vector)) or vector
 
 
@@ -1013,7 +1013,7 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    if device.type != "cpu" and (fast := import_companion("fast.uploads")):
+    if device.type != "cpu" and (fast := import_companion("fast.gpu.uploads")):
         return fast.in_one_transfer(tensors, device)
     return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
 

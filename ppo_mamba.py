@@ -761,7 +761,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "6330dec1c1018513"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "d818e62fb36649b6"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 1  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -876,7 +876,7 @@ def import_companion(name: str) -> ModuleType | None:
 
 def diagnose(check: str, *facts: Any) -> Any:
     """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
-    diagnoses = import_companion("scripts.diagnoses")
+    diagnoses = import_companion("assistant.hooks")
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
 
@@ -1200,7 +1200,7 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     feeds_graphs = hasattr(args, "cuda_graphs") and args.env_backend == "auto" and pick_device(args).type == "cuda"
-    games = import_companion("fast.games") if feeds_graphs else None
+    games = import_companion("fast.simulators.games") if feeds_graphs else None
     batch = games.choose(args, kwargs) if games else AtariVectorEnv
     return batch(registered["game"], args.num_envs, **settings | kwargs)
 
@@ -1241,7 +1241,7 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
         diagnose("explain_construction", args, error)
         raise
     vector._add_info = lambda *_: {}
-    simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+    simulators = import_companion("fast.simulators.batches") if args.env_backend == "auto" else None
     return (simulators and simulators.accelerate(vector)) or vector
 
 
@@ -1252,7 +1252,7 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    if device.type != "cpu" and (fast := import_companion("fast.uploads")):
+    if device.type != "cpu" and (fast := import_companion("fast.gpu.uploads")):
         return fast.in_one_transfer(tensors, device)
     return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
 
@@ -1870,7 +1870,7 @@ def check_args(args: Args) -> None:
 
 def pick_kernels(args: Args, scan: Any) -> tuple[Any, Any, str]:
     """The convolution, the scan and a name for them: those above, or fast/'s once it has checked them against those."""
-    if not (scans := import_companion("fast.scans")):
+    if not (scans := import_companion("fast.kernels.scans")):
         require(args.scan in ("auto", "torch"), f"--scan {args.scan} needs rightnet's fast/ folder: use --scan torch")
         return causal_conv, scan, "torch"
     return scans.pick_or_refuse(UsageError, args.scan, args.mamba_version, pick_device(args), causal_conv, scan)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import deconv, lessons, linear_onednn, ppo_graphs
+from . import lessons
+from .gpu import ppo_graphs
+from .kernels import deconv, linear_onednn
 
 WIDEST = 256  # beyond this, the time goes to matrix products, at which PyTorch is as good
 
@@ -49,7 +51,7 @@ def sac_shortcut(agent: Any, args: Any) -> Any:
     if not is_x86 or not is_on_one_cpu(agent) or args.batch_size < 2:
         return None
     try:
-        from . import sac_update
+        from .fused import sac_update
     except ImportError:  # of Numba
         return None
     return sac_update.pick(agent, args)
@@ -66,7 +68,8 @@ def ppo_shortcuts(agent: Any, args: Any) -> tuple[Any, Any] | None:
         print("note: the fused CPU code has no --layer-norm or --muon, so this run is slower", file=sys.stderr)
         return None
     try:
-        from . import gates_numba, mamba_numba, norm_numba, ppo_acting, ppo_update
+        from .fused import mamba_numba, ppo_acting, ppo_update
+        from .kernels import gates_numba, norm_numba
     except ImportError:  # of Numba
         return None
     norm_numba.convert(agent)
@@ -123,7 +126,7 @@ def compile_forward(network: nn.Module) -> None:
 def is_traceable(function: Any) -> bool:
     """A core's own kernels, and its loops over time, would break the graph or unroll into a huge one."""
     loops = getattr(function, "__name__", "") in ("run_pieces", "selective_scan")
-    return not loops and not function.__module__.startswith(f"{__package__}.")
+    return not loops and not function.__module__.startswith("rightnet.fast.")
 
 
 def copy(outputs: Any) -> Any:

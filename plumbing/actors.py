@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from impala import Actor, Agent, Args, Envs, Progress, Rollout, Run, Stopwatch, set_up
+from rightnet.impala import Actor, Agent, Args, Envs, Progress, Rollout, Run, Stopwatch, set_up
 
 from .companions import speed_up
 from .errors import UsageError, require

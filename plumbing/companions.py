@@ -28,7 +28,7 @@ def import_companion(name: str) -> ModuleType | None:
 
 def diagnose(check: str, *facts: Any) -> Any:
     """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
-    diagnoses = import_companion("scripts.diagnoses")
+    diagnoses = import_companion("assistant.hooks")
     return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
 
 
@@ -42,7 +42,7 @@ def speed_up(network: nn.Module, args: Any, backend: str) -> str:
 
 def as_cuda_graph(function: Any, args: Any, networks: list[nn.Module], optimizer: Any = None) -> Any:
     """`function`, or on a GPU a graph of it. It may run only these networks, and change only what `optimizer` does."""
-    fast = import_companion("fast.lesson_graphs") if args.cuda_graphs else None
+    fast = import_companion("fast.gpu.lesson_graphs") if args.cuda_graphs else None
     return fast.pick(function, args, networks, optimizer) if fast else function
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppo_core import has_forward, run_sequence, run_steps
+from rightnet.ppo_core import has_forward, run_sequence, run_steps
 
 from .companions import diagnose
 from .errors import UsageError, require

@@ -9,7 +9,7 @@ import re
 import sys
 from typing import Any
 
-from ppo_core import Args, Example
+from rightnet.ppo_core import Args, Example
 
 from .companions import import_companion
 from .errors import UsageError, require

@@ -15,7 +15,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from cql import Args, Batch, Envs
+from rightnet.cql import Args, Batch, Envs
 
 from .companions import diagnose
 from .errors import UsageError, require

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from cql import Args, Envs
+from rightnet.cql import Args, Envs
 
 from .errors import UsageError
 from .registry import find_task

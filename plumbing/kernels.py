@@ -10,6 +10,10 @@ from .devices import pick_device
 
 def pick_kernel(module: str, args: Any, *plain: Any) -> tuple[Any, str]:
     """The CPU kernel in this module of fast/, if it agrees with the core's own code, or None; and a name for that."""
-    fast = import_companion(f"fast.{module}") if pick_device(args).type == "cpu" else None
+    fast = (
+        import_companion(f"fast.{'fused' if module == 'trxl_numba' else 'kernels'}.{module}")
+        if pick_device(args).type == "cpu"
+        else None
+    )
     kernel = fast and fast.pick(*plain)
     return kernel, "numba" if kernel else "torch"

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dreamer import Agent, Envs, Replay, Run, Steps, Stopwatch, Tensors, as_floats, play
+from rightnet.dreamer import Agent, Envs, Replay, Run, Steps, Stopwatch, Tensors, as_floats, play
 
 from .files import write_atomically
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from impala import Args
+from rightnet.impala import Args
 
 from .errors import UsageError, require
 

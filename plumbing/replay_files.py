@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dqn_atari import PrioritizedReplay, Replay
+from rightnet.dqn_atari import PrioritizedReplay, Replay
 
 from .errors import require
 from .files import write_atomically

@@ -53,7 +53,7 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
         diagnose("explain_construction", args, error)
         raise
     vector._add_info = lambda *_: {}
-    simulators = import_companion("fast.simulators") if args.env_backend == "auto" else None
+    simulators = import_companion("fast.simulators.batches") if args.env_backend == "auto" else None
     return (simulators and simulators.accelerate(vector)) or vector
 
 

@@ -12,7 +12,7 @@ from .lesson import Tensors
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    if device.type != "cpu" and (fast := import_companion("fast.uploads")):
+    if device.type != "cpu" and (fast := import_companion("fast.gpu.uploads")):
         return fast.in_one_transfer(tensors, device)
     return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
 

@@ -1,1 +1,1 @@
-"""rightnet's tools: whatever training itself does not need."""
+"""The commands, a few lines each, and `policy`, which loads a trained agent."""

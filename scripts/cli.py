@@ -1,14 +1,7 @@
 """The `rightnet` command, which runs any training script or tool by its name.
 
-A tool is a file in this folder with a `main(argv)`. To run as `python scripts/NAME.py` too, where relative imports
-would fail, it has these lines above them:
-
-    if not __package__:
-        import cli
-
-        cli.run_file(__file__)
-
-That is why this module imports nothing but the standard library.
+The other commands in this folder start through `run`, also in a checkout that is not installed. That is why this
+module imports nothing but the standard library.
 """
 
 import ast
@@ -16,45 +9,40 @@ import difflib
 import importlib
 import importlib.metadata
 import io
-import re
 import sys
-from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NoReturn, cast
-
-if TYPE_CHECKING:
-    from .protocols import Script
+from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
-NOT_COMMANDS = ("cli", "sync", "speed_turns")  # these are for a checkout
+TOOLS = {
+    "advise": "tools/advise/command.py",
+    "advise_check": "tools/advise/check.py",
+    "collect": "tools/play/collect.py",
+    "deploy": "tools/deploy/command.py",
+    "evaluate": "tools/play/evaluate.py",
+    "export": "tools/report/export.py",
+    "look_back": "tools/play/look_back.py",
+    "report": "tools/report/command.py",
+    "speed": "tools/speed/command.py",
+    "sweep": "tools/sweep/command.py",
+}
 
 
-def find_programs(folder: Path) -> dict[str, Path]:
-    """The folder's files that have a `main`, by name. None is imported, as that takes seconds."""
-    paths = sorted(path for path in folder.glob("[!._]*.py") if path.stem not in NOT_COMMANDS)
-    return {path.stem: path for path in paths if re.search(rb"^def main\(", path.read_bytes(), re.MULTILINE)}
-
-
-def find_scripts() -> dict[str, Path]:
-    return find_programs(ROOT)
-
-
-def find_tools() -> dict[str, Path]:
-    return find_programs(ROOT / "scripts")
-
-
-def import_file(path: Path) -> ModuleType:
-    """Import one of the project's files as a part of `rightnet`, which stands for the checkout if not installed."""
+def load(name: str) -> ModuleType:
+    """Import `rightnet.<name>`, where `rightnet` is the folder that holds this file, installed or not."""
     if "rightnet" not in sys.modules:
         sys.modules["rightnet"] = ModuleType("rightnet")
         sys.modules["rightnet"].__path__ = [str(ROOT)]
-    return importlib.import_module(".".join(["rightnet", *path.relative_to(ROOT).with_suffix("").parts]))
+    return importlib.import_module(f"rightnet.{name}")
 
 
-@cache
-def load_script(name: str) -> "Script":
-    return cast("Script", import_file(find_scripts()[name]))
+def find_scripts() -> dict[str, Path]:
+    return load("stored.catalogue").find_scripts()
+
+
+def find_tools() -> dict[str, Path]:
+    return {name: ROOT / file for name, file in TOOLS.items()}
 
 
 def write_utf8() -> None:
@@ -63,10 +51,10 @@ def write_utf8() -> None:
         sys.stdout.reconfigure(encoding="utf-8")
 
 
-def run_file(file: str) -> NoReturn:
-    """Run a tool that was started as a file, this time as a member of its package."""
+def run(name: str) -> NoReturn:
+    """Run the `main` of the module `rightnet.<name>`, in place of the file in this folder that Python was given."""
     write_utf8()
-    sys.exit(import_file(Path(file).resolve()).main(sys.argv[1:]))
+    sys.exit(load(name).main(sys.argv[1:]))
 
 
 def headline(path: Path) -> str:
@@ -87,14 +75,14 @@ def version() -> str:
         return f"rightnet (not installed) in {ROOT}"
 
 
-def find_command(word: str) -> Path:
+def find_command(word: str) -> tuple[str, Path]:
     commands = find_scripts() | find_tools()
     name = word.removesuffix(".py").replace("-", "_")
     if name not in commands:
         nearest = difflib.get_close_matches(name, commands, n=1)
         fix = f"did you mean {nearest[0]}?" if nearest else f"begin with one of {', '.join(commands)}"
         sys.exit(f"error: rightnet has no command {word}: {fix}")
-    return commands[name]
+    return name, commands[name]
 
 
 def main(argv: list[str] | None = None) -> int | None:
@@ -103,10 +91,10 @@ def main(argv: list[str] | None = None) -> int | None:
     if word in ("-h", "--help", "--version"):
         print(version() if word == "--version" else usage())
         return None
-    path = find_command(word)
+    name, path = find_command(word)
     if argv is None:
-        sys.argv[:] = [f"rightnet {path.stem}", *flags]  # argument parsers name the program by this
-    return import_file(path).main(flags)
+        sys.argv[:] = [f"rightnet {name}", *flags]  # argument parsers name the program by this
+    return load("stored.catalogue").import_file(path).main(flags)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from a2c import Args
+from rightnet.a2c import Args
 
 from ..companions import diagnose
 from ..errors import require

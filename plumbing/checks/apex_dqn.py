@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from apex_dqn import Args, check_actors
+from rightnet.apex_dqn import Args, check_actors
 
 from ..companions import diagnose
 from ..errors import require

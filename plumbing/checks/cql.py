@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cql import Args
+from rightnet.cql import Args
 
 from ..companions import diagnose
 from ..errors import require

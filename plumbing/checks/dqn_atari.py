@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dqn_atari import Args
+from rightnet.dqn_atari import Args
 
 from ..companions import diagnose
 from ..errors import require

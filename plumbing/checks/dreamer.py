@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from dreamer import Args
+from rightnet.dreamer import Args
 
 from ..companions import diagnose
 from ..errors import require

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from impala import Args, check_actors
+from rightnet.impala import Args, check_actors
 
 from ..companions import diagnose
 from ..errors import require

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from maml import Args, steps_per_update
+from rightnet.maml import Args, steps_per_update
 
 from ..companions import diagnose
 from ..errors import require

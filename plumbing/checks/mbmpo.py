@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mbmpo import Args, steps_per_round
+from rightnet.mbmpo import Args, steps_per_round
 
 from ..companions import diagnose
 from ..errors import require

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ppo import Args, check_batch
+from rightnet.ppo import Args, check_batch
 
 from ..companions import diagnose
 from ..errors import require

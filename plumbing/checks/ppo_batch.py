@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ppo import Args
+from rightnet.ppo import Args
 
 from ..errors import require
 

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ppo_core import Args, check_batch, run_steps
+from rightnet.ppo_core import Args, check_batch, run_steps
 
 from ..companions import diagnose
 from ..core_faults import check_core

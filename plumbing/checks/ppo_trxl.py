@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ppo_trxl import Args
+from rightnet.ppo_trxl import Args
 
 from ..errors import require
 

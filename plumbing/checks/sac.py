@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from sac import Args
+from rightnet.sac import Args
 
 from ..companions import diagnose
 from ..errors import require

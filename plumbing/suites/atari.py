@@ -38,6 +38,6 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     from ale_py.vector_env import AtariVectorEnv
 
     feeds_graphs = hasattr(args, "cuda_graphs") and args.env_backend == "auto" and pick_device(args).type == "cuda"
-    games = import_companion("fast.games") if feeds_graphs else None
+    games = import_companion("fast.simulators.games") if feeds_graphs else None
     batch = games.choose(args, kwargs) if games else AtariVectorEnv
     return batch(registered["game"], args.num_envs, **settings | kwargs)

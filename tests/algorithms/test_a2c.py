@@ -5,7 +5,7 @@ import torch
 from core_cases import randomise
 from tiny_runs import checkpoint
 
-import a2c
+from rightnet import a2c
 
 CPU = torch.device("cpu")
 

@@ -7,7 +7,7 @@ import pytest
 from isolation import needs_isolation, run_isolated
 from tiny_runs import SUPPORT, logged
 
-import impala
+from rightnet import impala
 
 
 @needs_isolation

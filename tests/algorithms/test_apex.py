@@ -8,8 +8,7 @@ import pytest
 import torch
 from core_cases import randomise
 
-import apex_dqn
-import dqn_atari
+from rightnet import apex_dqn, dqn_atari
 
 CPU = torch.device("cpu")
 SMALL = "--gym-id CartPole-v1 --num-envs 2 --num-steps 5 --hidden-dim 8 --device cpu --gamma 0.9 --epsilon 0.9"

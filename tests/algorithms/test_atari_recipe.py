@@ -7,10 +7,8 @@ import torch
 from architectures import ARCHITECTURES
 from tiny_runs import TINY, checkpoint, logged, read, resume, same_weights, train
 
-import ppo
-import ppo_lstm
-import ppo_mamba
-from scripts import evaluate
+from rightnet import ppo, ppo_lstm, ppo_mamba
+from rightnet.tools.play import evaluate
 
 ATARI = ["--gym-id", "ALE/Breakout-v5"]
 needs_bfloat16 = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="the CPU has no bfloat16")

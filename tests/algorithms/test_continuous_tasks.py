@@ -15,11 +15,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from tiny_runs import checkpoint, logged, rows
 
-import cql
-import dreamer
-import maml
-import mbmpo
-import sac
+from rightnet import cql, dreamer, maml, mbmpo, sac
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*WARN")
 CPU = torch.device("cpu")

@@ -15,9 +15,9 @@ import torch
 from minari.data_collector import EpisodeBuffer
 from sac_paper import bellman_loss, descend, descenders, draw, follow, improve_actor, made_up, policy, q_value
 
-import cql
-from scripts import collect
-from scripts.policy import load_policy
+from rightnet import cql
+from rightnet.assistant.playing.policy import load_policy
+from rightnet.tools.play import collect
 
 TINY = "--total-timesteps 4 --bc-iters 2 --hidden-dim 8 --batch-size 4 --num-envs 2 --device cpu --run-dir run"
 

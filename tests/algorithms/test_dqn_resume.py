@@ -16,7 +16,7 @@ from replay_games import make
 from tiny_dqn import TINY, spy, train
 from tiny_runs import ROOT, checkpoint, contents, logged, read, same_weights, spawn
 
-import dqn_atari as dqn
+from rightnet import dqn_atari as dqn
 
 # The replay wraps four times, with every kind of slot in it, and is saved at every eighth step from 16 on.
 BUSY = ["--rainbow", "--frame-stack=2", "--max-episode-steps=11", "--total-timesteps=96", "--save-interval=2"]

@@ -16,9 +16,8 @@ from tiny_runs import ROOT, checkpoint, logged, read, spawn
 from torch.distributions import Bernoulli, Normal, TanhTransform, kl_divergence
 from toy_envs import Counter, Homing, register
 
-import dreamer
-import ppo
-from scripts import evaluate, open_loop
+from rightnet import dreamer, ppo
+from rightnet.tools.play import evaluate, open_loop
 
 TINY = "--deter-dim 5 --stoch-dim 2 --hidden-dim 6 --num-layers 1 --cnn-depth 1 --horizon 3 --batch-size 2 "
 TINY += "--batch-length 4 --buffer-size 100 --open-loop-steps 2 --device cpu --threads 1"

@@ -12,15 +12,8 @@ from further_runs import FLAGS, prepared, tiny
 from platforms import needs, needs_memory_size
 from tiny_runs import ALONE, TASKS, checkpoint, logged, read, same_weights, spawn
 
-import a2c
-import apex_dqn
-import cql
-import dreamer
-import impala
-import maml
-import mbmpo
-import sac
-from scripts import evaluate
+from rightnet import a2c, apex_dqn, cql, dreamer, impala, maml, mbmpo, sac
+from rightnet.tools.play import evaluate
 
 
 @pytest.fixture(params=FLAGS, ids=lambda script: script.__name__)

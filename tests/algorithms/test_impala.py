@@ -6,7 +6,7 @@ import pytest
 import torch
 from core_cases import randomise
 
-import impala
+from rightnet import impala
 
 CPU = torch.device("cpu")
 

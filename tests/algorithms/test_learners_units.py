@@ -12,11 +12,8 @@ from quizzes import Dial
 from tiny_dqn import spy
 from tiny_runs import checkpoint, logged, read
 
-import a2c
-import apex_dqn
-import dqn_atari
-import impala
-from scripts.policy import load_policy
+from rightnet import a2c, apex_dqn, dqn_atari, impala
+from rightnet.assistant.playing.policy import load_policy
 
 SMALL = "--num-envs 10 --hidden-dim 16 --device cpu --threads 1 --gamma 0.5"
 IDLE = "--learning-starts 1e9 --buffer-size 4000"  # it only fills the replay

@@ -4,13 +4,8 @@ import pytest
 from architectures import ARCHITECTURES, WITH_MEMORY
 from toy_envs import Counter, Homing, register
 
-import a2c
-import apex_dqn
-import cql
-import dqn_atari
-import impala
-import sac
-from scripts import collect
+from rightnet import a2c, apex_dqn, cql, dqn_atari, impala, sac
+from rightnet.tools.play import collect
 
 
 def final_return(script, gym_id, steps, *flags):

@@ -9,8 +9,8 @@ from core_cases import randomise
 from tiny_runs import logged, read
 from torch.distributions import Normal
 
-import maml
-from scripts import evaluate
+from rightnet import maml
+from rightnet.tools.play import evaluate
 
 TINY = "--num-tasks 2 --num-envs 3 --max-episode-steps 4 --hidden-dim 3 --device cpu"
 

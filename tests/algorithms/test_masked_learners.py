@@ -10,11 +10,8 @@ from core_cases import randomise
 from tiny_dqn import spy
 from tiny_runs import logged
 
-import a2c
-import apex_dqn
-import dqn_atari
-import impala
-from scripts.policy import load_policy
+from rightnet import a2c, apex_dqn, dqn_atari, impala
+from rightnet.assistant.playing.policy import load_policy
 
 CPU = torch.device("cpu")
 DOORS = "--gym-id doors:Doors-v0 --num-envs 2 --hidden-dim 8 --device cpu --threads 1 --log-interval 40"

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from tiny_runs import checkpoint, logged, rows
 from toy_envs import Homing, register
 
-import mbmpo
+from rightnet import mbmpo
 
 CPU = torch.device("cpu")
 TINY = "--num-models 2 --num-envs 1 --imagined-envs 2 --meta-steps 1 --model-epochs 1 --model-hidden-dim 8 --device cpu"

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from replay_games import ENDINGS, Game, make
 
-import dqn_atari as dqn
+from rightnet import dqn_atari as dqn
 
 
 def same(stacks, row, expected):

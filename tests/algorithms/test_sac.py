@@ -10,7 +10,7 @@ from gymnasium import spaces
 from sac_paper import bellman_loss, descend, descenders, follow, improve_actor, made_up
 from toy_envs import Counter, Shaped, register
 
-import sac
+from rightnet import sac
 
 CPU = torch.device("cpu")
 

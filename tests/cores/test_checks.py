@@ -4,9 +4,7 @@ import pytest
 import torch
 from core_cases import new_core
 
-import ppo_lstm
-import ppo_mamba
-import ppo_trxl
+from rightnet import ppo_lstm, ppo_mamba, ppo_trxl
 
 
 def wrong_gradient(function):
@@ -17,7 +15,7 @@ def wrong_gradient(function):
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_a_wrong_recurrent_kernel_is_replaced_with_a_warning(name, monkeypatch, capsys):
     assert new_core(name).backend == "numba"
-    kernel = ppo_lstm.import_companion("fast.rnn_numba")
+    kernel = ppo_lstm.import_companion("fast.kernels.rnn_numba")
     monkeypatch.setattr(kernel, "run", wrong_gradient(kernel.run))
     core = new_core(name)
     assert (core.kernel, core.backend) == (None, "torch")
@@ -25,7 +23,7 @@ def test_a_wrong_recurrent_kernel_is_replaced_with_a_warning(name, monkeypatch, 
 
 
 def test_a_wrong_transformer_kernel_is_replaced_with_a_warning(monkeypatch, capsys):
-    kernel = ppo_trxl.import_companion("fast.trxl_numba")
+    kernel = ppo_trxl.import_companion("fast.fused.trxl_numba")
     step = kernel.step
     monkeypatch.setattr(kernel, "step", lambda core, x, state, starts: step(core, x, state, starts & False))
     assert new_core("trxl").backend == "torch"
@@ -33,7 +31,7 @@ def test_a_wrong_transformer_kernel_is_replaced_with_a_warning(monkeypatch, caps
 
 
 def test_a_wrong_convolution_kernel_is_replaced_with_a_warning(monkeypatch, capsys):
-    kernel = ppo_mamba.import_companion("fast.conv_numba")
+    kernel = ppo_mamba.import_companion("fast.kernels.conv_numba")
     assert new_core("mamba2").mixer.conv is kernel.causal_conv
     monkeypatch.setattr(kernel, "causal_conv", wrong_gradient(kernel.causal_conv))
     assert new_core("mamba2").mixer.conv is ppo_mamba.causal_conv

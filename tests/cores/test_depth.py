@@ -4,8 +4,8 @@ import pytest
 import torch
 from core_cases import WIDTH, assert_same, make_core, new_core
 
-import ppo_trxl
-from scripts.settings import settings_of
+from rightnet import ppo_trxl
+from rightnet.stored.settings import settings_of
 
 
 @pytest.mark.parametrize(("name", "kind"), [("lstm", torch.nn.LSTM), ("gru", torch.nn.GRU)])

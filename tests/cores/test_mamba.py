@@ -17,7 +17,7 @@ from core_cases import (
 from transformers.models.mamba.modeling_mamba import MambaConfig, MambaMixer
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Config, Mamba2Mixer
 
-import ppo_mamba
+from rightnet import ppo_mamba
 
 
 def assert_matches(core, mixer, width):

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from core_cases import assert_same, assert_same_with_gradients, flatten, make_inputs, randomise
 
-import ppo_core
-from cores.deltanet import GatedDeltaNet
-from cores.lru import LRU
-from cores.mamba3 import Mamba3, Terms, scan_chunk, scan_step
-from cores.mingru import MinGRU
-from scripts.architectures import NEWER_CORES
+from rightnet import ppo_core
+from rightnet.cores.deltanet import GatedDeltaNet
+from rightnet.cores.lru import LRU
+from rightnet.cores.mamba3 import Mamba3, Terms, scan_chunk, scan_step
+from rightnet.cores.mingru import MinGRU
+from rightnet.stored.architectures import NEWER_CORES
 
 WIDTH = 6
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from tiny_runs import ROOT, SUPPORT, TINY, checkpoint, logged, read, same_weights, spawn, train
 
-import ppo_core
-from scripts.policy import UsageError, load_policy
+from rightnet import ppo_core
+from rightnet.assistant.playing.policy import UsageError, load_policy
 
 # The check's episodes begin at steps 0 and 40 in its second row, and at 5, 6 and 64 in its third. It cuts at 37.
 FAULTS = {

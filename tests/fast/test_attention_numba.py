@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fast import attention_numba
+from rightnet.fast.kernels import attention_numba
 
 
 def by_definition(q, k, v, bias):

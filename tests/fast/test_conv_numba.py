@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-import ppo_mamba
-from fast import conv_numba
+from rightnet import ppo_mamba
+from rightnet.fast.kernels import conv_numba
 
 
 @pytest.fixture(autouse=True)

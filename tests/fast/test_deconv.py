@@ -1,4 +1,4 @@
-"""fast/deconv.py against the library's transposed convolution."""
+"""fast/kernels/deconv.py against the library's transposed convolution."""
 
 import copy
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fast import deconv
+from rightnet.fast.kernels import deconv
 
 
 @pytest.mark.parametrize("kernel", [2, 3, 5, 6])

@@ -9,10 +9,10 @@ import torch
 from replayed import stand_in  # noqa: F401
 from tiny_runs import checkpoint, logged, same_weights
 
-import dqn_atari
+from rightnet import dqn_atari
+from rightnet.fast.gpu import graphs
 
 pytestmark = pytest.mark.usefixtures("stand_in")
-graphs = dqn_atari.import_companion("fast.graphs")
 RUN = (
     "--gym-id CartPole-v1 --num-envs 2 --total-timesteps 80 --learning-starts 10 --train-frequency 2 --batch-size 8 "
     "--hidden-dim 8 --buffer-size 100 --target-network-frequency 14 --exploration-steps 40 --log-interval 20 "

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-import ppo
-import ppo_mamba
-import ppo_trxl
-from fast import envs_numba, networks, ppo_acting
+from rightnet import ppo, ppo_mamba, ppo_trxl
+from rightnet.fast import networks
+from rightnet.fast.fused import envs_numba, ppo_acting
 
 
 def played(flags, fused):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
 
-from fast import games
+from rightnet.fast.simulators import games
 
 SETTINGS = {"stack_num": 1, "repeat_action_probability": 0.25, "reward_clipping": False}
 SEEDS = np.array([5, 6])

@@ -14,14 +14,13 @@ from tiny_runs import TINY, checkpoint, logged, read, resume, rows, same_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import ppo
-import ppo_core
-import ppo_lstm
-import ppo_trxl
+from rightnet import ppo, ppo_core, ppo_lstm, ppo_trxl
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 # The copies that scripts use.
-graphs, graph_checks, ppo_graphs = map(ppo.import_companion, ("fast.graphs", "fast.graph_checks", "fast.ppo_graphs"))
+graphs, graph_checks, ppo_graphs = map(
+    ppo.import_companion, ("fast.gpu.graphs", "fast.gpu.graph_checks", "fast.gpu.ppo_graphs")
+)
 CAN_CAPTURE = graphs.can_capture
 CPU, META = torch.device("cpu"), torch.device("meta")
 # Three updates, with episodes that are cut off within a rollout, and with both rates on the move.

@@ -1,12 +1,7 @@
 """fast/ knows the lessons as they are."""
 
-import ppo
-import ppo_core
-import ppo_lstm
-import ppo_mamba
-import ppo_trxl
-import sac
-from fast import lessons
+from rightnet import ppo, ppo_core, ppo_lstm, ppo_mamba, ppo_trxl, sac
+from rightnet.fast import lessons
 
 
 def present_digests():

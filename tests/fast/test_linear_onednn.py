@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fast import linear_onednn
+from rightnet.fast.kernels import linear_onednn
 
 pytestmark = pytest.mark.skipif(not linear_onednn.works(), reason="this PyTorch has no oneDNN")
 

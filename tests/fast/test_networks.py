@@ -4,9 +4,8 @@ import pytest
 import torch
 from tiny_runs import checkpoint, read, train
 
-import ppo_lstm
-import ppo_mamba
-from fast import networks
+from rightnet import ppo_lstm, ppo_mamba
+from rightnet.fast import networks
 
 
 def test_the_fast_tanh_and_its_gradient_are_tanhs():

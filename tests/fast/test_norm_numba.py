@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fast import norm_numba
+from rightnet.fast.kernels import norm_numba
 
 
 @pytest.mark.parametrize("shape", [(4, 9, 64), (3, 1, 2, 5), (2, 450)])

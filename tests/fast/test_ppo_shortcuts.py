@@ -6,11 +6,9 @@ import torch
 from architectures import ARCHITECTURES
 from tiny_runs import checkpoint, logged, read, rows, train
 
-import ppo
-import ppo_lstm
-import ppo_mamba
-import ppo_trxl
-from fast import ppo_loss_numba, statistics_numba
+from rightnet import ppo, ppo_lstm, ppo_mamba, ppo_trxl
+from rightnet.fast.fused import ppo_loss_numba
+from rightnet.fast.kernels import statistics_numba
 
 # Three updates, with episodes that are cut off within a rollout, and a width that fills no whole vector.
 RUN = "--num-envs 4 --num-steps 19 --total-timesteps 228 --update-epochs 2 --hidden-dim 22 --max-episode-steps 13"
@@ -161,7 +159,7 @@ def test_a_wrapped_part_of_a_core_is_called_in_training(script, name, monkeypatc
 
 
 def test_a_wrong_update_is_replaced_with_a_warning(monkeypatch, capsys):
-    fast = ppo.import_companion("fast.ppo_update")
+    fast = ppo.import_companion("fast.fused.ppo_update")
     monkeypatch.setattr(fast, "tanh_backward", lambda _, dy: dy)
     train(script=ppo, folder="fast")
     assert capsys.readouterr().err.count("the update kernel failed its start-up check") == 1

@@ -8,11 +8,12 @@ import torch
 from replayed import EVERY_CORE, stand_in  # noqa: F401
 from tiny_runs import logged, read, same_weights, train
 
-import ppo
-import ppo_lstm
+from rightnet import ppo, ppo_lstm
 
 pytestmark = pytest.mark.usefixtures("stand_in")
-games, game_groups, ppo_turns = map(ppo.import_companion, ("fast.games", "fast.game_groups", "fast.ppo_turns"))
+games, game_groups, ppo_turns = map(
+    ppo.import_companion, ("fast.simulators.games", "fast.gpu.game_groups", "fast.gpu.ppo_turns")
+)
 # Three updates. Games are cut off within rollouts, and at their ends.
 RUN = "--gym-id ALE/Breakout-v5 --num-envs 4 --num-steps 6 --total-timesteps 72 --max-episode-steps 4 --no-bfloat16"
 GAMES = games.Games
@@ -93,7 +94,7 @@ def test_it_takes_tensors_that_share_one_upload(turns, monkeypatch, capsys):
 
     def prepare_and_pack(self, *arguments):
         is_ready = prepare(self, *arguments)  # first, as it would take the patch for an edit
-        monkeypatch.setattr(ppo_lstm, "to_device", ppo.import_companion("fast.uploads").in_one_transfer)
+        monkeypatch.setattr(ppo_lstm, "to_device", ppo.import_companion("fast.gpu.uploads").in_one_transfer)
         return is_ready
 
     monkeypatch.setattr(ppo_turns.Turns, "prepare", prepare_and_pack)

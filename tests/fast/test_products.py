@@ -1,4 +1,4 @@
-"""The small matrix products, and through them the vectors of fast/simd.py."""
+"""The small matrix products, and through them the vectors of fast/kernels/simd.py."""
 
 import os
 import platform
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from tiny_runs import ROOT
 
-from fast import products
+from rightnet.fast.kernels import products
 
 
 @pytest.mark.parametrize(("rows", "terms", "columns"), [(5, 130, 33), (1, 1, 1), (4, 7, 16), (7, 3, 47)])
@@ -27,7 +27,7 @@ def test_a_product_is_numpys_and_writes_nothing_beside_it(rows, terms, columns):
 def test_vectors_of_eight_serve_a_processor_without_avx_512(tmp_path):
     code = """
 import numpy as np
-from fast import products, simd
+from rightnet.fast.kernels import products, simd
 x, w, bias = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((5, 9), (9, 21), 21))
 np.testing.assert_allclose(products.dense_tanh(x, w, bias), np.tanh(x @ w + bias), atol=2e-6)
 print(simd.LANES)

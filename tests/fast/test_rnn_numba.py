@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fast import rnn_numba
+from rightnet.fast.kernels import rnn_numba
 
 pytestmark = pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 

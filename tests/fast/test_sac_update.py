@@ -8,9 +8,10 @@ import pytest
 import torch
 from tiny_runs import read
 
-import sac
-from fast import networks, relu_numba, sac_update
-from fast.sparse_products import PANEL, ROWS, TERMS, add_sparse_product
+from rightnet import sac
+from rightnet.fast import networks
+from rightnet.fast.fused import relu_numba, sac_update
+from rightnet.fast.kernels.sparse_products import PANEL, ROWS, TERMS, add_sparse_product
 
 WIDE = f"--hidden-dim {2 * PANEL + 6} --device cpu"
 on_x86 = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="it is used only on x86")

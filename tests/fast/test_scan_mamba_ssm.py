@@ -13,8 +13,8 @@ from unittest import mock
 import pytest
 import torch
 
-import ppo_mamba
-from fast import checks, scans
+from rightnet import ppo_mamba
+from rightnet.fast.kernels import checks, scans
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -45,7 +45,7 @@ def call():
 
 
 def kernel():
-    return importlib.import_module("fast.scan_mamba_ssm").chunked_scan
+    return importlib.import_module("rightnet.fast.kernels.scan_mamba_ssm").chunked_scan
 
 
 def kernel_results(inputs):
@@ -110,5 +110,5 @@ def test_the_adapter_asks_for_exact_kernels_unless_told_otherwise(monkeypatch, v
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(mamba_chunk_scan_combined=None))
     for given, expected in (({}, EXACT[variable]), ({variable: "theirs"}, "theirs")):
         with mock.patch.dict(os.environ, given, clear=True):
-            runpy.run_path(importlib.util.find_spec("fast.scan_mamba_ssm").origin)
+            runpy.run_path(importlib.util.find_spec("rightnet.fast.kernels.scan_mamba_ssm").origin)
             assert os.environ[variable] == expected

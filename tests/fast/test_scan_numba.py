@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import ppo_mamba
-from fast import scan_numba, simd
+from rightnet import ppo_mamba
+from rightnet.fast.kernels import scan_numba, simd
 
 FLOATS = ["x", "delta", "A", "B", "C", "h"]
 

@@ -6,12 +6,12 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-import ppo_mamba
-from fast import scans
+from rightnet import ppo_mamba
+from rightnet.fast.kernels import scans
 
 triton = pytest.importorskip("triton")
 
-from fast import scan_triton  # noqa: E402
+from rightnet.fast.kernels import scan_triton  # noqa: E402
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -11,8 +11,8 @@ import pytest
 import torch
 from tiny_runs import read, train
 
-import ppo_mamba
-from fast import scan_numba, scans
+from rightnet import ppo_mamba
+from rightnet.fast.kernels import scan_numba, scans
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 PLAIN = {"v1": ppo_mamba.selective_scan, "v2": ppo_mamba.chunked_scan}
@@ -21,7 +21,7 @@ PLAIN = {"v1": ppo_mamba.selective_scan, "v2": ppo_mamba.chunked_scan}
 @pytest.fixture(autouse=True)
 def nothing_said_yet():
     scans.say_once.cache_clear()
-    ppo_mamba.import_companion("fast.scans").say_once.cache_clear()
+    ppo_mamba.import_companion("fast.kernels.scans").say_once.cache_clear()
 
 
 def pick(name, version="v1", device=CPU):
@@ -29,7 +29,7 @@ def pick(name, version="v1", device=CPU):
 
 
 def uninstall(monkeypatch, package):
-    monkeypatch.delitem(sys.modules, f"fast.scan_{package}", raising=False)
+    monkeypatch.delitem(sys.modules, f"rightnet.fast.kernels.scan_{package}", raising=False)
     for name in [package, *(name for name in sys.modules if name.startswith(f"{package}."))]:
         monkeypatch.setitem(sys.modules, name, None)
 
@@ -56,7 +56,7 @@ def test_the_plain_scan_serves_the_rest(name, version, device):
 )
 def test_auto_checks_and_takes_a_gpu_kernel_on_cuda(monkeypatch, version, name, module, function):
     kernel, check, device = object(), mock.Mock(), torch.device("cuda:1")
-    monkeypatch.setitem(sys.modules, f"fast.{module}", SimpleNamespace(**{function: kernel}))
+    monkeypatch.setitem(sys.modules, f"rightnet.fast.kernels.{module}", SimpleNamespace(**{function: kernel}))
     monkeypatch.setattr(scans, "check", check)
     assert pick("auto", version, device) == (kernel, name)
     check.assert_called_once_with(kernel, PLAIN[version], version, device)
@@ -106,7 +106,7 @@ def test_a_device_without_a_kernel_is_told_of_the_others(capsys):
 
 def test_a_run_of_many_layers_says_once_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.delitem(sys.modules, "rightnet.fast.scan_numba", raising=False)
+    monkeypatch.delitem(sys.modules, "rightnet.fast.kernels.scan_numba", raising=False)
     train("--num-layers", 4, "--threads", 2, script=ppo_mamba)
     assert read("config")["backend"]["network"] == "torch"
     assert capsys.readouterr().err.count("pip install numba") == 1
@@ -160,6 +160,6 @@ def test_a_broken_install_is_not_taken_for_a_missing_one(monkeypatch, capsys, tm
     (tmp_path / "numba.py").write_text("import its_absent_extension")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "numba")
-    monkeypatch.delitem(sys.modules, "fast.scan_numba")
+    monkeypatch.delitem(sys.modules, "fast.kernels.scan_numba")
     assert pick("auto") == (PLAIN["v1"], "torch")
     assert "its_absent_extension" in capsys.readouterr().err

@@ -11,9 +11,9 @@ import pytest
 from minigrid.envs import DoorKeyEnv, MemoryEnv
 from tiny_runs import ROOT
 
-import ppo_lstm
-from fast import minigrid_numba
-from fast.simulators import accelerate
+from rightnet import ppo_lstm
+from rightnet.fast.simulators import minigrid_numba
+from rightnet.fast.simulators.batches import accelerate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
 
@@ -224,7 +224,7 @@ def test_declines_what_it_does_not_reproduce(case):
 
 
 def test_declines_without_numba(monkeypatch):
-    monkeypatch.delitem(sys.modules, "fast.minigrid_numba", raising=False)
+    monkeypatch.delitem(sys.modules, "rightnet.fast.simulators.minigrid_numba", raising=False)
     monkeypatch.setitem(sys.modules, "numba", None)
     assert accelerate(make_batch(MEMORY)) is None
 
@@ -233,7 +233,7 @@ def test_notices_changed_rules(monkeypatch):
     """As a new release of the task's package would change them, in its own files."""
     vector = make_batch("Hopper-v5")
     monkeypatch.setattr(type(vector.envs[0].unwrapped), "control_cost", lambda self, action: 1.0)
-    monkeypatch.setattr("fast.stock.matches_its_file", lambda kind: True)
+    monkeypatch.setattr("rightnet.fast.simulators.stock.matches_its_file", lambda kind: True)
     with pytest.warns(UserWarning, match="differs from .*HopperEnv"):
         assert accelerate(vector) is None
 
@@ -277,7 +277,7 @@ def test_refuses_misuse():
 
 def test_other_tasks_import_no_simulator():
     code = (
-        "import json, sys, gymnasium as gym; from fast.simulators import accelerate\n"
+        "import json, sys, gymnasium as gym; from rightnet.fast.simulators.batches import accelerate\n"
         "accelerate(gym.vector.SyncVectorEnv([lambda: gym.make('CartPole-v1')], autoreset_mode='Disabled'))\n"
         "print(json.dumps(list(sys.modules)))"
     )

@@ -14,8 +14,8 @@ from minigrid.core.world_object import Door, Lava, WorldObj
 from minigrid.envs import DoorKeyEnv
 from minigrid.minigrid_env import MiniGridEnv
 
-import ppo
-from fast.simulators import accelerate
+from rightnet import ppo
+from rightnet.fast.simulators.batches import accelerate
 
 pytestmark = pytest.mark.filterwarnings("error:the fast simulator differs")
 

@@ -12,10 +12,7 @@ from architectures import ARCHITECTURES, ONE_PER_SCRIPT
 from tiny_runs import TINY, read, spawn, train
 from toy_envs import register
 
-import ppo
-import ppo_lstm
-import ppo_mamba
-import ppo_trxl
+from rightnet import ppo, ppo_lstm, ppo_mamba, ppo_trxl
 
 
 def parse(line, script=ppo_lstm):

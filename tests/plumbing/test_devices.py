@@ -10,9 +10,7 @@ from architectures import ARCHITECTURES
 from tiny_runs import TINY, read
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import dqn_atari
-import ppo
-import ppo_lstm
+from rightnet import dqn_atari, ppo, ppo_lstm
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 

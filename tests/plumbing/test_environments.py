@@ -9,7 +9,7 @@ from platforms import needs
 from tiny_runs import make_envs
 from toy_envs import Counter, register
 
-from plumbing.registry import find_task
+from rightnet.plumbing.registry import find_task
 
 COUNTER = ["--gym-id", "toy_envs:Counter-v0"]
 RAW = ["--no-norm-obs", "--no-norm-reward"]

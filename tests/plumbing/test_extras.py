@@ -12,9 +12,9 @@ import pytest
 from packaging.requirements import Requirement
 from tiny_runs import ROOT, train
 
-import ppo_lstm
+from rightnet import ppo_lstm
+from rightnet.assistant.tasks import loading
 
-loading = ppo_lstm.import_companion("scripts.diagnoses.loading")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 SYSTEMS = [("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64"), ("win32", "AMD64")]

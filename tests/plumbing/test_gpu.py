@@ -11,13 +11,9 @@ from further_runs import FLAGS, prepared, tiny
 from replayed import EVERY_CORE
 from tiny_runs import ALONE, checkpoint, logged, read, spawn
 
-import apex_dqn
-import dqn_atari
-import dreamer
-import impala
-import ppo
-from fast import graphs
-from scripts import evaluate
+from rightnet import apex_dqn, dqn_atari, dreamer, impala, ppo
+from rightnet.fast.gpu import graphs
+from rightnet.tools.play import evaluate
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -13,11 +13,10 @@ from pathlib import Path
 import pytest
 from tiny_runs import ROOT, SUPPORT, TINY, checkpoint, read, train
 
-import ppo
-import ppo_lstm
+from rightnet import ppo, ppo_lstm
+from rightnet.assistant.runs import deadline
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the task signals itself")
-deadline = ppo.import_companion("scripts.diagnoses.deadline")
 
 
 def hanging(**kwargs):

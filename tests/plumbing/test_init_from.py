@@ -11,12 +11,9 @@ from gymnasium import spaces
 from tiny_runs import TINY, checkpoint, contents, read, resume, same_weights, train
 from toy_envs import Shaped, register
 
-import cql
-import dqn_atari
-import ppo
-import sac
-from scripts import collect
-from scripts.settings import settings_of
+from rightnet import cql, dqn_atari, ppo, sac
+from rightnet.stored.settings import settings_of
+from rightnet.tools.play import collect
 
 STILL = ["--learning-rate=0", "--seed=2"]
 

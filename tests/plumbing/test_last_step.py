@@ -9,7 +9,7 @@ from quizzes import Secret
 from tiny_runs import make_envs, read, train
 from toy_envs import Counter, Shaped, register
 
-import ppo
+from rightnet import ppo
 
 BOTH = ["--observe-action", "--observe-reward"]
 

@@ -9,9 +9,8 @@ from gymnasium import spaces
 from quirky_tasks import Plain, flags_for, quirky
 from tiny_runs import logged, make_envs, train
 
-import ppo
-import ppo_lstm
-from plumbing.errors import UsageError
+from rightnet import ppo, ppo_lstm
+from rightnet.plumbing.errors import UsageError
 
 CHOICES = spaces.MultiDiscrete([2, 3], start=[5, -1])
 

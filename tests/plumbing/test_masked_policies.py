@@ -11,8 +11,8 @@ from gymnasium import spaces
 from tiny_runs import logged, read, train
 from toy_envs import register
 
-import ppo
-from plumbing.masks import legal_actions, mask_illegal
+from rightnet import ppo
+from rightnet.plumbing.masks import legal_actions, mask_illegal
 
 
 class Doors(gym.Env):

@@ -9,8 +9,8 @@ import torch
 from quirky_tasks import flags_for, quirky
 from tiny_runs import ROOT, logged, make_envs, plotted, resume, rows, train
 
-import impala
-from scripts.diagnoses.measures import OWN_NAMES, measures_of
+from rightnet import impala
+from rightnet.assistant.tasks.measures import OWN_NAMES, measures_of
 
 
 def telling(monkeypatch, last_info, length=2):

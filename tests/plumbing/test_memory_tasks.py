@@ -11,7 +11,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from platforms import needs_links
 
-import envs
+from rightnet import envs
 
 LINE, LONG_LINE, TMAZE = IDS = ("ProofOfMemory-v0", "PocMemory-v0", "TMaze-v0")
 LEFT, RIGHT = 0, 1

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from plumbing.odd_units import FeatureStats, standardise
+from rightnet.plumbing.odd_units import FeatureStats, standardise
 
 
 def settled(*ends, pooled=(), exact=True):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny_runs import logged, read
 
-from plumbing import command_line, tensors
+from rightnet.plumbing import command_line, tensors
 
 COUNTER = ["--env-id", "toy_envs:Counter-v0", "--log-interval", "6", "--no-cuda"]
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from tiny_runs import ROOT
 
-import ppo
-
-files, devices = (ppo.import_companion(f"scripts.diagnoses.{name}") for name in ("files", "devices"))
+from rightnet import ppo
+from rightnet.assistant.machine import devices
+from rightnet.stored import files
 
 
 @pytest.mark.parametrize("program", ["ppo.py", "scripts/cli.py ppo_mamba"])

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from quirky_tasks import flags_for, quirky
 from tiny_runs import train
 
-import dqn_atari
+from rightnet import dqn_atari
 
 MIXED = spaces.Dict(
     {

@@ -10,8 +10,7 @@ import pytest
 import torch
 from tiny_runs import ROOT, checkpoint, contents, faulty, logged, plotted, read, resume, same_weights, spawn, train
 
-import ppo
-import ppo_lstm
+from rightnet import ppo, ppo_lstm
 
 
 def stop_halfway(*flags):
@@ -128,7 +127,7 @@ def test_checkpoints_come_at_the_interval_and_within_five_minutes(monkeypatch, m
 ACT = """
 import sys, numpy as np, torch
 sys.path.append(sys.argv[1])
-import ppo_lstm as script
+from rightnet import ppo_lstm as script
 saved = torch.load("run/checkpoint.pt", weights_only=True)
 args = script.saved_args(saved)
 envs = script.set_up(args)

@@ -13,7 +13,7 @@ import torch
 from platforms import needs_peak_memory
 from tiny_runs import TINY, checkpoint, contents, faulty, logged, plotted, read, resume, rows, same_weights, train
 
-import ppo_lstm
+from rightnet import ppo_lstm
 
 COUNTER = ["--gym-id", "toy_envs:Counter-v0"]
 LOSSES = "policy_loss value_loss entropy old_approx_kl approx_kl clipfrac explained_variance grad_norm logprob_drift"

@@ -12,12 +12,9 @@ import torch
 from tiny_runs import ROOT, TINY, checkpoint, logged, plotted, resume, rows, same_weights, spawn, train
 from toy_envs import Counter, Homing, register
 
-import cql
-import dqn_atari
-import maml
-import ppo
-from scripts import collect, evaluate
-from scripts.policy import load_policy
+from rightnet import cql, dqn_atari, maml, ppo
+from rightnet.assistant.playing.policy import load_policy
+from rightnet.tools.play import collect, evaluate
 
 LONGER = ["--total-timesteps=56", "--eval-episodes=3"]
 
@@ -104,7 +101,7 @@ def test_best_is_the_agent_as_it_was_then(monkeypatch, capsys):
 
 def test_it_can_be_turned_on_at_a_resume_and_an_endless_episode_is_cut_off(monkeypatch):
     train("--gym-id=toy_envs:Counter-v0", '--env-kwargs={"length": 1000000}', "--no-norm-obs")
-    monkeypatch.setattr(ppo.import_companion("scripts.scoring"), "LONGEST_IF_NONE_EVER_ENDED", 5)
+    monkeypatch.setattr(ppo.import_companion("assistant.playing.scoring"), "LONGEST_IF_NONE_EVER_ENDED", 5)
     resume("--total-timesteps=24", "--eval-interval=8", "--eval-episodes=1")
     assert scored() == {24: 5} and logged("eval/cut_off") == [1]
 

@@ -1,6 +1,5 @@
 """Sizes that cannot fit are refused before they are built. Only `check_args` runs here, so none of them ever is."""
 
-import importlib
 import os
 import re
 import sys
@@ -13,10 +12,10 @@ import pytest
 import torch
 from tiny_runs import same_weights, train
 
-import ppo
-import ppo_lstm
+from rightnet import ppo, ppo_lstm
+from rightnet.assistant.machine import limits, probe, sizes
+from rightnet.stored.catalogue import load_script
 
-limits, probe, sizes = (ppo.import_companion(f"scripts.diagnoses.{name}") for name in ("limits", "probe", "sizes"))
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux probes the task, and has these limits")
 
 
@@ -51,7 +50,7 @@ def memory(monkeypatch):
 def refusal(command):
     """The message, or None."""
     name, *flags = command.split()
-    script = importlib.import_module(name)
+    script = load_script(name)
     args = script.parse_args(["--device=cpu", *flags])
     try:
         script.check_args(args)
@@ -139,7 +138,7 @@ def test_the_limit_decides(memory):
 def test_a_real_batch_holds_more_than_was_estimated(command, monkeypatch):
     """The oracle is autograd, which tells of each tensor that it keeps for the backward pass, and of its end."""
     name, *flags = command.split()
-    script, held, peak = importlib.import_module(name), {}, [0]
+    script, held, peak = load_script(name), {}, [0]
     for shortcut in ("ppo_shortcuts", "sac_shortcut"):  # they skip autograd
         monkeypatch.setattr(script.import_companion("fast.networks"), shortcut, lambda *_: None)
     once = ["--update-epochs=1"] if name.startswith("ppo") else []

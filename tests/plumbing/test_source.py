@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from tiny_runs import ROOT, contents, read, resume, spawn, train
 
-from plumbing.source import source_digest
-from scripts import sync
+from rightnet.plumbing.source import source_digest
+from rightnet.tools.sync import command as sync
 
 STOCK = (ROOT / "ppo_lstm.py").read_text("utf-8")
 EDITED = STOCK.replace("nn.Tanh()", "nn.Softsign()")

@@ -1,13 +1,13 @@
 """Run folders that a release wrote must resume and evaluate in every later one. Never regenerate these fixtures."""
 
-import importlib
 import json
 import shutil
 
 import pytest
 from tiny_runs import ROOT, checkpoint, plotted, read, rows
 
-from scripts import collect, evaluate
+from rightnet.stored.catalogue import load_script
+from rightnet.tools.play import collect, evaluate
 
 FIXTURES = sorted(path.parent for path in (ROOT / "tests" / "fixtures").glob("format-*/*/checkpoint.pt"))
 each_fixture = pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -15,7 +15,7 @@ each_fixture = pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{
 
 def test_the_current_format_has_a_fixture_for_every_script():
     for script in ROOT.glob("*.py"):
-        folder = f"format-{importlib.import_module(script.stem).FORMAT_VERSION}"
+        folder = f"format-{load_script(script.stem).FORMAT_VERSION}"
         assert script.stem in {read("config", path)["script"] for path in FIXTURES if path.parent.name == folder}
 
 
@@ -33,7 +33,7 @@ def test_it_resumes_with_its_history_and_its_optimiser(fixture):
     assert read("summary")["status"] == "interrupted"
     if config["script"] == "cql":
         collect.main(["--gym-id", "Pendulum-v1", "--dataset-id", "random-v0", "--steps", "20"])
-    importlib.import_module(config["script"]).main(["--resume", "run", "--device", "cpu"])
+    load_script(config["script"]).main(["--resume", "run", "--device", "cpu"])
     assert (read("summary")["status"], read("summary")["global_step"]) == (
         "finished",
         config["args"]["total_timesteps"],

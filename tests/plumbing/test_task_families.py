@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-import envs  # noqa: F401 (registers them)
+from rightnet import envs  # noqa: F401 (registers them)
 
 FAMILIES = ["PointGoal-v0", "PendulumMass-v0", "HalfCheetahDirection-v0", "AntGoal-v0"]
 

@@ -13,9 +13,8 @@ from gymnasium import spaces
 from quirky_tasks import Plain, flags_for, quirky
 from tiny_runs import logged, make_envs, read, train
 
-import dreamer
-import ppo_lstm
-from plumbing.errors import UsageError
+from rightnet import dreamer, ppo_lstm
+from rightnet.plumbing.errors import UsageError
 
 # Gymnasium's own wrappers, which would meet most mistakes first.
 WRAPPINGS = {
@@ -262,7 +261,7 @@ def test_an_exception_of_the_tasks_own_keeps_its_traceback(monkeypatch, wrapping
 
 def test_endless_episodes_are_named_during_the_run_and_at_its_end(monkeypatch, capsys):
     make_envs()  # which imports the module
-    monkeypatch.setattr(sys.modules["rightnet.scripts.diagnoses.notices"], "PATIENCE", 12)
+    monkeypatch.setattr(sys.modules["rightnet.assistant.tasks.notices"], "PATIENCE", 12)
     flags = flags_for(monkeypatch, quirky(length=-1))
     train(*flags, "--total-timesteps", 48)
     during, at_end = capsys.readouterr().err.splitlines()

@@ -8,11 +8,11 @@ from quizzes import Dial, Quiz
 from tiny_runs import checkpoint, logged, make_envs, read, resume, train
 from toy_envs import Counter, register
 
-import ppo
-from plumbing.actions import action_units
-from plumbing.lesson import Args
-from plumbing.rewards import centre
-from plumbing.statistics import RunningStats
+from rightnet import ppo
+from rightnet.plumbing.actions import action_units
+from rightnet.plumbing.lesson import Args
+from rightnet.plumbing.rewards import centre
+from rightnet.plumbing.statistics import RunningStats
 
 SHORT = ["--num-envs", 8, "--num-steps", 32, "--update-epochs", 4, "--hidden-dim", 32, "--learning-rate", 4e-3]
 

@@ -10,11 +10,9 @@ import filelock
 import pytest
 from tiny_runs import ROOT, checkpoint, logged, plotted, read, resume, same_weights, train
 
-import dqn_atari
-import ppo_lstm
-from scripts import evaluate
-
-kept_states = ppo_lstm.import_companion("scripts.diagnoses.kept_states")
+from rightnet import dqn_atari, ppo_lstm
+from rightnet.stored import kept_states
+from rightnet.tools.play import evaluate
 
 
 def state(folder="run"):

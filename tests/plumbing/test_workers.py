@@ -17,9 +17,8 @@ import torch
 import worker_tasks
 from tiny_runs import checkpoint, logged, read, resume, same_weights, spawn, train
 
-import impala
-import maml
-from scripts.workers import generators
+from rightnet import impala, maml
+from rightnet.assistant.workers import generators
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 from tiny_runs import checkpoint
 
-from scripts import deploy
+from rightnet.tools.deploy import command as deploy
 
 
 class Noise(gym.Env):

@@ -1,14 +1,7 @@
 """Tiny runs of the further algorithms. Actors play without Ray."""
 
-import a2c
-import apex_dqn
-import cql
-import dreamer
-import impala
-import maml
-import mbmpo
-import sac
-from scripts import collect
+from rightnet import a2c, apex_dqn, cql, dreamer, impala, maml, mbmpo, sac
+from rightnet.tools.play import collect
 
 TINY = "--num-envs 2 --hidden-dim 8 --total-timesteps 32 --log-interval 8 --max-episode-steps 3 --no-cuda --threads 1"
 REPLAY = "--batch-size 4 --learning-starts 8 --buffer-size 40 --train-frequency 2"

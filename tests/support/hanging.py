@@ -98,9 +98,9 @@ def launch(commands):
 
     import torch
 
-    import ppo
+    from rightnet import ppo
 
-    ppo.import_companion("scripts.diagnoses.deadline").SECONDS = 2.0
+    ppo.import_companion("assistant.runs.deadline").SECONDS = 2.0
     torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports much
     children = {}
     for name, flags in json.loads(commands).items():

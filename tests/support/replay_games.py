@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-import dqn_atari as dqn
+from rightnet import dqn_atari as dqn
 
 CPU = torch.device("cpu")
 PARTS = {"image0": spaces.Box(0, 255, (3, 3, 3), np.uint8), "vector": spaces.Box(-1, 1, (2,))}

@@ -3,8 +3,6 @@ same memory without running the function again. So a stale input, or a number ba
 on a GPU. Each replay draws new random numbers. It knows nothing of streams, memory pools, cuDNN or Triton.
 """
 
-import importlib
-
 import pytest
 import torch
 from torch import Tensor
@@ -12,14 +10,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import ppo
-import ppo_lstm
-import ppo_mamba
-import ppo_trxl
-from scripts.architectures import ARCHITECTURES, NEWER_CORES
+from rightnet import ppo, ppo_lstm, ppo_mamba, ppo_trxl
+from rightnet.stored.architectures import ARCHITECTURES, NEWER_CORES
+from rightnet.stored.catalogue import load_script
 
 EVERY_CORE = {
-    name: (importlib.import_module(script), list(flags))
+    name: (load_script(script), list(flags))
     for name, (script, flags) in (ARCHITECTURES | NEWER_CORES | {"example": ("ppo_core", ())}).items()
 }
 NEEDS_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -80,15 +76,15 @@ def gru_cell(from_input, from_hidden, h):
 @pytest.fixture
 def stand_in(monkeypatch):
     """Runs capture through the stand-in, and leave out the CPU's own kernels, as they would on a GPU."""
-    graphs = ppo.import_companion("fast.graphs")  # the copy that scripts use
+    graphs = ppo.import_companion("fast.gpu.graphs")  # the copy that scripts use
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(graphs, "capture", capture)
     monkeypatch.setattr(ppo.import_companion("fast.networks"), "ppo_shortcuts", lambda *_: None)
-    monkeypatch.setattr(ppo.import_companion("fast.linear_onednn"), "pays_here", lambda: False)
+    monkeypatch.setattr(ppo.import_companion("fast.kernels.linear_onednn"), "pays_here", lambda: False)
     monkeypatch.setattr(ppo_mamba, "pick_kernels", lambda args, scan: (ppo_mamba.causal_conv, scan, "torch"))
     for script in (ppo_lstm, ppo_trxl):
         monkeypatch.setattr(script, "pick_kernel", lambda *_: (None, "torch"))
-    ppo.import_companion("fast.graph_checks").warn.cache_clear()
+    ppo.import_companion("fast.gpu.graph_checks").warn.cache_clear()
     with torch.library._scoped_library("aten", "IMPL") as aten:  # torch has these cells only for CUDA
         for key in ("AutogradCPU", "AutogradMeta"):
             aten.impl("_thnn_fused_lstm_cell", lstm_cell, key)

@@ -1,6 +1,6 @@
 """Start tiny DQN runs, and watch what they call."""
 
-import dqn_atari as dqn
+from rightnet import dqn_atari as dqn
 
 TINY = [
     *("--gym-id=CartPole-v1", "--num-envs=2", "--total-timesteps=48", "--learning-starts=8", "--train-frequency=4"),

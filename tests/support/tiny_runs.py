@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from start_up import python_path
 
-import ppo_lstm
-from plumbing.envs import Envs
+from rightnet import ppo_lstm
+from rightnet.plumbing.envs import Envs
 
 ROOT = Path(__file__).resolve().parents[2]
 SUPPORT = ROOT / "tests" / "support"

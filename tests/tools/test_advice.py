@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from made_up_runs import SCRIPTS, make_run, make_runs
 
-from scripts.report_advice import Judge, advise
-from scripts.report_groups import compare
-from scripts.report_runs import read_run, read_runs
+from rightnet.stored.runs import read_run, read_runs
+from rightnet.tools.report.advice import Judge, advise
+from rightnet.tools.report.groups import compare
 
 
 def advice():

@@ -13,8 +13,12 @@ import pytest
 from made_up_runs import make_run, markdown, results
 from tiny_runs import ROOT, contents, read
 
-import ppo
-from scripts import advise, advise_check, advise_clock, advise_survey, sweep_queue
+from rightnet import ppo
+from rightnet.tools.advise import check as advise_check
+from rightnet.tools.advise import clock as advise_clock
+from rightnet.tools.advise import command as advise
+from rightnet.tools.advise import survey as advise_survey
+from rightnet.tools.sweep import queue as sweep_queue
 
 KNOWN = "rightnet.envs.known_answers:Known"
 OWN_TASK = """
@@ -185,8 +189,8 @@ def test_bad_input_is_refused_before_anything_is_written(line, message):
 def test_a_real_start_trains_in_a_warm_process_and_its_command_repeats_a_final_run(monkeypatch):
     """Whatever the machine's speed, the schedule is the same: the runs are capped, and so are the seeds."""
     monkeypatch.setattr(advise, "WORTH_A_ROUND", 1)
-    monkeypatch.setattr("scripts.advise_stages.MOST_SEEDS", 0)
-    monkeypatch.setattr("scripts.advise_stages.FIELDS", [(3, 3)])
+    monkeypatch.setattr("rightnet.tools.advise.stages.MOST_SEEDS", 0)
+    monkeypatch.setattr("rightnet.tools.advise.stages.FIELDS", [(3, 3)])
     flags = "--total-timesteps 3072 --learning-rate 0.01"
     assert advise.main(f"--gym-id {KNOWN}Largest-v0 --minutes 20 --archs gru --jobs 1 -- {flags}".split()) == 0
     advice = read("advice", "runs/advice/report")

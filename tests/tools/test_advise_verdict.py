@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from scripts.advise_stages import Contestant
-from scripts.advise_survey import Survey
-from scripts.advise_verdict import Evidence, decide
-from scripts.advise_words import Wording, minutes_to_settle, sentences
-from scripts.report_runs import Curve, Run, Summary
+from rightnet.stored.runs import Curve, Run, Summary
+from rightnet.tools.advise.stages import Contestant
+from rightnet.tools.advise.survey import Survey
+from rightnet.tools.advise.verdict import Evidence, decide
+from rightnet.tools.advise.words import Wording, minutes_to_settle, sentences
 
 TRIES, SEEDS, NOISE = 400, 4, 0.03  # random play returns 0, and a solved task 1; the noise is that of a final return
 SEEN = Survey(1e-5, 2000, 20, 20, False, 0.0, 10 * NOISE / 2000**0.5, 2.0, True, False)

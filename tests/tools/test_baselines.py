@@ -11,10 +11,11 @@ from platforms import needs
 from shell_sweeps import run_shell, sweep_words
 from tiny_runs import ROOT
 
-from scripts import collect, sweep
-from scripts.architectures import ARCHITECTURES, KNOWN
-from scripts.sweep_flags import split_flags
-from scripts.sweep_plan import read_tasks, resolve
+from rightnet.stored.architectures import ARCHITECTURES, KNOWN
+from rightnet.tools.play import collect
+from rightnet.tools.sweep import command as sweep
+from rightnet.tools.sweep.flags import split_flags
+from rightnet.tools.sweep.plan import read_tasks, resolve
 
 BASELINES = ROOT / "scripts/baselines"
 MAZES = [f"TMaze-v0 (length {2**power})" for power in range(3, 9)]

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from made_up_runs import make_runs, markdown
 
-from scripts import report
-from scripts.report_advice import advise
-from scripts.report_caveats import cautions
-from scripts.report_document import Code, Paragraph
-from scripts.report_groups import compare
-from scripts.report_runs import read_runs
+from rightnet.stored.runs import read_runs
+from rightnet.tools.report import command as report
+from rightnet.tools.report.advice import advise
+from rightnet.tools.report.caveats import cautions
+from rightnet.tools.report.document import Code, Paragraph
+from rightnet.tools.report.groups import compare
 
 EDITED = {"source": {"digest": "a" * 16, "edited": True}}
 LOW, HIGH = [45, 50, 48], [490, 500, 495]

@@ -16,17 +16,12 @@ from gymnasium import spaces
 from tiny_runs import ROOT, checkpoint, contents, train
 from toy_envs import register
 
-import a2c
-import apex_dqn
-import cql
-import dqn_atari
-import impala
-import ppo
-import ppo_core
-import ppo_lstm
-import sac
-from scripts import collect, deploy, deploy_graph, deploy_inputs
-from scripts.policy import import_users_script, load_policy
+from rightnet import a2c, apex_dqn, cql, dqn_atari, impala, ppo, ppo_core, ppo_lstm, sac
+from rightnet.assistant.playing.policy import import_users_script, load_policy
+from rightnet.tools.deploy import command as deploy
+from rightnet.tools.deploy import graph as deploy_graph
+from rightnet.tools.deploy import inputs as deploy_inputs
+from rightnet.tools.play import collect
 
 pytest.importorskip("onnxscript")
 pytest.importorskip("onnxruntime")

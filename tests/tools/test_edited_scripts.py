@@ -15,9 +15,12 @@ import torch
 from made_up_runs import make_runs, markdown, results
 from tiny_runs import ROOT, TINY, checkpoint, read, train
 
-import ppo_lstm
-from scripts import collect, evaluate, report, sweep_jobs, sync
-from scripts.policy import UsageError, import_users_script, load_policy
+from rightnet import ppo_lstm
+from rightnet.assistant.playing.policy import UsageError, import_users_script, load_policy
+from rightnet.tools.play import collect, evaluate
+from rightnet.tools.report import command as report
+from rightnet.tools.sweep import jobs as sweep_jobs
+from rightnet.tools.sync import command as sync
 
 # The weights keep their shapes, and the policy prefers the other action.
 EDIT = """

@@ -18,12 +18,9 @@ import torch
 from architectures import ARCHITECTURES
 from tiny_runs import ROOT, checkpoint, train
 
-import dqn_atari
-import ppo
-import ppo_lstm
-import ppo_mamba
-from scripts import cli, evaluate
-from scripts.policy import UsageError, load_policy
+from rightnet import dqn_atari, ppo, ppo_lstm, ppo_mamba
+from rightnet.assistant.playing.policy import UsageError, load_policy
+from rightnet.tools.play import evaluate
 
 
 class Lottery(gym.Env):
@@ -268,7 +265,6 @@ def test_the_example_in_the_docs_runs(capsys):
     example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
     assert len([line for line in example.splitlines() if line]) <= 10
     train("--masked-indices", "1,3", folder="runs/cartpole")
-    cli.import_file(ROOT / "ppo_lstm.py")  # the checkout stands in for the installed package
     capsys.readouterr()
     exec(example, {})
     assert 8 <= float(capsys.readouterr().out) <= 500

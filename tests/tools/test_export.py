@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from made_up_runs import make_run, make_runs, results
 
-from scripts import export, report
-from scripts.report_runs import read_run
+from rightnet.stored.runs import read_run
+from rightnet.tools.report import command as report
+from rightnet.tools.report import export
 
 
 def files(folder):

@@ -16,9 +16,9 @@ from pathlib import Path
 import pytest
 from tiny_runs import ROOT, TINY, read
 
-from scripts import cli
+from rightnet.scripts import cli
 
-PACKAGES = ("cores", "envs", "fast", "plumbing", "scripts")
+PACKAGES = ("assistant", "cores", "envs", "fast", "plumbing", "scripts", "stored", "tools")
 USERS_ENVS = """
 import gymnasium as gym
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from scripts import intervals
+from rightnet.tools.report import intervals
 
 
 def arrays(*lists):

@@ -10,14 +10,11 @@ import pytest
 import torch
 from tiny_runs import TINY, train
 
-import ppo
-import ppo_lstm
-import ppo_mamba
-import ppo_trxl
-from scripts import evaluate, look_back
-from scripts.look_back_record import sentences
-from scripts.look_back_window import WindowedPlayer
-from scripts.protocols import has_memory
+from rightnet import ppo, ppo_lstm, ppo_mamba, ppo_trxl
+from rightnet.stored.protocols import has_memory
+from rightnet.tools.play import evaluate, look_back
+from rightnet.tools.play.look_back_window import WindowedPlayer
+from rightnet.tools.report.look_back_record import sentences
 
 TMAZE = ["--gym-id", "TMaze-v0", "--env-kwargs"]
 

@@ -16,11 +16,11 @@ from gymnasium import spaces
 from tiny_runs import ROOT, checkpoint, train
 from toy_envs import Drift, register
 
-import dqn_atari
-import maml
-import ppo
-from scripts import collect, evaluate, intervals, patience, video
-from scripts.policy import UsageError, load_policy, read_run
+from rightnet import dqn_atari, maml, ppo
+from rightnet.assistant.playing import patience, video
+from rightnet.assistant.playing.policy import UsageError, load_policy, read_run
+from rightnet.tools.play import collect, evaluate
+from rightnet.tools.report import intervals
 
 
 class Toy(gym.Env):

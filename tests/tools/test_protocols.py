@@ -8,18 +8,20 @@ import pytest
 import torch
 from tiny_runs import ROOT
 
-from scripts import cli, protocols, settings
+from rightnet.scripts import cli
+from rightnet.stored import protocols, settings
+from rightnet.stored.catalogue import load_script
 
 SCRIPTS = sorted(cli.find_scripts())
 
 
 def test_mypy_is_asked_about_every_script():
-    text = (ROOT / "scripts/protocols.py").read_text("utf-8")
+    text = (ROOT / "stored/protocols.py").read_text("utf-8")
     assert sorted(re.findall(r": ScriptOf\[(\w+)\.Args, \1\.Envs\] = \1$", text, re.MULTILINE)) == SCRIPTS
 
 
 def test_each_optional_part_is_found_where_it_is():
-    scripts = {name: cli.load_script(name) for name in SCRIPTS}
+    scripts = {name: load_script(name) for name in SCRIPTS}
 
     def having(protocol, part=lambda script: script):
         return {name for name, script in scripts.items() if isinstance(part(script), protocol)}
@@ -34,7 +36,7 @@ def test_each_optional_part_is_found_where_it_is():
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_an_agent_with_memory_is_told_from_one_without(name):
-    script = cli.load_script(name)
+    script = load_script(name)
     gym_id = "CartPole-v1" if "dqn" in name else "Pendulum-v1"
     args = settings.portable(script.Args(), gym_id=gym_id, num_envs=1)
     envs = script.Envs(args, torch.device("cpu"))
@@ -44,13 +46,13 @@ def test_an_agent_with_memory_is_told_from_one_without(name):
 
 
 def test_portable_settings_run_anywhere():
-    tied = replace(cli.load_script("ppo_mamba").Args(), device="cuda:3", scan="triton", compile=True, seed=7)
+    tied = replace(load_script("ppo_mamba").Args(), device="cuda:3", scan="triton", compile=True, seed=7)
     args = settings.portable(tied, threads=2)
     assert (args.device, args.scan, args.compile, args.env_backend) == ("cpu", "torch", False, "python")
     assert (args.seed, args.threads) == (7, 2)
 
 
 def test_every_incidental_setting_is_one_that_a_script_has():
-    known = {name for script in SCRIPTS for name in vars(cli.load_script(script).Args())}
+    known = {name for script in SCRIPTS for name in vars(load_script(script).Args())}
     assert {"seed", *settings.PORTABLE} <= settings.INCIDENTAL <= known
     assert settings.IF_ABSENT.keys() <= known - settings.INCIDENTAL

@@ -12,13 +12,16 @@ from made_up_runs import SCRIPTS, STORED, make_run, make_runs, markdown, results
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from platforms import needs_links
 
-import ppo
-from scripts import export, report, report_figures, report_runs
-from scripts.report_across import common_ground
-from scripts.report_caveats import caveats
-from scripts.report_document import number
-from scripts.report_groups import compare
-from scripts.report_published import published_for
+from rightnet import ppo
+from rightnet.stored import runs as report_runs
+from rightnet.tools.report import command as report
+from rightnet.tools.report import export
+from rightnet.tools.report import figures as report_figures
+from rightnet.tools.report.across import common_ground
+from rightnet.tools.report.caveats import caveats
+from rightnet.tools.report.document import number
+from rightnet.tools.report.groups import compare
+from rightnet.tools.report.published import published_for
 
 
 def comparisons(pool_machines=False):

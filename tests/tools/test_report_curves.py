@@ -7,8 +7,8 @@ import pytest
 from made_up_runs import make_run
 from scipy.signal import lfilter
 
-from scripts.report_curves import Chance, beats_chance, is_rising, is_split, steps_to_solve, was_lost
-from scripts.report_runs import Curve, read_run
+from rightnet.stored.runs import Curve, read_run
+from rightnet.tools.report.curves import Chance, beats_chance, is_rising, is_split, steps_to_solve, was_lost
 
 TRIALS, SEEDS = 200, 3
 TIME = np.linspace(0.01, 1, 100)

@@ -17,18 +17,16 @@ import numba
 import numpy as np
 import pytest
 
-from scripts import (
-    cli,
-    speed,
-    speed_child,
-    speed_clock,
-    speed_earlier,
-    speed_launch,
-    speed_peers,
-    speed_report,
-    speed_turns,
-)
-from scripts.speed_cases import (
+from rightnet.scripts import cli
+from rightnet.tools.speed import child as speed_child
+from rightnet.tools.speed import clock as speed_clock
+from rightnet.tools.speed import command as speed
+from rightnet.tools.speed import earlier as speed_earlier
+from rightnet.tools.speed import launch as speed_launch
+from rightnet.tools.speed import peers as speed_peers
+from rightnet.tools.speed import report as speed_report
+from rightnet.tools.speed import turns as speed_turns
+from rightnet.tools.speed.cases import (
     GROUPS,
     LEANRL_FILE,
     Case,
@@ -40,7 +38,7 @@ from scripts.speed_cases import (
     rotas_of,
     with_flags,
 )
-from scripts.speed_launch import Setting
+from rightnet.tools.speed.launch import Setting
 
 OURS, PEER = Job("ours", "ppo", ""), Job("peer", "ppo", "", peer="PPO")
 WITH_PEERS = {

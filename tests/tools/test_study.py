@@ -9,8 +9,8 @@ from platforms import needs, needs_bash
 from shell_sweeps import run_shell, sweep_words
 from tiny_runs import ROOT, read
 
-from scripts import sweep
-from scripts.report_runs import TUNING_FOLDER, read_runs
+from rightnet.stored.runs import TUNING_FOLDER, read_runs
+from rightnet.tools.sweep import command as sweep
 
 STUDY, RESULTS = ROOT / "scripts/study.sh", ROOT / "results"
 FURTHER, COSTS = ROOT / "results-further", ROOT / "results-costs"

@@ -10,9 +10,9 @@ from made_up_runs import make_run
 from test_sweep_plan import dry_run, planned, pretend
 from tiny_runs import SUPPORT
 
-from scripts import report
-from scripts.sweep_jobs import find_job
-from scripts.sweep_ray import stage_code
+from rightnet.tools.report import command as report
+from rightnet.tools.sweep.jobs import find_job
+from rightnet.tools.sweep.ray import stage_code
 
 LSTM = 42_115  # its parameters on CartPole
 

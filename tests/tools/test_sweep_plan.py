@@ -14,15 +14,16 @@ from made_up_runs import make_run
 from platforms import needs, needs_bash, needs_memory_size
 from tiny_runs import ROOT
 
-from scripts import sweep, sweep_local
-from scripts.architectures import ARCHITECTURES, KNOWN, architecture_of
-from scripts.cli import load_script
-from scripts.report_runs import TUNING_FOLDER, read_run
-from scripts.sweep_flags import quote
-from scripts.sweep_jobs import find_job
-from scripts.sweep_plan import open_envs, plan
-from scripts.sweep_rates import Tuning
-from scripts.sweep_search import plan_search
+from rightnet.stored.architectures import ARCHITECTURES, KNOWN, architecture_of
+from rightnet.stored.catalogue import load_script
+from rightnet.stored.runs import TUNING_FOLDER, read_run
+from rightnet.tools.sweep import command as sweep
+from rightnet.tools.sweep import local as sweep_local
+from rightnet.tools.sweep.flags import quote
+from rightnet.tools.sweep.jobs import find_job
+from rightnet.tools.sweep.plan import open_envs, plan
+from rightnet.tools.sweep.rates import Tuning
+from rightnet.tools.sweep.search import plan_search
 
 
 def planned(command):

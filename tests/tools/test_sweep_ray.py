@@ -9,9 +9,9 @@ from made_up_runs import results
 from sweeps import run_folders, starts
 from tiny_runs import SUPPORT, logged, read
 
-from scripts import sweep_ray
-from scripts.sweep_host import Snapshot
-from scripts.usage import UsageError
+from rightnet.stored.usage import UsageError
+from rightnet.tools.sweep import ray as sweep_ray
+from rightnet.tools.sweep.host import Snapshot
 
 
 @needs_isolation

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from made_up_runs import make_run
 
-from scripts import sweep
-from scripts.architectures import KNOWN
-from scripts.report_groups import compare
-from scripts.report_runs import read_runs
-from scripts.sweep_search import draw_trials, plan_search, split_grid
+from rightnet.stored.architectures import KNOWN
+from rightnet.stored.runs import read_runs
+from rightnet.tools.report.groups import compare
+from rightnet.tools.sweep import command as sweep
+from rightnet.tools.sweep.search import draw_trials, plan_search, split_grid
 
 
 def options_of(text):

@@ -10,14 +10,14 @@ import pytest
 from made_up_runs import make_runs
 from tiny_runs import TINY
 
-from scripts import sweep
-from scripts.cli import load_script
-from scripts.report_groups import compare
-from scripts.report_runs import read_runs
-from scripts.sweep_jobs import find_job
-from scripts.sweep_plan import plan
-from scripts.sweep_ray import stage_code
-from scripts.task_digest import task_digest
+from rightnet.stored.catalogue import load_script
+from rightnet.stored.runs import read_runs
+from rightnet.stored.task_digest import task_digest
+from rightnet.tools.report.groups import compare
+from rightnet.tools.sweep import command as sweep
+from rightnet.tools.sweep.jobs import find_job
+from rightnet.tools.sweep.plan import plan
+from rightnet.tools.sweep.ray import stage_code
 
 FILES = {
     "dig_task.py": """import json, gymnasium as gym

@@ -19,12 +19,10 @@ import torch
 from renderers import need_renderer
 from tiny_runs import checkpoint, read, resume, same_weights, train
 
-import dqn_atari
-import ppo
-import ppo_lstm
-from scripts import cli, evaluate, policy
-
-video = cli.import_file(cli.ROOT / "scripts" / "video.py")  # the very module that the scripts use
+from rightnet import dqn_atari, ppo, ppo_lstm
+from rightnet.assistant.playing import policy, video
+from rightnet.scripts import cli
+from rightnet.tools.play import evaluate
 
 NO_GL = sys.platform == "linux" and not any(map(ctypes.util.find_library, ("OSMesa", "EGL")))
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere MuJoCo needs no choice of backend")
@@ -226,7 +224,8 @@ def test_triton_can_still_be_imported_after_drawing_with_mesa(backend):
         pytest.skip("the clash needs Triton")
     need_renderer(backend)
     program = (
-        f"import gymnasium, mujoco; from scripts import policy; policy.gl_works = {backend!r}.__eq__;"
+        f"import gymnasium, mujoco; from rightnet.assistant.playing import policy;"
+        f"policy.gl_works = {backend!r}.__eq__;"
         "policy.prepare_headless_rendering('mujoco'); env = gymnasium.make('Hopper-v5', render_mode='rgb_array');"
         "env.reset(); assert env.render().any(); env.close(); import triton"
     )

@@ -8,8 +8,8 @@ from pathlib import Path
 import gymnasium as gym
 from tiny_runs import ROOT, read
 
-import ppo
-from scripts import evaluate
+from rightnet import ppo
+from rightnet.tools.play import evaluate
 
 
 def test_the_auction_is_played_as_the_page_says(monkeypatch, capsys):

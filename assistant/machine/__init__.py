@@ -1,0 +1,1 @@
+"""What a run needs of its machine, and what it records of it."""

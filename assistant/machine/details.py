@@ -1,0 +1,94 @@
+"""What a run records of its machine, and what it needs of it."""
+
+from __future__ import annotations
+
+import errno
+import importlib.metadata
+import json
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from rightnet.assistant.origin import script_of
+from rightnet.stored.protocols import Json, Refusal, ScriptArgs
+from rightnet.stored.sources import Lineage, TaskSource, warn
+from rightnet.stored.task_digest import task_digest
+from rightnet.tools.sweep.cores import core_digest
+
+
+def add_details(refusal: Refusal, config: Json, args: ScriptArgs, script: Path) -> Json:
+    """config.json, with the packages' versions, the commit, the processor's name and the machines of earlier starts."""
+    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            config["versions"][package] = importlib.metadata.version(package)
+    with suppress(OSError):
+        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        described = subprocess.run(git, cwd=script.parent, capture_output=True, text=True)
+        config["git_commit"] = described.stdout.strip() or None
+    with suppress(OSError, IndexError):
+        config["hardware"]["cpu"] = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    if digest := core_digest(args):
+        config["core_digest"] = digest
+    if (module := script_of(args)) and (task := task_digest(module, args)):
+        config["task_source"] = msgspec.to_builtins(msgspec.structs.replace(task, since=time.time()))
+    if args.resume:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
+            before = json.loads(Path(args.resume, "config.json").read_text())
+            machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
+            config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
+    return config
+
+
+def record_edits(config: Json, folder: Path, has_trained: bool) -> None:
+    """Add to a resumed run's config the other code that has trained it, so that it is pooled with neither side."""
+    try:
+        before = msgspec.json.decode((folder / "config.json").read_text("utf-8-sig"), type=Lineage)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return
+    now = msgspec.convert(config, Lineage)
+    scripts, tasks = before.earlier_sources, before.earlier_task_sources
+    if has_trained and before.source and now.source and before.source.edit != now.source.edit:
+        scripts = [*scripts, before.source]
+    if before.task_source and now.task_source and before.task_source.digest != now.task_source.digest:
+        warn_of_edit(before.task_source, now.task_source, has_trained)
+        tasks = [*tasks, before.task_source] if has_trained else tasks
+    elif before.task_source:
+        config["task_source"] = msgspec.to_builtins(before.task_source)
+    earlier = {"earlier_sources": scripts, "earlier_task_sources": tasks}
+    config |= {name: msgspec.to_builtins(sources) for name, sources in earlier.items() if sources}
+
+
+def warn_of_edit(before: TaskSource, now: TaskSource, has_trained: bool) -> None:
+    outcome = ". The run goes on, but a report will keep it apart from the runs of either version" * has_trained
+    warn(f"the task has been edited since this run last trained, in {before.changes(now)}{outcome}")
+
+
+def check_wandb(refusal: Refusal, project: str) -> None:
+    if re.search(r"[/\\#?%:]", project):
+        raise refusal(f"--wandb-project-name {project} must hold none of /\\#?%:")
+    try:
+        import wandb
+    except ImportError:
+        raise refusal("--track needs Weights & Biases: pip install wandb") from None
+    with suppress(wandb.Error):
+        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
+            return
+    raise refusal("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
+
+
+def explain_full_disk(refusal: Refusal, error: OSError) -> None:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
+
+
+def own_peak_memory(refusal: Refusal) -> dict[str, float]:
+    """The most memory that this process has held. Unlike getrusage, Linux's own count begins afresh with a program."""
+    with suppress(OSError, IndexError):
+        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        return {"metrics/peak_rss_GB": int(kilobytes) * 1024e-9}
+    return {}

@@ -1,0 +1,106 @@
+"""For --eval-interval: score the policy on separate episodes as it trains, and keep the best weights.
+
+A copy of the agent plays on the CPU, in environments of its own, so the training goes on as it would have.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rightnet.assistant.tasks.checked import warn
+from rightnet.assistant.tasks.notices import plays_to_learn, say
+from rightnet.stored.best import BEST, load_best, save_best
+from rightnet.stored.protocols import Json, MetaLearnerOf
+from rightnet.stored.settings import portable
+from rightnet.stored.usage import UsageError
+from rightnet.tools.play.evaluate import Episode, play_episodes, play_new_tasks, summarise
+
+from .generators import own_generators
+from .patience import LONGEST_IF_NONE_EVER_ENDED, patience
+from .policy import SavedRun
+
+SEED_SHIFT = 2**30  # the episodes that choose the best are neither training's nor those on which `evaluate` judges it
+MOST_ENVS = 16
+TAGS = {"mean_return": "episodic_return", "mean_length": "episodic_length", "success_rate": "is_success"}
+
+
+class Scorer:
+    """Adds its tags to the first row that the run logs in each interval, and to the last."""
+
+    def __init__(self, script: Any, run: Any) -> None:
+        self.script, self.run, self.logged_step = script, run, run.meters.global_step
+        self.best_return, self.best_step = -math.inf, 0
+        with suppress(UsageError, LookupError):  # a resumed run has its own to beat
+            saved = load_best(run.folder)
+            self.best_return, self.best_step = saved["score"]["eval/episodic_return"], saved["meters"]["global_step"]
+        if not run.args.save_model and plays_to_learn(run.args):
+            say(f"Note: with --no-save-model the scores are logged, but no {BEST} is kept.")
+        self.write, run.logger.write = run.logger.write, self.score_and_write
+
+    def score_and_write(self, row: Json, recent_return: float | None) -> None:
+        began = time.perf_counter()
+        tags = self.score_if_due() if plays_to_learn(self.run.args) else own_score(row)
+        if tags and tags["eval/episodic_return"] >= self.best_return:  # of equals, the later has learned more
+            self.best_return, self.best_step = tags["eval/episodic_return"], row["global_step"]
+            if self.run.args.save_model:
+                save_best(self.script, self.run, tags)
+        self.run.logged_at += time.perf_counter() - began  # scoring is not training time
+        self.write(row | tags | ({"eval/best_return": self.best_return} if tags else {}), recent_return)
+
+    def score_if_due(self) -> Json:
+        args, step, before = self.run.args, self.run.meters.global_step, self.logged_step
+        self.logged_step, may_be_last = step, step + (step - before) > args.total_timesteps
+        if self.run.stop_signal or not (step // args.eval_interval > before // args.eval_interval or may_be_last):
+            return {}
+        try:
+            with undisturbed(self.run):
+                episodes = self.play()
+        except Exception as error:  # no score is worth the run
+            warn(f"scoring at step {step:,} failed: {type(error).__name__}: {error}")
+            return {}
+        return {} if self.run.stop_signal else tags_of(episodes)
+
+    def play(self) -> list[Episode]:
+        """The same episodes each time, so that the scores differ by the policy alone."""
+        args, count = self.run.args, self.run.args.eval_episodes
+        own = portable(args, seed=(args.seed + SEED_SHIFT) % 2**63, threads=torch.get_num_threads())
+        saved = {"agent": self.run.agent.state_dict(), "envs": self.run.envs.state_dict(), "args": vars(args)}
+        now = SavedRun(self.script, replace(own, num_envs=min(count, MOST_ENVS)), saved)
+        if isinstance(self.script, MetaLearnerOf):
+            options = argparse.Namespace(episodes=count, seed=own.seed, greedy=True, max_steps=None)
+            return play_new_tasks(now, options)[1]
+        max_steps = LONGEST_IF_NONE_EVER_ENDED if patience(self.script, args, None) else None
+        return play_episodes(now, count, True, max_steps, stop=lambda: self.run.stop_signal)
+
+    def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self.best_step and self.run.args.save_model and plays_to_learn(self.run.args):
+            say(f"The best score was {self.best_return:.2f}, at step {self.best_step:,}. {BEST} has those weights.")
+
+
+def tags_of(episodes: list[Episode]) -> Json:
+    summary = summarise(episodes)
+    tags = {f"eval/{tag}": summary[key] for key, tag in TAGS.items() if summary[key] is not None}
+    return tags | ({"eval/cut_off": summary["cut_off"]} if summary["cut_off"] else {})
+
+
+def own_score(row: Json) -> Json:
+    """CQL plays only to score its policy, so what it logs is such a score already."""
+    tags = {f"eval/{tag}": row[f"charts/{tag}"] for tag in TAGS.values() if f"charts/{tag}" in row}
+    return tags if "eval/episodic_return" in tags else {}
+
+
+@contextmanager
+def undisturbed(run: Any) -> Iterator[None]:
+    """Setting up a second agent seeds every generator, a GPU's too."""
+    device = run.envs.device
+    gpus = torch.random.fork_rng([device], enabled=device.type != "cpu", device_type=device.type)
+    with gpus, own_generators(run.args.seed):
+        yield

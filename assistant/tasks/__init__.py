@@ -1,0 +1,1 @@
+"""Finds the mistakes in a user's task, and says how it is played."""

@@ -1,0 +1,1 @@
+"""Equals of single functions and layers, on Numba, oneDNN and Triton."""

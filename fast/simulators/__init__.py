@@ -1,0 +1,1 @@
+"""Faster batches of environments that play as the Python ones do."""

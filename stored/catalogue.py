@@ -1,0 +1,28 @@
+"""Finds and imports rightnet's training scripts."""
+
+import importlib
+import re
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from .protocols import Script
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def find_scripts() -> dict[str, Path]:
+    """The root's files that have a `main`, by name. None is imported, as that takes seconds."""
+    paths = sorted(ROOT.glob("[!._]*.py"))
+    return {path.stem: path for path in paths if re.search(rb"^def main\(", path.read_bytes(), re.MULTILINE)}
+
+
+def import_file(path: Path) -> ModuleType:
+    return importlib.import_module(".".join(["rightnet", *path.relative_to(ROOT).with_suffix("").parts]))
+
+
+@cache
+def load_script(name: str) -> "Script":
+    return cast("Script", import_file(find_scripts()[name]))

@@ -1,0 +1,1 @@
+"""The tools behind the commands in scripts/, a package for each."""

@@ -1,0 +1,1 @@
+"""`rightnet advise`: which network suits a task, found within a given time."""

@@ -1,0 +1,83 @@
+"""The end of `advise`: report/advice.json, the report with the advice at its top, and the same in the terminal."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from rightnet.stored.architectures import KNOWN, has_core
+from rightnet.stored.catalogue import ROOT, load_script
+from rightnet.stored.protocols import Json
+from rightnet.tools.play.look_back import measure
+from rightnet.tools.report import look_back_record
+from rightnet.tools.report.command import publish
+from rightnet.tools.report.document import printable
+from rightnet.tools.sweep.flags import quote, split_flags
+from rightnet.tools.sweep.queue import say
+
+from .clock import Clock
+from .stages import Contestant, Field, mean_return
+from .verdict import Evidence, Verdict, decide
+from .words import minutes_to_settle, sentences
+
+
+def write_json(path: Path, contents: Json) -> None:
+    path.parent.mkdir(exist_ok=True)
+    load_script("ppo").write_atomically(path, json.dumps(contents, indent=2).encode())
+
+
+def look_back(evidence: Evidence, verdict: Verdict, seconds: float) -> list[str]:
+    """At the best run of the best core. It is worth a sentence only if the task needs memory."""
+    cores = [runs for who, runs in evidence.finals.items() if has_core(who.architecture)]
+    if not cores or verdict.reason in ("too short", "nothing learned"):
+        return []
+    runs = evidence.finals[verdict.best] if verdict.best and has_core(verdict.best.architecture) else None
+    run = max(runs or max(cores, key=mean_return), key=lambda run: run.final_return)
+    try:
+        with redirect_stdout(sys.stderr):
+            task: Json = {name: run.settings.get(name) for name in ("gym_id", "core")}
+            record = look_back_record.stored_look_back(run) or measure(run.folder, **task, seconds=seconds)
+    except Exception as error:  # a user's task may raise anything, and the advice still stands
+        say(printable(f"no look-back for {run.folder}: {error}"))
+        return []
+    words = f"How far back the trained {run.architecture} looks: {look_back_record.finding(record)}"
+    return [words] if verdict.needs_memory == "yes" else []
+
+
+def command_for(field: Field, who: Contestant, steps: int) -> str:
+    """It trains a final run again, under another name."""
+    script = KNOWN[who.architecture].script
+    program = [str(ROOT / f"{script}.py")] if (ROOT / "pyproject.toml").exists() else ["-m", f"rightnet.{script}"]
+    flags = {flag.name: flag.words for flag in split_flags(field.variant(who, steps).words)}  # the last of each holds
+    words = [word for own in flags.values() for word in (own[:1] if own[1:] == ["True"] else own)]
+    return " ".join(map(quote, [sys.executable, *program, *words]))
+
+
+def conclude(field: Field, evidence: Evidence, clock: Clock, least_minutes: float) -> None:
+    """With less than `least_minutes` in all, the finals would be too short to tell much."""
+    verdict, finals = decide(evidence), [run for runs in evidence.finals.values() for run in runs]
+    more = minutes_to_settle(verdict, clock.total / 60, least_minutes)
+    said = sentences(evidence, verdict, more, look_back(evidence, verdict, clock.reserve / 4))
+    winner = None if verdict.reason == "nothing learned" else verdict.best
+    steps = finals[0].settings["total_timesteps"] if winner else field.usual.total_timesteps
+    advice = {
+        "needs_memory": verdict.needs_memory,
+        "needs_action_and_reward": verdict.needs_action_and_reward,
+        "best": verdict.best and verdict.best.architecture,
+        "cheapest": verdict.cheapest and verdict.cheapest.architecture,
+        "converged": verdict.converged,
+        "command": command_for(field, winner or field.usually(field.cores()[0]), steps),
+        "reason": verdict.reason,
+        "minutes": round(clock.spent() / 60, 1),
+        "minutes_to_settle": more,
+        "sentences": said,
+        "task": field.seen._asdict(),
+        "finals": [run.folder.relative_to(field.out).as_posix() for run in finals],
+    }
+    write_json(field.out / "report" / "advice.json", advice)
+    publish(field.out, quiet=True)
+    print("", *map(printable, said), "", sep="\n")
+    print("To train it:" if winner else "Meanwhile, this is a good start:", f"  {advice['command']}", sep="\n")
+    print(printable(f"The report is {field.out / 'report' / 'index.html'}."))

@@ -1,0 +1,116 @@
+"""Trains one run after another in one process, since starting Python and PyTorch can take longer than a short run.
+
+Run as a file, this is that process. Its orders and their exit statuses pass through a folder.
+"""
+
+from __future__ import annotations
+
+if not __package__:
+    import runpy
+    import sys
+    from pathlib import Path
+
+    cli = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "cli.py"))
+    sys.exit(cli["load"]("tools.advise.runner").serve(Path(sys.argv[1])))
+
+import gc
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from rightnet.assistant.processes import Child
+from rightnet.stored.architectures import KNOWN
+from rightnet.stored.catalogue import load_script
+from rightnet.tools.sweep.jobs import Job, Variant, latest_step
+from rightnet.tools.sweep.local import LocalPool, Place
+from rightnet.tools.sweep.queue import Worker
+
+LONG_RUN = 60.0  # seconds, beside which a process of its own costs little
+
+
+class Runner(Child):
+    """As a sweep's worker, it stands for its latest run. A run that fails or is stopped ends the process."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.scratch = tempfile.TemporaryDirectory(prefix="rightnet-")
+        self.mail = Path(self.scratch.name)
+        super().__init__(Path(__file__), [str(self.mail)], self.mail / "log", env=place.variables())
+
+    def begin(self, job: Job) -> None:
+        self.folder, words = job.folder, job.words() + self.place.words()
+        order = {"script": KNOWN[job.variant.architecture].script, "words": words, "log": str(job.log.absolute())}
+        (self.mail / "draft").write_text(json.dumps(order))
+        (self.mail / "draft").replace(self.mail / "order")
+
+    def poll(self, patience: float | None = 0) -> int | None:
+        with suppress(FileNotFoundError):
+            (self.mail / "done").unlink()
+            return 0
+        return super().poll(patience)
+
+    def step(self) -> int:
+        return latest_step(self.folder)
+
+    def is_usable(self) -> bool:
+        return self.process.poll() is None and not (self.process.stdin and self.process.stdin.closed)
+
+    def close(self) -> None:
+        self.kill()
+        self.scratch.cleanup()
+
+
+class WarmPool(LocalPool):
+    def __init__(self, variants: list[Variant], jobs: int | None, seconds_of: Callable[[Job], float]) -> None:
+        super().__init__(variants, sys.maxsize, jobs)
+        self.seconds_of, self.runners = seconds_of, dict[int, Runner]()
+
+    def start(self, job: Job, slot: int) -> Worker:  # type: ignore[override]
+        place = self.place_for(job.variant, slot)
+        is_long = self.seconds_of(job) > LONG_RUN or job.variant.args.env_workers  # those import the main module
+        if (old := self.runners.get(slot)) and (is_long or old.place != place or not old.is_usable()):
+            self.runners.pop(slot).close()
+        if is_long:
+            return super().start(job, slot)
+        if slot not in self.runners:
+            self.runners[slot] = Runner(place)
+        self.runners[slot].begin(job)
+        return self.runners[slot]
+
+    def close(self) -> None:
+        while self.runners:
+            self.runners.popitem()[1].close()
+
+
+def send_output_to(log: str) -> None:
+    with open(log, "ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(file.fileno(), stream.fileno())
+
+
+def forget_peak_memory() -> None:
+    gc.collect()
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # Linux then counts the peak afresh
+    if (torch := sys.modules["torch"]).cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def serve(mail: Path) -> None:
+    while True:
+        while not (mail / "order").exists():
+            time.sleep(0.01)
+        order = json.loads((mail / "order").read_text())
+        (mail / "order").unlink()
+        send_output_to(order["log"])
+        load_script(order["script"]).main(order["words"])
+        sys.stdout.flush()
+        (mail / "done").touch()
+        forget_peak_memory()

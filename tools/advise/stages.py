@@ -1,0 +1,293 @@
+"""The stages of `advise`: cheap questions, two rungs of successive halving, and finals on fresh seeds.
+
+Each stage is planned when it is reached, from the time that is left, and then recorded. So a start that was stopped
+goes on with the very same runs.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from rightnet.stored.architectures import has_core
+from rightnet.stored.catalogue import load_script
+from rightnet.stored.protocols import Json
+from rightnet.stored.runs import TUNING_FOLDER, Run, Unusable, read_run
+from rightnet.stored.usage import UsageError
+from rightnet.tools.report.document import listed, number
+from rightnet.tools.sweep.jobs import Job, Variant, find_job, read_json
+from rightnet.tools.sweep.queue import say
+
+from .clock import TimedQueue, makespan, most_that_fits
+from .survey import Survey
+
+TRIALS_FOLDER = Path(TUNING_FOLDER, "advice-trials")  # which a report leaves out
+TRIAL_SEEDS = 1_000_000  # above the first reported seed
+SHARES = {"questions": 0.13, "first rung": 0.2, "second rung": 0.24}  # of the time that is then left
+RATES = (1, 3, 1 / 3)  # multiples of the default, in the order in which they are afforded
+FEWEST_ROLLOUTS, ENOUGH_ROLLOUTS = 4, 8  # for a trial to be worth making, and to afford another rate
+FIELDS = [(3, 4), (4, 5), (5, 5), (7, 6), (12, 10)]  # cores and seeds in the finals, as far as they stay long enough
+MOST_SEEDS = 200
+LONGER = 3  # times the finals' steps, for the control without memory
+PREFERRED = ("lstm", "gru", "trxl", "mamba", "gtrxl", "mamba2")  # where trials cannot tell: reliable and cheap first
+
+
+class Contestant(NamedTuple):
+    architecture: str
+    sees: bool  # its last action and reward
+    rate: float
+
+    @property
+    def kind(self) -> tuple[str, bool]:
+        return self.architecture, self.sees
+
+    @property
+    def label(self) -> str:
+        return self.architecture + " with the last action and reward" * self.sees
+
+
+Results = dict[Contestant, list[Run]]
+
+
+class Stage(NamedTuple):
+    contestants: list[Contestant]
+    steps: int
+    seeds: list[int]
+
+    @staticmethod
+    def of(record: Json) -> Stage:
+        return Stage([Contestant(*x) for x in record["contestants"]], record["steps"], record["seeds"])
+
+
+class Field(NamedTuple):
+    """What all the stages draw on."""
+
+    variants: dict[str, Variant]  # by architecture
+    seen: Survey
+    out: Path
+    seed: int
+    steps: int | None  # of a final run, if the user chose that
+    tunes_rate: bool
+
+    @property
+    def usual(self) -> Any:
+        return self.variants["ppo-1"].args
+
+    def usually(self, architecture: str, sees: bool = False) -> Contestant:
+        return Contestant(architecture, sees, self.variants[architecture].args.learning_rate)
+
+    def cores(self) -> list[str]:
+        names = filter(has_core, self.variants)
+        return sorted(names, key=lambda name: [*PREFERRED, name].index(name))
+
+    def variant(self, contestant: Contestant, steps: int) -> Variant:
+        settings: dict[str, Any] = {"total_timesteps": steps}
+        settings |= {"learning_rate": contestant.rate} if self.tunes_rate else {}
+        settings |= {"observe_action": True, "observe_reward": True} if contestant.sees else {}
+        return self.variants[contestant.architecture].with_settings(**settings)
+
+    def jobs(self, name: str, stage: Stage) -> list[tuple[Contestant, Job]]:
+        """Seed by seed, so that a stage that is cut short has tried all."""
+        root = self.out if name == "finals" else self.out / TRIALS_FOLDER
+        variants = {contestant: self.variant(contestant, stage.steps) for contestant in stage.contestants}
+        return [(who, find_job(variant, seed, root)) for seed in stage.seeds for who, variant in variants.items()]
+
+    def results(self, name: str, stage: Stage) -> Results:
+        results: Results = {}
+        for contestant, job in self.jobs(name, stage):
+            with suppress(Unusable):
+                run = self.with_random_play(read_run(job.folder))
+                results.setdefault(contestant, []).append(run)
+        return results
+
+    def with_random_play(self, run: Run) -> Run:
+        """It goes into the run's config.json too, where the report's caveats look for it."""
+        if self.seen.random_return in (None, run.random_return):
+            return run
+        path, play = run.folder / "config.json", {"return": self.seen.random_return, "error": self.seen.random_error}
+        load_script("ppo").write_atomically(
+            path, json.dumps(read_json(path) | {"random_play": play}, indent=2).encode()
+        )
+        return read_run(run.folder)
+
+
+class Round:
+    """One pass through the stages. `record` holds each by name once it is planned."""
+
+    def __init__(self, field: Field, queue: TimedQueue, record: Json, slots: int) -> None:
+        self.field, self.queue, self.record, self.slots = field, queue, record, slots
+
+    def seconds(self, contestants: list[Contestant], steps: int) -> list[float]:
+        return [self.queue.costs.seconds(self.field.variants[x.architecture], steps) for x in contestants]
+
+    def rollouts(self, runs: list[Contestant], share: float, longer: tuple[Contestant, ...] = ()) -> int:
+        """How many each of these runs can make in that share of the time left."""
+        size = self.field.usual.batch_size
+
+        def seconds_for(count: int) -> float:
+            durations = self.seconds([*longer], LONGER * count * size) + self.seconds(runs, count * size)
+            return makespan(durations, self.slots)
+
+        count = most_that_fits(seconds_for, share * self.queue.clock.left())
+        return min(count, self.field.steps // size) if self.field.steps else count
+
+    def trial(self, name: str, contestants: list[Contestant], fewest_seeds: int, first_seed: int) -> Stage:
+        count = max(fewest_seeds, min(5, self.slots // len(contestants)))
+        rollouts = self.rollouts(contestants * count, SHARES[name])
+        if name == "first rung":  # with many cores both rungs are a single wave, and the second must be the longer
+            rollouts = min(rollouts, self.rollouts(contestants[:1], SHARES["second rung"] / 3))
+        seeds = [self.field.seed + TRIAL_SEEDS + first_seed + n for n in range(count)]
+        return Stage(contestants, rollouts * self.field.usual.batch_size, seeds if rollouts >= FEWEST_ROLLOUTS else [])
+
+    def planned(self, name: str, plan: Callable[[], Stage]) -> Stage:
+        if name not in self.record:
+            self.record[name] = plan()._asdict()
+            self.queue.save()
+        return Stage.of(self.record[name])
+
+    def play(self, name: str, plan: Callable[[], Stage], first: tuple[Job, ...] = ()) -> Results:
+        stage = self.planned(name, plan)
+        if not self.record[name].get("is_over"):
+            self.queue.clock.stage, earlier = name, len(self.queue.failures)
+            self.queue.run([*first, *(job for _, job in self.field.jobs(name, stage))])
+            results, failures = self.field.results(name, stage), self.queue.failures[earlier:]
+            if failures and not results:
+                raise UsageError(f"the runs fail: {failures[-1].cause}. The last one's log is {failures[-1].job.log}")
+            self.record[name]["is_over"] = True
+            self.queue.save()
+        return self.field.results(name, stage)
+
+    def run(self) -> None:
+        if "finalists" not in self.record:
+            self.play("timing", self.plan_timing)
+            answers = self.play("questions", self.plan_questions)
+            say_first_signs(answers, self.field.seen)
+            sees = reward_may_help(answers, self.field.seen)
+            first = self.play("first rung", lambda: self.plan_first_rung(sees))
+            second = self.play("second rung", lambda: self.plan_second_rung(first))
+            self.record["finalists"] = self.finalists(first, second, sees)
+        finals = self.planned("finals", lambda: self.plan_finals(self.ranking()))
+        seeds = [self.field.seed + TRIAL_SEEDS + 30 + n for n in range(2)]
+        control = self.planned("control", lambda: Stage(finals.contestants[:1], LONGER * finals.steps, seeds))
+        if not self.record["finals"].get("is_over"):
+            say(
+                f"Finals, on fresh seeds, {finals.steps:,} steps a run: {listed([x.label for x in finals.contestants])}"
+            )
+        self.play("finals", lambda: finals, tuple(job for _, job in self.field.jobs("control", control)))
+
+    def ranking(self) -> list[Contestant]:
+        return [Contestant(*x) for x in self.record["finalists"]]
+
+    def questioned(self) -> list[Contestant]:
+        """No memory, stacked frames, the cheapest core, and that core with its last action and reward."""
+        field = self.field
+        core = "gru" if "gru" in field.variants else field.cores()[0]
+        plain = [field.usually(name) for name in ("ppo-1", "ppo-4", core) if name in field.variants]
+        return [field.usually(core, sees=True), *reversed(plain)]
+
+    def plan_timing(self) -> Stage:
+        """Two short runs, which also load or compile the kernels."""
+        contestants, size = [self.questioned()[1], self.field.usually("ppo-1")], self.field.usual.batch_size
+        rollouts = max(1, min(16, self.rollouts(contestants, 0.01)))
+        return Stage(contestants, rollouts * size, [self.field.seed + TRIAL_SEEDS + 40])
+
+    def plan_questions(self) -> Stage:
+        return self.trial("questions", self.questioned(), 2, first_seed=0)
+
+    def kinds(self, sees: bool) -> list[Contestant]:
+        cores = [self.field.usually(name, shown) for name in self.field.cores() for shown in {False, sees}]
+        return [*cores, *(self.field.usually(name) for name in self.field.variants if not has_core(name))]
+
+    def plan_first_rung(self, sees: bool) -> Stage:
+        """Every architecture tries the same rates."""
+        for count in range(len(RATES) if self.field.tunes_rate else 1, 0, -1):
+            trials = [x._replace(rate=float(f"{x.rate * n:.3g}")) for n in RATES[1:count] for x in self.kinds(sees)]
+            stage = self.trial("first rung", self.kinds(sees) + trials, 1, first_seed=10)
+            if stage.steps >= ENOUGH_ROLLOUTS * self.field.usual.batch_size:
+                break
+        return stage
+
+    def plan_second_rung(self, first: Results) -> Stage:
+        """The better half of the cores go on, and all those without one, each at its two best rates."""
+        order = self.ranked(first)
+        kinds = list(dict.fromkeys(x.kind for x in order))
+        kept = [kind for kind in kinds if not has_core(kind[0])]
+        for sees in (False, True):  # apart, or those that see would leave no rival to be compared with
+            cores = [kind for kind in kinds if has_core(kind[0]) and kind[1] == sees]
+            kept += cores[: math.ceil(len(cores) / (3 if any(shown for _, shown in kinds) else 2))]
+        going_on = [x for kind in reversed(kept) for x in [y for y in order if y.kind == kind][:2]]
+        if not going_on:
+            return Stage([], 0, [])
+        if dropped := [x.label for x in best_of_each(order) if x.kind not in kept]:
+            say(f"Dropped after the first trials: {listed(dropped)}.")
+        return self.trial("second rung", going_on, 1, first_seed=20)
+
+    def ranked(self, results: Results) -> list[Contestant]:
+        """The best first. Those that have not clearly beaten random play keep their order, as luck is no reason."""
+        order = [x for kind in self.kinds(sees=True) for x in results if x.kind == kind.kind]
+        return sorted(order, key=lambda x: -progress_of(results[x], self.field.seen))
+
+    def finalists(self, first: Results, second: Results, sees: bool) -> list[Contestant]:
+        """ppo-1, any stack, and the cores from the best down. The best has a twin that differs only in what it sees."""
+        order = best_of_each([*self.ranked(second), *self.ranked(first), *self.kinds(sees)])
+        plain = sorted(x for x in order if not has_core(x.architecture))
+        cores = [x for x in order if has_core(x.architecture)]
+        leader = next(x for x in cores if x.sees == sees)
+        twin = next((x for x in cores if x.kind == (leader.architecture, not sees)), leader._replace(sees=not sees))
+        return list(dict.fromkeys([*plain, leader, twin, next(x for x in cores if not x.sees), *cores]))
+
+    def plan_finals(self, ranking: list[Contestant]) -> Stage:
+        size, plain = self.field.usual.batch_size, sum(not has_core(x.architecture) for x in ranking)
+        for cores, seeds in reversed(FIELDS):
+            contestants = ranking[: plain + cores]
+            seeds = max(seeds, min(10, self.slots // len(contestants)))
+            rollouts = self.rollouts(contestants * seeds, 0.97, longer=(ranking[0],) * 2)
+            if rollouts >= self.field.usual.total_timesteps // size:
+                break
+        return self.with_spare_seeds(Stage(contestants, max(1, rollouts) * size, []), seeds)
+
+    def with_spare_seeds(self, stage: Stage, fewest: int) -> Stage:
+        """The queue starts as many as there is time for."""
+        each_seed = sum(self.seconds(stage.contestants, stage.steps)) / self.slots
+        count = fewest + min(MOST_SEEDS, 2 * math.ceil(max(0, self.queue.clock.left()) / each_seed))
+        return stage._replace(seeds=list(range(self.field.seed, self.field.seed + count)))
+
+
+def best_of_each(order: list[Contestant]) -> list[Contestant]:
+    best: dict[tuple[str, bool], Contestant] = {}
+    for contestant in order:
+        best.setdefault(contestant.kind, contestant)
+    return list(best.values())
+
+
+def mean_return(runs: list[Run]) -> float:
+    return fmean(run.final_return for run in runs)
+
+
+def progress_of(runs: list[Run], seen: Survey) -> float:
+    """What it gained on random play, at its end and along the way; 0 if that may be noise."""
+    gain = mean_return(runs) - seen.baseline(runs)
+    on_the_way = fmean(run.curve.returns.mean() for run in runs) - seen.baseline(runs)
+    return gain + max(0, on_the_way) / 2 if gain > 3 * seen.noise(runs) else 0.0
+
+
+def reward_may_help(answers: Results, seen: Survey) -> bool:
+    """It takes little to be kept in view: a lead, or that nothing learned without. The finals decide."""
+    shown = [run for who, runs in answers.items() if who.sees for run in runs]
+    others = [runs for who, runs in answers.items() if not who.sees]
+    if not shown or not any(progress_of(runs, seen) for runs in others):
+        return True
+    lead = mean_return(shown) - max(map(mean_return, others))
+    return lead > max(2 * seen.noise(shown), 0.1 * (mean_return(shown) - seen.baseline(shown)))
+
+
+def say_first_signs(answers: Results, seen: Survey) -> None:
+    if answers:
+        scores = [f"{who.label} {number(mean_return(runs))}" for who, runs in reversed(answers.items())]
+        steps = next(iter(answers.values()))[0].settings["total_timesteps"]
+        say(f"First signs, after {steps:,} steps: {listed(scores)}.")

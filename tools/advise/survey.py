@@ -1,0 +1,154 @@
+"""Look at a task by playing it at random, and choose the rollout and the attention window from what is seen."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import closing
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rightnet.assistant.playing.generators import own_generators
+from rightnet.assistant.tasks.notices import time_limit
+from rightnet.stored.protocols import Script, ScriptArgs
+from rightnet.stored.runs import RECENT_EPISODES, Run
+from rightnet.stored.settings import portable
+from rightnet.stored.usage import require, translated_errors
+from rightnet.tools.play.evaluate import UNREACHED_STEP, Episode, Referee
+from rightnet.tools.report.document import number
+
+EPISODES = 2048  # at most
+ENDLESS = 10_000  # steps of each environment, after which a task without a time limit is taken to have no end
+LEAST_SPAN, LONGEST_ROLLOUT, LONGEST_WINDOW = 16, 1024, 512
+
+
+class Survey(NamedTuple):
+    step_seconds: float  # of one environment, with its preprocessing
+    episodes: int
+    mean_length: float  # if no episode ended, this and the next are the steps played
+    long_length: int  # that 95% of the episodes keep within
+    lengths_vary: bool
+    random_return: float | None
+    random_error: float | None  # its standard error
+    best_return: float | None
+    pays: bool
+    has_mask: bool
+
+    def baseline(self, runs: list[Run]) -> float:
+        """The return of random play; if the look was too short for that, what these runs began with."""
+        return fmean(run.curve.returns[0] for run in runs) if self.random_return is None else self.random_return
+
+    def noise(self, runs: list[Run]) -> float:
+        """The standard error of a run's gain on random play, if it has learned nothing."""
+        if self.random_error is None:
+            return float(np.mean([np.std(np.diff(run.curve.returns, prepend=run.final_return)) for run in runs]))
+        episodes = min(RECENT_EPISODES, *(run.summary.episodes for run in runs))
+        rounding = 1e-9 * abs(self.baseline(runs))
+        return max(rounding, self.random_error * math.sqrt(1 + self.episodes / max(episodes, 1)))
+
+    def describe(self) -> str:
+        speed = f"The task makes {number(1 / self.step_seconds)} steps a second"
+        speed += " and has an action mask." if self.has_mask else " and has no action mask."
+        if self.random_return is None:
+            play = f"Played at random, its episodes last more than {self.long_length:,} steps."
+        else:
+            length = f"{self.mean_length:,.0f} steps{' on average' * self.lengths_vary}"
+            play = f"Played at random, an episode lasts {length} and returns {number(self.random_return)}."
+        return f"{speed} {play}" + " Nothing paid, so there may be nothing to learn from." * (not self.pays)
+
+
+def random_actions(script: Any, envs: Any) -> torch.Tensor:
+    """In the agent's units, and legal."""
+    space, count = envs.action_space, envs.args.num_envs
+    if isinstance(space, spaces.Box):
+        return 2 * torch.rand(count, *space.shape) - 1
+    legal = envs.obs["mask"] if "mask" in envs.obs else torch.from_numpy(script.legal_actions(space, [None] * count))
+    choices = len(script.discrete_range(space)[1])
+    return (torch.rand(legal.shape) + legal).view(count, choices, -1).argmax(-1)
+
+
+def fair_sample(referee: Referee) -> list[Episode]:
+    """Equally many from each environment, as the first episodes to end are the short ones."""
+    played: list[list[Episode]] = [[] for _ in range(referee.num_envs)]
+    for index, episode in zip(referee.players, referee.episodes):
+        played[index].append(episode)
+    return [episode for own in played for episode in own[: min(map(len, played))]]
+
+
+def survey(script: Script, args: ScriptArgs, seconds: float) -> Survey:
+    """Plays for this long, or up to three times as long for the sake of one episode in each environment."""
+    args = portable(args, env_backend=vars(args)["env_backend"], threads=1)
+    with translated_errors(script), own_generators(args.seed):
+        envs: Any = script.Envs(args, torch.device("cpu"))
+        limit = time_limit(envs)
+        envs.vector = referee = Referee(envs.vector, max(EPISODES, args.num_envs), None)
+        with closing(referee):
+            envs.reset(UNREACHED_STEP)
+            envs.step(random_actions(script, envs))  # a first step may load or compile
+            began, steps, pays = time.perf_counter(), 0, False
+            while not steps or (referee.owed.any() and time.perf_counter() < began + seconds * patience(referee)):
+                envs.step(random_actions(script, envs))
+                steps, pays = steps + 1, pays or bool(referee.scores.any())
+            step_seconds = (time.perf_counter() - began) / steps / args.num_envs
+    require(
+        referee.episodes or steps < ENDLESS or limit < math.inf,
+        f"no episode of {args.gym_id} ended in {steps:,} steps, so there is no return to compare: give it a time "
+        "limit, as in `-- --max-episode-steps 1000`",
+    )
+    pays = pays or any(episode.score for episode in referee.episodes)
+    return summarise(fair_sample(referee), steps, step_seconds, pays, "mask" in envs.obs)
+
+
+def patience(referee: Referee) -> int:
+    return 1 if len(set(referee.players)) == referee.num_envs else 3
+
+
+def summarise(episodes: list[Episode], steps: int, step_seconds: float, pays: bool, has_mask: bool) -> Survey:
+    if len(episodes) < 2:
+        return Survey(step_seconds, 0, steps, steps, True, None, None, None, pays, has_mask)
+    returns, lengths = np.array([(episode.score, episode.length) for episode in episodes]).T
+    spans = float(lengths.mean()), math.ceil(np.percentile(lengths, 95)), bool(np.ptp(lengths))
+    play = float(returns.mean()), float(returns.std(ddof=1)) / math.sqrt(len(returns)), float(returns.max())
+    return Survey(step_seconds, len(episodes), *spans, *play, pays, has_mask)
+
+
+def power_of_two(least: float) -> int:
+    return 2 ** math.ceil(math.log2(max(least, 1)))
+
+
+def choose_spans(seen: Survey, usual_rollout: int, longest_rollout: int = LONGEST_ROLLOUT) -> dict[str, int]:
+    """The rollout and the window. A gradient must reach from an episode's end to its start, and attention too.
+
+    Episodes whose length varies may grow as the agent learns, so for them neither is made shorter than usual.
+    """
+    least_rollout, least_window = (usual_rollout, 64) if seen.lengths_vary else (4 * LEAST_SPAN, LEAST_SPAN)
+    rollout = max(least_rollout, min(power_of_two(1.5 * seen.long_length), longest_rollout))
+    window = max(least_window, min(LEAST_SPAN * math.ceil(seen.long_length / LEAST_SPAN), LONGEST_WINDOW))
+    return {"num_steps": rollout, "trxl_memory_length": window}
+
+
+def fewer_envs(usual: Any, rollout: int) -> dict[str, int]:
+    """A long rollout would leave a short run few updates, so it gets fewer environments, down to eight."""
+    count = usual.num_envs
+    while count * rollout > 2 * usual.batch_size and count >= 16 and count % (2 * usual.num_minibatches) == 0:
+        count //= 2
+    return {"num_envs": count} if count < usual.num_envs else {}
+
+
+def affordable_rollout(seen: Survey, usual: Any, batch: float) -> int:
+    """The episodes' own rollout, halved until its batch is within `batch` steps or it is no longer than usual."""
+    rollout = choose_spans(seen, usual.num_steps)["num_steps"]
+    while rollout > usual.num_steps and rollout * fewer_envs(usual, rollout).get("num_envs", usual.num_envs) > batch:
+        rollout //= 2
+    return rollout
+
+
+def describe_spans(seen: Survey, rollout: int, window: int | None) -> str:
+    spans = f"Rollouts are {rollout:,} steps" + (f" and the attention window is {window:,}" if window else "")
+    if (reach := min(rollout, window or rollout)) < seen.long_length - 1:
+        return f"{spans}. That is less than an episode, so a need to remember beyond {reach:,} steps would not show."
+    return f"{spans}, to span such an episode." if seen.episodes else f"{spans}, which may be less than an episode."

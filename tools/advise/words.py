@@ -1,0 +1,136 @@
+"""Puts the verdict of `advise` into a few plain sentences."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from rightnet.stored.architectures import has_core
+from rightnet.tools.report.curves import chance_of, goal_of, is_rising, is_split, solvers, was_lost
+from rightnet.tools.report.document import listed, number
+from rightnet.tools.report.intervals import welch
+
+from .stages import Contestant, mean_return
+from .verdict import CLEAR, FEWEST_POINTS, TOLERATED, Evidence, Jury, Verdict, is_memoryless, minutes_of, returns_of
+
+IS_OPEN = "Whether the task needs memory is open"
+
+
+class Wording:
+    def __init__(self, evidence: Evidence, verdict: Verdict) -> None:
+        self.jury, self.verdict, self.finals = Jury(evidence), verdict, evidence.finals
+        ranked = sorted(self.jury.finals, key=lambda who: -mean_return(self.finals[who]))
+        self.plain = next(filter(is_memoryless, ranked), None)
+        self.remembering = [who for who in ranked if not is_memoryless(who)]
+
+    def score(self, who: Contestant) -> str:
+        """Its mean; but where some seeds learned and others stayed at chance, how many did."""
+        runs, all_runs = self.finals[who], [run for runs in self.finals.values() for run in runs]
+        chance, goal = chance_of(all_runs), goal_of(all_runs)
+        if is_split(runs, chance, goal) and (good := solvers(runs, chance, goal)):
+            return f"{number(mean_return(good))} on {len(good)} of {len(runs)} seeds, and near chance on others"
+        return number(mean_return(runs))
+
+    def named(self, who: Contestant) -> str:
+        return f"{who.label} ({self.score(who)})"
+
+    def on_memory(self) -> str:
+        reason, chance = self.verdict.reason, f"random play scores {number(self.jury.baseline)}"
+        if reason == "too short" or not self.plain:
+            return f"{IS_OPEN}: the time was too short for three seeds of each finalist."
+        scores = f"without memory the return is {self.score(self.plain)}, the best with it is "
+        scores += f"{self.named(self.remembering[0])}, and {chance}"
+        return {
+            "clear": f"The task needs memory: {scores}.",
+            "solved": f"The task does not need memory: an agent without it comes close to the best episode that any "
+            f"agent played. In the finals, {scores}.",
+            "alike": f"The task does not need memory, as far as these runs can show: all levelled off alike. "
+            f"{scores[0].upper() + scores[1:]}.",
+            "nothing learned": f"{IS_OPEN}: no architecture did better than random play, which scores "
+            f"{number(self.jury.baseline)}. {self.why_nothing()}",
+            "rising": f"{IS_OPEN}, since the returns had not levelled off. So far, {scores}.",
+            "slight": f"{IS_OPEN}: memory is ahead on every seed, but by little beside the gain on random play. Judge "
+            f"whether that matters to you: {scores}.",
+            "unclear": f"{IS_OPEN}, since the seeds differ too much. So far, {scores}.",
+        }[reason]
+
+    def why_nothing(self) -> str:
+        run = self.finals[self.remembering[0]][0]
+        if len(run.curve.returns) < FEWEST_POINTS:
+            return f"But runs of {run.summary.global_step:,} steps are too short to expect more."
+        return "Check that the observation can tell the agent what pays."
+
+    def on_stacking(self) -> Iterator[str]:
+        stack = next((who for who in self.remembering if not has_core(who.architecture)), None)
+        if stack and self.verdict.needs_memory == "yes":
+            gap = self.jury.top - mean_return(self.finals[stack])
+            least = welch(returns_of(self.finals[self.remembering[0]]), returns_of(self.finals[stack]))[1]
+            if gap <= CLEAR * self.jury.gain:
+                yield f"Four stacked frames do about as well as a core ({self.score(stack)})."
+            else:
+                yield f"Four stacked frames {'are' if least > 0 else 'may be'} too little ({self.score(stack)})."
+
+    def on_reward(self) -> Iterator[str]:
+        best = self.verdict.best
+        blind = next((who for who in self.remembering if not who.sees), None)
+        if self.verdict.needs_action_and_reward and blind:
+            yield f"The agent must see its last action and reward: the best without them is {self.named(blind)}."
+        elif best and best.sees:
+            yield "Seeing the last action and reward helped, but the runs do not show that it is needed."
+
+    def on_choice(self) -> Iterator[str]:
+        best, cheapest = self.verdict.best, self.verdict.cheapest
+        if not (best and cheapest) or self.verdict.reason == "nothing learned":
+            return
+        rivals = [who for who in self.jury.finals if who != best and not self.is_behind(who, best)]
+        words = f"Use {best.label}" if self.verdict.converged else f"So far, use {best.label}"
+        words += f": it scores {self.score(best)}, in {self.duration(best)} a run."
+        yield words + (f" Not clearly worse: {listed([*map(self.named, rivals)])}." if rivals else "")
+        if cheapest != best:
+            yield f"The cheapest of those that come close is {cheapest.label}, at {self.duration(cheapest)} a run."
+
+    def is_behind(self, who: Contestant, best: Contestant) -> bool:
+        gap = mean_return(self.finals[best]) - mean_return(self.finals[who])
+        return gap > TOLERATED / 3 * self.jury.gain and self.jury.is_clearly_behind(who, best)
+
+    def duration(self, who: Contestant) -> str:
+        minutes = minutes_of(self.finals[who])
+        return f"{minutes:,.0f} minutes" if minutes >= 2 else f"{max(1, 60 * minutes):.0f} seconds"
+
+    def on_limits(self) -> Iterator[str]:
+        """What the runs could not have shown."""
+        evidence, runs = self.jury.evidence, [run for _, run in self.jury.everyone]
+        spans = [run.settings.get(name) for run in runs for name in ("num_steps", "trxl_memory_length")]
+        reach = min(filter(None, spans), default=math.inf)
+        if self.verdict.needs_memory != "yes" and reach < evidence.seen.long_length - 1:
+            yield f"Episodes are longer than {reach:,} steps, and a need to remember beyond that may not have shown."
+        if untried := [name for name in evidence.offered if all(run.architecture != name for run in runs)]:
+            yield f"There was no time to try {listed(untried)}."
+
+    def caveats(self) -> Iterator[str]:
+        yield from self.on_limits() if self.verdict.best else ()
+        rising = [who.label for who, runs in self.jury.finals.items() if is_rising(runs)]
+        if rising and self.verdict.reason != "nothing learned":
+            yield f"Still rising at the end, so longer runs may change the order: {listed(rising)}."
+        if (best := self.verdict.best) and (lost := sum(map(was_lost, self.finals[best]))):
+            yield f"On {lost} of {len(self.finals[best])} seeds, {best.label} did well and then lost much of that."
+
+
+def minutes_to_settle(verdict: Verdict, minutes: float, least: float) -> int | None:
+    """A guess, in all. `least` is what finals of a useful length would take."""
+    if verdict.needs_memory != "open" and verdict.converged:
+        return None
+    wanted = max(least, minutes * (3 if verdict.reason == "unclear" else 4))
+    unit = 10 ** max(0, math.floor(math.log10(wanted)) - 1)
+    return int(unit * math.ceil(wanted / unit))
+
+
+def sentences(evidence: Evidence, verdict: Verdict, more_minutes: int | None, look_back: list[str]) -> list[str]:
+    wording = Wording(evidence, verdict)
+    said = [wording.on_memory(), *wording.on_stacking(), *wording.on_reward(), *wording.on_choice()]
+    said += [*look_back, *wording.caveats()]
+    if more_minutes and verdict.reason == "nothing learned":
+        said += [f"If it can, try again with --minutes {more_minutes}; a hard task may need far more."]
+    elif more_minutes:
+        said += [f"About {more_minutes:,} minutes in all may settle it: run again with --minutes {more_minutes}."]
+    return said

@@ -1,0 +1,1 @@
+"""`rightnet deploy`: a trained agent as one ONNX file."""

@@ -1,0 +1,145 @@
+"""Write a trained agent as one ONNX file, which plays without PyTorch.
+
+    python scripts/deploy.py RUN_DIR --out policy.onnx
+
+The file holds the preprocessing and the memory too. It is written only once it has been seen to act as the agent does.
+docs/deploy.md describes its inputs and outputs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import sys
+from contextlib import closing, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rightnet.assistant.playing.generators import own_generators
+from rightnet.assistant.playing.policy import Player, Policy, SavedRun, read_run
+from rightnet.stored.catalogue import find_scripts
+from rightnet.stored.usage import UsageError, count, require, translated_errors
+from rightnet.tools.play.evaluate import saved_step
+
+from .check import check
+from .example import example
+from .graph import Step
+from .task import RawTask
+
+SERVED = ("ppo", "ppo_lstm", "ppo_trxl", "ppo_mamba", "ppo_core", "dqn_atari", "sac", "cql", "a2c", "impala")
+PACKAGES = ("onnx", "onnxruntime", "onnxscript")
+
+
+def check_options(options: argparse.Namespace) -> None:
+    missing = ", ".join(name for name in PACKAGES if not importlib.util.find_spec(name))
+    require(not missing, f"deploy needs {missing}: in rightnet's folder, pip install '.[deploy]'")
+    out = options.out
+    require(out.suffix == ".onnx" and not out.is_dir(), f"--out {out} is no name for the file: end it in .onnx")
+
+
+def check_script(run: SavedRun) -> None:
+    """A renamed copy of a script is tried, and the check has the last word."""
+    name = str(run.checkpoint["script"])
+    require(
+        name in SERVED or name not in find_scripts(),
+        f"a run of {name}.py cannot be deployed, only one of {', '.join(SERVED)}: play it with load_policy",
+    )
+
+
+def build_step(run: SavedRun, policy: Policy) -> Step:
+    script: Any = run.script
+    envs = script.Envs(replace(run.args, num_envs=1), torch.device("cpu"))
+    with closing(envs.vector):
+        require(hasattr(envs, "units"), "the run's script is from rightnet 0.1: move your edit into today's script")
+        return Step(script, RawTask(script, policy), Player(run, envs).agent, envs)
+
+
+def describe_file(run: SavedRun, step: Step) -> dict[str, str]:
+    """Its metadata."""
+    about = {"gym_id": run.args.gym_id, "script": run.checkpoint["script"], "global_step": saved_step(run)}
+    about |= {"env_kwargs": json.dumps(step.task.keywords()), "state_size": len(step.blank)}
+    about |= {"state": "Zeros at the start of an episode, and next_state from then on."}
+    about |= {"outside": " ".join(f"{note}." for note in step.task.outside()) or "Nothing."}
+    return {name: str(value) for name, value in about.items()}
+
+
+def describe_input(name: str, dtype: Any, shape: tuple[int, ...]) -> str:
+    return f"{name} {dtype.name} [{', '.join(['batch', *map(str, shape)])}]"
+
+
+def loading_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: str(x) for name in ("run_dir", "gym_id", "script", "core") if (x := getattr(options, name))}
+    return given | ({"env_kwargs": json.loads(options.env_kwargs)} if options.env_kwargs else {})
+
+
+def write(script: Any, path: Path, model: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        script.write_atomically(path, model)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written ({error.strerror}): choose another --out") from None
+
+
+def deploy(options: argparse.Namespace) -> str:
+    """Returns what there is to say of the file."""
+    check_options(options)
+    from .onnx import (
+        open_session,  # it needs the extra
+        to_onnx,  # it needs the extra
+    )
+
+    changes = {name: getattr(options, name) for name in ("gym_id", "core", "env_kwargs", "best")}
+    run = read_run(options.run_dir, options.script, **changes)
+    check_script(run)
+    with translated_errors(run.script), own_generators(0):
+        step = build_step(run, policy := Policy(run))
+        with closing(step.task.env):
+            model = to_onnx(step, describe_file(run, step))
+            checked = check(step, policy, open_session(model), options.episodes)
+            program = example(step, loading_arguments(options), options.out)
+        write(run.script, options.out, model)
+    inputs = [describe_input(name, *kind) for name, kind in step.inputs.items()]
+    lines = [
+        f"{options.out}: {len(model) / 1000:,.0f} kB, with the weights of step {saved_step(run):,}.",
+        f"Its inputs are {', '.join(inputs)}.",
+        checked.describe(),
+        f"One step takes {1e6 * checked.step_seconds:,.0f} µs on one thread.",
+        *(f"{note}." for note in step.task.outside()),
+    ]
+    return "\n".join([*lines, "", program])
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add = parser.add_argument
+    add("run_dir", type=Path, metavar="RUN_DIR", help="the folder of a run of PPO, DQN, SAC, CQL, A2C or IMPALA")
+    add(
+        "--out",
+        type=Path,
+        default=Path("policy.onnx"),
+        metavar="FILE",
+        help="the file to write (policy.onnx)",
+    )
+    add("--best", action="store_true", help="the weights that scored best under --eval-interval, not the latest")
+    add("--episodes", type=count, default=20, metavar="N", help="to check the file on, for 20 seconds at most (20)")
+    add("--gym-id", "--env-id", help="the run's task; one of the form my_module:MyEnv-v0 must be repeated")
+    add("--env-kwargs", metavar="JSON", help="replaces the run's keyword arguments for the environment")
+    add("--core", metavar="NAME", help="the run's own core; one of the form my_module:MyCore must be repeated")
+    add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = make_parser().parse_args(argv)
+    try:
+        with redirect_stdout(sys.stderr):  # whatever a task prints is no part of the result
+            said = deploy(options)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    print(said)

@@ -1,0 +1,89 @@
+"""The short program that `deploy` prints: one episode with the file, in ONNX Runtime and Gymnasium alone."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .graph import Step
+from .inputs import Leaf
+from .task import RawTask
+
+PRESSING_FIRE = "obs = env.step(1)[0] if env.unwrapped.get_action_meanings()[1] == 'FIRE' else obs"
+MASK_METHOD = 'env.get_wrapper_attr("action_masks")'
+
+
+def importable_id(script: Any, task: RawTask) -> str:
+    """With the module that registers the task, unless Gymnasium does that itself."""
+    gym_id, creator = task.args.gym_id, task.spec.entry_point
+    module = creator if isinstance(creator, str) else getattr(creator, "__module__", "")
+    suites = [suite for name, suite in script.SUITES.items() if name == task.suite or is_of(suite, gym_id)]
+    packages = [package for suite in suites for package in suite.packages[-1:]]
+    packages += ["rightnet.envs"] if module.startswith(("rightnet.envs", "envs.")) else []
+    packages += ["ale_py"] if module.startswith("ale_py") else []
+    return gym_id if ":" in gym_id or not packages else f"{packages[0]}:{gym_id}"
+
+
+def is_of(suite: Any, gym_id: str) -> bool:
+    return bool(suite.prefix) and gym_id.startswith(suite.prefix)
+
+
+def making(script: Any, task: RawTask, loading: dict[str, Any]) -> str:
+    if task.is_drawn or task.added:
+        return f"load_policy({as_keywords(loading).removeprefix(', ')}).make_env()"
+    made = f"gym.make({importable_id(script, task)!r}{as_keywords(task.keywords())})"
+    if task.is_ale:
+        return f"gym.wrappers.AtariPreprocessing({made}{as_keywords(task.preprocessing())})  # this needs OpenCV"
+    return made
+
+
+def as_keywords(values: dict[str, Any]) -> str:
+    are_names = all(name.isidentifier() and not keyword.iskeyword(name) for name in values)
+    return "".join(f", {name}={x!r}" for name, x in values.items()) if are_names else f", **{values!r}"
+
+
+def reading(leaf: Leaf, task: RawTask) -> str:
+    part = "[obs]" if task.is_ale else "obs" + "".join(f"[{key!r}]" for key in leaf.path)
+    return f"{leaf.name!r}: np.array([{part}], {leaf.space.dtype.name!r})"
+
+
+def reading_mask(task: RawTask, size: int) -> str:
+    """From where the task has it."""
+    inner = task.inner
+    if isinstance(inner.obs, Mapping) and "action_mask" in inner.obs and "action_mask" not in inner.info:
+        source = 'obs["action_mask"]'
+    elif "action_mask" in inner.info or not inner.has_wrapper_attr("action_masks"):
+        source = 'info.get("action_mask")' if task.has_lacked_mask else 'info["action_mask"]'
+    else:
+        source = MASK_METHOD + "()" * callable(inner.get_wrapper_attr("action_masks"))
+    source = f"[1] * {size} if {source} is None else {source}" if task.has_lacked_mask else source
+    return f"'action_mask': np.hstack({source})[None] != 0"
+
+
+def example(step: Step, loading: dict[str, Any], path: Path) -> str:
+    """`loading` has the arguments of `load_policy`, for a task that only rightnet can set up."""
+    task = step.task
+    task.env.reset(seed=0)
+    entries = [reading(leaf, task) for leaf in task.leaves]
+    entries += [reading_mask(task, step.inputs["action_mask"][1][0])] if step.has_mask and not task.mask_leaf() else []
+    entries += ["'reward': np.float32(np.ravel(reward))"] if "reward" in step.inputs else []
+    forgets = task.is_ale and step.args.episodic_life
+    lines = [
+        "import gymnasium as gym, numpy as np, onnxruntime",
+        *["from rightnet.scripts.policy import load_policy  # for the task"] * bool(task.is_drawn or task.added),
+        f"policy = onnxruntime.InferenceSession({str(path)!r})",
+        f"env = {making(step.script, task, loading)}",
+        "(obs, info), reward, score, done = env.reset(seed=0), 0.0, 0.0, False",
+        *[PRESSING_FIRE] * task.is_ale,
+        f"state = np.zeros((1, {step.inputs['state'][1][0]}), np.float32)  # at the start of every episode",
+        "while not done:",
+        f"    action, state = policy.run(None, {{{', '.join(entries)}, 'state': state}})",
+        *["    lives = info['lives']"] * forgets,
+        "    obs, reward, terminated, truncated, info = env.step(action[0])",
+        *["    state *= info['lives'] >= lives  # the agent forgets at each lost life"] * forgets,
+        "    score, done = score + reward, terminated or truncated",
+        "print(score)",
+    ]
+    return "\n".join(lines)

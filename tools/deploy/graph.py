@@ -1,0 +1,148 @@
+"""One step of a trained agent as a single module: raw observations and a flat state in, an action and a state out.
+
+The state is [B, n] float32. It holds a 1 once the episode has begun, the last action, the earlier frames, and the
+core's own state. So zeros start an episode, whatever the core starts from.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rightnet.stored.protocols import Tensors, has_memory
+
+from .inputs import Frames, Scale, as_vector, flatten
+from .task import RawTask
+
+
+class Layout:
+    """Packs named tensors [B, ...] of any type into one float32 matrix, and unpacks them."""
+
+    def __init__(self, examples: Tensors) -> None:
+        self.kinds = {name: (x.shape[1:], x.dtype) for name, x in examples.items()}
+        self.sizes = [math.prod(shape) * (1 + dtype.is_complex) for shape, dtype in self.kinds.values()]
+
+    def pack(self, parts: Tensors) -> Tensor:
+        reals = (torch.view_as_real(x) if x.is_complex() else x for x in map(parts.__getitem__, self.kinds))
+        return torch.cat([flatten(x).float() for x, size in zip(reals, self.sizes) if size], 1)
+
+    def unpack(self, state: Tensor) -> Tensors:
+        parts = {}
+        for (name, (shape, dtype)), x in zip(self.kinds.items(), state.split(self.sizes, 1)):
+            x = torch.complex(x[:, ::2], x[:, 1::2]) if dtype.is_complex else x
+            parts[name] = x.reshape(state.shape[0], *shape).to(dtype)
+        return parts
+
+
+class TaskActions(nn.Module):
+    """The agent's actions → the task's, as `to_env_actions` makes them."""
+
+    def __init__(self, space: Any, units: tuple[Any, Any]) -> None:
+        super().__init__()
+        self.space, self.dtype = space, torch.from_numpy(np.zeros(0, space.dtype)).dtype
+        numbers = (*units, space.low, space.high) if isinstance(space, spaces.Box) else [getattr(space, "start", 0)]
+        for index, x in enumerate(numbers):
+            self.register_buffer(str(index), torch.tensor(np.array(x, float if isinstance(space, spaces.Box) else int)))
+
+    def forward(self, actions: Tensor) -> Tensor:
+        actions = actions.reshape(-1, *self.space.shape)
+        if not isinstance(self.space, spaces.Box):
+            return (actions + self.get_buffer("0")).to(self.dtype)
+        middle, half_width, low, high = self.buffers()
+        actions = middle + half_width * actions.double()
+        actions = actions if self.dtype.is_floating_point else actions.round()
+        return torch.minimum(torch.maximum(actions, low), high).to(self.dtype)
+
+
+class Step(nn.Module):
+    """`inputs` has the type and the shape of each argument of `forward`, without the batch axis."""
+
+    blank: Tensor  # [n], the state as an episode begins
+    option: Tensor  # for each of the policy's logits, its place in the task's mask
+    is_option: Tensor  # which of those logits are not padding
+
+    def __init__(self, script: Any, task: RawTask, agent: Any, envs: Any) -> None:
+        super().__init__()
+        self.script, self.task, self.agent, self.args = script, task, agent, envs.args
+        self.frames = Frames(script, envs.observer)
+        self.task_actions = TaskActions(envs.action_space, envs.units)
+        self.inputs = {leaf.name: (np.dtype(leaf.space.dtype), leaf.space.shape) for leaf in task.leaves}
+        self.lay_out_state(envs.observer, self.prepare_last_step(envs.observer))
+        self.has_mask = "mask" in envs.observer.stacks
+        if self.has_mask:
+            self.prepare_mask(envs.action_space)
+        self.inputs |= {"reward": (np.dtype(np.float32), ())} if self.args.observe_reward else {}
+
+    def prepare_last_step(self, observer: Any) -> int:
+        """Returns the size of the last action, as the agent sees it."""
+        size = spaces.flatdim(observer.actions) * self.args.observe_action
+        normaliser = self.script, observer.last_stats, self.args.norm_obs
+        if self.args.observe_action:
+            self.show_action = nn.Sequential(as_vector(self.script, observer.actions), Scale(*normaliser, slice(size)))
+        if self.args.observe_reward:
+            self.show_reward = Scale(*normaliser, slice(size, None))
+        return size
+
+    def lay_out_state(self, observer: Any, action_size: int) -> None:
+        parts = {"begun": torch.zeros(1, 1)} | ({"action": torch.zeros(1, action_size)} if action_size else {})
+        for name, stack in observer.stacks.items() if self.args.frame_stack > 1 else ():
+            earlier = stack[:1, ..., stack.shape[-1] // self.args.frame_stack :]
+            parts[f"earlier.{name}"] = torch.from_numpy(np.zeros_like(earlier))
+        core = self.agent.core.initial_state(1) if has_memory(self.agent) else {}
+        parts |= {f"core.{name}": x.detach() for name, x in core.items()}
+        self.layout = Layout(parts)
+        self.register_buffer("blank", self.layout.pack(parts)[0])
+        self.inputs["state"] = np.dtype(np.float32), tuple(self.blank.shape)
+
+    def prepare_mask(self, space: Any) -> None:
+        is_option = self.script.legal_actions(space, [None])[0]
+        self.register_buffer("is_option", torch.tensor(is_option))
+        self.register_buffer("option", torch.tensor(is_option.cumsum() - 1))
+        self.inputs.setdefault("action_mask", (np.dtype(bool), (int(is_option.sum()),)))  # it may be a key already
+
+    def forward(self, *arrays: Tensor) -> tuple[Tensor, Tensor]:
+        given = dict(zip(self.inputs, arrays))
+        has_begun = given["state"][:, :1] != 0
+        state = self.layout.unpack(torch.where(has_begun, given["state"], self.blank))
+        obs = self.observe(given, state, has_begun)
+        for name, frame in obs.items() if self.args.frame_stack > 1 else ():
+            obs[name] = torch.cat([state[f"earlier.{name}"], frame], -1)
+            state[f"earlier.{name}"] = obs[name][..., frame.shape[-1] :]
+        action = self.task_actions(self.act(obs, state, never(has_begun[:, 0])))
+        state |= {"action": self.show_action(action)} if self.args.observe_action else {}
+        return action, self.layout.pack(state | {"begun": torch.ones_like(state["begun"])})
+
+    def observe(self, given: Tensors, state: Tensors, has_begun: Tensor) -> Tensors:
+        obs: Tensors = self.frames(self.task.show(given))
+        vector = [part for part in (obs.get("vector"), state.get("action")) if part is not None]
+        if self.args.observe_reward:
+            reward = given["reward"].sign() if self.args.clip_rewards else given["reward"]
+            vector.append(torch.where(has_begun, self.show_reward(reward[:, None]), 0))
+        obs |= {"vector": torch.cat(vector, 1)} if vector else {}
+        if self.has_mask:
+            obs["mask"] = flatten(given["action_mask"]).bool().index_select(1, self.option) & self.is_option
+        return obs
+
+    def act(self, obs: Tensors, state: Tensors, starts: Tensor) -> Tensor:
+        """The greedy action. The core's part of `state` is replaced; the reset has been done."""
+        if hasattr(self.agent, "q_values"):  # DQN's own `act` would put its random draws into the graph
+            return self.script.mask_illegal(self.agent.q_values(self.agent(obs)), obs).argmax(1)
+        if not has_memory(self.agent):
+            return self.agent.act(obs, greedy=True)
+        memory = {name.removeprefix("core."): x for name, x in state.items() if name.startswith("core.")}
+        agent: Any = self.agent
+        actions, memory = agent.act(obs, memory, starts, greedy=True)
+        state |= {f"core.{name}": x for name, x in memory.items()}
+        return actions
+
+
+def never(like: Tensor) -> Tensor:
+    """False for each row. The mark tells the exporter so, which cannot follow a core that branches on its starts."""
+    starts = torch.zeros_like(like)
+    vars(starts)["is_never"] = True
+    return starts

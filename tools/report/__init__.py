@@ -1,0 +1,1 @@
+"""`rightnet report` and `export`: what a tree of runs shows."""

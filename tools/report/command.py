@@ -1,0 +1,157 @@
+"""Turn a tree of run folders into a report on which network to use.
+
+    python scripts/report.py runs/mine
+
+Writes index.html, results.md, results.csv and the figures into report/ in that folder.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from rightnet.stored.runs import LeftOut, Unusable, decode, find_folders, read_runs
+from rightnet.stored.settings import slug
+from rightnet.stored.usage import UsageError, require
+
+from .across import across_section, horizon_section
+from .advice import UNKNOWN, Advice, Answer, advise
+from .caveats import cautions
+from .document import Block, Code, Figure, Heading, Paragraph, Table, as_csv, as_html, as_markdown, printable
+from .figures import drawing
+from .groups import Comparison, compare
+from .task import CSV_COLUMNS, SUCCESS_COLUMNS, csv_rows, task_section
+
+METHOD = [
+    "A run's final return is the mean of its last 100 training episodes. Intervals and bands are 95% bootstrap "
+    "intervals of the mean over seeds; with fewer than about ten seeds they are too narrow.",
+    "The recommendations therefore rest on tests, and take three seeds or more: the lowest row is dropped for as long "
+    "as those left differ at the 5% level. A gap under 5% of what the best row gained by training counts as none.",
+    "Runs are averaged only if their settings, hardware and backend agree, unless a note says otherwise. Times are "
+    "those of the training runs themselves, and include any slowing by runs beside them.",
+]
+OUR_FIGURES = ("task-*-curves.png", "task-*-cost.png", "task-*-look-back.png", "across-tasks.png", "memory-horizon.png")
+
+
+class StoredAdvice(msgspec.Struct):
+    """As much of report/advice.json as the page shows."""
+
+    sentences: list[str]
+    command: str | None = None
+    needs_memory: str = ""
+    best: str | None = None
+    cheapest: str | None = None
+    finals: list[str] = []  # the folders of the runs that it rests on
+
+
+def advice_on(comparison: Comparison, root: Path) -> Advice:
+    """Where `advise` has judged these very runs, with its trials to go by too, the report gives no second opinion."""
+    with suppress(Unusable):
+        stored: StoredAdvice = decode(root / "report" / "advice.json", StoredAdvice)
+        if {root / folder for folder in stored.finals} == {run.folder for run in comparison.runs}:
+            return Advice(*(Answer(word or UNKNOWN) for word in (stored.needs_memory, stored.best, stored.cheapest)))
+    return advise(comparison)
+
+
+def stored_lead(folder: Path) -> list[Block]:
+    """What `advise` concluded, so that writing the report again does not lose it."""
+    if not (path := folder / "advice.json").exists():
+        return []
+    try:
+        advice = decode(path, StoredAdvice)
+    except Unusable as reason:
+        return [Paragraph(f"The stored advice is not shown ({reason}): run advise again.", "note")]
+    lead: list[Block] = [Paragraph(sentence, "advice") for sentence in advice.sentences]
+    return [*lead, Code(advice.command)] if advice.command else lead
+
+
+def count_runs(comparisons: list[Comparison], left_out: list[LeftOut]) -> str:
+    used = sum(len(comparison.runs) for comparison in comparisons)
+    return f"Finished runs: {used}." + f" Folders left out, and listed with the reason: {len(left_out)}." * bool(
+        left_out
+    )
+
+
+def overview(comparisons: list[Comparison], advice: list[Advice], left_out: list[LeftOut]) -> Iterator[Block]:
+    yield Paragraph(count_runs(comparisons, left_out))
+    columns = ("Task", "Needs memory", "Best", "Cheapest that is not clearly worse")
+    cells = [[c.title, *(answer.short for answer in answers)] for c, answers in zip(comparisons, advice)]
+    yield from [Table([dict(zip(columns, row)) for row in cells])] if cells else []
+
+
+def compose(root: Path, comparisons: list[Comparison], advice: list[Advice], left_out: list[LeftOut]) -> list[Block]:
+    blocks, names = list(overview(comparisons, advice, left_out)), set[str]()
+    for comparison, answers in zip(comparisons, advice):
+        name = f"task-{slug(comparison.task)}-{comparison.steps}"
+        name += f"-{len(names)}" * (name.lower() in names)
+        names.add(name.lower())
+        blocks += task_section(comparison, answers, name)
+    blocks += [*across_section(comparisons), *horizon_section(comparisons)]
+    if left_out:
+        rows = [{"Folder": folder.relative_to(root).as_posix(), "Why": why} for folder, why in sorted(left_out)]
+        blocks += [Heading(2, "Left out"), Table(rows)]
+    return [*blocks, Heading(2, "Method"), *map(Paragraph, METHOD)]
+
+
+def write(folder: Path, texts: dict[str, str], figures: list[Figure]) -> None:
+    """Figures of an earlier report go. Any other file in the folder stays."""
+    (folder / "figures").mkdir(parents=True, exist_ok=True)
+    for stale in [path for pattern in OUR_FIGURES for path in folder.glob(f"figures/{pattern}")]:
+        stale.unlink()
+    for figure in figures:
+        (folder / figure.path).write_bytes(figure.png)
+    for name, text in texts.items():
+        (folder / name).write_bytes(text.encode())
+
+
+def print_advice(comparison: Comparison, advice: Advice) -> None:
+    lines = [answer.long for answer in advice if answer.long] + [f"Note: {words}" for words in cautions(comparison)]
+    print("\n  ".join(map(printable, [comparison.title, *lines])))
+
+
+def publish(root: Path, pool_machines: bool = False, *, lead: Sequence[Block] = (), quiet: bool = False) -> None:
+    """Write the report on the runs under `root`, and print its recommendations unless `quiet`.
+
+    The page begins with `lead`, or without one, with what report/advice.json says.
+    """
+    runs, left_out = read_runs(root)
+    comparisons = compare(runs, pool_machines, left_out)
+    advice = [advice_on(comparison, root) for comparison in comparisons]
+    with drawing():
+        blocks = [*(lead or stored_lead(root / "report")), *compose(root, comparisons, advice, left_out)]
+    title, folder = f"Which network: {root.resolve().name}", root / "report"
+    rows = [row for comparison in comparisons for row in csv_rows(comparison)]
+    columns = CSV_COLUMNS + [name for name in (*SUCCESS_COLUMNS, "task_code") if any(name in row for row in rows)]
+    texts = {
+        "index.html": as_html(title, blocks),
+        "results.md": as_markdown(title, blocks),
+        "results.csv": as_csv(columns, rows),
+    }
+    try:
+        write(folder, texts, [block for block in blocks if isinstance(block, Figure)])
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be written ({error.strerror}): link the runs into another folder") from None
+    if quiet:
+        return
+    for comparison, answers in zip(comparisons, advice):
+        print_advice(comparison, answers)
+    print(printable(f"The report is {folder / 'index.html'}. {count_runs(comparisons, left_out)}"))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("root", type=Path, metavar="DIR", help="a folder with run folders anywhere below it")
+    pooling = "average returns over hardware and backends, and say so; settings are never pooled"
+    parser.add_argument("--pool-machines", action="store_true", help=pooling)
+    options = parser.parse_args(argv)
+    try:
+        require(options.root.is_dir(), f"{options.root} is no folder: name the one that holds the runs, such as runs")
+        require(any(find_folders(options.root, [])), f"{options.root} holds no run folders: name a sweep's --out")
+        publish(options.root, options.pool_machines)
+    except UsageError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,212 @@
+"""A report's figures, as PNG. A family has one of Okabe and Ito's colours; lines and markers tell its members apart."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
+
+from rightnet.stored.runs import CURVE_POINTS, Run
+
+from .document import printable
+from .groups import Entry
+from .intervals import Estimate, mean_band
+from .look_back_record import LookBack, mean_of
+
+FAMILIES = {
+    "#444444": ["ppo-1", "ppo-4"],
+    "#0072B2": ["lstm", "gru"],
+    "#E69F00": ["trxl", "gtrxl"],
+    "#009E73": ["mamba", "mamba2"],
+    "#7F3FBF": ["mingru", "lru", "deltanet", "mamba3"],
+    "#CC79A7": ["dqn", "dueling-ddqn", "c51", "rainbow", "apex"],
+    "#D55E00": ["a2c", "impala", "sac", "cql", "bc"],
+    "#882255": ["maml", "mbmpo", "dreamer"],
+}
+OTHERS = "#56B4E9"
+DASHES = ["-", (0, (4, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (9, 3)), (0, (4, 1.5, 1, 1.5, 1, 1.5))]
+MARKERS = "osD^vP*X<>ph"
+STYLE = {
+    "text.parse_math": False,  # users' names stay text
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+WIDTH, PLOT_HEIGHT, LEGEND_ROW = 10.0, 3.6, 0.24  # inches
+MOST_LEGEND_ROWS = 40
+
+Style = dict[str, Any]  # keyword arguments for a line of Matplotlib's
+
+
+class Series(NamedTuple):
+    label: str
+    architecture: str
+
+
+def styles_for(series: list[Series]) -> list[Style]:
+    """An architecture always looks the same. Further series of it take the looks that its family leaves free."""
+    styles, extras, seen = [], Counter[str](), set()
+    for _, architecture in series:
+        colour = next((colour for colour, members in FAMILIES.items() if architecture in members), OTHERS)
+        members = FAMILIES.get(colour, [])
+        if architecture in members and architecture not in seen:
+            place = members.index(architecture)
+        else:
+            place = len(members) + extras[colour]
+            extras[colour] += 1
+        seen.add(architecture)
+        shape = MARKERS[([*FAMILIES, OTHERS].index(colour) + place // 2 * 5) % len(MARKERS)]
+        marker = {"marker": shape, "markerfacecolor": "white" if place % 2 else colour, "markersize": 6}
+        styles.append({"color": colour, "linestyle": DASHES[place % len(DASHES)], "linewidth": 1.6} | marker)
+    return styles
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def make_figure(title: str, series: list[Series], panels: int) -> tuple[Figure, list[Axes]]:
+    """Panels side by side, above a strip that is the legend's alone."""
+    labels = [shorten(label, 60) for label, _ in series]
+    columns = max(1, min(8, 112 // (max(map(len, labels), default=0) + 8)))
+    labels = labels[: columns * MOST_LEGEND_ROWS]
+    strip = LEGEND_ROW * -(-len(labels) // columns) + 0.1
+    figure = Figure((WIDTH, height := PLOT_HEIGHT + strip), dpi=110)
+    edges = {"left": 0.085, "right": 0.975, "bottom": (strip + 0.55) / height, "top": 1 - 0.4 / height, "wspace": 0.08}
+    axes = list(figure.subplots(1, panels, sharey=True, squeeze=False, gridspec_kw=edges)[0])
+    figure.suptitle(shorten(title, 100), y=1 - 0.08 / height)
+    if series:
+        handles = [Line2D([], [], **style) for style in styles_for(series)][: len(labels)]
+        figure.legend(handles, labels, loc="lower center", ncols=columns, handlelength=3, columnspacing=1.2)
+    return figure, axes
+
+
+def shorten(text: str, length: int) -> str:
+    text = printable(text)
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
+def as_png(figure: Figure) -> bytes:
+    figure.savefig(png := io.BytesIO(), format="png", metadata={"Software": None})
+    return png.getvalue()
+
+
+def series_of(entries: list[Entry]) -> list[Series]:
+    return [Series(entry.label, entry.architecture) for entry in entries]
+
+
+def align(runs: list[Run], axis: str) -> tuple[np.ndarray, np.ndarray]:
+    """The stretch of the axis that all the runs cover, [points], and their returns along it, [runs, points]."""
+    positions = [getattr(run.curve, axis) for run in runs]
+    first, last = max(x[0] for x in positions), min(x[-1] for x in positions)
+    grid = np.linspace(min(first, last), last, CURVE_POINTS)
+    return grid, np.array([np.interp(grid, x, run.curve.returns) for x, run in zip(positions, runs)])
+
+
+def draw_curve(axes: Axes, x: np.ndarray, curves: np.ndarray, style: Style, place: int) -> None:
+    axes.plot(x, curves.mean(0), markevery=slice(10 + 3 * place % 30, None, 30), **style)
+    if len(curves) > 1:
+        axes.fill_between(x, *mean_band(curves), color=style["color"], alpha=0.12, linewidth=0)
+
+
+def learning_curves(title: str, entries: list[Entry]) -> Figure:
+    figure, (by_steps, by_time) = make_figure(title, series_of(entries), 2)
+    longest = max(run.curve.seconds[-1] for entry in entries for run in entry.timed)
+    unit, seconds = ("hours", 3600) if longest > 10_800 else ("minutes", 60) if longest > 180 else ("seconds", 1)
+    for place, (entry, style) in enumerate(zip(entries, styles_for(series_of(entries)))):
+        draw_curve(by_steps, *align(entry.runs, "steps"), style, place)
+        times, curves = align(entry.timed, "seconds")
+        draw_curve(by_time, times / seconds, curves, style, place)
+    by_steps.set(xlabel="environment steps", ylabel="return", xlim=(0, None))
+    by_steps.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(6, steps=[1, 2, 5, 10]))
+    by_time.set(xlabel=f"wall time, {unit}", xlim=(0, None))
+    return figure
+
+
+def draw_estimate(axes: Axes, x: float, estimate: Estimate, style: Style) -> None:
+    if estimate.low is not None and estimate.high is not None:
+        axes.plot([x, x], [estimate.low, estimate.high], color=style["color"], linewidth=1.2, alpha=0.7)
+    point: Style = style | {"linestyle": "none", "markersize": 8}
+    axes.plot([x], [estimate.value], **point)
+
+
+def return_against_cost(title: str, entries: list[Entry]) -> Figure:
+    costs = {
+        "training minutes": [entry.minutes for entry in entries],
+        "inference latency, ms": [entry.cost("inference_latency_ms") for entry in entries],
+        "peak memory, GB": [entry.cost("peak_rss_gb") for entry in entries],
+    }
+    if any(gpu := [entry.cost("gpu_allocated_gb") for entry in entries]):
+        costs["GPU memory allocated, GB"] = gpu
+    figure, panels = make_figure(title, series_of(entries), len(costs))
+    for axes, (name, values) in zip(panels, costs.items()):
+        for entry, value, style in zip(entries, values, styles_for(series_of(entries))):
+            if value is not None:
+                draw_estimate(axes, value, entry.final_return, style)
+        axes.set(xlabel=name, xlim=(0, 1.1 * max(filter(None, values), default=1)))
+        axes.xaxis.set_major_locator(MaxNLocator(5, prune="upper"))
+    panels[0].set_ylabel("final return")
+    return figure
+
+
+def scores_across_tasks(scores: dict[str, Estimate]) -> Figure:
+    figure, (axes,) = make_figure("Across tasks", [], 1)
+    for place, (score, style) in enumerate(zip(scores.values(), styles_for([Series(name, name) for name in scores]))):
+        draw_estimate(axes, place, score, style)
+    axes.set_xticks(range(len(scores)), [textwrap.fill(shorten(name, 28), 14) for name in scores])
+    axes.set(ylabel="interquartile mean, normalised", ylim=(-0.03, 1.03), xlim=(-0.5, len(scores) - 0.5))
+    return figure
+
+
+def look_back(title: str, lines: list[tuple[Series, LookBack]]) -> Figure:
+    series = [series for series, _ in lines]
+    figure, (axes,) = make_figure(f"How far back the agent looks: {title}", series, 1)
+    steps = sorted({window.steps for _, record in lines for window in record.windows})
+    whole = 2 * steps[-1]  # where "all" is drawn
+    for place, ((_, record), style) in enumerate(zip(lines, styles_for(series))):
+        shift = 2 ** (0.2 * ((place + 0.5) / len(lines) - 0.5))  # or equal scores would hide each other
+        points = {window.steps: mean_of(window.returns) for window in record.windows}
+        points[whole] = mean_of(record.unlimited)
+        axes.plot([x * shift for x in points], [point.value for point in points.values()], **style)
+        axes.axhline(points[whole].value, color=style["color"], linewidth=0.8, alpha=0.4, zorder=1)
+        for x, point in points.items():
+            draw_estimate(axes, x * shift, point, style)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks([*steps, whole], [*map(str, steps), "all"])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set(xlabel="steps of history that the agent is allowed", ylabel="return")
+    return figure
+
+
+def memory_horizon(lines: dict[Series, dict[int, Estimate]]) -> Figure:
+    figure, (axes,) = make_figure("Memory horizon on the T-maze", list(lines), 1)
+    for place, (points, style) in enumerate(zip(lines.values(), styles_for(list(lines)))):
+        shift = 2 ** (0.25 * ((place + 0.5) / len(lines) - 0.5))  # or equal scores would hide each other
+        axes.plot([length * shift for length in points], [point.value for point in points.values()], **style)
+        for length, point in points.items():
+            draw_estimate(axes, length * shift, point, style)
+    lengths = sorted({length for points in lines.values() for length in points})
+    axes.axhline(0.5, color="#888888", linewidth=0.8, zorder=1)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(lengths, map(str, lengths))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set(xlabel="steps from the cue to the choice", ylabel="success rate (chance is 0.5)")
+    axes.set_ylim(min(0.35, axes.get_ylim()[0]), 1.04)
+    return figure

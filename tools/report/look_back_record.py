@@ -1,0 +1,112 @@
+"""An agent's returns by the history that it was allowed, as its run folder stores them. This imports no torch."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from rightnet.stored.runs import Return, Run, Unusable, decode
+
+from .document import number, with_interval
+from .intervals import Estimate, student_t
+
+RECORD, PICTURE = "look_back.json", "look_back.png"
+ENOUGH, NEARLY_ENOUGH = 0.95, 0.75  # shares of what the whole history adds
+
+Steps = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
+Returns = Annotated[list[Return], msgspec.Meta(min_length=1)]
+
+
+class Window(msgspec.Struct):
+    steps: Steps
+    returns: Returns
+
+
+class LookBack(msgspec.Struct):
+    """Every list of returns has the same episodes, in the same order."""
+
+    global_step: int  # of the checkpoint
+    windows: Annotated[list[Window], msgspec.Meta(min_length=1)]  # from one step up
+    unlimited: Returns
+    history: Steps  # the most that there was to see: the longest episode, or a memoryless agent's stack
+    greedy: bool = False
+    cut_at: Steps | None = None  # the length at which episodes were cut off, if any was
+
+    def __post_init__(self) -> None:
+        if any(len(window.returns) != len(self.unlimited) for window in self.windows):
+            raise ValueError("its windows differ in their episodes")
+
+    def shortfall(self, window: Window) -> Estimate:
+        return mean_of(np.subtract(self.unlimited, window.returns))
+
+    def history_helps(self) -> bool:
+        return (self.shortfall(self.windows[0]).low or 0) > 0
+
+    def share(self, window: Window) -> float:
+        """Of what the whole history adds to a single step, if it helps."""
+        return 1 - self.shortfall(window).value / self.shortfall(self.windows[0]).value
+
+    def is_enough(self, window: Window) -> bool:
+        within_noise = (self.shortfall(window).low or 0) <= 0
+        return self.share(window) >= (NEARLY_ENOUGH if within_noise else ENOUGH)
+
+    def shortest_enough(self) -> Window | None:
+        return next(filter(self.is_enough, self.windows), None) if self.history_helps() else None
+
+    def needed(self) -> tuple[int, int] | None:
+        """The agent uses more steps than the first number, and at most the second. None if history does not help."""
+        if not self.history_helps():
+            return None
+        enough = window.steps if (window := self.shortest_enough()) else self.history
+        return max((window.steps for window in self.windows if window.steps < enough), default=1), enough
+
+
+def mean_of(returns: np.ndarray | list[float]) -> Estimate:
+    """With Student's 95% interval."""
+    mean, count = float(np.mean(returns)), len(returns)
+    if count < 2:
+        return Estimate(mean)
+    margin = student_t(count - 1) * float(np.std(returns, ddof=1)) / math.sqrt(count)
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def stored_look_back(run: Run) -> LookBack | None:
+    """None if there is none, or it is damaged, or the run has been trained further since."""
+    try:
+        record: LookBack = decode(run.folder / RECORD, LookBack)
+    except Unusable:
+        return None
+    return record if record.global_step == run.summary.global_step else None
+
+
+def finding(record: LookBack) -> str:
+    one, whole = (number(mean_of(returns).value) for returns in (record.windows[0].returns, record.unlimited))
+    scores = f"the return is {one} with one step and {whole} with all"
+    if not record.history_helps():
+        return f"History makes no clear gain in {len(record.unlimited)} episodes: {scores}."
+    if window := record.shortest_enough():
+        share = min(record.share(window), 1)
+        doubt = f", and {len(record.unlimited)} episodes cannot tell that from all of it" * (share < ENOUGH)
+        return f"{window.steps} steps give {share:.0%} of what the whole history adds{doubt}: {scores}."
+    longest = record.windows[-1].steps
+    return f"The agent uses more than {longest} step{'s' * (longest > 1)} of history, of {record.history}: {scores}."
+
+
+def sentences(record: LookBack) -> str:
+    words = [finding(record)]
+    if 2 * record.windows[-1].steps < record.history:
+        words.append(f"Windows of more than {record.windows[-1].steps} did not fit in the time or the memory.")
+    if record.cut_at:
+        words.append(f"Episodes were cut off after {record.cut_at:,} steps.")
+    return " ".join(words)
+
+
+def table_rows(record: LookBack) -> list[dict[str, str]]:
+    named = {str(window.steps): window.returns for window in record.windows} | {"all": record.unlimited}
+    return [
+        {"Steps of history": name, "Return (95% interval)": with_interval(mean_of(returns))}
+        for name, returns in named.items()
+    ]

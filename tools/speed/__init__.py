@@ -1,0 +1,1 @@
+"""`rightnet speed`: the benchmark of training."""

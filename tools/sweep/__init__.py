@@ -1,0 +1,1 @@
+"""`rightnet sweep`: architectures, tasks and seeds, on this machine or on Ray."""

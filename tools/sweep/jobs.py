@@ -1,0 +1,184 @@
+"""A sweep's runs: the folder that each belongs in, and how far it has got there."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import re
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from rightnet.assistant.machine.probe import Profile
+from rightnet.stored.architectures import KNOWN
+from rightnet.stored.catalogue import load_script
+from rightnet.stored.protocols import Json, Script, ScriptArgs
+from rightnet.stored.settings import (
+    INCIDENTAL,
+    MOVABLE,
+    Settings,
+    differing,
+    settings_of,
+    slug,
+    spell,
+    task_name,
+    with_absent,
+)
+from rightnet.stored.sources import Lineage, TaskSource, recorded_lineage, recorded_source, source_of
+from rightnet.stored.usage import UsageError
+
+from .flags import as_words
+
+WANDB_NAMES = ["wandb_project_name", "wandb_entity"]
+CHANGEABLE = sorted(MOVABLE)
+KEPT_ON_RESUME = INCIDENTAL - {*CHANGEABLE, *WANDB_NAMES}
+
+
+class Variant(NamedTuple):
+    """One architecture on one task, with all its settings but the seed."""
+
+    architecture: str
+    words: list[str]  # the script's command line
+    args: ScriptArgs  # and what the script makes of it
+    parameters: int | None = None
+    target: int | None = None  # the count that it was sized to
+    sizes: dict[str, int] | None = None  # and the settings that did so
+    sees_images: bool = False
+    old_defaults: Settings | None = None  # those that it has only because an earlier release began its sweep
+    profile: Profile | None = None  # of its task
+    task_source: TaskSource | None = None  # the user's own code in its task, when the sweep was planned
+
+    @property
+    def script(self) -> Script:
+        return load_script(KNOWN[self.architecture].script)
+
+    @property
+    def settings(self) -> Settings:
+        return settings_of(asdict(self.args))
+
+    @property
+    def task(self) -> str:
+        return task_name(self.settings)
+
+    @property
+    def stem(self) -> str:
+        """How its runs' paths begin. The digest leaves defaults out, so that a later release's new flags keep it."""
+        usual = settings_of(asdict(self.script.Args()) | (self.old_defaults or {}))
+        unusual = {name: value for name, value in self.settings.items() if value != usual.get(name)}
+        digest = hashlib.sha256(json.dumps(unusual, sort_keys=True).encode()).hexdigest()
+        return f"{slug(self.task)}/{slug(self.architecture)}-{digest[:8]}"
+
+    def with_settings(self, **settings: object) -> Variant:
+        return self._replace(words=[*self.words, *as_words(settings)], args=replace(self.args, **settings))
+
+
+class Job(NamedTuple):
+    variant: Variant
+    seed: int
+    root: Path
+    folder: Path
+    state: Literal["new", "cut off", "finished"]
+    has_failed: bool  # in some attempt so far
+    passed_over: tuple[Path, ...] = ()  # the folders of this very run that other code made
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+    def words(self) -> list[str]:
+        """The script's command line, which ends with the folder."""
+        args, folder = vars(self.variant.args), str(self.folder.absolute())
+        if self.state == "new":
+            return [*self.variant.words, "--seed", str(self.seed), "--run-dir", folder]
+        # The checkpoint has the settings, however they were spelt. What may change must not be inherited from it.
+        names = CHANGEABLE + (WANDB_NAMES if args["track"] else [])
+        changeable = as_words({name: args[name] for name in names if args.get(name) is not None})
+        return [*changeable, "--seed", str(self.seed), "--resume", folder]
+
+    def again(self) -> Job:
+        """The job as the disk shows it now."""
+        return find_job(self.variant, self.seed, self.root)
+
+
+def find_job(variant: Variant, seed: int, root: Path) -> Job:
+    """A run that was cut off without a checkpoint cannot go on. It is left as it is, and gets a new folder.
+
+    So is a run that other code made. Each edit of a script or a task thus has its own runs, and finds them again.
+    """
+    stem, has_failed = f"{variant.stem}-seed-{seed}", False
+    passed_over: tuple[Path, ...] = ()
+    for attempt in itertools.count(1):
+        folder = root / (stem if attempt == 1 else f"{stem}-attempt-{attempt}")
+        if is_of_other_code(folder, variant.script) or edit_since(folder, variant):
+            passed_over += (folder,)
+            continue
+        status = read_json(folder / "summary.json").get("status")
+        has_failed |= status == "failed"
+        if check_settings(folder, variant, seed) and status == "finished":
+            return Job(variant, seed, root, folder, "finished", has_failed, passed_over)
+        if (folder / "checkpoint.pt").exists():
+            return Job(variant, seed, root, folder, "cut off", has_failed, passed_over)
+        if not any(folder.glob("*")):
+            break
+    return Job(variant, seed, root, folder, "new", has_failed, passed_over)
+
+
+def is_of_other_code(folder: Path, script: Script) -> bool:
+    """Whether an edit lies between the script and the run in the folder. An upgrade is none."""
+    made_by, now = recorded_source(read_json(folder / "config.json"), folder / "config.json"), source_of(script)
+    return made_by is not None and made_by.digest != now.digest and (made_by.edited or now.edited)
+
+
+def lineage_of(folder: Path) -> Lineage:
+    return recorded_lineage(read_json(folder / "config.json"), folder / "config.json")
+
+
+def edit_since(folder: Path, variant: Variant) -> str:
+    """In words, the edit that sets the folder's run apart, other than one of the script since. Empty if none does."""
+    lineage, now = lineage_of(folder), variant.task_source
+    if lineage.earlier_sources or lineage.earlier_task_sources:
+        return f"{folder} was resumed across an edit"
+    if not (now and (folder / "config.json").exists()):
+        return ""
+    then = lineage.task_source or first_task_source(folder.parent)
+    if then and then.digest != now.digest:
+        return f"the task has been edited since {folder} was made, in {then.changes(now)}"
+    return ""
+
+
+def first_task_source(task_folder: Path) -> TaskSource | None:
+    """The earliest version on record, which runs that are older than digests are taken to have had."""
+    sources = [source for path in task_folder.glob("*/config.json") for source in lineage_of(path.parent).task_sources]
+    return min(sources, key=lambda source: source.since, default=None)
+
+
+def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
+    """Whether the folder says what it holds. If it does, that must be this very run."""
+    try:
+        saved = asdict(variant.script.Args()) | with_absent(read_json(folder / "config.json")["args"])
+        found, wanted = settings_of(saved) | {"seed": saved["seed"]}, variant.settings | {"seed": seed}
+    except (KeyError, TypeError, ValueError):
+        return False
+    for name in differing([found, wanted]):
+        raise UsageError(
+            f"{folder} holds a run with {name} {spell(found.get(name))}, not {spell(wanted.get(name))}: move it "
+            "elsewhere, or choose another --out"
+        )
+    return True
+
+
+def read_json(path: Path) -> Json:
+    """Nothing, if the file is absent or damaged."""
+    with suppress(OSError, ValueError):
+        if isinstance(contents := json.loads(path.read_bytes()), dict):
+            return contents
+    return {}
+
+
+def latest_step(folder: Path) -> int:
+    with suppress(OSError, IndexError), (folder / "metrics.jsonl").open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - 8192))
+        return int(re.findall(rb'"global_step": (\d+),', file.read())[-1])
+    return 0

@@ -1,0 +1,188 @@
+"""Turn a sweep's command line into what it will train, and refuse whatever would fail at the start of a run."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Collection
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+from torch import nn
+
+from rightnet.assistant.machine.probe import profile_of
+from rightnet.stored.architectures import KNOWN, OTHER_ALGORITHMS, architecture_of, is_known
+from rightnet.stored.catalogue import load_script
+from rightnet.stored.protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
+from rightnet.stored.runs import TUNING_FOLDER
+from rightnet.stored.settings import Settings, differing, portable, slug
+from rightnet.stored.task_digest import task_digest
+from rightnet.stored.usage import UsageError, require, translated_errors
+from rightnet.tools.report.groups import group_by
+
+from .cores import with_core_version
+from .flags import Flag, check_flags, split_flags, split_text, words_for
+from .jobs import Variant
+from .legacy import RELEASES, Release, defaults_of, runs_of, words_of
+from .sizes import FINE_SIZES, count_parameters, match_size
+
+
+class Task(NamedTuple):
+    gym_id: str
+    flags: list[Flag]  # where one comes twice, the later holds
+    architectures: list[str]
+    release: Release | None = None  # an earlier one, whose defaults hold
+
+
+def read_tasks(options: argparse.Namespace, flags: list[Flag]) -> list[Task]:
+    """--gym-id chooses the tasks, or else --task does. An id has a task for each --task that names it."""
+    base = [flag for text in options.base_flags for flag in split_flags(split_text(text, "--base-flags"))]
+    described = [split_text(text, "--task") for text in options.task]
+    require(all(described), "--task is empty: give an id and its flags, as in 'CartPole-v1 --masked-indices 1,3'")
+    tasks = []
+    for gym_id in dict.fromkeys(options.gym_id or [words[0] for words in described]):
+        for words in [words[1:] for words in described if words[0] == gym_id] or [[]]:
+            own = split_flags(words)
+            limit = [name for flag in own if flag.name == "archs" for name in read_architectures(flag)]
+            own = [flag for flag in own if flag.name != "archs"]
+            check_flags(base + own, KNOWN)
+            chosen = [name for name in options.archs if name in limit or not limit]
+            tasks.append(Task(gym_id, base + own + flags, chosen))
+    require(tasks, "there is no task: give --gym-id, as in --gym-id CartPole-v1")
+    swept = {name for task in tasks for name in task.architectures}
+    require(swept, f"no task is for --archs {' '.join(options.archs)}: name those that a --task lists")
+    check_flags(flags, swept)
+    return [task for task in tasks if task.architectures]
+
+
+def read_architectures(flag: Flag) -> list[str]:
+    names = " ".join(flag.words).replace("=", " ").split()[1:]
+    require(names and all(map(is_known, names)), f"{' '.join(flag.words)}: choose from {', '.join(KNOWN)}")
+    return names
+
+
+def check_conflicts(task: Task, options: argparse.Namespace) -> None:
+    names = {flag.name for flag in task.flags}
+    require(
+        not (options.learning_rates and "learning-rate" in names),
+        "--learning-rate contradicts --learning-rates, which chooses it: drop one",
+    )
+    for name in names & ({"trxl-dim", "hidden-dim"} if options.params else {"trxl-dim"}):
+        require(
+            not options.match_params,
+            f"--{name} would be overruled, as the sweep chooses the widths: drop it, or use --no-match-params",
+        )
+
+
+def resolve(task: Task, architecture: str) -> Variant:
+    name, own_flags = KNOWN[architecture]
+    script = load_script(name)
+    old_words = words_of(task.release, name, task.gym_id) if task.release else []
+    words = ["--gym-id", task.gym_id, *own_flags, *old_words, *words_for(name, task.flags)]
+    old_defaults = defaults_of(task.release, script) if task.release else None
+    return Variant(architecture, words, script.parse_args(words), old_defaults=old_defaults)
+
+
+def open_envs(variant: Variant) -> ScriptEnvs:
+    """One plain environment, to learn the task's shapes from. It is closed again."""
+    args = portable(variant.args, num_envs=1, threads=variant.args.threads)
+    envs = variant.script.Envs(args, variant.script.pick_device(args))
+    with closing(envs.vector):
+        return envs
+
+
+def check_machine(variant: Variant, envs: ScriptEnvs) -> None:
+    """What a run would refuse on this machine: a missing device, kernel, renderer or account, or too little memory."""
+    script, args = variant.script, variant.args
+    script.pick_device(args)
+    if isinstance(script, WithCore) and isinstance(args, ScanArgs) and args.scan != "auto":
+        script.Core(args)
+    if isinstance(script, WithReplay):
+        script.Replay(args, envs)
+    if args.track or args.capture_video:
+        script.Run(args, envs, nn.Identity(), "")  # touches no folder until it is entered
+
+
+def plan_variant(task: Task, architecture: str, target: int | None, options: argparse.Namespace) -> Variant:
+    variant = resolve(task, architecture)
+    found = architecture_of(KNOWN[architecture].script, asdict(variant.args))
+    require(found == architecture, f"the flags turn it into {found}: drop them, and choose with --archs")
+    for rate in options.learning_rates or [variant.args.learning_rate]:
+        variant.script.check_args(replace(variant.args, learning_rate=rate))
+    variant, envs = with_core_version(variant), open_envs(variant)
+    if target and architecture not in OTHER_ALGORITHMS:
+        fixed = {flag.name.replace("-", "_") for flag in task.flags}
+        sizes = match_size(variant.script, variant.args, envs, target, fixed)
+        variant = variant.with_settings(**sizes)._replace(sizes=sizes, target=target)
+    if not (options.ray_address or options.dry_run):
+        check_machine(variant, envs)
+    parameters = count_parameters(variant.script, variant.args, envs)
+    variant = variant._replace(task_source=task_digest(variant.script, variant.args))
+    return variant._replace(parameters=parameters, sees_images="image0" in envs.shapes, profile=profile_of(envs))
+
+
+def default_target(task: Task) -> int:
+    lstm = resolve(task, "lstm")
+    lstm.script.check_ranges(lstm.args)
+    return count_parameters(lstm.script, lstm.args, open_envs(lstm))
+
+
+def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
+    check_conflicts(task, options)
+    target, variants = None, []
+    if options.match_params and set(task.architectures) - OTHER_ALGORITHMS.keys():
+        with translated_errors(load_script(KNOWN["lstm"].script)):
+            target = options.params or default_target(task)
+    for name in task.architectures:
+        try:
+            with translated_errors(load_script(KNOWN[name].script)):
+                variants.append(plan_variant(task, name, target, options))
+        except UsageError as error:
+            raise UsageError(f"{name} on {task.gym_id}: {error}") from None
+    return variants
+
+
+def was_begun_by(release: Release, task: Task, options: argparse.Namespace, searched: Collection[str]) -> bool:
+    """Whether --out holds a run that the release made for this very task, with any architecture, size or rate."""
+    if {flag.name.replace("-", "_") for flag in task.flags} & {*release.later_settings}:
+        return False
+    runs = runs_of(release, [options.out, options.out / TUNING_FOLDER], f"{slug(task.gym_id)}*/*")
+    free = chosen_by_sweep(options) | {*searched}
+    for architecture, stored in group_by(runs, lambda run: architecture_of(*run)).items():
+        if architecture in KNOWN:
+            with suppress(load_script(KNOWN[architecture].script).UsageError):  # planning the task will report it
+                may_be_old = release.marks or not is_among(resolve(task, architecture), stored, free)
+                if may_be_old and is_among(resolve(task._replace(release=release), architecture), stored, free):
+                    return True
+    return False
+
+
+def is_among(variant: Variant, runs: list[tuple[str, Settings]], free: set[str]) -> bool:
+    return any({*differing([found, variant.settings])} <= free for _, found in runs)
+
+
+def chosen_by_sweep(options: argparse.Namespace) -> set[str]:
+    sizes = {"hidden_dim", *FINE_SIZES} if options.match_params else set()
+    return sizes | ({"learning_rate"} if options.learning_rates else set())
+
+
+def as_begun(tasks: list[Task], options: argparse.Namespace, searched: Collection[str] = ()) -> list[Task]:
+    """The tasks, all with an earlier release's defaults if that began this sweep on any of them."""
+    for release in RELEASES:
+        is_newer = any(name in searched for name in release.later_settings)
+        if not is_newer and any(was_begun_by(release, task, options, searched) for task in tasks):
+            print(
+                f"note: rightnet {release.name} began this sweep, so it goes on with that release's defaults. For "
+                "today's, choose another --out.",
+                file=sys.stderr,
+            )
+            return [task._replace(release=release) for task in tasks]
+    return tasks
+
+
+def plan(options: argparse.Namespace, words: list[str]) -> list[Variant]:
+    """Every task with each of its architectures, once."""
+    tasks = as_begun(read_tasks(options, split_flags(words)), options)
+    variants = [variant for task in tasks for variant in plan_task(task, options)]
+    return list({variant.stem: variant for variant in variants}.values())

@@ -1,0 +1,84 @@
+"""Size an architecture to a number of parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from rightnet.stored.protocols import AttentionArgs, Script, ScriptArgs, ScriptEnvs
+from rightnet.stored.settings import portable
+from rightnet.stored.usage import UsageError
+
+from .cores import users_module, width_unit
+
+TOLERANCE = 0.05
+USERS_TOLERANCE = 0.2  # a user's core may take only a few widths; the report says if the sizes are unequal
+CLOSE = 0.024  # two that are this close to the target are also within 5% of each other
+# What else may give, where no width is near enough.
+FINE_SIZES = {"rnn_hidden_dim", "trxl_ff_dim", "d_state"}
+
+
+def count_parameters(script: Script, args: ScriptArgs, envs: ScriptEnvs) -> int:
+    """By building the script's own agent, on the meta device, where that takes neither time nor memory."""
+    with torch.device("cpu" if users_module(args) else "meta"):  # a user's core may read its weights as it is built
+        return sum(parameter.numel() for parameter in script.Agent(portable(args), envs).parameters())
+
+
+def first_reaching(count: Callable[[int], int], target: int, step: int = 1) -> int:
+    """The least multiple of `step` whose count reaches the target."""
+    low, high = 0, 1
+    while count(high * step) < target:
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if count(middle * step) < target else (low, middle)
+    return high * step
+
+
+def multiples_around(size: int, unit: int) -> list[int]:
+    above = -(-size // unit) * unit
+    return [multiple for multiple in (above - unit, above) if multiple]
+
+
+def match_size(script: Script, args: ScriptArgs, envs: ScriptEnvs, target: int, fixed: set[str]) -> dict[str, int]:
+    """The settings that bring the agent within 5% of the target, leaving those in `fixed` alone.
+
+    Round widths multiply faster, so the roundest one that is close is taken.
+    """
+
+    @cache
+    def count(**sizes: int) -> int:
+        return count_parameters(script, replace(args, **sizes), envs)
+
+    def miss(sizes: dict[str, int]) -> float:
+        return abs(count(**sizes) / target - 1)
+
+    step = args.trxl_num_heads if isinstance(args, AttentionArgs) else 1
+    step = width_unit(script, args) if users_module(args) else step
+    width = first_reaching(lambda size: count(hidden_dim=size), target, step)
+    if count(hidden_dim=width) == target:
+        return {"hidden_dim": width}
+    for unit in (16, 8, 4, 2, 1):
+        best = min(({"hidden_dim": size} for size in multiples_around(width, math.lcm(unit, step))), key=miss)
+        if miss(best) <= CLOSE:
+            return best
+    if miss(best) > TOLERANCE:
+        for name in FINE_SIZES & vars(args).keys() - fixed:
+            best = min(best, *(refine(count, name, size, target) for size in multiples_around(width, step)), key=miss)
+    if miss(best) > (USERS_TOLERANCE if users_module(args) else TOLERANCE):
+        raise UsageError(
+            f"no size is within 5% of {target:,} parameters (the nearest has {count(**best):,}): choose another "
+            "--params, or --no-match-params"
+        )
+    return best
+
+
+def refine(count: Callable[..., int], name: str, width: int, target: int) -> dict[str, int]:
+    """At this width, the value of the setting `name` that comes nearest."""
+    size = first_reaching(lambda size: count(hidden_dim=width, **{name: size}), target)
+    choices = [{"hidden_dim": width, name: near} for near in multiples_around(size, 1)]
+    return min(choices, key=lambda sizes: abs(count(**sizes) - target))

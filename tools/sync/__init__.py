@@ -1,0 +1,1 @@
+"""scripts/sync.py: writes the scripts' second halves, and keeps their lessons in step."""
