@@ -125,7 +125,6 @@ class Settings(PPOSettings):
     trxl_memory_length: Count = 64  # W, the earlier steps that each layer can attend to
     # a sinusoid of the distance, one of the episode's step, a vector for each distance, or nothing
     trxl_positional_encoding: Literal["relative", "absolute", "learned", "none"] = "relative"
-    legacy_init: bool = False  # start GTrXL's weights as rightnet 0.2 did
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent-coef"}
@@ -187,11 +186,11 @@ class Attention(nn.Module):
             self.register_buffer("sinusoids", sinusoid(distances, D), persistent=False)
         if self.encoding == "learned":
             self.table = nn.Parameter(0.02 * torch.randn(W + 1, D))
-        if not (args.gating and args.legacy_init):  # torch's default leaves the past too faint
-            sharp = 4 if args.gating else 2  # so that a head picks out a few steps
-            weights = self.query.weight, *self.key_value.weight.detach().split(D), self.out.weight
-            for weight, square in zip(weights, (sharp, sharp, 2, 2)):
-                nn.init.orthogonal_(weight, math.sqrt(square))
+        # torch's default leaves the past too faint.
+        sharp = 4 if args.gating else 2  # so that a head picks out a few steps
+        weights = self.query.weight, *self.key_value.weight.detach().split(D), self.out.weight
+        for weight, square in zip(weights, (sharp, sharp, 2, 2)):
+            nn.init.orthogonal_(weight, math.sqrt(square))
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[..., T, D] → [..., H, T, d]"""
@@ -742,16 +741,15 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "6adfd0b19a717e8f"  # this script's digest as scripts/sync.py left it
-FORMAT_VERSION = 1  # of the run folder
+STOCK_DIGEST = "1afe522524425280"  # this script's digest as scripts/sync.py left it
+FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
-# PORTABLE's values work on any machine. MOVABLE's settings may change on a resume. IF_ABSENT has what older runs had.
+# PORTABLE's values work on any machine. MOVABLE's settings may change on a resume.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False, "bfloat16": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
-IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
 
 @dataclass
@@ -788,7 +786,6 @@ class CommonArgs:
     action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
     rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
     centre_rewards: bool = True  # take a large constant part out of the rewards, where the best policy stays the same
-    legacy_envs: bool = False  # treat the task as rightnet 0.1 did, without the last three and in float32
     norm_obs: bool = True  # standardise each entry of the observation, other than a picture's, as training goes
     norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
@@ -908,14 +905,14 @@ def mask_illegal(scores: Tensor, obs: Tensors) -> Tensor:
 class RunningStats:
     """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
 
-    def __init__(self, shape: tuple[int, ...], exact: bool = False, pooled: tuple[int, ...] = ()) -> None:
-        self.exact, self.pooled = exact, pooled  # assume no mean or size beforehand; the axes that share a deviation
-        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 0 if exact else 1e-4
+    def __init__(self, shape: tuple[int, ...], pooled: tuple[int, ...] = ()) -> None:
+        self.pooled = pooled  # the axes that share a deviation
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 0
 
     def scale(self, x: np.ndarray, least: Any = 0) -> np.ndarray:
         """Divide by the deviation, or by `least`, and clip to ±10. A feature that has never varied gives 0."""
         var = self.var.mean(self.pooled) if self.pooled else self.var
-        deviation = np.maximum(np.sqrt(abs(var)), least) if self.exact else np.sqrt(var + 1e-8)
+        deviation = np.maximum(np.sqrt(abs(var)), least)
         return np.minimum(np.maximum(x / np.where(deviation, deviation, np.inf), -10), 10)
 
     def update(self, batch: np.ndarray) -> None:
@@ -926,7 +923,7 @@ class RunningStats:
         self.mean, self.count = mean + shift, total
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name not in ("exact", "pooled")}
+        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name != "pooled"}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         vars(self).update({name: np.array(x) for name, x in saved.items()})
@@ -944,23 +941,23 @@ class Observer:
 
     def __init__(self, args: Args, vector: Any) -> None:
         self.args, self.space, self.actions = args, vector.single_observation_space, vector.single_action_space
-        self.frozen, exact = False, not args.legacy_envs
-        tasks: Any = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) and exact else []
+        self.frozen = False
+        tasks: Any = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) else []
         first = vector.reset(seed=0)[0] if tasks else vector.observation_space.sample()
         can_mask = tasks and args.action_mask and not isinstance(self.actions, spaces.Box)
         self.maskers = tasks if can_mask and tasks[0].legal() is not None else []
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
         diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = FeatureStats((size,), exact), {}
+        self.stats, self.image_stats = FeatureStats((size,)), {}
         for name, (image, *_) in parts.items():
             large = min(image.shape[:2]) >= 36
             picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
-            if args.norm_images or (exact and not picture):  # for a picture, dividing by 255 will do
+            if args.norm_images or not picture:  # for a picture, dividing by 255 will do
                 pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = FeatureStats(image.shape, exact, pooled)
+                self.image_stats[name] = FeatureStats(image.shape, pooled)
         self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = FeatureStats(self.last.shape[1:], exact=True)
+        self.last_stats = FeatureStats(self.last.shape[1:])
         parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 
@@ -973,7 +970,7 @@ class Observer:
                 self.last_stats.update(self.last)
 
     def frames(self, raw: Any, starts: np.ndarray, learn: bool) -> dict[str, np.ndarray]:
-        parts = split_observations(self.space, raw, self.args.gym_id, np.float32 if self.args.legacy_envs else float)
+        parts = split_observations(self.space, raw, self.args.gym_id, float)
         if self.args.masked_indices:
             parts["vector"][:, self.args.masked_indices] = 0
         for name, x in parts.items():
@@ -1060,13 +1057,13 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
     space, view = env.observation_space, env.unwrapped.agent_view_size
     usual = isinstance(space, spaces.Dict) and space.get("image") == spaces.Box(0, 255, (view, view, 3), np.uint8)
-    if not (usual and space is env.unwrapped.observation_space) and not args.legacy_envs:  # the user chose what to show
+    if not (usual and space is env.unwrapped.observation_space):  # the user chose what to show
         return env
     pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
     symbolic = args.minigrid_obs == "symbolic"  # each cell in view is an object, a colour and a state
     cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
     image = cells if symbolic else spaces.Box(0, 255, (84, 84, 3), np.uint8)
-    added = {} if args.legacy_envs else {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}
+    added = {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}
 
     def show(obs: dict[str, Any]) -> Any:
         x = obs["image"] if symbolic else env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels]
@@ -1090,7 +1087,7 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
     kwargs = {"doom_config_path": os.devnull} | kwargs
-    if (spec.additional_wrappers or spec.max_episode_steps or doom.keys() & spec.kwargs) and not args.legacy_envs:
+    if spec.additional_wrappers or spec.max_episode_steps or doom.keys() & spec.kwargs:
         return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
     game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
     screen = spaces.Box(0, 255, game.observation_space["screen"].low[::2, ::2].shape, np.uint8)
@@ -1212,7 +1209,7 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     spec, suite = find_task(args.gym_id)
     quieten_mujoco()
     try:
-        if suite == "atari" and (args.legacy_envs or is_stock_game(spec)):
+        if suite == "atari" and is_stock_game(spec):
             return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
         drawing = {"render_mode": render_mode} if render_mode else {}
         make = diagnose("make_in_workers", args, make_env) or make_env
@@ -1266,16 +1263,16 @@ class Envs:
         self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
         self.vector = make_vector_env(args, render_mode)
         self.action_space = self.vector.single_action_space
-        rescale = args.rescale_actions and not args.legacy_envs and isinstance(self.action_space, spaces.Box)
+        rescale = args.rescale_actions and isinstance(self.action_space, spaces.Box)
         self.units = action_units(self.action_space) if rescale else (0, 1)
         diagnose("guard", self)
         self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
         self.atari = hasattr(self.vector, "ale")  # ALE's batch, or fast/'s
-        self.return_stats = RunningStats((), exact=not args.legacy_envs)
+        self.return_stats = RunningStats(())
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
-        self.centres = args.centre_rewards and not args.legacy_envs and not args.clip_rewards
+        self.centres = args.centre_rewards and not args.clip_rewards
         self.centring: dict[str, Any] = {"lengths": [], "rewards": [], "offset": 0.0, "ends": [], "bonus": 0.0}
         self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
@@ -1415,6 +1412,9 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
     except Exception:  # each kind of damage raises an error of its own
         raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
     require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
+    if version < FORMAT_VERSION:
+        checkpoint = diagnose("migrate", checkpoint)
+        require(bool(checkpoint), f"{path} has format {version}, which a lone copy cannot read: install rightnet")
     return checkpoint
 
 
@@ -1797,7 +1797,7 @@ def parse_args(argv: list[str]) -> Args:
 def saved_args(checkpoint: dict[str, Any]) -> Args:
     unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
     require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
-    return Args(**{name: x for name, x in IF_ABSENT.items() if hasattr(Args, name)} | checkpoint["args"])
+    return Args(**checkpoint["args"])
 
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:

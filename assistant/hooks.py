@@ -21,6 +21,12 @@ from rightnet.assistant.tasks.loading import (
 )
 from rightnet.assistant.workers.joining import make_in_workers
 from rightnet.stored.files import replace_file
+from rightnet.stored.migrations import migrate_checkpoint
+
+
+def migrate(refusal: type[Exception], checkpoint: dict) -> dict:
+    return migrate_checkpoint(checkpoint)
+
 
 __all__ = [
     "add_details",

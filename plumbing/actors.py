@@ -75,7 +75,7 @@ class Actors:
     def take_statistics(self, envs: Envs, report: dict[str, Any]) -> None:
         """Add the report's scores and normalisers to the learner's, which are saved and go out with each order."""
         known, after = envs.state_dict(), report["envs"]
-        if self.ray and not self.args.legacy_envs:  # otherwise they are the latest actor's own
+        if self.ray:  # otherwise there is one actor, and they are its own
             after = pool(known, report["envs_before"], after, self.args)
             excess = report["envs"]["centring"]["offset"] - after["centring"]["offset"]
             if excess and not self.args.norm_reward:  # the order went out before the learner's offset had settled
@@ -163,7 +163,7 @@ class Worker:
     def play(self, weights: dict[str, Any], version: int, saved_envs: dict[str, Any] | None = None) -> dict[str, Any]:
         """One rollout, with the learner's weights and normalisers."""
         began, envs, acting = time.perf_counter(), self.actor.envs, Stopwatch(torch.device("cpu"))
-        if saved_envs and self.has_played and not envs.args.legacy_envs:  # the first follows on from `reset`
+        if saved_envs and self.has_played:  # the first follows on from `reset`
             envs.load_state_dict(saved_envs)
             self.saved_envs = saved_envs
         self.has_played = True

@@ -19,6 +19,6 @@ def has_bounds(space: gym.Space) -> bool:
 def bounds_for_step(envs: Any) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and highest actions to give `envs.step`: ±1 if that stretches them itself, and else the task's."""
     space = envs.action_space
-    if envs.args.rescale_actions and not envs.args.legacy_envs:
+    if envs.args.rescale_actions:
         return -np.ones(space.shape), np.ones(space.shape)
     return space.low, space.high

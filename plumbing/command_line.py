@@ -18,7 +18,7 @@ from .errors import UsageError, require
 from .files import load_checkpoint
 from .lesson import ALIASES, Args, train
 from .registry import find_task
-from .settings import IF_ABSENT, MOVABLE, SCRIPT
+from .settings import MOVABLE, SCRIPT
 from .source import check_source
 
 
@@ -71,7 +71,7 @@ def parse_args(argv: list[str]) -> Args:
 def saved_args(checkpoint: dict[str, Any]) -> Args:
     unknown = ", ".join(sorted(checkpoint["args"].keys() - {field.name for field in fields(Args)}))
     require(not unknown, f"the run has settings that this script lacks ({unknown}): use the script that made it")
-    return Args(**{name: x for name, x in IF_ABSENT.items() if hasattr(Args, name)} | checkpoint["args"])
+    return Args(**checkpoint["args"])
 
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:

@@ -109,10 +109,9 @@ def read_episodes(args: Args, envs: Envs) -> list[Episode]:
     """Each episode's T + 1 observations, as masked vectors, and its T actions, rewards and terminations."""
     dataset, episodes = open_dataset(args.dataset_id), []
     check_match(dataset, args, envs)
-    precision = np.float32 if args.legacy_envs else float
     try:
         for episode in dataset.iterate_episodes():
-            obs = split_observations(envs.observer.space, episode.observations, args.gym_id, precision)["vector"]
+            obs = split_observations(envs.observer.space, episode.observations, args.gym_id, float)["vector"]
             obs[:, args.masked_indices] = 0
             terminal = np.asarray(episode.terminations, bool)
             rewards = np.asarray(episode.rewards, float).ravel()
@@ -167,7 +166,7 @@ def last_steps(episode: Episode, args: Args) -> np.ndarray:
 def squashed_actions(episodes: list[Episode], args: Args, envs: Envs) -> list[np.ndarray]:
     """Each episode's actions, moved from the task's bounds to [-1, 1]."""
     space, rng = envs.action_space, np.random.default_rng(args.seed)
-    low, high = (bound.ravel().astype(space.dtype if args.legacy_envs else float) for bound in (space.low, space.high))
+    low, high = (bound.ravel().astype(float) for bound in (space.low, space.high))
     fixed, squashed = low == high, []
     for episode in episodes:
         actions = 2 * (episode["action"].reshape(-1, low.size) - low) / np.where(fixed, 1, high - low) - 1
@@ -181,7 +180,7 @@ def squashed_actions(episodes: list[Episode], args: Args, envs: Envs) -> list[np
 
 def constant_reward(episodes: list[Episode], args: Args) -> float:
     """The mean reward, if it dwarfs their spread and no episode's end depends on the actions; otherwise 0."""
-    if args.legacy_envs or not args.centre_rewards:
+    if not args.centre_rewards:
         return 0.0
     rewards = np.concatenate([episode["reward"] for episode in episodes])
     ends = [len(episode["reward"]) for episode in episodes if episode["terminal"].any()]

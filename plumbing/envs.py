@@ -31,16 +31,16 @@ class Envs:
         self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
         self.vector = make_vector_env(args, render_mode)
         self.action_space = self.vector.single_action_space
-        rescale = args.rescale_actions and not args.legacy_envs and isinstance(self.action_space, spaces.Box)
+        rescale = args.rescale_actions and isinstance(self.action_space, spaces.Box)
         self.units = action_units(self.action_space) if rescale else (0, 1)
         diagnose("guard", self)
         self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
         self.atari = hasattr(self.vector, "ale")  # ALE's batch, or fast/'s
-        self.return_stats = RunningStats((), exact=not args.legacy_envs)
+        self.return_stats = RunningStats(())
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
         self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
-        self.centres = args.centre_rewards and not args.legacy_envs and not args.clip_rewards
+        self.centres = args.centre_rewards and not args.clip_rewards
         self.centring: dict[str, Any] = {"lengths": [], "rewards": [], "offset": 0.0, "ends": [], "bonus": 0.0}
         self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log

@@ -50,4 +50,7 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
     except Exception:  # each kind of damage raises an error of its own
         raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
     require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
+    if version < FORMAT_VERSION:
+        checkpoint = diagnose("migrate", checkpoint)
+        require(bool(checkpoint), f"{path} has format {version}, which a lone copy cannot read: install rightnet")
     return checkpoint

@@ -23,23 +23,23 @@ class Observer:
 
     def __init__(self, args: Args, vector: Any) -> None:
         self.args, self.space, self.actions = args, vector.single_observation_space, vector.single_action_space
-        self.frozen, exact = False, not args.legacy_envs
-        tasks: Any = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) and exact else []
+        self.frozen = False
+        tasks: Any = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) else []
         first = vector.reset(seed=0)[0] if tasks else vector.observation_space.sample()
         can_mask = tasks and args.action_mask and not isinstance(self.actions, spaces.Box)
         self.maskers = tasks if can_mask and tasks[0].legal() is not None else []
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
         diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = FeatureStats((size,), exact), {}
+        self.stats, self.image_stats = FeatureStats((size,)), {}
         for name, (image, *_) in parts.items():
             large = min(image.shape[:2]) >= 36
             picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
-            if args.norm_images or (exact and not picture):  # for a picture, dividing by 255 will do
+            if args.norm_images or not picture:  # for a picture, dividing by 255 will do
                 pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = FeatureStats(image.shape, exact, pooled)
+                self.image_stats[name] = FeatureStats(image.shape, pooled)
         self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = FeatureStats(self.last.shape[1:], exact=True)
+        self.last_stats = FeatureStats(self.last.shape[1:])
         parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
 
@@ -52,7 +52,7 @@ class Observer:
                 self.last_stats.update(self.last)
 
     def frames(self, raw: Any, starts: np.ndarray, learn: bool) -> dict[str, np.ndarray]:
-        parts = split_observations(self.space, raw, self.args.gym_id, np.float32 if self.args.legacy_envs else float)
+        parts = split_observations(self.space, raw, self.args.gym_id, float)
         if self.args.masked_indices:
             parts["vector"][:, self.args.masked_indices] = 0
         for name, x in parts.items():

@@ -11,18 +11,17 @@ from .errors import UsageError
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
 STOCK_DIGEST = ""  # this script's digest as scripts/sync.py left it
-FORMAT_VERSION = 1  # of the run folder
+FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
-# PORTABLE's values work on any machine. MOVABLE's settings may change on a resume. IF_ABSENT has what older runs had.
+# PORTABLE's values work on any machine. MOVABLE's settings may change on a resume.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False, "bfloat16": False}
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
 # All the settings that leave a run's result unchanged.
 INCIDENTAL = MOVABLE | {"resume", "run_dir", "torch_deterministic", "save_model", "log_interval", "eval_episodes"}
 INCIDENTAL |= {"wandb_project_name", "wandb_entity"}
-IF_ABSENT = dict(norm_images=False, legacy_envs=True, adv_floor=0.0, amsgrad=False, legacy_init=True, huber=True)
 
 
 @dataclass
@@ -59,7 +58,6 @@ class CommonArgs:
     action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
     rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
     centre_rewards: bool = True  # take a large constant part out of the rewards, where the best policy stays the same
-    legacy_envs: bool = False  # treat the task as rightnet 0.1 did, without the last three and in float32
     norm_obs: bool = True  # standardise each entry of the observation, other than a picture's, as training goes
     norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return

@@ -10,14 +10,14 @@ import numpy as np
 class RunningStats:
     """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
 
-    def __init__(self, shape: tuple[int, ...], exact: bool = False, pooled: tuple[int, ...] = ()) -> None:
-        self.exact, self.pooled = exact, pooled  # assume no mean or size beforehand; the axes that share a deviation
-        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 0 if exact else 1e-4
+    def __init__(self, shape: tuple[int, ...], pooled: tuple[int, ...] = ()) -> None:
+        self.pooled = pooled  # the axes that share a deviation
+        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 0
 
     def scale(self, x: np.ndarray, least: Any = 0) -> np.ndarray:
         """Divide by the deviation, or by `least`, and clip to ±10. A feature that has never varied gives 0."""
         var = self.var.mean(self.pooled) if self.pooled else self.var
-        deviation = np.maximum(np.sqrt(abs(var)), least) if self.exact else np.sqrt(var + 1e-8)
+        deviation = np.maximum(np.sqrt(abs(var)), least)
         return np.minimum(np.maximum(x / np.where(deviation, deviation, np.inf), -10), 10)
 
     def update(self, batch: np.ndarray) -> None:
@@ -28,7 +28,7 @@ class RunningStats:
         self.mean, self.count = mean + shift, total
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name not in ("exact", "pooled")}
+        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name != "pooled"}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         vars(self).update({name: np.array(x) for name, x in saved.items()})

@@ -43,7 +43,7 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     spec, suite = find_task(args.gym_id)
     quieten_mujoco()
     try:
-        if suite == "atari" and (args.legacy_envs or is_stock_game(spec)):
+        if suite == "atari" and is_stock_game(spec):
             return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
         drawing = {"render_mode": render_mode} if render_mode else {}
         make = diagnose("make_in_workers", args, make_env) or make_env

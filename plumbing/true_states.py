@@ -20,8 +20,7 @@ class StateObserver(Observer):
     """Also keeps the raw vectors in float64: the `states` to act in, and the `last_states` of episodes that ended."""
 
     def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
-        precision = np.float32 if self.args.legacy_envs else float
-        states = torch.from_numpy(split_observations(self.space, raw, self.args.gym_id, precision)["vector"])
+        states = torch.from_numpy(split_observations(self.space, raw, self.args.gym_id, float)["vector"])
         if keep:
             self.states = states
         else:
@@ -38,15 +37,13 @@ def show_true_states(envs: Any) -> None:
 
 def deviations_of(stats: RunningStats) -> np.ndarray:
     """What `stats.scale` divides by. It is infinite for an entry that has never varied, which so shows as 0."""
-    if not stats.exact:
-        return np.sqrt(stats.var + 1e-8)
     return np.where((stats.var != 0) & (stats.count > 0), np.sqrt(abs(stats.var)), np.inf)
 
 
 def precision_for(inputs: Tensor, envs: Any) -> torch.dtype:
     """float32, unless its rounding would blur some column of these float64 rows, such as 1e5 ± 1e-5."""
     blurred = ((inputs - inputs.float()).abs().amax(0) > 1e-3 * inputs.std(0)) & (inputs != inputs[0]).any(0)
-    if envs.args.legacy_envs or not blurred.any():
+    if not blurred.any():
         return torch.float32
     require(envs.device.type != "mps", f"--gym-id {envs.args.gym_id} needs float64, which MPS lacks: give --device cpu")
     return torch.float64

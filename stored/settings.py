@@ -14,7 +14,9 @@ Settings = Json
 COMMON = import_file(ROOT / "plumbing" / "settings.py")  # where the scripts, too, have these from
 PORTABLE: Settings = COMMON.PORTABLE  # where and by which code a run computes, with values that work anywhere
 INCIDENTAL: set[str] = COMMON.INCIDENTAL | {"seed"}  # runs that differ only in these are one experiment
-IF_ABSENT: Settings = COMMON.IF_ABSENT  # how a run behaved that is older than the setting
+IF_ABSENT: Settings = dict(
+    norm_images=False, adv_floor=0.0, amsgrad=False, huber=True
+)
 MOVABLE: set[str] = COMMON.MOVABLE  # what may change on a resume
 IDLE_IF_LEGACY = ("action_mask", "rescale_actions", "centre_rewards")  # --legacy-envs overrules them
 SINCE_LEGACY = (*IDLE_IF_LEGACY, "observe_action", "observe_reward")  # the runs of version 0.1 lack them

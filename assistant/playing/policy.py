@@ -101,8 +101,7 @@ class Policy:
         self.agent = self._player.agent
         self._observer, self._action_space, self._device = envs.observer, envs.action_space, envs.device
         self._counts_lives = envs.atari and self.args.episodic_life
-        is_strict = self._envs is not None and not self._envs.args.legacy_envs
-        self._discrete = DiscreteParts(envs.observer.space) if is_strict else None
+        self._discrete = DiscreteParts(envs.observer.space) if self._envs else None
         self.reset()
 
     def reset(self) -> None:

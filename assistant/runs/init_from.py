@@ -23,7 +23,7 @@ from rightnet.stored.usage import UsageError
 WEIGHT_OF_THE_OLD = 10_000  # on another task, the source's statistics count for this many observations at most
 # With the same layers, these still change what the weights compute.
 MEANINGFUL = (
-    *("norm_obs", "norm_images", "legacy_envs", "rescale_actions", "frame_stack", "observe_action", "observe_reward"),
+    *("norm_obs", "norm_images", "rescale_actions", "frame_stack", "observe_action", "observe_reward"),
     *("trxl_positional_encoding", "trxl_num_heads", "v_min", "v_max", "core", "core_kwargs", "rnn_skip"),
 )
 FIRST_VALUES = {"log_alpha": "alpha", "distribution.log_std": "init_log_std"}  # weights, and the flags that start them
@@ -146,7 +146,7 @@ def load_normalisers(refusal: Refusal, envs: Any, source: Source) -> None:
     if pays_alike and envs.centres:
         envs.centring |= saved.get("centring", {})
     has_other_units = ("age" in saved["obs_stats"]) != hasattr(envs.observer.stats, "age")
-    if has_other_units and not (args.norm_obs or args.legacy_envs or args.resume):
+    if has_other_units and not (args.norm_obs or args.resume):
         warn("of these two scripts only one rescales odd units without --norm-obs, so the weights may see other inputs")
 
 

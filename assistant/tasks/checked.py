@@ -27,9 +27,8 @@ def warn(text: str) -> None:
 class Voice:
     """What the checks of one batch of environments share."""
 
-    def __init__(self, refusal: Refusal, gym_id: str, strict: bool) -> None:
+    def __init__(self, refusal: Refusal, gym_id: str) -> None:
         self.refusal, self.gym_id = refusal, gym_id
-        self.strict = strict  # off for a run of version 0.1, which must go on with whatever it could bear
         self.steps, self.counts_run = 0, False  # the batch's steps, and whether those are the run's
         self.said: set[str] = set()
 
@@ -68,7 +67,7 @@ class Checked(gym.Wrapper):
             raise
         if type(result) is not tuple or len(result) != 2:
             self.refuse(fault_in_tuple(result, "reset"))
-        if type(result[1]) is not dict and self.voice.strict:
+        if type(result[1]) is not dict:
             self.refuse(fault_in_info(result[1], "reset"))
         self.look_for_mask(result[1])
         return result
@@ -89,7 +88,7 @@ class Checked(gym.Wrapper):
         if type(reward) not in NUMBERS or type(terminated) not in FLAGS or type(truncated) not in FLAGS:
             reward, terminated, truncated = self.as_number(reward), *self.as_flags(terminated, truncated)
             result = obs, reward, terminated, truncated, info
-        if type(info) is not dict and self.voice.strict:
+        if type(info) is not dict:
             self.refuse(fault_in_info(info, "step"))
         if terminated or truncated:
             self.over, self.terminated, self.final_infos[self.index] = True, bool(terminated), info
@@ -103,7 +102,7 @@ class Checked(gym.Wrapper):
 
     def as_number(self, reward: Any) -> Any:
         """A reward that is alone in an array, a tensor or a list is taken out of it."""
-        if type(reward) in NUMBERS or (isinstance(reward, str) and not self.voice.strict):
+        if type(reward) in NUMBERS:
             return reward
         reward = reward.tolist() if hasattr(reward, "tolist") else reward
         while isinstance(reward, (list, tuple)) and len(reward) == 1:
@@ -114,6 +113,6 @@ class Checked(gym.Wrapper):
 
     def as_flags(self, terminated: Any, truncated: Any) -> tuple[bool, bool]:
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
-            if type(flag) not in NUMBERS and type(flag) not in FLAGS and self.voice.strict:
+            if type(flag) not in NUMBERS and type(flag) not in FLAGS:
                 self.refuse(fault_in_flag(flag, name))
         return bool(terminated), bool(truncated)

@@ -33,9 +33,8 @@ def guard(refusal: Refusal, envs: Any) -> None:
             f"--gym-id {args.gym_id} acts in {envs.action_space}: wrap it to take Discrete, MultiDiscrete, "
             "MultiBinary or Box actions"
         )
-    envs.voice = Voice(refusal, args.gym_id, strict=not args.legacy_envs)
-    if envs.voice.strict:
-        refuse_shared_instance(envs.voice, getattr(vector, "envs", []))
+    envs.voice = Voice(refusal, args.gym_id)
+    refuse_shared_instance(envs.voice, getattr(vector, "envs", []))
     if isinstance(vector, gym.vector.SyncVectorEnv):
         batch = CheckedBatch(envs)
         vector.reset, vector.step = batch.reset, batch.step  # type: ignore[method-assign]
@@ -78,12 +77,12 @@ class CheckedBatch:
         if envs.args.env_backend == "auto":
             self.plain_step = import_file(ROOT / "fast" / "simulators" / "python_batch.py").lean_step(vector)
         self.tasks, self.space = vector.envs, vector.single_observation_space
-        self.discrete = DiscreteParts(self.space) if self.voice.strict else None
+        self.discrete = DiscreteParts(self.space)
         self.measures = Measures(envs)
         self.final_infos: dict[int, Any] = {}  # of the episodes that the step under way has ended
         for index, task in enumerate(self.tasks):
             task.env = Checked(task.env, index, self.voice, self.final_infos)
-        if self.voice.strict and envs.args.action_mask:
+        if envs.args.action_mask:
             guard_masks(self.tasks, envs.action_space, self.voice)
         self.has_stepped = False
 
@@ -124,7 +123,7 @@ class CheckedBatch:
         for task in self.tasks:
             # A counter often leaves its range as the episode terminates, where most agents never look.
             is_seen = not task.env.terminated or self.envs.shows_true_ends
-            if fault := fault_in_observation(task.obs, self.space, values=self.voice.strict and is_seen):
+            if fault := fault_in_observation(task.obs, self.space, values=is_seen):
                 raise task.env.mistake(fault) from None
 
 

@@ -86,7 +86,7 @@ def treatment_of_numbers(envs: Any, standardised: bool, plain: str = "as it is")
 def tames_odd_units(envs: Any) -> bool:
     """Whether the script rescales a small signal on a large offset even without --norm-obs."""
     signal = 1e5 + 1e-5 * np.arange(2000.0)[:, None]
-    stats = type(envs.observer.stats)((1,), not envs.args.legacy_envs)
+    stats = type(envs.observer.stats)((1,))
     stats.update(signal)
     return not np.array_equal(plumbing_of(envs)["standardise"](stats, signal, False), signal)
 
@@ -137,7 +137,7 @@ def describe_ranges(low: np.ndarray, high: np.ndarray) -> str:
 
 
 def describe_mask(envs: Any) -> str:
-    if not envs.args.action_mask or envs.args.legacy_envs:
+    if not envs.args.action_mask:
         return "any mask ignored"
     if not envs.observer.maskers:
         return "no mask"

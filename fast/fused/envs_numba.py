@@ -48,7 +48,7 @@ def suits(envs: Any, names: dict[str, Any]) -> bool:
     space = observer.space
     is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1 and space.dtype in (np.float32, np.float64)
     has_more = args.frame_stack > 1 or observer.last.size or observer.maskers or observer.frozen or args.clip_rewards
-    is_usual = args.norm_obs and args.norm_reward and not args.legacy_envs and envs.deliver_to.type == "cpu"
+    is_usual = args.norm_obs and args.norm_reward and envs.deliver_to.type == "cpu"
     return bool(is_vector and is_usual and not has_more and observer.stats.count and envs.return_stats.count)
 
 

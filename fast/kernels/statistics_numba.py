@@ -68,5 +68,5 @@ def faster_class(plain: Any) -> Any:
 def convert(envs: Any) -> None:
     """Change the statistics of the script's `Envs` in place."""
     for stats in (envs.observer.stats, envs.return_stats):
-        if type(stats).__name__ == "RunningStats" and stats.exact:
+        if type(stats).__name__ == "RunningStats":
             stats.__class__ = faster_class(stats.__class__)

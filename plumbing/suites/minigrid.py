@@ -20,13 +20,13 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
     space, view = env.observation_space, env.unwrapped.agent_view_size
     usual = isinstance(space, spaces.Dict) and space.get("image") == spaces.Box(0, 255, (view, view, 3), np.uint8)
-    if not (usual and space is env.unwrapped.observation_space) and not args.legacy_envs:  # the user chose what to show
+    if not (usual and space is env.unwrapped.observation_space):  # the user chose what to show
         return env
     pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
     symbolic = args.minigrid_obs == "symbolic"  # each cell in view is an object, a colour and a state
     cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
     image = cells if symbolic else spaces.Box(0, 255, (84, 84, 3), np.uint8)
-    added = {} if args.legacy_envs else {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}
+    added = {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}
 
     def show(obs: dict[str, Any]) -> Any:
         x = obs["image"] if symbolic else env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels]
