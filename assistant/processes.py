@@ -1,6 +1,6 @@
 """Child processes that leave nothing behind.
 
-Run as a file, this is the child's side: it runs a script, and asks it to stop once the standard input closes. That
+Run as a file, this is the child's side: it runs a program, and asks it to stop once the standard input closes. That
 happens when the parent says so, and also when the parent dies, however it dies.
 """
 
@@ -20,13 +20,19 @@ from types import FrameType
 from typing import Any
 
 GRACE_SECONDS = 600  # to end the update and save
+CLI = Path(__file__).resolve().parents[1] / "scripts" / "cli.py"  # it finds `rightnet`, installed or not
 
 
 class Child:
-    """A script that runs out of the terminal's reach, with its output added to a log."""
+    """A program that runs out of the terminal's reach, with its output added to a log.
 
-    def __init__(self, script: Path, flags: list[str], log: Path, **options: Any) -> None:
-        command = [sys.executable, "-P", __file__, str(script), *flags]  # -P keeps this folder off the import path
+    The program is the path of a script, or the name of a module of rightnet that has a `main`, as "tools.speed.child".
+    """
+
+    def __init__(
+        self, program: Path | str, flags: list[str], log: Path, python: str = sys.executable, **options: Any
+    ) -> None:
+        command = [python, "-P", __file__, str(program), *flags]  # -P keeps this folder off the import path
         with log.open("ab") as output:
             streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
             self.process = subprocess.Popen(command, start_new_session=True, **streams | options)
@@ -46,7 +52,10 @@ class Child:
     def kill(self) -> None:
         """End it now, with any workers that it started."""
         with suppress(OSError):
-            os.killpg(self.process.pid, signal.SIGKILL) if hasattr(os, "killpg") else self.process.kill()
+            if hasattr(os, "killpg"):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            else:
+                self.process.kill()
         self.stop()
         self.process.wait()
 
@@ -80,4 +89,7 @@ if __name__ == "__main__":
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=follow_parent, args=[pipe], daemon=True).start()
     del sys.argv[0]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    if sys.argv[0].endswith(".py"):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    else:
+        runpy.run_path(str(CLI))["run"](sys.argv[0])

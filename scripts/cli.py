@@ -1,7 +1,7 @@
 """The `rightnet` command, which runs any training script or tool by its name.
 
-The other commands in this folder start through `run`, also in a checkout that is not installed. That is why this
-module imports nothing but the standard library.
+The other commands in this folder, and the tools' child processes, start through `run`. It works in a checkout that is
+not installed, which is why this module imports nothing but the standard library.
 """
 
 import ast
@@ -9,6 +9,7 @@ import difflib
 import importlib
 import importlib.metadata
 import io
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -16,16 +17,15 @@ from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = {
-    "advise": "tools/advise/command.py",
-    "advise_check": "tools/advise/check.py",
-    "collect": "tools/play/collect.py",
-    "deploy": "tools/deploy/command.py",
-    "evaluate": "tools/play/evaluate.py",
-    "export": "tools/report/export.py",
-    "look_back": "tools/play/look_back.py",
-    "report": "tools/report/command.py",
-    "speed": "tools/speed/command.py",
-    "sweep": "tools/sweep/command.py",
+    "advise": "tools.advise.command",
+    "advise_check": "tools.advise.check",
+    "collect": "tools.play.collect",
+    "deploy": "tools.deploy.command",
+    "evaluate": "tools.play.evaluate",
+    "export": "tools.report.export",
+    "report": "tools.report.command",
+    "speed": "tools.speed.command",
+    "sweep": "tools.sweep.command",
 }
 
 
@@ -37,12 +37,20 @@ def load(name: str) -> ModuleType:
     return importlib.import_module(f"rightnet.{name}")
 
 
-def find_scripts() -> dict[str, Path]:
-    return load("stored.catalogue").find_scripts()
+def programs_in(folder: Path) -> list[str]:
+    """The folder's files that define a `main`. None is imported, as that takes seconds."""
+    paths = sorted(folder.glob("[!._]*.py"))
+    return [path.stem for path in paths if re.search(rb"^def main\(", path.read_bytes(), re.MULTILINE)]
 
 
-def find_tools() -> dict[str, Path]:
-    return {name: ROOT / file for name, file in TOOLS.items()}
+def find_scripts() -> dict[str, str]:
+    """The module of each, by its command."""
+    return {name: name for name in programs_in(ROOT)}
+
+
+def find_tools() -> dict[str, str]:
+    """Ours, and any that a user has put in this folder."""
+    return TOOLS | {name: f"scripts.{name}" for name in programs_in(ROOT / "scripts") if name != "cli"}
 
 
 def write_utf8() -> None:
@@ -52,19 +60,20 @@ def write_utf8() -> None:
 
 
 def run(name: str) -> NoReturn:
-    """Run the `main` of the module `rightnet.<name>`, in place of the file in this folder that Python was given."""
+    """Run the `main` of the module `rightnet.<name>`, in place of the file that Python was given."""
     write_utf8()
     sys.exit(load(name).main(sys.argv[1:]))
 
 
-def headline(path: Path) -> str:
-    return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
+def headline(module: str) -> str:
+    source = ROOT.joinpath(*module.split(".")).with_suffix(".py").read_bytes()
+    return (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
 
 
 def usage() -> str:
     lines = ["usage: rightnet COMMAND [FLAGS]"]
     for title, programs in (("training scripts", find_scripts()), ("tools", find_tools())):
-        lines += ["", f"{title}:", *(f"  {name:<14}{headline(path)}" for name, path in programs.items())]
+        lines += ["", f"{title}:", *(f"  {name:<14}{headline(module)}" for name, module in programs.items())]
     return "\n".join([*lines, "", "`rightnet COMMAND --help` lists a command's flags."])
 
 
@@ -75,7 +84,8 @@ def version() -> str:
         return f"rightnet (not installed) in {ROOT}"
 
 
-def find_command(word: str) -> tuple[str, Path]:
+def find_command(word: str) -> tuple[str, str]:
+    """Its name and its module."""
     commands = find_scripts() | find_tools()
     name = word.removesuffix(".py").replace("-", "_")
     if name not in commands:
@@ -91,10 +101,10 @@ def main(argv: list[str] | None = None) -> int | None:
     if word in ("-h", "--help", "--version"):
         print(version() if word == "--version" else usage())
         return None
-    name, path = find_command(word)
+    name, module = find_command(word)
     if argv is None:
         sys.argv[:] = [f"rightnet {name}", *flags]  # argument parsers name the program by this
-    return load("stored.catalogue").import_file(path).main(flags)
+    return load(module).main(flags)
 
 
 if __name__ == "__main__":

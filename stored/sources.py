@@ -13,8 +13,9 @@ from pathlib import Path
 
 import msgspec
 
+from .architectures import is_users_core
 from .catalogue import load_script
-from .protocols import Script, SelfDescribing, StateDict, file_of
+from .protocols import CoreArgs, Script, ScriptArgs, SelfDescribing, StateDict, file_of
 from .usage import UsageError
 
 
@@ -74,6 +75,17 @@ def recorded_lineage(config: StateDict, path: Path) -> Lineage:
 
 def digest_of(path: Path) -> str:
     return load_script("ppo").source_digest(path.read_text("utf-8-sig", "replace"))
+
+
+def users_module(args: ScriptArgs) -> str:
+    """The module of the user's own core, or "" if the run has none."""
+    return args.core.partition(":")[0] if isinstance(args, CoreArgs) and is_users_core(args.core) else ""
+
+
+def core_digest(args: ScriptArgs) -> str | None:
+    """Of the file of the user's own core, if the run has one and it is imported."""
+    file = getattr(sys.modules.get(users_module(args)), "__file__", None)
+    return digest_of(Path(file)) if file and Path(file).is_file() else None
 
 
 def source_of(script: Script) -> Source:

@@ -16,9 +16,8 @@ import msgspec
 
 from rightnet.assistant.origin import script_of
 from rightnet.stored.protocols import Json, Refusal, ScriptArgs
-from rightnet.stored.sources import Lineage, TaskSource, warn
+from rightnet.stored.sources import Lineage, TaskSource, core_digest, warn
 from rightnet.stored.task_digest import task_digest
-from rightnet.tools.sweep.cores import core_digest
 
 
 def add_details(refusal: Refusal, config: Json, args: ScriptArgs, script: Path) -> Json:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rightnet.stored.protocols import Refusal, ScriptArgs
-from rightnet.tools.sweep.cores import core_digest
+from rightnet.stored.sources import core_digest
 
 Form = Callable[..., tuple[Tensor, Any]]  # the script's `run_steps`
 

@@ -76,14 +76,15 @@ def plant_users_packages():
         Path(name, "__init__.py").write_text(USERS_ENVS if name == "envs" else "raise SystemExit('not rightnet')")
 
 
+@pytest.mark.long
 def test_the_wheel_holds_all_the_code_under_one_name(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    paths = [*ROOT.glob("*.py"), *ROOT.glob("scripts/**/*.py"), *ROOT.glob("envs/**/*.*"), *ROOT.glob("fast/**/*.*")]
-    paths += [ROOT / "scripts/published.csv", ROOT / "scripts/report.css", *ROOT.glob("plumbing/**/*.py")]
-    paths += ROOT.glob("cores/*.py")
-    assert held == {f"rightnet/{p.relative_to(ROOT).as_posix()}" for p in paths if "__pycache__" not in p.parts}
+    paths = [*ROOT.glob("*.py"), *(path for name in PACKAGES for path in ROOT.glob(f"{name}/**/*.py"))]
+    paths += [ROOT / "tools/report/published.csv", ROOT / "tools/report/report.css"]
+    assert held == {f"rightnet/{path.relative_to(ROOT).as_posix()}" for path in paths}
 
 
+@pytest.mark.long
 def test_the_wheel_trains_and_evaluates_beside_a_users_own_envs(installed_wheel):
     rightnet, packages = installed_wheel
     assert str(packages) in run(rightnet, "--version")
@@ -95,6 +96,7 @@ def test_the_wheel_trains_and_evaluates_beside_a_users_own_envs(installed_wheel)
     assert Path(result["video"]).is_file()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["git", "editable"])
 def test_the_other_installs_find_our_tasks_and_films(way, source):
     rightnet, packages = install(*(["-e", source] if way == "editable" else [f"git+{source.as_uri()}"]))
@@ -110,7 +112,11 @@ def test_the_other_installs_find_our_tasks_and_films(way, source):
 def test_commands_are_discovered(tmp_path, monkeypatch, capsys):
     assert {"ppo", "ppo_mamba", "dqn_atari"} <= cli.find_scripts().keys()
     assert "evaluate" in cli.find_tools()
-    assert not {"cli", "sync", "policy", "video"} & cli.find_tools().keys()
+    assert not {"cli", "sync", "policy", "speed_turns"} & cli.find_tools().keys()
+    for name, module in cli.find_tools().items():
+        assert f'run("{module}")' in (ROOT / f"scripts/{name}.py").read_text()
+        assert callable(cli.load(module).main) and cli.headline(module)
+    monkeypatch.setattr(cli, "TOOLS", {})
     monkeypatch.setattr(cli, "ROOT", tmp_path)
     Path("scripts").mkdir()
     for path in ("sac.py", "scripts/plot.py"):
@@ -121,13 +127,14 @@ def test_commands_are_discovered(tmp_path, monkeypatch, capsys):
 
 
 def test_a_misspelt_command_gets_the_nearest():
-    assert cli.find_command("ppo-lstm.py") == ROOT / "ppo_lstm.py"
+    assert cli.find_command("ppo-lstm.py") == ("ppo_lstm", "ppo_lstm")
     with pytest.raises(SystemExit, match="did you mean evaluate"):
         cli.main(["evalute"])
     with pytest.raises(SystemExit, match="begin with one of"):
         cli.main(["--gym-id", "CartPole-v1"])
 
 
+@pytest.mark.long
 def test_the_readmes_core_goes_from_its_file_to_a_report(installed_wheel):
     section = (ROOT / "README.md").read_text("utf-8").partition("## Your own core")[2]
     core, commands = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)[:2]

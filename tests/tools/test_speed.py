@@ -4,27 +4,22 @@ import gc
 import json
 import os
 import re
-import shutil
 import signal
-import subprocess
 import sys
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 
 import numba
 import numpy as np
 import pytest
 
-from rightnet.scripts import cli
-from rightnet.tools.speed import child as speed_child
 from rightnet.tools.speed import clock as speed_clock
 from rightnet.tools.speed import command as speed
-from rightnet.tools.speed import earlier as speed_earlier
 from rightnet.tools.speed import launch as speed_launch
-from rightnet.tools.speed import peers as speed_peers
+from rightnet.tools.speed import ours as speed_ours
 from rightnet.tools.speed import report as speed_report
+from rightnet.tools.speed import sb3 as speed_peers
 from rightnet.tools.speed import turns as speed_turns
 from rightnet.tools.speed.cases import (
     GROUPS,
@@ -35,7 +30,6 @@ from rightnet.tools.speed.cases import (
     jobs_of,
     on_cartpole,
     on_own_task,
-    rotas_of,
     with_flags,
 )
 from rightnet.tools.speed.launch import Setting
@@ -90,26 +84,6 @@ def test_equal_steps_hold_beside_a_peer_that_marks_only_its_end():
     assert (row["Equal steps"], row["On equal steps"]) == ("200", "4.00×")
 
 
-def test_on_a_timed_task_the_floor_leaves_out_the_tasks_own_time():
-    job = replace(OURS, timed_task="tasks:Task")
-    records = [record(job, [4]), record(PEER, [6])]
-    for side in records:
-        side["marks"][0]["task_seconds"], side["marks"][1]["task_seconds"] = 5, 8
-    row = speed_report.comparison_row(Case(job, PEER, 2), records)
-    assert (row["On equal steps"], row["Less the task's time"], row["Floor"]) == ("1.50×", "3.00×", "2× met")
-    assert speed_report.detail_row(job, records)["Task alone"] == "75%"
-
-
-def test_the_clock_adds_up_the_time_in_step_and_reset(monkeypatch):
-    task = type("Task", (), {"step": lambda self, action: action + 1, "reset": lambda self, seed: seed})
-    clock = speed_clock.Clock(launched=0, warm_up=1, seconds=3, device="cpu")
-    monkeypatch.setattr(speed_child, "time", SimpleNamespace(perf_counter=iter([0, 1, 10, 12]).__next__))
-    speed_child.time_task(task, clock)
-    assert (task().reset(seed=5), task().step(1)) == (5, 2)
-    clock.tick(1)
-    assert clock.marks[0]["task_seconds"] == 3
-
-
 def test_start_up_is_apart_and_the_unmeasured_is_left_out():
     row = speed_report.detail_row(OURS, [record(OURS, [1, 1])])
     assert (row["Steps/s"], row["Start-up, s"]) == ("100", "7.0")
@@ -134,7 +108,7 @@ def test_shares_of_time(args, update):
     rows = [{"global_step": 100, "metrics/train_seconds": 60}]
     rows += [{"global_step": 100 + 100 * n, "metrics/train_seconds": 60 + n} | means for n in (1, 2)]
     expected = {"latency_ms": 10, "acting_share": 0.25, "update_share": 0.5, "environment_share": 0.25}
-    assert speed_child.split_time(rows, args | {"num_envs": 4}) == pytest.approx(expected)
+    assert speed_ours.split_time(rows, args | {"num_envs": 4}) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("seconds, limit", [(3, None), (3, 9), (99, 2)])
@@ -159,39 +133,34 @@ def test_sides_take_turns_and_the_peer_keeps_its_better_thread_count(monkeypatch
 
     monkeypatch.setattr(speed, "measure", measure)
     monkeypatch.setattr(speed.load_script("ppo"), "usable_cores", lambda: 8)
-    options = SimpleNamespace(repeats=2, seconds=None)
-    records = list(speed.measure_rota({"group": Group("", [Case(OURS, PEER)])}, options, Setting()))
+    options = speed.make_parser().parse_args(["--repeats", "2"])
+    records = list(speed.measure_group("group", Group("", [Case(OURS, PEER)]), options))
     turns = [(record["name"], record["threads"]) for record in records]
     assert turns == [("ours", None), ("peer", 1), ("peer", 8), ("ours", None), ("peer", best)]
     assert [record["threads"] for record in speed_report.counted(PEER, records)] == [best, best]
 
 
-def test_groups_of_one_rota_share_a_job_and_its_baselines_follow_it(monkeypatch):
-    other, old = Job("other", "ppo", ""), Job("old", "ppo", "", earlier=True)
-    groups = {
-        "a": Group("", [Case(OURS, PEER), Case(other, PEER)], rota="shared"),
-        "apart": Group("", [Case(OURS, PEER)]),
-        "b": Group("", [Case(OURS, old)], rota="shared"),
-    }
-    shared, apart = rotas_of(groups)
-    assert (list(shared), list(apart)) == (["a", "b"], ["apart"])
-    monkeypatch.setattr(speed, "measure", lambda job, *_: record(job, [4 if job.earlier else 1]))
-    monkeypatch.setattr(speed.load_script("ppo"), "usable_cores", lambda: 1)
-    records = list(speed.measure_rota(shared, SimpleNamespace(repeats=1, seconds=None), Setting()))
-    turns = [(record["name"], record["group"], record["groups"]) for record in records]
-    assert turns == [("ours", "a", ["a", "b"]), ("peer", "a", ["a"]), ("old", "b", ["b"]), ("other", "a", ["a"])]
-    assert "| ours | 100 | old | 25 | 4.00× |" in speed_report.describe(shared, records)
+def test_cases_share_a_job_and_its_baselines_follow_it():
+    other, plain = Job("other", "ppo", ""), Job("plain", "ppo", "")
+    assert jobs_of(Group("", [Case(OURS, PEER), Case(other, PEER), Case(OURS, plain)])) == [OURS, PEER, plain, other]
 
 
-def test_a_name_stands_for_one_job_in_a_rota():
-    for rota in rotas_of(GROUPS):
-        names = [job.name for job in jobs_of(*rota.values())]
+def test_a_group_without_baselines_is_a_plain_timing():
+    records = [record(case.job, [0.5], group="own-task") for case in GROUPS["own-task"].cases]
+    text = speed_report.describe(GROUPS, records)
+    assert text.count("| --- |\n") == 1 and "| gtrxl | 1 | 200 | 7.0 |" in text
+
+
+def test_a_name_stands_for_one_job_in_a_group():
+    for group in GROUPS.values():
+        names = [job.name for job in jobs_of(group)]
         assert len(set(names)) == len(names)
 
 
-def test_seconds_replaces_the_count_of_iterations():
-    job = speed.with_length(on_cartpole("gru"), SimpleNamespace(seconds=60))
-    assert (job.seconds, job.iterations) == (60, None)
+def test_seconds_replaces_the_count_of_iterations(monkeypatch):
+    monkeypatch.setattr(speed, "measure", lambda job, *_: vars(job))
+    first = next(speed.measure_group("cartpole", GROUPS["cartpole"], speed.make_parser().parse_args(["--seconds=60"])))
+    assert (first["seconds"], first["iterations"]) == (60, None)
 
 
 @pytest.mark.parametrize("compilations, kept", [([2, 0], 1), ([0], 0), ([2, 2], 1)])
@@ -204,9 +173,9 @@ def test_a_try_that_compiled_kernels_is_made_once_more(monkeypatch, compilations
 def test_numbas_compilations_are_counted():
     kernel = numba.njit(lambda: 1)
     gc.collect()  # of other tests' kernels, which would lower the count midway
-    before = speed_child.count_compilations()
+    before = speed_ours.count_compilations()
     kernel()
-    assert speed_child.count_compilations() > before
+    assert speed_ours.count_compilations() > before
 
 
 @pytest.mark.parametrize("case", WITH_PEERS.values(), ids=WITH_PEERS)
@@ -252,61 +221,10 @@ def test_jobs_have_flags_that_their_scripts_take(name):
         assert {name.replace("-", "_") for name in re.findall(r"--(?:no-)?(\S+)", job.flags)} <= known
 
 
-# An earlier version
-
-OLD_VERSION = {"ppo.py": "import rightnet.fast.networks", "fast/__init__.py": "", "fast/networks.py": ""}
-
-
-def load_in_a_new_process(root):
-    """As in a measurement, today's files have been imported first."""
-    program = f"""
-import pathlib, sys
-sys.path.insert(0, {str(cli.ROOT / "scripts")!r})
-import cli
-earlier = cli.import_file(cli.ROOT / "scripts" / "speed_earlier.py")
-cli.import_file(cli.ROOT / "fast" / "__init__.py")
-earlier.load_earlier(pathlib.Path(sys.argv[1]), "ppo")
-print(*earlier.loaded_files(pathlib.Path(sys.argv[1])))
-"""
-    return subprocess.run([sys.executable, "-c", program, str(root)], capture_output=True, text=True)
-
-
-def test_an_earlier_script_gets_its_own_fast_folder():
-    outcome = load_in_a_new_process(write_files("old", OLD_VERSION))
-    assert outcome.stdout.split() == ["fast/__init__.py", "fast/networks.py", "ppo.py"]
-
-
-@pytest.mark.parametrize(
-    "script, message",
-    [
-        (f"import rightnet; rightnet.__path__[:] = [{str(cli.ROOT)!r}]; import rightnet.fast", "from outside"),
-        ("", "ran without its fast/"),
-    ],
-    ids=["today's", "none"],
-)
-def test_an_earlier_script_with_another_fast_folder_fails(script, message):
-    outcome = load_in_a_new_process(write_files("old", OLD_VERSION | {"ppo.py": script}))
-    assert outcome.returncode == 1 and message in outcome.stderr
-
-
-@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_a_commit_is_unpacked_for_the_time_of_the_run(monkeypatch):
-    checkout = write_files("checkout", OLD_VERSION)
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-    for command in (["init"], ["add", "."], [*author, "commit", "-m", "First"]):
-        subprocess.run(["git", *command], cwd=checkout, check=True, capture_output=True)
-    (checkout / "ppo.py").write_text("# today's")
-    monkeypatch.setattr(speed_earlier, "ROOT", checkout)
-    with speed_earlier.unpacked("HEAD") as root:
-        assert (root / "ppo.py").read_text() == OLD_VERSION["ppo.py"]
-    assert not root.exists()
-    with pytest.raises(SystemExit, match="is this very checkout"), speed_earlier.unpacked("checkout"):
-        pass
-
-
 # The JAX peer, on stand-ins for the interpreter, JAX and the checkout
 
 JAX_STAND_INS = {
+    "site/torch.py": "raise ImportError('this interpreter has only JAX')",
     "site/jax.py": """
 import os
 from types import SimpleNamespace as Space
@@ -390,24 +308,11 @@ def test_the_rollout_is_timed_beside_the_emulator(monkeypatch, capsys):
 
 def test_groups_that_lack_something_are_left_out_with_a_note(capsys):
     kept = speed.keep_possible(GROUPS, speed.make_parser().parse_args([]))
-    assert GROUPS.keys() - kept.keys() == {
-        "jax",
-        "earlier",
-        "earlier-breakout",
-        "earlier-as-typed",
-        "leanrl",
-        "own-task",
-        "cuda-graphs",
-        "gpu-or-cpu",
-    }
-    assert capsys.readouterr().err.count("is left out, as it needs --") == 8
-    options = speed.make_parser().parse_args(["--earlier", "HEAD", "--device", "cuda:1"])
+    assert GROUPS.keys() - kept.keys() == {"jax", "leanrl", "cuda-graphs", "gpu-or-cpu"}
+    assert capsys.readouterr().err.count("is left out, as it needs --") == 4
+    options = speed.make_parser().parse_args(["--device", "cuda:1"])
     options.jax_python = options.purejaxrl = options.leanrl = "given"
     assert GROUPS.keys() - speed.keep_possible(GROUPS, options).keys() == {"jax"}
-
-
-def test_only_the_tool_itself_is_a_command():
-    assert [name for name in cli.find_tools() if name.startswith("speed")] == ["speed"]
 
 
 @pytest.mark.parametrize(
@@ -419,9 +324,6 @@ def test_only_the_tool_itself_is_a_command():
         ("growth --seconds nan", "give a number of seconds"),
         ("growth --device tpu", "--device tpu is not available"),
         ("growth --json .", "--json . cannot be written"),
-        ("growth earlier", "the group earlier needs --earlier COMMIT_OR_FOLDER"),
-        ("earlier --earlier no-such-commit", "is no folder, and git cannot unpack it"),
-        ("earlier --earlier .", "--earlier . lacks ppo.py or fast/"),
         ("jax", "the group jax needs --jax-python PATH and --purejaxrl DIR"),
         ("jax --jax-python ./nothing", "./nothing is no program"),
         ("jax --purejaxrl .", ". has no purejaxrl/ppo_rnn.py"),
@@ -466,12 +368,12 @@ time.sleep(60)
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
-def test_a_real_run_times_a_users_own_task():
-    job = with_flags(on_own_task("ppo-1", "SlowPuck"), "--num-envs 2 --num-steps 8")
-    result = speed_launch.measure(replace(job, iterations=2, seconds=600, timed_task="speed_tasks:SlowPuck"), Setting())
+def test_a_real_run_times_a_users_own_task_in_a_worker():
+    job = with_flags(on_own_task("ppo-1", "SlowPuck"), "--num-envs 2 --num-steps 8 --env-workers 1")
+    result = speed_launch.measure(replace(job, iterations=2, seconds=600), Setting())
     assert "error" not in result, result["log"]
     assert [mark["step"] for mark in result["marks"]] == [16, 32, 48]
-    assert 0 < speed_report.task_share(result) < 1
+    assert speed_report.speed(result) < 1 / 0.002
 
 
 def test_a_real_run_goes_on_after_a_failure(monkeypatch, capsys):

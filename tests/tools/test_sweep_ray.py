@@ -14,6 +14,7 @@ from rightnet.tools.sweep import ray as sweep_ray
 from rightnet.tools.sweep.host import Snapshot
 
 
+@pytest.mark.long
 @needs_isolation
 def test_a_sweep_survives_the_loss_of_a_node():
     run_isolated(SUPPORT / "ray_scenario.py")

@@ -13,7 +13,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from rightnet.stored.catalogue import ROOT, import_file
+from rightnet.envs.known_answers import ANSWERS
+from rightnet.stored.catalogue import ROOT
 from rightnet.stored.protocols import Json
 from rightnet.tools.sweep.command import positive, seed
 from rightnet.tools.sweep.jobs import read_json
@@ -40,7 +41,7 @@ def get_advice(name: str, first_seed: int, options: argparse.Namespace) -> Json:
 
 
 def main(argv: list[str] | None = None) -> int:
-    answers = {task.__name__: known for task, known in import_file(ROOT / "envs" / "known_answers.py").ANSWERS.items()}
+    answers = {task.__name__: known for task, known in ANSWERS.items()}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
     add("--out", type=Path, default=Path("runs/known"), metavar="DIR", help="gets a folder for each try (runs/known)")

@@ -1,17 +1,9 @@
 """Trains one run after another in one process, since starting Python and PyTorch can take longer than a short run.
 
-Run as a file, this is that process. Its orders and their exit statuses pass through a folder.
+`main` is that process. Its orders and their exit statuses pass through a folder.
 """
 
 from __future__ import annotations
-
-if not __package__:
-    import runpy
-    import sys
-    from pathlib import Path
-
-    cli = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "cli.py"))
-    sys.exit(cli["load"]("tools.advise.runner").serve(Path(sys.argv[1])))
 
 import gc
 import json
@@ -40,7 +32,7 @@ class Runner(Child):
         self.place = place
         self.scratch = tempfile.TemporaryDirectory(prefix="rightnet-")
         self.mail = Path(self.scratch.name)
-        super().__init__(Path(__file__), [str(self.mail)], self.mail / "log", env=place.variables())
+        super().__init__("tools.advise.runner", [str(self.mail)], self.mail / "log", env=place.variables())
 
     def begin(self, job: Job) -> None:
         self.folder, words = job.folder, job.words() + self.place.words()
@@ -72,7 +64,7 @@ class WarmPool(LocalPool):
 
     def start(self, job: Job, slot: int) -> Worker:  # type: ignore[override]
         place = self.place_for(job.variant, slot)
-        is_long = self.seconds_of(job) > LONG_RUN or job.variant.args.env_workers  # those import the main module
+        is_long = self.seconds_of(job) > LONG_RUN or job.variant.args.env_workers  # workers are slow to start anyway
         if (old := self.runners.get(slot)) and (is_long or old.place != place or not old.is_usable()):
             self.runners.pop(slot).close()
         if is_long:
@@ -103,7 +95,8 @@ def forget_peak_memory() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def serve(mail: Path) -> None:
+def main(argv: list[str]) -> None:
+    mail = Path(argv[0])
     while True:
         while not (mail / "order").exists():
             time.sleep(0.01)

@@ -21,8 +21,6 @@ class Job:
     warm_up: int = 1  # iterations
     seconds: float = 3.0  # timing ends with the first iteration that completes this many
     iterations: int | None = None  # or after this many, if that comes first
-    earlier: bool = False  # whether the script is that of the version which --earlier names
-    timed_task: str | None = None  # module:Class of the task, if the time inside it is to be measured
 
 
 class Case(NamedTuple):
@@ -36,15 +34,12 @@ class Group(NamedTuple):
     title: str
     cases: list[Case]
     repeats: int = 3
-    rota: str | None = None  # groups of one rota take turns together, and share the jobs that they have in common
 
 
 JAX_PEER, JAX_FILE = "PureJaxRL", "purejaxrl/ppo_rnn.py"
 LEANRL, LEANRL_FILE = "LeanRL", "leanrl/ppo_atari_envpool_torchcompile.py"
 ROLLOUTS = 25  # timed on a small task
 PATIENCE = 12.0  # seconds, after which a slow side ends short of those
-EARLIER_FLOORS = {"ppo-1": 1.6, "lstm": 1.8, "gru": 1.8, "trxl": 1.6, "gtrxl": 1.6, "mamba": 1.6, "mamba2": 1.6}
-FLOORS_NOTE = "(the floors are set against commit 811d687)"
 BREAKOUT_AIM = 450 / 230  # of the speed of SB3's PPO on 4 frames
 
 WORK = "--num-envs 16 --num-steps 128 --update-epochs 4"
@@ -78,7 +73,7 @@ def on_cartpole(architecture: str) -> Job:
 
 
 def on_own_task(architecture: str, task: str) -> Job:
-    """The work of CartPole, on a task of speed_tasks.py."""
+    """The work of CartPole, on a task of tasks.py."""
     job = on_cartpole(architecture)
     return replace(job, flags=job.flags.replace("CartPole-v1", f"speed_tasks:{task}-v0"))
 
@@ -89,11 +84,6 @@ def on_breakout(architecture: str) -> Job:
     return Job(architecture, script, f"{BREAKOUT} --hidden-dim {width} {flags}")
 
 
-def against_earlier(job: Job, floor: float) -> Case:
-    flags = job.flags.replace(f" {PLAIN}", "")
-    return Case(job, replace(job, name=f"{job.name}, earlier", flags=flags, earlier=True), floor)
-
-
 def with_flags(job: Job, flags: str) -> Job:
     """A variant of the job. Where a flag comes twice, the later one holds."""
     return replace(job, name=f"{job.name} {flags}", flags=f"{job.flags} {flags}")
@@ -102,10 +92,9 @@ def with_flags(job: Job, flags: str) -> Job:
 def cartpole() -> Group:
     mlp = on_cartpole("ppo-1")
     recurrent = replace(on_cartpole("lstm"), name="SB3 RecurrentPPO", peer="RecurrentPPO")
-    cores = [
-        Case(on_cartpole(core), recurrent, {"lstm": 5, "gru": 4}.get(core, 3)) for core in CARTPOLE_CORES | NEWER_CORES
-    ]
-    return Group("CartPole", [Case(mlp, replace(mlp, name="SB3 PPO", peer="PPO"), 2, 5), *cores], rota="cartpole")
+    floors = dict.fromkeys(CARTPOLE_CORES | NEWER_CORES, 3) | {"lstm": 5, "gru": 4}
+    cores = [Case(on_cartpole(core), recurrent, floor) for core, floor in floors.items()]
+    return Group("CartPole", [Case(mlp, replace(mlp, name="SB3 PPO", peer="PPO"), 2, 5), *cores])
 
 
 def breakout() -> Group:
@@ -115,36 +104,20 @@ def breakout() -> Group:
     for core, (*_, width) in BREAKOUT_CORES.items():  # a core sees single frames, so its peer is spared the stack too
         memoryless = Job(f"SB3 PPO, 1 frame, width {width}", "ppo", f"{BREAKOUT} --hidden-dim {width}", peer="PPO")
         cases.append(Case(on_breakout(core), memoryless, 1.2))
-    return Group("Breakout", [*cases, Case(on_breakout("mamba"), peer, aim=BREAKOUT_AIM)], rota="breakout")
+    return Group("Breakout", [*cases, Case(on_breakout("mamba"), peer, aim=BREAKOUT_AIM)])
 
 
 def jax() -> Group:
     peer = replace(on_cartpole("gru"), name="PureJaxRL GRU", peer=JAX_PEER)
     cases = [Case(on_cartpole(core), peer, 1, 2) for core in ("lstm", "gru")]
     cases += [Case(on_cartpole(core), peer, aim=1) for core in ("trxl", "gtrxl", "mamba", "mamba2")]
-    return Group("CartPole, beside PureJaxRL on one core", cases, rota="cartpole")
-
-
-def earlier() -> Group:
-    cases = [against_earlier(on_cartpole(name), floor) for name, floor in EARLIER_FLOORS.items()]
-    return Group(f"CartPole, beside an earlier version {FLOORS_NOTE}", cases, rota="cartpole")
-
-
-def earlier_breakout() -> Group:
-    cases = [against_earlier(on_breakout(name), 1) for name in ("ppo-4", "mamba")]
-    return Group(f"Breakout, beside an earlier version {FLOORS_NOTE}", cases, rota="breakout")
+    return Group("CartPole, beside PureJaxRL on one core", cases)
 
 
 def as_typed(architecture: str) -> Job:
     script, flags = ARCHITECTURES[architecture]
     words = " ".join([AS_TYPED, *flags])
     return Job(f"{architecture} as typed", script, words, warm_up=3, seconds=PATIENCE, iterations=20)
-
-
-def earlier_as_typed() -> Group:
-    job = replace(as_typed("mamba"), warm_up=1, iterations=6)
-    title = "Breakout as typed, beside an earlier version (the floor is set against commit 8c4c1f0)"
-    return Group(title, [against_earlier(job, 1.6)])
 
 
 def leanrl() -> Group:
@@ -156,9 +129,7 @@ def leanrl() -> Group:
 
 
 def own_task() -> Group:
-    jobs = [replace(on_own_task(name, "Puck"), timed_task="speed_tasks:Puck") for name in EARLIER_FLOORS]
-    cases = [against_earlier(job, EARLIER_FLOORS[job.name]) for job in jobs]
-    return Group(f"A user's own Python task, beside an earlier version {FLOORS_NOTE}", cases)
+    return Group("A user's own Python task", [Case(on_own_task(name, "Puck")) for name in ("ppo-1", *CARTPOLE_CORES)])
 
 
 def slow_task() -> Group:
@@ -234,10 +205,7 @@ def scan() -> Group:
 GROUPS = {
     "cartpole": cartpole(),
     "jax": jax(),
-    "earlier": earlier(),
     "breakout": breakout(),
-    "earlier-breakout": earlier_breakout(),
-    "earlier-as-typed": earlier_as_typed(),
     "leanrl": leanrl(),
     "own-task": own_task(),
     "slow-task": slow_task(),
@@ -252,17 +220,8 @@ GROUPS = {
 }
 
 
-def jobs_of(*groups: Group) -> list[Job]:
+def jobs_of(group: Group) -> list[Job]:
     """Each job and then its baselines. Cases that share a job or a baseline share its measurement."""
-    cases = [case for group in groups for case in group.cases]
-    jobs = [case.job for case in cases]
-    cases.sort(key=lambda case: jobs.index(case.job))
+    jobs = [case.job for case in group.cases]
+    cases = sorted(group.cases, key=lambda case: jobs.index(case.job))
     return list(dict.fromkeys(job for case in cases for job in (case.job, case.baseline) if job))
-
-
-def rotas_of(groups: dict[str, Group]) -> list[dict[str, Group]]:
-    """The groups, in the sets that are measured together."""
-    rotas: dict[str, dict[str, Group]] = {}
-    for name, group in groups.items():
-        rotas.setdefault(group.rota or name, {})[name] = group
-    return list(rotas.values())

@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 import sys
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
 
-if TYPE_CHECKING:
-    from rightnet.stored.protocols import Json
+from rightnet.stored.protocols import Json
 
 ENDLESS = 10**9  # a budget of steps that the clock always cuts short
 
@@ -29,23 +28,17 @@ def peak_rss_gb() -> float | None:
     return None
 
 
-class Mark(TypedDict):
-    """The end of an iteration."""
-
-    step: int
-    seconds: float
-    peak_rss_gb: float | None
-    task_seconds: float | None  # spent so far inside the task's own step and reset, if that is measured
-
-
+@dataclass
 class Clock:
     """Marks the end of each iteration. After the warm-up, it ends the run at `limit` iterations or after `seconds`."""
 
-    def __init__(self, launched: float, warm_up: int, seconds: float, device: str, limit: int | None = None) -> None:
-        self.launched, self.warm_up, self.seconds, self.device, self.limit = launched, warm_up, seconds, device, limit
-        self.iterations = 0
-        self.task_seconds: float | None = None
-        self.marks: list[Mark] = []  # from the end of the warm-up on
+    launched: float
+    warm_up: int
+    seconds: float
+    device: str
+    limit: int | None = None
+    iterations: int = 0
+    marks: list[Json] = field(default_factory=list)  # from the end of the warm-up on
 
     def now(self) -> float:
         """Seconds since the process was launched, once the device has caught up."""
@@ -59,19 +52,16 @@ class Clock:
         self.iterations += 1
         if self.iterations < self.warm_up:
             return
-        self.marks.append(
-            Mark(step=step, seconds=self.now(), peak_rss_gb=peak_rss_gb(), task_seconds=self.task_seconds)
-        )
-        timed, seconds = len(self.marks) - 1, self.marks[-1]["seconds"] - self.marks[0]["seconds"]
+        self.marks.append({"step": step, "seconds": self.now(), "peak_rss_gb": peak_rss_gb()})
+        timed = len(self.marks) - 1
+        seconds = self.marks[-1]["seconds"] - self.marks[0]["seconds"]
         if timed and (timed == self.limit or seconds >= self.seconds):
             raise TimeIsUp
 
-    def peak_gpu_gb(self) -> float | None:
-        if not self.device.startswith("cuda"):
-            return None
-        import torch
-
-        return torch.cuda.max_memory_allocated(self.device) / 1e9
-
     def results(self) -> Json:
-        return {"marks": self.marks, "peak_gpu_gb": self.peak_gpu_gb()}
+        peak_gpu_gb = None
+        if self.device.startswith("cuda"):
+            import torch
+
+            peak_gpu_gb = torch.cuda.max_memory_allocated(self.device) / 1e9
+        return {"marks": self.marks, "peak_gpu_gb": peak_gpu_gb}

@@ -1,12 +1,11 @@
-"""Time training end to end, beside other libraries, an earlier version and our own plain paths.
+"""Time training end to end, beside other libraries and our own plain paths.
 
     python scripts/speed.py cartpole --only lstm mamba
-    python scripts/speed.py earlier own-task --earlier 811d687
     python scripts/speed.py jax --jax-python PYTHON --purejaxrl CHECKOUT
     python scripts/speed.py leanrl --leanrl CHECKOUT --device cuda
 
 Each measurement has a process of its own, and the two sides take turns. Run it on an idle machine. The exit status is
-1 if a measurement failed; a missed floor is only reported. speed_cases.py holds the cases.
+1 if a measurement failed; a missed floor is only reported. tools/speed/cases.py holds the cases.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -27,10 +26,9 @@ from pathlib import Path
 
 from rightnet.assistant.processes import handling_stops
 from rightnet.stored.catalogue import load_script
-from rightnet.stored.usage import count
+from rightnet.stored.usage import UsageError, count, require, translated_errors
 
-from .cases import GROUPS, JAX_FILE, JAX_PEER, LEANRL, LEANRL_FILE, Group, Job, jobs_of, rotas_of
-from .earlier import unpacked
+from .cases import GROUPS, JAX_FILE, JAX_PEER, LEANRL, LEANRL_FILE, Group, Job, jobs_of
 from .launch import Setting, measure
 from .report import Record, best_threads, describe, speed
 
@@ -45,19 +43,15 @@ def thread_counts(job: Job, earlier: list[Record]) -> list[int | None]:
     return [best] if best else [*dict.fromkeys([1, load_script(job.script).usable_cores()])]
 
 
-def with_length(job: Job, options: argparse.Namespace) -> Job:
-    return job if options.seconds is None else replace(job, seconds=options.seconds, iterations=None)
-
-
-def measure_rota(groups: dict[str, Group], options: argparse.Namespace, setting: Setting) -> Iterator[Record]:
-    """A record's `groups` are all that use it, and its `group` is the first of them."""
+def measure_group(name: str, group: Group, options: argparse.Namespace) -> Iterator[Record]:
+    setting = Setting(options.device, options.jax_python, options.purejaxrl, options.leanrl)
     records: list[Record] = []
-    for repeat in range(options.repeats or max(group.repeats for group in groups.values())):
-        for job in jobs_of(*groups.values()):
-            users = [name for name, group in groups.items() if job in jobs_of(group)]
+    for repeat in range(options.repeats or group.repeats):
+        for job in jobs_of(group):
+            if options.seconds is not None:
+                job = replace(job, seconds=options.seconds, iterations=None)
             for threads in thread_counts(job, records):
-                record = measure(with_length(job, options), setting, threads)
-                records.append({"group": users[0], "groups": users, "repeat": repeat} | record)
+                records.append({"group": name, "repeat": repeat} | measure(job, setting, threads))
                 yield records[-1]
 
 
@@ -72,19 +66,17 @@ def save(path: Path, records: list[Record]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         load_script("ppo").write_atomically(path, json.dumps({"records": records}, indent=1).encode())
     except (OSError, ValueError) as error:
-        sys.exit(f"error: --json {path} cannot be written ({error}): choose another file")
+        raise UsageError(f"--json {path} cannot be written ({error}): choose another file") from None
 
 
-def select(names: list[str], only: list[str] | None) -> dict[str, Group]:
+def select(names: list[str], only: list[str]) -> dict[str, Group]:
     """The named groups, cut down to the cases whose name holds one of the `only` substrings."""
     for name in names:
-        if name not in GROUPS:
-            sys.exit(f"error: there is no group {name}: choose from {', '.join(GROUPS)}")
+        require(name in GROUPS, f"there is no group {name}: choose from {', '.join(GROUPS)}")
     groups = {name: GROUPS[name] for name in names or GROUPS}
     known = dict.fromkeys(case.job.name for group in groups.values() for case in group.cases)
-    for part in only or []:
-        if not any(part in name for name in known):
-            sys.exit(f"error: --only {part} matches no case: the cases are {'; '.join(known)}")
+    for part in only:
+        require(any(part in name for name in known), f"--only {part} matches no case: the cases are {'; '.join(known)}")
     for name, group in groups.items():
         cases = [case for case in group.cases if not only or any(part in case.job.name for part in only)]
         groups[name] = group._replace(cases=cases)
@@ -93,8 +85,6 @@ def select(names: list[str], only: list[str] | None) -> dict[str, Group]:
 
 def unmet_need(group: Group, options: argparse.Namespace) -> str | None:
     jobs = jobs_of(group)
-    if any(job.earlier for job in jobs) and not options.earlier:
-        return "--earlier COMMIT_OR_FOLDER"
     if any(job.peer == JAX_PEER for job in jobs):
         if not (options.jax_python and options.purejaxrl):
             return "--jax-python PATH and --purejaxrl DIR"
@@ -112,32 +102,23 @@ def keep_possible(groups: dict[str, Group], options: argparse.Namespace) -> dict
     needs = {name: need for name, group in groups.items() if (need := unmet_need(group, options))}
     for name, need in needs.items():
         if options.groups or len(needs) == len(groups):
-            sys.exit(f"error: the group {name} needs {need}: give that, or choose another group")
+            raise UsageError(f"the group {name} needs {need}: give that, or choose another group")
         print(f"note: the group {name} is left out, as it needs {need}", file=sys.stderr)
     return {name: group for name, group in groups.items() if name not in needs}
 
 
 def check_peers(groups: dict[str, Group]) -> None:
-    jobs = jobs_of(*groups.values())
-    if any(job.peer == LEANRL for job in jobs) and not importlib.util.find_spec("tensordict"):
-        sys.exit("error: LeanRL needs tensordict: pip install tensordict")
+    jobs = [job for group in groups.values() for job in jobs_of(group)]
+    if any(job.peer == LEANRL for job in jobs):
+        require(importlib.util.find_spec("tensordict"), "LeanRL needs tensordict: pip install tensordict")
     peers = [job for job in jobs if job.peer not in (None, JAX_PEER, LEANRL)]
     needed = {
         "stable_baselines3": bool(peers),
         "sb3_contrib": any(job.peer == "RecurrentPPO" for job in peers),
         "cv2": any("ALE/" in job.flags for job in peers),
     }
-    if missing := [module for module, used in needed.items() if used and not importlib.util.find_spec(module)]:
-        fix = "in rightnet's checkout, pip install -e '.[speed]'"
-        sys.exit(f"error: the peers need {' and '.join(missing)}: {fix}")
-
-
-def resolve_device(name: str) -> str:
-    ppo = load_script("ppo")
-    try:
-        return str(ppo.pick_device(replace(ppo.Args(), device=name)))
-    except ppo.UsageError as error:
-        sys.exit(f"error: {error}")
+    missing = " and ".join(module for module, used in needed.items() if used and not importlib.util.find_spec(module))
+    require(not missing, f"the peers need {missing}: in rightnet's checkout, pip install -e '.[speed]'")
 
 
 def duration(word: str) -> float:
@@ -161,13 +142,13 @@ def checkout(peer: str, file: str, word: str) -> str:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    add, record = parser.add_argument, Path("runs", f"speed-{datetime.now():%Y%m%d-%H%M%S}.json")
+    add = parser.add_argument
+    record = Path("runs", f"speed-{datetime.now():%Y%m%d-%H%M%S}.json")
     add("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)} (all that can run)")
     add("--repeats", type=count, metavar="N", help="measurements of each case (mostly 3)")
     add("--seconds", type=duration, metavar="S", help="time whole iterations for S seconds, not each case's own length")
     add("--device", default="cpu", help="cpu, mps, cuda, cuda:N or auto, for both sides (cpu)")
-    add("--only", nargs="+", metavar="SUBSTRING", help="keep the cases whose name holds one of these")
-    add("--earlier", metavar="COMMIT_OR_FOLDER", help="the baseline of own-task and of the groups earlier*")
+    add("--only", nargs="+", default=[], metavar="SUBSTRING", help="keep the cases whose name holds one of these")
     add("--jax-python", type=interpreter, metavar="PATH", help="for the group jax: a Python that can run PureJaxRL")
     add("--purejaxrl", type=partial(checkout, JAX_PEER, JAX_FILE), metavar="DIR", help="for jax: your checkout of it")
     add("--leanrl", type=partial(checkout, LEANRL, LEANRL_FILE), metavar="DIR", help="for leanrl: your checkout of it")
@@ -175,13 +156,13 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def run_benchmark(groups: dict[str, Group], options: argparse.Namespace, setting: Setting) -> int:
+def run_benchmark(groups: dict[str, Group], options: argparse.Namespace) -> int:
     """Returns the exit status. What was measured is printed even after an interruption."""
     records: list[Record] = []
     save(options.json, records)
     try:
-        for rota in rotas_of(groups):
-            for record in measure_rota(rota, options, setting):
+        for name, group in groups.items():
+            for record in measure_group(name, group, options):
                 records.append(record)
                 save(options.json, records)
                 announce(record)
@@ -196,12 +177,13 @@ def run_benchmark(groups: dict[str, Group], options: argparse.Namespace, setting
 
 def main(argv: list[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
-    groups = select(options.groups, options.only)
-    options.device = resolve_device(options.device)
-    groups = keep_possible(groups, options)
-    check_peers(groups)
-    # The child is out of the terminal's reach, so each way of being asked to stop must lead to the code that ends it.
-    with handling_stops(signal.default_int_handler), ExitStack() as stack:
-        root = str(stack.enter_context(unpacked(options.earlier))) if options.earlier else None
-        setting = Setting(options.device, options.earlier, root, options.jax_python, options.purejaxrl, options.leanrl)
-        return run_benchmark(groups, options, setting)
+    try:
+        groups = select(options.groups, options.only)
+        with translated_errors(ppo := load_script("ppo")):
+            options.device = str(ppo.pick_device(replace(ppo.Args(), device=options.device)))
+        groups = keep_possible(groups, options)
+        check_peers(groups)
+        with handling_stops(signal.default_int_handler):  # each kind of stop must reach the code that ends the child
+            return run_benchmark(groups, options)
+    except UsageError as error:
+        sys.exit(f"error: {error}")

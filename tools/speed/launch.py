@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
-import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass
@@ -17,9 +17,7 @@ from rightnet.stored.protocols import Json
 from .cases import JAX_PEER, Job
 from .report import Record
 
-CHILD = Path(__file__).resolve().with_name("child.py")
-JAX_CHILD = CHILD.with_name("jax.py")
-TASKS = CHILD.with_name("tasks.py")
+CHILD = "tools.speed.child"
 
 
 @dataclass(frozen=True)
@@ -27,44 +25,14 @@ class Setting:
     """What all the measurements of a run have in common."""
 
     device: str = "cpu"
-    earlier_version: str | None = None  # as the user named it
-    earlier_root: str | None = None  # its folder
     jax_python: str | None = None
     purejaxrl: str | None = None
     leanrl: str | None = None
 
 
-class ForeignChild(processes.Child):
-    """A child in another interpreter than ours."""
-
-    def __init__(self, python: str, script: Path, log: Path, cwd: Path) -> None:
-        command = [python, "-P", processes.__file__, str(script)]
-        with log.open("ab") as output:
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=output, stderr=output, cwd=cwd, start_new_session=True
-            )
-
-
 def resolve_args(job: Job) -> Json:
     """All the settings that the job's script would train with."""
     return asdict(load_script(job.script).parse_args(job.flags.split()))
-
-
-def start_child(order: Json, folder: Path) -> processes.Child:
-    if order["peer"] == JAX_PEER:
-        return ForeignChild(order["jax_python"], JAX_CHILD, folder / "log", folder)
-    return processes.Child(CHILD, [], folder / "log", cwd=folder)
-
-
-def run_child(order: Json, folder: Path) -> int:
-    """Returns its exit status. However this ends, the child is gone, with any workers that it started."""
-    shutil.copy(TASKS, folder / "speed_tasks.py")
-    (folder / "order.json").write_text(json.dumps(order | {"launched": time.monotonic()}))
-    child = start_child(order, folder)
-    try:
-        return child.process.wait()
-    finally:
-        child.kill()
 
 
 def describe_failure(status: int, log: str) -> Record:
@@ -75,9 +43,17 @@ def describe_failure(status: int, log: str) -> Record:
 
 
 def carry_out(order: Json) -> Record:
+    """However this ends, the child is gone, with any workers that it started."""
+    python = order["jax_python"] if order["peer"] == JAX_PEER else sys.executable
     with tempfile.TemporaryDirectory(prefix="rightnet-speed-") as name:
         folder = Path(name)
-        status = run_child(order, folder)
+        shutil.copy(Path(__file__).with_name("tasks.py"), folder / "speed_tasks.py")
+        (folder / "order.json").write_text(json.dumps(order | {"launched": time.monotonic()}))
+        child = processes.Child(CHILD, [], folder / "log", python, cwd=folder)
+        try:
+            status = child.process.wait()
+        finally:
+            child.kill()
         if status or not (folder / "result.json").exists():
             return describe_failure(status, (folder / "log").read_text("utf-8", "replace"))
         return json.loads((folder / "result.json").read_text())

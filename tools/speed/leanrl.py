@@ -1,4 +1,4 @@
-"""The speed benchmark's peer on a GPU: LeanRL's PPO for Atari, run from the user's own checkout, which is not changed.
+"""Times LeanRL's PPO for Atari, run from the user's own checkout, which is not changed.
 
 It needs tensordict. It also imports envpool, the old Gym and W&B, and gets stand-ins for them. The one for envpool is
 ALE's own batch, so that both sides have the same emulator. On CUDA it is compiled and has its CUDA graphs.
@@ -11,6 +11,7 @@ import importlib.metadata
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -75,13 +76,13 @@ class Wrapper:
         pass
 
 
+@dataclass
 class TickingBar:
     """Stands in for the progress bar over its iterations, and ticks the clock at the end of each."""
 
-    def __init__(self, iterations: Iterable[int], clock: Clock, steps: int) -> None:
-        self.iterations = iterations
-        self.clock = clock
-        self.steps = steps
+    iterations: Iterable[int]
+    clock: Clock
+    steps: int
 
     def __iter__(self) -> Iterator[int]:
         for iteration in self.iterations:
@@ -111,12 +112,12 @@ def detach(acting: torch.nn.Module, learning: torch.nn.Module) -> None:
         weight.requires_grad_(False).data = source.data
 
 
-def time_peer(order: Json, clock: Clock) -> Json:
+def time_training(order: Json, clock: Clock) -> Json:
     args, path = order["args"], Path(order["leanrl"], LEANRL_FILE)
     if order["device"].startswith("cuda:"):
         torch.cuda.set_device(order["device"])
     torch.set_num_threads(order["threads"])
-    pool, steps = Pool(args, min(order["threads"], args["num_envs"])), args["num_envs"] * args["num_steps"]
+    pool = Pool(args, min(order["threads"], args["num_envs"]))
     stand_ins: dict[str, Any] = {
         "envpool": SimpleNamespace(make=lambda *_, **__: pool),
         "gym": SimpleNamespace(Wrapper=Wrapper, spaces=gym.spaces),
@@ -127,7 +128,7 @@ def time_peer(order: Json, clock: Clock) -> Json:
 
     def begin_loop(iterations: Iterable[int]) -> TickingBar:
         detach(peer.agent_inference, peer.agent)
-        return TickingBar(iterations, clock, steps)
+        return TickingBar(iterations, clock, args["num_envs"] * args["num_steps"])
 
     vars(peer)["tqdm"] = SimpleNamespace(tqdm=begin_loop)
     sys.modules.update(stand_ins, __main__=peer)

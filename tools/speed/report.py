@@ -23,28 +23,11 @@ def timed_steps(record: Record) -> int:
     return record["marks"][-1]["step"] - record["marks"][0]["step"]
 
 
-def growth_of(field: str, record: Record, steps: int | None) -> float:
-    """What a field of the marks gained over all the timed iterations, or over the first that make up `steps`."""
+def speed(record: Record, steps: int | None = None) -> float:
+    """Steps a second, over all the timed iterations or over the first that make up `steps`."""
     first, *later = record["marks"]
     last = next(mark for mark in later if mark["step"] - first["step"] >= (steps or timed_steps(record)))
-    return last[field] - first[field]
-
-
-def speed(record: Record, steps: int | None = None) -> float:
-    """Steps a second."""
-    return growth_of("step", record, steps) / growth_of("seconds", record, steps)
-
-
-def speed_less_task(record: Record, steps: int | None = None) -> float:
-    """Steps a second, had the task's own step and reset taken no time."""
-    seconds = growth_of("seconds", record, steps) - growth_of("task_seconds", record, steps)
-    return growth_of("step", record, steps) / seconds
-
-
-def task_share(record: Record) -> float | None:
-    if record["marks"][0].get("task_seconds") is None:
-        return None
-    return growth_of("task_seconds", record, None) / growth_of("seconds", record, None)
+    return (last["step"] - first["step"]) / (last["seconds"] - first["seconds"])
 
 
 def peak_memory(record: Record) -> float | None:
@@ -101,7 +84,6 @@ def comparison_row(case: Case, records: list[Record]) -> Row:
     ours, theirs = counted(case.job, records), counted(case.baseline, records)
     shared = min(map(timed_steps, ours + theirs), default=0)
     equal = ratio(lambda record: speed(record, shared), ours, theirs)
-    net = ratio(lambda record: speed_less_task(record, shared), ours, theirs) if case.job.timed_task else None
     return {
         "Case": case.job.name,
         "Steps/s": spread(speed, ours, ",.0f"),
@@ -110,9 +92,8 @@ def comparison_row(case: Case, records: list[Record]) -> Row:
         "Ratio": times(ratio(speed, ours, theirs)),
         "Equal steps": f"{shared:,}" if equal else BLANK,
         "On equal steps": times(equal),
-        "Less the task's time": times(net),
-        "Floor": verdict(net or equal, case.floor),
-        "Aim": verdict(net or equal, case.aim, "not reached"),
+        "Floor": verdict(equal, case.floor),
+        "Aim": verdict(equal, case.aim, "not reached"),
     }
 
 
@@ -156,7 +137,6 @@ def detail_row(job: Job, records: list[Record]) -> Row:
         "Peak GB": spread(peak_memory, own, ".2f"),
         "GPU GB": field("peak_gpu_gb", ".2f"),
         "Environment": field("environment_share", ".0%"),
-        "Task alone": spread(task_share, own, ".0%"),
         "Acting": field("acting_share", ".0%"),
         "Update": field("update_share", ".0%"),
         "Parameters": field("parameters", ",.0f"),
@@ -181,7 +161,7 @@ def describe_group(name: str, group: Group, records: list[Record]) -> str:
     compare = growth_row if name == "growth" else comparison_row
     tables = [
         [compare(case, records) for case in group.cases if case.baseline],
-        [long_run_row(case, records) for case in group.cases if not case.baseline],
+        [long_run_row(case, records) for case in group.cases if name == "growth" and not case.baseline],
         [detail_row(job, records) for job in jobs_of(group)],
     ]
     failures = dict.fromkeys(f"- **{r['name']} failed**: {r['error']}" for r in records if "error" in r)
@@ -190,8 +170,6 @@ def describe_group(name: str, group: Group, records: list[Record]) -> str:
 
 
 def describe_machine(records: list[Record]) -> str:
-    earlier = next((record["earlier_version"] for record in records if record.get("earlier")), None)
-    records = [record for record in records if not record.get("earlier")]
     ours = next((record for record in records if "hardware" in record), None)
     if ours is None:
         return ""
@@ -199,7 +177,6 @@ def describe_machine(records: list[Record]) -> str:
     parts = [hardware["cpu"], f"{hardware['cores']} cores", hardware["gpu"], hardware["system"]]
     versions = {package: number for record in records for package, number in record.get("versions", {}).items()}
     versions |= {"commit": ours["git_commit"]} if ours["git_commit"] else {}
-    versions |= {"earlier version": earlier} if earlier else {}
     software = ", ".join(f"{package} {number}" for package, number in versions.items())
     return f"Hardware: {', '.join(filter(None, parts))}.\nVersions: {software}."
 
@@ -208,10 +185,10 @@ LEGEND = """\
 Figures are medians over the repeats, with their range. Steps/s counts whole iterations after the warm-up, and start-up
 runs from the launch of the process to the end of the warm-up. Acting is for one batch. The environment's share is all
 that is neither acting nor update, so it includes preprocessing, advantages and logging. Floors and aims are judged on
-equal steps, which are those that both sides made, and less the task's own time where that is shown."""
+equal steps, which are those that both sides made."""
 
 
 def describe(groups: dict[str, Group], records: list[Record]) -> str:
-    by_group = {name: [record for record in records if name in record["groups"]] for name in groups}
+    by_group = {name: [record for record in records if record["group"] == name] for name in groups}
     sections = [describe_group(name, groups[name], own) for name, own in by_group.items() if own]
     return paragraphs([*sections, LEGEND, describe_machine(records)]) if sections else ""

@@ -20,6 +20,8 @@ import numpy as np
 import torch
 from ale_py.vector_env import AtariVectorEnv
 
+from rightnet.fast.gpu import ppo_turns as turns
+from rightnet.fast.simulators import games
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.usage import count
 
@@ -30,9 +32,6 @@ Rollout = Callable[[], object]
 
 
 def our_rollout(script: Any, args: Any) -> Rollout:
-    from rightnet.fast.gpu import ppo_turns as turns
-    from rightnet.fast.simulators import games
-
     random = np.random.default_rng(args.seed)
     envs = script.set_up(args)
     envs.vector = games.Games(num_envs=args.num_envs, **ale_settings(script, args))

@@ -2,31 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rightnet.stored.architectures import is_users_core
-from rightnet.stored.protocols import CoreArgs, ScriptArgs
-from rightnet.stored.sources import digest_of
+from rightnet.stored.protocols import ScriptArgs
+from rightnet.stored.sources import core_digest
 
 if TYPE_CHECKING:
     from .jobs import Variant
-
-
-def users_module(args: ScriptArgs) -> str:
-    """The module of the user's own core, or "" if the run has none."""
-    return args.core.partition(":")[0] if isinstance(args, CoreArgs) and is_users_core(args.core) else ""
-
-
-def core_digest(args: ScriptArgs) -> str | None:
-    """Of the file of the user's own core, if the run has one and it is imported."""
-    file = getattr(sys.modules.get(users_module(args)), "__file__", None)
-    return digest_of(Path(file)) if file and Path(file).is_file() else None
 
 
 def with_core_version(variant: Variant) -> Variant:

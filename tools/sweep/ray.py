@@ -18,9 +18,9 @@ from urllib.parse import urlsplit
 
 from rightnet.stored.architectures import KNOWN
 from rightnet.stored.catalogue import ROOT, load_script
+from rightnet.stored.sources import users_module
 from rightnet.stored.usage import UsageError, require
 
-from .cores import users_module
 from .host import RUN_FOLDER, Host, Snapshot, list_files
 from .jobs import Job, Variant
 from .local import MOST_THREADS, takes_any_gpu, workers_of

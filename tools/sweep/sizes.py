@@ -11,9 +11,10 @@ import torch
 
 from rightnet.stored.protocols import AttentionArgs, Script, ScriptArgs, ScriptEnvs
 from rightnet.stored.settings import portable
+from rightnet.stored.sources import users_module
 from rightnet.stored.usage import UsageError
 
-from .cores import users_module, width_unit
+from .cores import width_unit
 
 TOLERANCE = 0.05
 USERS_TOLERANCE = 0.2  # a user's core may take only a few widths; the report says if the sizes are unequal

@@ -1,4 +1,4 @@
-"""The peers of the speed benchmark: Stable-Baselines3, given the settings and the layers of one of our scripts.
+"""Times Stable-Baselines3, given the settings and the layers of one of our scripts.
 
 `args` holds that script's resolved settings. The script itself is never imported here, nor counted against the peer.
 """
@@ -143,7 +143,8 @@ class Ticker(BaseCallback):
 
     def __init__(self, clock: Clock, period: int) -> None:
         super().__init__()
-        self.clock, self.period = clock, period
+        self.clock = clock
+        self.period = period
 
     def _on_rollout_start(self) -> None:
         if self.model.num_timesteps and self.model.num_timesteps % self.period == 0:
@@ -177,8 +178,9 @@ def count_parameters(model: BaseAlgorithm) -> int:
     return sum(p.numel() for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
 
 
-def time_peer(order: Json, clock: Clock) -> Json:
-    args, off_policy = SimpleNamespace(**order["args"] | {"device": order["device"]}), order["peer"] in ("DQN", "SAC")
+def time_training(order: Json, clock: Clock) -> Json:
+    args = SimpleNamespace(**order["args"] | {"device": order["device"]})
+    off_policy = order["peer"] in ("DQN", "SAC")
     torch.set_num_threads(order["threads"])
     model = PEERS[order["peer"]](args)
     model.set_logger(Logger(folder=None, output_formats=[]))
