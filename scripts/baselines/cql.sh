@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # CQL and behaviour cloning with the settings of RLlib's reference results. Arguments go on to sweep.py.
-# It needs four datasets, which docs/cql.md says how to get.
+# It needs four datasets, which docs/algorithms.md says how to get.
 source "$(dirname -- "${BASH_SOURCE[0]}")/sweep.bash"
 
 tasks=()

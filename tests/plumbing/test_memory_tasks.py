@@ -1,4 +1,4 @@
-"""The rules of the memory tasks, and every return that docs/memory-tasks.md derives."""
+"""The rules of the memory tasks, and the returns that docs/environments.md gives."""
 
 import re
 import subprocess
