@@ -3,7 +3,7 @@
     python scripts/deploy.py RUN_DIR --out policy.onnx
 
 The file holds the preprocessing and the memory too. It is written only once it has been seen to act as the agent does.
-docs/deploy.md describes its inputs and outputs.
+docs/using-agents.md describes its inputs and outputs.
 """
 
 from __future__ import annotations
