@@ -220,6 +220,13 @@ class SavedRun(NamedTuple):
     args: ScriptArgs
     checkpoint: StateDict
 
+    @property
+    def step(self) -> int:
+        try:
+            return int(self.checkpoint["meters"]["global_step"])
+        except (LookupError, TypeError, ValueError):
+            raise UsageError("checkpoint.pt is incomplete, for it has no step count: restore it from a copy") from None
+
 
 def read_run(
     folder: Path,

@@ -5,7 +5,6 @@ A copy of the agent plays on the CPU, in environments of its own, so the trainin
 
 from __future__ import annotations
 
-import argparse
 import math
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from rightnet.assistant.tasks.checked import warn
@@ -21,15 +21,15 @@ from rightnet.stored.best import BEST, load_best, save_best
 from rightnet.stored.protocols import Json, MetaLearnerOf
 from rightnet.stored.settings import portable
 from rightnet.stored.usage import UsageError
-from rightnet.tools.play.evaluate import Episode, play_episodes, play_new_tasks, summarise
 
+from .episodes import Episode, play_episodes, play_new_tasks, success_rate
 from .generators import own_generators
 from .patience import LONGEST_IF_NONE_EVER_ENDED, patience
 from .policy import SavedRun
 
 SEED_SHIFT = 2**30  # the episodes that choose the best are neither training's nor those on which `evaluate` judges it
 MOST_ENVS = 16
-TAGS = {"mean_return": "episodic_return", "mean_length": "episodic_length", "success_rate": "is_success"}
+MEASURES = ("episodic_return", "episodic_length", "is_success")
 
 
 class Scorer:
@@ -75,8 +75,7 @@ class Scorer:
         saved = {"agent": self.run.agent.state_dict(), "envs": self.run.envs.state_dict(), "args": vars(args)}
         now = SavedRun(self.script, replace(own, num_envs=min(count, MOST_ENVS)), saved)
         if isinstance(self.script, MetaLearnerOf):
-            options = argparse.Namespace(episodes=count, seed=own.seed, greedy=True, max_steps=None)
-            return play_new_tasks(now, options)[1]
+            return play_new_tasks(now, count, greedy=True)[1]
         max_steps = LONGEST_IF_NONE_EVER_ENDED if patience(self.script, args, None) else None
         return play_episodes(now, count, True, max_steps, stop=lambda: self.run.stop_signal)
 
@@ -86,14 +85,18 @@ class Scorer:
 
 
 def tags_of(episodes: list[Episode]) -> Json:
-    summary = summarise(episodes)
-    tags = {f"eval/{tag}": summary[key] for key, tag in TAGS.items() if summary[key] is not None}
-    return tags | ({"eval/cut_off": summary["cut_off"]} if summary["cut_off"] else {})
+    tags = {
+        "eval/episodic_return": float(np.mean([episode.score for episode in episodes])),
+        "eval/episodic_length": float(np.mean([episode.length for episode in episodes])),
+        "eval/is_success": success_rate(episodes),
+        "eval/cut_off": sum(episode.cut_off for episode in episodes) or None,
+    }
+    return {tag: value for tag, value in tags.items() if value is not None}
 
 
 def own_score(row: Json) -> Json:
     """CQL plays only to score its policy, so what it logs is such a score already."""
-    tags = {f"eval/{tag}": row[f"charts/{tag}"] for tag in TAGS.values() if f"charts/{tag}" in row}
+    tags = {f"eval/{tag}": row[f"charts/{tag}"] for tag in MEASURES if f"charts/{tag}" in row}
     return tags if "eval/episodic_return" in tags else {}
 
 

@@ -19,6 +19,7 @@ from architectures import ARCHITECTURES
 from tiny_runs import ROOT, checkpoint, train
 
 from rightnet import dqn_atari, ppo, ppo_lstm, ppo_mamba
+from rightnet.assistant.playing import episodes
 from rightnet.assistant.playing.policy import UsageError, load_policy
 from rightnet.tools.play import evaluate
 
@@ -145,7 +146,7 @@ def test_an_endless_episode_is_pointed_out_and_can_be_cut_off(score, capsys, mon
     result = score("--episodes", 4, "--num-envs", 2, "--env-kwargs", '{"long": 0}', "--max-steps", 7)
     assert (sorted(result["lengths"]), result["cut_off"]) == ([1, 1, 7, 7], 2)
     assert score("--max-steps", 20)["cut_off"] == 0  # an episode that ends on its last allowed step is whole
-    monkeypatch.setattr(evaluate, "SUSPICIOUS_LENGTH", 10)
+    monkeypatch.setattr(episodes, "SUSPICIOUS_LENGTH", 10)
     evaluate.main(["run"])
     assert capsys.readouterr().err.count("--max-steps") == 1
 
@@ -202,8 +203,8 @@ def test_a_policy_acts_as_in_training(name):
     scramble()
     weights = checkpoint()["agent"]  # small outputs, since actions at their bounds would hide a difference
     edit_checkpoint(agent=weights | {name: weights[name] / 4 for name in ("actor.2.weight", "actor.2.bias")})
-    seed, expected, episodes = play_as_in_training(script, 30)
-    assert episodes == 3
+    seed, expected, starts = play_as_in_training(script, 30)
+    assert starts == 3
     assert len(np.unique(expected)) > 10
     actions = play(load_policy("run"), gym.make("Pendulum-v1", max_episode_steps=12), seed, 30)
     np.testing.assert_allclose(actions, expected, atol=1e-6)

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from rightnet.assistant.playing.episodes import UNREACHED_STEP, Episode, Referee
 from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.tasks.notices import time_limit
 from rightnet.stored.protocols import Script, ScriptArgs
 from rightnet.stored.runs import RECENT_EPISODES, Run
 from rightnet.stored.settings import portable
 from rightnet.stored.usage import require, translated_errors
-from rightnet.tools.play.evaluate import UNREACHED_STEP, Episode, Referee
 from rightnet.tools.report.document import number
 
 EPISODES = 2048  # at most

@@ -23,7 +23,6 @@ from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.playing.policy import Player, Policy, SavedRun, read_run
 from rightnet.stored.catalogue import find_scripts
 from rightnet.stored.usage import UsageError, count, require, translated_errors
-from rightnet.tools.play.evaluate import saved_step
 
 from .check import check
 from .example import example
@@ -60,7 +59,7 @@ def build_step(run: SavedRun, policy: Policy) -> Step:
 
 def describe_file(run: SavedRun, step: Step) -> dict[str, str]:
     """Its metadata."""
-    about = {"gym_id": run.args.gym_id, "script": run.checkpoint["script"], "global_step": saved_step(run)}
+    about = {"gym_id": run.args.gym_id, "script": run.checkpoint["script"], "global_step": run.step}
     about |= {"env_kwargs": json.dumps(step.task.keywords()), "state_size": len(step.blank)}
     about |= {"state": "Zeros at the start of an episode, and next_state from then on."}
     about |= {"outside": " ".join(f"{note}." for note in step.task.outside()) or "Nothing."}
@@ -104,7 +103,7 @@ def deploy(options: argparse.Namespace) -> str:
         write(run.script, options.out, model)
     inputs = [describe_input(name, *kind) for name, kind in step.inputs.items()]
     lines = [
-        f"{options.out}: {len(model) / 1000:,.0f} kB, with the weights of step {saved_step(run):,}.",
+        f"{options.out}: {len(model) / 1000:,.0f} kB, with the weights of step {run.step:,}.",
         f"Its inputs are {', '.join(inputs)}.",
         checked.describe(),
         f"One step takes {1e6 * checked.step_seconds:,.0f} µs on one thread.",

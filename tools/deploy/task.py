@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rightnet.assistant.playing.policy import Policy
 from rightnet.assistant.tasks.api_checks import layers
-from rightnet.stored.catalogue import ROOT, import_file
+from rightnet.stored.catalogue import load_script
 from rightnet.stored.sources import source_of
 
 from .inputs import Leaf, leaves_of
@@ -48,9 +48,8 @@ class RawTask:
         """Those that an edited script puts on the task, and the stock one does not."""
         if self.is_ale or not source_of(script).edited:
             return []
-        plumbing = import_file(ROOT / "plumbing" / "tasks.py")
         counts = []
-        for make_env in (script.make_env, plumbing.make_env):
+        for make_env in (script.make_env, cast(Any, load_script("ppo")).make_env):
             with closing(make_env(self.args, self.spec, self.suite, json.loads(self.args.env_kwargs))) as env:
                 counts.append(Counter(type(layer).__name__ for layer in layers(env)))
         return [*(counts[0] - counts[1])]

@@ -1,1 +1,1 @@
-"""`rightnet evaluate`, `look_back` and `collect`: the tools that play a trained agent."""
+"""`rightnet evaluate` and `collect`: the tools that play a trained agent."""

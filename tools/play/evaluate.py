@@ -2,8 +2,7 @@
 
     python scripts/evaluate.py RUN_DIR --episodes 100
 
-Each environment owes a number of episodes that is fixed beforehand. Taking the first episodes to end instead would
-favour the short ones. An agent of maml.py is scored on held-out tasks instead, after it has adapted to each.
+An agent of maml.py is scored on held-out tasks instead, after it has adapted to each.
 """
 
 from __future__ import annotations
@@ -12,148 +11,24 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Callable
-from contextlib import closing, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, cast
 
-import gymnasium as gym
 import numpy as np
-from tqdm import tqdm
 
-from rightnet.assistant.playing.patience import FIXES, endless, patience
-from rightnet.assistant.playing.policy import Player, SavedRun, read_run
+from rightnet.assistant.playing.episodes import Episode, play_episodes, play_new_tasks, success_rate
+from rightnet.assistant.playing.policy import SavedRun, read_run
 from rightnet.assistant.playing.video import check_filming, film
-from rightnet.assistant.tasks.measures import measures_of
 from rightnet.stored.protocols import (
-    Info,
     Json,
-    MetaLearner,
     MetaLearnerOf,
-    ScriptAgent,
-    ScriptArgs,
-    SpaceValue,
-    Task,
-    Tensors,
-    World,
 )
-from rightnet.stored.usage import UsageError, count, translated_errors
+from rightnet.stored.usage import UsageError, count, require, translated_errors
+from rightnet.tools.report import look_back_record
 from rightnet.tools.report.intervals import student_t, wilson
 
-from . import open_loop
-
-UNREACHED_STEP = 2**62  # Envs.reset seeds by the run's step, so no training began with these episodes
-SUSPICIOUS_LENGTH = 10_000  # on a task without a time limit
-
-
-class Episode(NamedTuple):
-    score: float
-    length: float
-    cut_off: bool  # by --max-steps, not by the task
-    success: float | None = None  # `is_success` in its last info, if that has it
-
-
-class Referee(gym.vector.VectorWrapper):
-    """Sits beneath the script's preprocessing, where rewards are raw and games whole, and collects what is owed."""
-
-    def __init__(
-        self, env: gym.vector.VectorEnv, episodes: int, max_steps: int | None, longest: int | None = None
-    ) -> None:
-        """An episode is cut off after `max_steps`. If one that is owed lasts `longest` steps, that is an error."""
-        super().__init__(env)
-        self.owed = np.bincount(np.arange(episodes) % env.num_envs)
-        self.scores, self.lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
-        self.max_steps, self.warned = max_steps or math.inf, False
-        self.longest = longest
-        self.episodes: list[Episode] = []
-        self.players: list[int] = []  # the environment of each
-
-    def step(self, actions: SpaceValue) -> tuple[SpaceValue, np.ndarray, np.ndarray, np.ndarray, Info]:
-        obs, rewards, terminated, truncated, info = self.env.step(actions)
-        self.scores += rewards
-        self.lengths += 1
-        ended = np.logical_or(terminated, truncated)
-        cut_off = (self.lengths >= self.max_steps) & ~ended
-        for n in np.flatnonzero(ended | cut_off):
-            if self.owed[n]:
-                self.owed[n] -= 1
-                self.episodes.append(
-                    Episode(float(self.scores[n]), int(self.lengths[n]), bool(cut_off[n]), self.success(int(n)))
-                )
-                self.players.append(int(n))
-            self.scores[n] = self.lengths[n] = 0
-        if self.longest:
-            self.mind_the_length(self.longest)
-        return obs, rewards, terminated, truncated | cut_off, info
-
-    def success(self, index: int) -> float | None:
-        vector = self.env.unwrapped
-        task = vector.envs[index] if isinstance(vector, gym.vector.SyncVectorEnv) else None
-        return measures_of(task.info).get("is_success") if isinstance(task, Task) else None
-
-    def mind_the_length(self, longest: int) -> None:
-        length = self.lengths.max(where=self.owed > 0, initial=0)
-        if length >= longest:
-            raise endless(longest)
-        if length >= SUSPICIOUS_LENGTH and not self.warned:
-            self.warned = True
-            tqdm.write(f"an episode has lasted {length:,} steps, and {longest:,} is the most: {FIXES}", sys.stderr)
-
-
-def play_episodes(
-    run: SavedRun, count: int, greedy: bool, max_steps: int | None, stop: Callable[[], object] = bool
-) -> list[Episode]:
-    envs = run.script.set_up(run.args)
-    longest = None if max_steps else patience(run.script, run.args, run.checkpoint)
-    envs.vector = referee = Referee(envs.vector, count, max_steps, longest)
-    with closing(referee), tqdm(total=count, unit=" episodes", disable=None, leave=False) as bar:
-        player = Player(run, envs)
-        envs.reset(UNREACHED_STEP)
-        while referee.owed.any() and not stop():
-            envs.step(player.act(envs.obs, envs.starts, greedy))
-            bar.update(len(referee.episodes) - bar.n)
-    return referee.episodes
-
-
-def play_new_tasks(run: SavedRun, options: argparse.Namespace) -> tuple[list[Episode], list[Episode]]:
-    """For each held-out task, the mean of its episodes before adapting, and of new ones after."""
-    if options.max_steps:
-        raise UsageError("--max-steps has no use for maml.py, whose episodes all have a time limit: drop the flag")
-    script, settings = cast(MetaLearner, run.script), run.checkpoint["args"]
-    args = replace(run.args, num_envs=settings["num_envs"], num_tasks=min(settings["num_tasks"], options.episodes))
-    world, before, after = script.make_world(args), list[Episode](), list[Episode]()
-    with closing(world.envs.vector):
-        agent = Player(run, world.envs).agent
-        while len(after) < options.episodes:
-            script.draw_tasks(world, options.seed, len(after), held_out=True)
-            first, *_, last = script.adapt(agent, world, args)[0]
-            for weights, scores in ((first, before), (last, after)):
-                scores += play_each_task(script, agent, weights, world, args, options.greedy)
-    return before[: options.episodes], after[: options.episodes]
-
-
-def play_each_task(
-    script: MetaLearner, agent: ScriptAgent, weights: Tensors, world: World, args: ScriptArgs, greedy: bool
-) -> list[Episode]:
-    """The means over each task's environments, which play one episode each."""
-    vector = world.envs.vector
-    world.envs.vector = referee = Referee(vector, vector.num_envs, None)
-    try:
-        played = script.run_episodes(agent, weights, world, args, greedy)
-    finally:
-        world.envs.vector = vector
-    by_task: list[list[Episode]] = [[] for _ in played.returns]
-    for index, episode in zip(referee.players, referee.episodes):
-        by_task[index // args.num_envs].append(episode)
-    means = played.returns.mean(1).tolist(), played.lengths.float().mean(1).tolist()
-    return [Episode(score, length, False, success_rate(own)) for score, length, own in zip(*means, by_task)]
-
-
-def success_rate(episodes: list[Episode]) -> float | None:
-    """If any episode says whether it was a success, one that does not say was none."""
-    said = [episode.success for episode in episodes if episode.success is not None]
-    return sum(said) / len(episodes) if said else None
+from . import look_back, open_loop
 
 
 def summarise_adaptation(before: list[Episode], after: list[Episode]) -> Json:
@@ -198,10 +73,6 @@ def record_video(run: SavedRun, step: int, options: argparse.Namespace) -> str:
 
 def measure_look_back(run: SavedRun, options: argparse.Namespace) -> Json:
     """It is stored for the report only if it is of the run's own task."""
-    from rightnet.tools.report import look_back_record  # they build on this module, and bring Matplotlib with them
-
-    from . import look_back  # they build on this module, and bring Matplotlib with them
-
     episodes = max(options.episodes, look_back.EPISODES)
     run = run._replace(args=replace(run.args, num_envs=min(options.num_envs, episodes)))
     record = look_back.measure_run(run, episodes, options.look_back_seconds, options.greedy, options.max_steps)
@@ -236,12 +107,14 @@ def evaluate(options: argparse.Namespace) -> Json:
     run = read_run(options.run_dir, options.script, num_envs=min(options.num_envs, options.episodes), **changes)
     with translated_errors(run.script):
         run.script.find_task(run.args.gym_id)  # an unknown task is no fault of the renderer's
-        step = saved_step(run)
+        step = run.step
         video = record_video(run, step, options) if options.video else None  # first, as it may fail
         trials = options.open_loop_trials if getattr(options, "open_loop", False) else 0
         predictions = {"open_loop": open_loop.measure_run(run, trials)} if trials else {}
         if isinstance(run.script, MetaLearnerOf):
-            scores = summarise_adaptation(*play_new_tasks(run, options))
+            useless = "--max-steps has no use for maml.py, whose episodes all have a time limit: drop the flag"
+            require(not options.max_steps, useless)
+            scores = summarise_adaptation(*play_new_tasks(run, options.episodes, options.greedy))
         else:
             scores = summarise(play_episodes(run, options.episodes, options.greedy, options.max_steps))
     if getattr(options, "look_back", False):
@@ -249,13 +122,6 @@ def evaluate(options: argparse.Namespace) -> Json:
     about = {"gym_id": run.args.gym_id, "script": str(run.checkpoint["script"]), "global_step": step}
     how = {"seed": options.seed, "greedy": options.greedy, "best": bool(changes["best"])}
     return about | how | {"video": video} | scores | predictions
-
-
-def saved_step(run: SavedRun) -> int:
-    try:
-        return int(run.checkpoint["meters"]["global_step"])
-    except (LookupError, TypeError, ValueError):
-        raise UsageError("checkpoint.pt is incomplete, for it has no step count: restore it from a copy") from None
 
 
 def describe_interval(bounds: list[float] | None) -> str:

@@ -14,18 +14,17 @@ import msgspec
 import torch
 from gymnasium import spaces
 
+from rightnet.assistant.playing.episodes import UNREACHED_STEP, Episode, Referee, one_episode_each
 from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.playing.policy import Player, SavedRun, read_run
 from rightnet.stored.architectures import architecture_of, has_core
 from rightnet.stored.protocols import MetaLearnerOf, ScriptEnvs, has_memory
 from rightnet.stored.runs import Run, read_runs
 from rightnet.stored.usage import UsageError, require, translated_errors
-from rightnet.tools.report import figures
 from rightnet.tools.report.document import printable
 from rightnet.tools.report.groups import compare
 from rightnet.tools.report.look_back_record import PICTURE, RECORD, LookBack, Window, stored_look_back
 
-from .evaluate import UNREACHED_STEP, Episode, Referee, saved_step
 from .look_back_window import WindowedPlayer
 
 EPISODES, SECONDS, BATCH = 96, 30.0, 16
@@ -44,24 +43,21 @@ class Trial:
 
     def steps(self, window: int | None, number: int) -> Iterator[Referee]:
         """Yields after every step, until each environment's episode has ended."""
-        envs, vector = self.envs, self.envs.vector
-        player = WindowedPlayer(self.agent, vector.num_envs, window, envs.args.frame_stack, self.recalled)
-        envs.vector = referee = Referee(vector, vector.num_envs, self.max_steps)
-        try:
+        envs = self.envs
+        player = WindowedPlayer(self.agent, envs.vector.num_envs, window, envs.args.frame_stack, self.recalled)
+        with one_episode_each(envs, self.max_steps) as referee:
             envs.reset(UNREACHED_STEP + number)
             torch.manual_seed(envs.args.seed + number)
             while referee.owed.any():
                 envs.step(player.act(envs.obs, envs.starts, self.greedy))
                 yield referee
-        finally:
-            envs.vector = vector
 
     def play(self, window: int | None, number: int, deadline: float = math.inf) -> list[Episode]:
         """No episodes if the deadline passes, since those that have ended by then are the short ones."""
         for referee in self.steps(window, number):
             if referee.owed.any() and monotonic() > deadline:
                 return []
-        return in_order(referee)
+        return referee.by_environment()
 
     def play_first(self, seconds: float) -> list[Episode]:
         """With the whole history. This also sets `max_steps` to as many as fit in `seconds`."""
@@ -70,7 +66,7 @@ class Trial:
             if taken > 1 and monotonic() - began > seconds:  # the first step may have compiled something
                 referee.max_steps = most = min(most, taken + 1)
         self.max_steps = int(min(most, max(taken, taken * seconds / max(monotonic() - began, 1e-9))))
-        return in_order(referee)
+        return referee.by_environment()
 
     def history(self, episodes: list[Episode]) -> int:
         longest = int(max(episode.length for episode in episodes))
@@ -82,10 +78,6 @@ class Trial:
         lane = sum(part.nbytes for part in [*state.values(), *self.envs.obs.values()])
         longer = [2**power for power in range(1, history.bit_length())]
         return [1, *(steps for steps in longer if steps < history and steps * lane <= MOST_BYTES)]
-
-
-def in_order(referee: Referee) -> list[Episode]:
-    return [episode for _, episode in sorted(zip(referee.players, referee.episodes))]
 
 
 def play_rounds(trial: Trial, episodes: int, seconds: float) -> dict[int | None, list[Episode]]:
@@ -123,7 +115,7 @@ def measure_run(
     returns = {steps: [episode.score for episode in own] for steps, own in played.items()}
     was_cut = any(episode.cut_off for own in played.values() for episode in own)
     return LookBack(
-        global_step=saved_step(run),
+        global_step=run.step,
         windows=[Window(steps, own) for steps, own in returns.items() if steps],
         unlimited=returns[None],
         history=trial.history(played[None][: run.args.num_envs]),
@@ -133,6 +125,8 @@ def measure_run(
 
 
 def store(folder: Path, record: LookBack, run: SavedRun) -> None:
+    from rightnet.tools.report import figures  # Matplotlib would slow the start of every `evaluate`
+
     with figures.drawing():
         name = architecture_of(str(run.checkpoint["script"]), run.checkpoint["args"])
         series = figures.Series(name, name)
