@@ -96,7 +96,7 @@ class Machine:
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self.sleep)
         for module in (advise, advise_clock, sweep_queue):
             monkeypatch.setattr(module, "time", clock)
-        monkeypatch.setattr(advise, "open_pool", lambda *_: (self, self.slots))
+        monkeypatch.setattr(advise, "open_pool", lambda *_: self)
 
     def sleep(self, seconds):
         self.now += 5 * seconds

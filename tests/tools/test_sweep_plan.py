@@ -22,7 +22,6 @@ from rightnet.tools.sweep import local as sweep_local
 from rightnet.tools.sweep.flags import quote
 from rightnet.tools.sweep.jobs import find_job
 from rightnet.tools.sweep.plan import open_envs, plan
-from rightnet.tools.sweep.rates import Tuning
 from rightnet.tools.sweep.search import plan_search
 
 
@@ -306,7 +305,8 @@ def test_the_rate_is_chosen_on_other_seeds(capsys):
     """0.1 has the best run but also a failed one. 0.01 and 0.001 end level, and 0.001 got there sooner."""
     command = "--gym-id CartPole-v1 --archs ppo-1 --seeds 1 1001 --learning-rates 0.1 0.01 0.001 0.0001"
     assert {words[-3] for words in dry_run(command, capsys)} == {"1002", "1003"}
-    jobs = Tuning([0.1, 0.01, 0.001, 0.0001], None, [1, 1001], Path("out")).jobs(planned(command))
+    (contest,) = sweep.plan_contests(*sweep.parse_options(shlex.split(f"{command} --out out")))
+    jobs = contest.jobs()
     outcomes = [{"final": 900}, {"status": "failed"}, {"final": 400}, {"final": 600}]
     outcomes += [{"final": 500, "start": 100}] * 2 + [{"final": 700, "start": 700}, {"final": 100}]
     for job, outcome in zip(jobs, outcomes, strict=True):
@@ -325,7 +325,7 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
     assert sweep_local.LocalPool([vectors], 100, None).slots == 12
     assert sweep_local.LocalPool([vectors.with_settings(threads=4)], 100, None).slots == 3
     pool = sweep_local.LocalPool([vectors, images], 100, 3)
-    assert (pool.threads_for(vectors), pool.threads_for(images), pool.gpu_for(images, 0)) == (1, 4, None)
+    assert (pool.place_for(vectors, 0), pool.place_for(images, 0)) == ((1, None), (4, None))
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
@@ -338,8 +338,8 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
     assert (games.slots, games.place_for(atari, 0).words()) == (3, [])  # so that each game gets a thread
     assert games.place_for(atari.with_settings(threads=2), 0).words() == ["--threads", "2"]
     small = sweep_local.LocalPool([vectors], 100, None)
-    assert (small.slots, small.gpu_for(vectors, 0)) == (12, None)
+    assert (small.slots, small.place_for(vectors, 0).gpu) == (12, None)
     assert sweep_local.LocalPool([vectors.with_settings(env_workers=3)], 100, None).slots == 4
     pool = sweep_local.LocalPool([images], 100, 3)
-    assert [pool.gpu_for(images, slot) for slot in range(3)] == ["5", "7", "5"]
-    assert pool.gpu_for(images.with_settings(device="cuda:1"), 0) is None
+    assert [pool.place_for(images, slot).gpu for slot in range(3)] == ["5", "7", "5"]
+    assert pool.place_for(images.with_settings(device="cuda:1"), 0).gpu is None

@@ -91,7 +91,7 @@ def test_layout_is_no_edit_but_a_wall_in_a_string_is(project):
 
 def test_what_is_sent_to_a_ray_node_has_the_same_digest(project, monkeypatch):
     variant, home = planned(), str(Path.cwd())
-    stage_code(Path("node"), [variant], sweep.local_task_files([variant]))
+    stage_code(Path("node"), [variant], [])
     forget()
     sys.path.remove(home)
     monkeypatch.chdir("node")

@@ -16,8 +16,8 @@ from pathlib import Path
 from rightnet.envs.known_answers import ANSWERS
 from rightnet.stored.catalogue import ROOT
 from rightnet.stored.protocols import Json
-from rightnet.tools.sweep.command import positive, seed
 from rightnet.tools.sweep.jobs import read_json
+from rightnet.tools.sweep.options import positive, seed
 
 
 def judge(advice: Json, memory: str, reward: bool) -> str:
@@ -48,7 +48,8 @@ def main(argv: list[str] | None = None) -> int:
     add("--minutes", type=positive, default=5, metavar="M", help="for each try (5)")
     add("--seeds", nargs="+", type=seed, default=[1000, 2000], metavar="N", help="a try for each (1000 2000)")
     add("--tasks", nargs="+", choices=answers, default=[*answers], metavar="NAME", help=f"of {', '.join(answers)}")
-    options, counts = parser.parse_args(argv), Counter[str]()
+    options = parser.parse_args(argv)
+    counts: Counter[str] = Counter()
     print("| Task | Seed | Memory | Action and reward | Best | Converged | Minutes | Outcome |\n" + "|---" * 8 + "|")
     for first_seed in options.seeds:
         for name in options.tasks:

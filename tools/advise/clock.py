@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import heapq
 import time
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Callable
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from tqdm import tqdm
 
-from rightnet.stored.task_digest import task_digest
-from rightnet.stored.usage import UsageError
+from rightnet.stored.usage import require
 from rightnet.tools.sweep.jobs import Job, Variant, latest_step, read_json
-from rightnet.tools.sweep.queue import Pool, Progress, Queue, say
+from rightnet.tools.sweep.queue import Pool, Queue, StatusLine
 
 # A step's cost beside the GRU's, until the architecture has been timed on this task. From the benchmark on CartPole.
 USUAL_COSTS = {"ppo-1": 0.6, "ppo-4": 0.7, "lstm": 1.2, "gru": 1.0, "trxl": 1.7, "gtrxl": 2.5, "mamba": 2.0}
-OTHER_COST, GRU_SECONDS, IMAGE_SECONDS = 2.0, 6e-5, 3e-3
+OTHER_COST = 2.0
+GRU_SECONDS, IMAGE_SECONDS = 6e-5, 3e-3  # of the GRU's step, on vectors and on images
 OVERTIME = 0.08  # of the whole time, after which runs that are still going are stopped
 
 
@@ -26,8 +27,10 @@ class Costs:
     """The seconds that a run will take. `known` is kept with the plan."""
 
     def __init__(self, known: dict[str, Any], task_seconds: float, start_up: float) -> None:
-        self.speeds, self.overheads = known.setdefault("speeds", {}), known.setdefault("overheads", [])
-        self.task_seconds, self.start_up = task_seconds, start_up
+        self.speeds = known.setdefault("speeds", {})  # the seconds and the steps of each architecture
+        self.overheads = known.setdefault("overheads", [])  # the seconds of the latest runs that were not training
+        self.task_seconds = task_seconds
+        self.start_up = start_up
 
     def step_seconds(self, variant: Variant) -> float:
         if own := self.speeds.get(variant.architecture):
@@ -65,22 +68,16 @@ def makespan(durations: list[float], slots: int) -> float:
 
 def most_that_fits(seconds_for: Callable[[int], float], seconds: float) -> int:
     """The largest count whose time is within `seconds`; 0 if there is none."""
-    low, high = 0, 2**30
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if seconds_for(middle) <= seconds else (low, middle)
-    return low
+    return bisect_right(range(1, 2**30), seconds, key=seconds_for)
 
 
 class Clock:
-    """The time of all the starts of one piece of advice, added up. It is also the display."""
+    """The time of all the starts of one piece of advice, added up."""
 
     def __init__(self, total: float, spent_before: float, began: float) -> None:
-        self.total, self.origin = total, began - spent_before
+        self.total = total
+        self.origin = began - spent_before
         self.reserve = min(0.1 * total, 120)  # for the report
-        self.stage, self.shown_at = "", time.monotonic()
-        form = "{percentage:3.0f}%|{bar}| {desc}"
-        self.bar = tqdm(total=total, bar_format=form, disable=None, leave=False)
 
     def spent(self) -> float:
         return time.monotonic() - self.origin
@@ -89,71 +86,49 @@ class Clock:
         """For training."""
         return self.total - self.reserve - self.spent()
 
-    def show(self, counts: str) -> None:
-        text = f"{self.stage}, {counts}, {tqdm.format_interval(max(0, self.total - self.spent()))} left"
-        if not self.bar.disable:
-            self.bar.n = min(self.spent(), self.total)
-            self.bar.set_description_str(text)
-        elif time.monotonic() > self.shown_at + 30:
-            say(text)
-            self.shown_at = time.monotonic()
-
-
-class StageProgress(Progress):
-    """Speaks only of the runs that fail."""
-
-    def __init__(self, jobs: list[Job], clock: Clock) -> None:
-        self.clock, self.ended, self.bar = clock, 0, tqdm(disable=True)
-
-    def end(self, job: Job, outcome: str, failed: bool) -> None:
-        self.ended += 1
-        if failed:
-            say(f"{job.variant.architecture}, seed {job.seed}: {outcome}")
-
-    def show(self, reached: list[int | None]) -> None:
-        self.clock.show(f"{self.ended} runs done and {len(reached)} running")
-
-
-def refuse_edit(variant: Variant) -> None:
-    """A process that is kept warm would go on with the old code, and its runs would pass for those of the new."""
-    before, now = variant.task_source, task_digest(variant.script, variant.args)
-    if before and now and before.digest != now.digest:
-        raise UsageError(
-            f"the task was edited meanwhile ({before.changes(now)}): run again, for advice on the new code"
-        )
-
 
 class TimedQueue(Queue):
     """Starts no run that would end after the time is up, and stops any that does."""
 
     def __init__(self, pool: Pool, clock: Clock, costs: Costs, save: Callable[[], None]) -> None:
         super().__init__(pool)
-        self.clock, self.costs, self.save = clock, costs, save
-        self.began: dict[int, float] = {}  # by the job's id
-        self.is_late, self.ended = False, 0
+        self.clock = clock
+        self.costs = costs
+        self.save = save
+        self.began: dict[Path, float] = {}  # when each run did
+        self.stage = ""
+        self.is_late = False
+        self.runs_ended = 0  # in all the stages
 
-    def announce(self, jobs: list[Job], waiting: deque[Job]) -> Progress:
-        return StageProgress(jobs, self.clock)
+    def start(self, job: Job) -> None:
+        files = job.variant.edited_files()  # a process that is kept warm would go on with the old code
+        require(not files, f"the task was edited meanwhile ({files}): run again, for advice on the new code")
+        if self.costs.seconds_of(job) > self.clock.left() + OVERTIME / 2 * self.clock.total:
+            self.waiting.clear()
+        else:
+            self.began[job.folder] = time.monotonic()
+            super().start(job)
 
-    def fill(self, waiting: deque[Job]) -> None:
-        while waiting and len(self.running) < self.pool.slots:
-            refuse_edit((job := waiting.popleft()).variant)
-            if self.costs.seconds_of(job) > self.clock.left() + OVERTIME / 2 * self.clock.total:
-                waiting.clear()
-            else:
-                self.began[id(job)] = time.monotonic()
-                super().fill(deque([job]))
-
-    def collect(self, progress: Progress) -> None:
+    def collect(self, line: StatusLine) -> None:
         if not self.is_late and self.clock.left() < -OVERTIME * self.clock.total:
             self.is_late = True
-            for _, worker in self.running.values():
-                worker.stop()
-        super().collect(progress)
+            self.stop_all()
+        super().collect(line)
 
-    def conclude(self, job: Job, status: int, progress: Progress) -> None:
-        self.costs.learn(job, time.monotonic() - self.began.pop(id(job)))
-        self.ended += 1
+    def conclude(self, job: Job, status: int) -> None:
+        self.costs.learn(job, time.monotonic() - self.began[job.folder])
+        self.runs_ended += 1
         self.save()
         if not self.is_late:
-            super().conclude(job, status, progress)
+            super().conclude(job, status)
+
+    def announce(self, jobs: list[Job]) -> StatusLine:
+        return StatusLine(self.clock.total, bar_format="{percentage:3.0f}%|{bar}| {desc}")
+
+    def tell_return(self, job: Job, score: float | None) -> None:
+        """Only the runs that fail are worth a line."""
+
+    def show(self, line: StatusLine) -> None:
+        spent = min(self.clock.spent(), self.clock.total)
+        left = tqdm.format_interval(self.clock.total - spent)
+        line.show(spent, f"{self.stage}, {len(self.ended)} runs done and {len(self.running)} running, {left} left")

@@ -20,8 +20,9 @@ from rightnet.stored.catalogue import load_script
 from rightnet.stored.protocols import Json
 from rightnet.stored.sources import source_of
 from rightnet.stored.task_digest import task_digest
-from rightnet.stored.usage import UsageError, count, require, translated_errors
-from rightnet.tools.sweep import command as sweep
+from rightnet.stored.usage import UsageError, require, translated_errors
+from rightnet.tools.sweep import options as sweep
+from rightnet.tools.sweep.command import claim
 from rightnet.tools.sweep.flags import as_words, check_flags, split_flags
 from rightnet.tools.sweep.jobs import Variant
 from rightnet.tools.sweep.plan import Task, plan, resolve
@@ -71,7 +72,7 @@ def look_at_task(first: Variant, plan: Json, clock: Clock) -> Survey:
     is_poor = "survey" in plan and not plan["survey"]["episodes"] and not plan.get("has_finals")
     if "survey" not in plan or (is_poor and clock.total > plan["looked_with"]):
         plan["survey"] = survey(first.script, first.args, min(60, max(1, clock.total / 100)))._asdict()
-        plan["looked_with"], plan["rounds"] = clock.total, []
+        plan.update(looked_with=clock.total, rounds=[])
     return Survey(**plan["survey"])
 
 
@@ -81,7 +82,8 @@ def fit_rollout(first: Variant, seen: Survey, plan: Json, clock: Clock, slots: i
     if not plan["rounds"] or clock.total >= 3 * plan.get("fitted_with", math.inf):
         step_seconds = seen.step_seconds + (IMAGE_SECONDS if first.sees_images else GRU_SECONDS)
         batch = clock.total * slots / step_seconds / RUNS_IN_ALL / USEFUL_ROLLOUTS
-        plan["fitted_with"], rollout = clock.total, affordable_rollout(seen, first.args, batch)
+        rollout = affordable_rollout(seen, first.args, batch)
+        plan["fitted_with"] = clock.total
         if not plan["rounds"]:
             plan["rollout"] = rollout
         elif rollout > plan["rollout"]:
@@ -120,43 +122,45 @@ def carry_over(field: Field, rounds: list[Json], new: Round, clock: Clock) -> No
 
     With three times as much, all the stages are played again, since longer trials may favour others.
     """
-    before, verdict = rounds[-2], decide(gather(field, rounds[:-1]))
+    before = rounds[-2]
+    verdict = decide(gather(field, rounds[:-1]))
     is_settled = verdict.converged and verdict.reason != "rising"
     if verdict.reason == "too short" or (not is_settled and clock.total >= 3 * before["seconds"]):
         return
-    new.record["finalists"], finals = before["finalists"], stages_of(before)["finals"]
+    new.record["finalists"] = before["finalists"]
+    finals = stages_of(before)["finals"]
     longer = new.plan_finals(new.ranking())
     if is_settled or longer.steps < 1.5 * finals.steps:
         new.record["finals"] = new.with_spare_seeds(finals, len(finals.seeds))._asdict()
 
 
-def open_pool(field: Field, options: argparse.Namespace, costs: Costs, stack: ExitStack) -> tuple[Pool, int]:
-    """The pool, and how many runs it trains at a time."""
+def open_pool(field: Field, options: argparse.Namespace, costs: Costs, stack: ExitStack) -> Pool:
     variants = list(field.variants.values())
     if options.ray_address:
-        options.ray_files = [*options.ray_files, *sweep.local_task_files(variants)]
         cluster = stack.enter_context(ray_pool(variants, 1, options))
         cluster.slots = options.jobs or cluster.capacity()
-        return cluster, cluster.slots
-    pool = stack.enter_context(closing(WarmPool(variants, options.jobs, costs.seconds_of)))
-    return pool, pool.slots
+        return cluster
+    return stack.enter_context(closing(WarmPool(variants, options.jobs, costs.seconds_of)))
 
 
 def train(field: Field, options: argparse.Namespace, record: Record, clock: Clock, costs: Costs) -> list[Failure]:
     """Go on with the round that was stopped, and play new ones for as long as there is time and they get anywhere."""
     rounds = record.plan["rounds"]
     with ExitStack() as stack:
-        pool, record.plan["slots"] = open_pool(field, options, costs, stack)
+        pool = open_pool(field, options, costs, stack)
+        record.plan["slots"] = pool.slots
         stack.callback(save := lambda: record.save(clock.spent()))
         queue = TimedQueue(pool, clock, costs, save)
         while has_work(rounds, clock):
-            rounds += [] if is_unfinished(rounds) else [{"seconds": clock.total}]
-            new, before = Round(field, queue, rounds[-1], record.plan["slots"]), queue.ended
+            if not is_unfinished(rounds):
+                rounds.append({"seconds": clock.total})
+            new = Round(field, queue, rounds[-1])
+            before = queue.runs_ended
             if len(rounds) > 1 and not stages_of(rounds[-1]):
                 carry_over(field, rounds, new, clock)
             new.run()
             record.plan["has_finals"] = is_enough(gather(field, rounds).finals)
-            if queue.ended == before or queue.failures or not record.plan["has_finals"]:
+            if queue.runs_ended == before or queue.failures or not record.plan["has_finals"]:
                 break
     return queue.failures
 
@@ -166,28 +170,28 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
     with ExitStack() as stack:
         with redirect_stdout(sys.stderr):  # what a task prints is no part of the advice
             first = first_variant(options, words)
-            stack.enter_context(sweep.claim(options.out))
+            stack.enter_context(claim(options.out))
             record = Record(options.out, what_is_asked(options, words, first))
             clock = Clock(60 * options.minutes, record.plan["seconds"], began)
-            say((seen := look_at_task(first, record.plan, clock)).describe())
+            seen = look_at_task(first, record.plan, clock)
+            say(seen.describe())
             slots = options.jobs or first.script.usable_cores()
             field = lay_out(options, words, first, seen, fit_rollout(first, seen, record.plan, clock, slots))
         start_up = 8.0 if options.ray_address or first.args.env_workers else 0.5
-        costs, failures = Costs(record.plan["costs"], seen.step_seconds, start_up), []
-        with clock.bar:
-            if has_work(record.plan["rounds"], clock):
-                failures = train(field, options, record, clock, costs)
-            else:
-                say(
-                    f"{clock.spent() / 60:.1f} minutes are spent already, and --minutes counts them: raise it to go on."
-                )
+        costs = Costs(record.plan["costs"], seen.step_seconds, start_up)
+        failures = []
+        if has_work(record.plan["rounds"], clock):
+            failures = train(field, options, record, clock, costs)
+        else:
+            say(f"{clock.spent() / 60:.1f} minutes are spent already, and --minutes counts them: raise it to go on.")
         useful_run = costs.seconds(field.variants[field.cores()[0]], USEFUL_ROLLOUTS * field.usual.batch_size)
         least = RUNS_IN_ALL * useful_run / record.plan["slots"] / 60
         conclude(field, gather(field, record.plan["rounds"]), clock, least)
     return int(bool(failures))
 
 
-def make_parser() -> argparse.ArgumentParser:
+def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Our options, and the words for the scripts."""
     usage = "%(prog)s --gym-id ID [--minutes M] [--out DIR] [options] [-- the scripts' flags]"
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], usage=usage, allow_abbrev=False)
     add = parser.add_argument
@@ -197,27 +201,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seed", type=sweep.seed, default=1, metavar="N", help="the first seed of the finals (1)")
     choices = "the cores to try, your own as my_module:MyCore; ppo-1 and ppo-4 always run (the usual six)"
     add("--archs", nargs="+", type=sweep.architecture, default=[*ARCHITECTURES], metavar="NAME", help=choices)
-    add = parser.add_argument_group("where to run").add_argument
-    add("--jobs", type=count, metavar="N", help="runs at a time (all that the cores, the memory and the GPUs can hold)")
-    add("--ray-address", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT or auto")
-    add("--cpus-per-run", type=count, metavar="N", help="on Ray, as in the sweep")
-    add("--gpus-per-run", type=sweep.gpus, metavar="N", help="on Ray, as in the sweep")
-    add("--ray-files", nargs="+", type=Path, default=[], metavar="PATH", help="on Ray, as in the sweep")
-    return parser
-
-
-def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Our options, and the words for the scripts."""
-    split = argv.index("--") if "--" in argv else len(argv)
-    options, unknown = make_parser().parse_known_args(argv[:split])
-    require(not unknown, f"advise has no {' '.join(unknown)}: a script's flags go after --, and --help lists ours")
-    sweep.check_ray_options(options)
+    options, words = sweep.parse_with_places(parser, argv)
     require(options.seed < 2**62, f"--seed {options.seed} is out of range: give a smaller one")
     for name in {*options.archs} & OTHER_ALGORITHMS.keys():
         raise UsageError(f"--archs {name} is another algorithm, and advise compares PPO's networks: use the sweep")
     require(any(map(has_core, options.archs)), "--archs names no core to compare with ppo-1: add one, such as gru")
     options.archs = list(dict.fromkeys(["ppo-1", "ppo-4", *options.archs]))
-    return options, argv[split + 1 :]
+    return options, words
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from rightnet.stored.protocols import Json
 from rightnet.stored.runs import Run
 from rightnet.stored.usage import require
 from rightnet.tools.report.advice import LEAST_SEEDS
-from rightnet.tools.sweep.jobs import read_json
+from rightnet.tools.sweep.jobs import read_json, write_json
 from rightnet.tools.sweep.queue import say
 
 from .stages import Field, Results, Stage
@@ -25,7 +25,8 @@ class Record:
     """advise.json holds a plan for each task, choice of flags and version of their code that the folder has seen."""
 
     def __init__(self, out: Path, about: Json) -> None:
-        self.path, self.contents = out / "advise.json", read_json(out / "advise.json")
+        self.path = out / "advise.json"
+        self.contents = read_json(self.path)
         is_whole = isinstance(self.contents.get("plans"), dict) and isinstance(self.contents.get("format"), int)
         require(is_whole or not self.path.exists(), f"{self.path} is damaged: restore it, or choose another --out")
         require(self.contents.setdefault("format", FORMAT) <= FORMAT, f"{self.path} is newer: update rightnet")
@@ -37,7 +38,7 @@ class Record:
 
     def save(self, seconds: float) -> None:
         self.plan["seconds"] = seconds
-        load_script("ppo").write_atomically(self.path, json.dumps(self.contents, indent=1).encode())
+        write_json(self.path, self.contents)
 
 
 def stages_of(round_: Json) -> dict[str, Stage]:

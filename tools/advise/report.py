@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 
-from rightnet.stored.architectures import KNOWN, has_core
-from rightnet.stored.catalogue import ROOT, load_script
+from rightnet.stored.architectures import has_core
 from rightnet.stored.protocols import Json
 from rightnet.tools.play.look_back import measure
 from rightnet.tools.report import look_back_record
 from rightnet.tools.report.command import publish
 from rightnet.tools.report.document import printable
-from rightnet.tools.sweep.flags import quote, split_flags
+from rightnet.tools.sweep.flags import shell_command, split_flags
+from rightnet.tools.sweep.jobs import write_json
 from rightnet.tools.sweep.queue import say
 
 from .clock import Clock
 from .stages import Contestant, Field, mean_return
 from .verdict import Evidence, Verdict, decide
 from .words import minutes_to_settle, sentences
-
-
-def write_json(path: Path, contents: Json) -> None:
-    path.parent.mkdir(exist_ok=True)
-    load_script("ppo").write_atomically(path, json.dumps(contents, indent=2).encode())
 
 
 def look_back(evidence: Evidence, verdict: Verdict, seconds: float) -> list[str]:
@@ -48,16 +41,15 @@ def look_back(evidence: Evidence, verdict: Verdict, seconds: float) -> list[str]
 
 def command_for(field: Field, who: Contestant, steps: int) -> str:
     """It trains a final run again, under another name."""
-    script = KNOWN[who.architecture].script
-    program = [str(ROOT / f"{script}.py")] if (ROOT / "pyproject.toml").exists() else ["-m", f"rightnet.{script}"]
     flags = {flag.name: flag.words for flag in split_flags(field.variant(who, steps).words)}  # the last of each holds
     words = [word for own in flags.values() for word in (own[:1] if own[1:] == ["True"] else own)]
-    return " ".join(map(quote, [sys.executable, *program, *words]))
+    return shell_command(who.architecture, words)
 
 
 def conclude(field: Field, evidence: Evidence, clock: Clock, least_minutes: float) -> None:
     """With less than `least_minutes` in all, the finals would be too short to tell much."""
-    verdict, finals = decide(evidence), [run for runs in evidence.finals.values() for run in runs]
+    verdict = decide(evidence)
+    finals = [run for runs in evidence.finals.values() for run in runs]
     more = minutes_to_settle(verdict, clock.total / 60, least_minutes)
     said = sentences(evidence, verdict, more, look_back(evidence, verdict, clock.reserve / 4))
     winner = None if verdict.reason == "nothing learned" else verdict.best

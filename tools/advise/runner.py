@@ -35,7 +35,8 @@ class Runner(Child):
         super().__init__("tools.advise.runner", [str(self.mail)], self.mail / "log", env=place.variables())
 
     def begin(self, job: Job) -> None:
-        self.folder, words = job.folder, job.words() + self.place.words()
+        self.folder = job.folder
+        words = job.words() + self.place.words()
         order = {"script": KNOWN[job.variant.architecture].script, "words": words, "log": str(job.log.absolute())}
         (self.mail / "draft").write_text(json.dumps(order))
         (self.mail / "draft").replace(self.mail / "order")
@@ -60,9 +61,10 @@ class Runner(Child):
 class WarmPool(LocalPool):
     def __init__(self, variants: list[Variant], jobs: int | None, seconds_of: Callable[[Job], float]) -> None:
         super().__init__(variants, sys.maxsize, jobs)
-        self.seconds_of, self.runners = seconds_of, dict[int, Runner]()
+        self.seconds_of = seconds_of
+        self.runners: dict[int, Runner] = {}  # by slot
 
-    def start(self, job: Job, slot: int) -> Worker:  # type: ignore[override]
+    def start(self, job: Job, slot: int) -> Worker:
         place = self.place_for(job.variant, slot)
         is_long = self.seconds_of(job) > LONG_RUN or job.variant.args.env_workers  # workers are slow to start anyway
         if (old := self.runners.get(slot)) and (is_long or old.place != place or not old.is_usable()):

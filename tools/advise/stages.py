@@ -6,21 +6,20 @@ goes on with the very same runs.
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from rightnet.stored.architectures import has_core
-from rightnet.stored.catalogue import load_script
 from rightnet.stored.protocols import Json
 from rightnet.stored.runs import TUNING_FOLDER, Run, Unusable, read_run
 from rightnet.stored.usage import UsageError
 from rightnet.tools.report.document import listed, number
-from rightnet.tools.sweep.jobs import Job, Variant, find_job, read_json
+from rightnet.tools.sweep.jobs import Job, Variant, find_job, read_json, write_json
 from rightnet.tools.sweep.queue import say
 
 from .clock import TimedQueue, makespan, most_that_fits
@@ -78,6 +77,14 @@ class Field(NamedTuple):
     def usual(self) -> Any:
         return self.variants["ppo-1"].args
 
+    @property
+    def rollout(self) -> int:
+        """Its steps, in all the environments."""
+        return self.usual.batch_size
+
+    def trial_seeds(self, first: int, count: int) -> list[int]:
+        return [self.seed + TRIAL_SEEDS + first + n for n in range(count)]
+
     def usually(self, architecture: str, sees: bool = False) -> Contestant:
         return Contestant(architecture, sees, self.variants[architecture].args.learning_rate)
 
@@ -109,40 +116,41 @@ class Field(NamedTuple):
         """It goes into the run's config.json too, where the report's caveats look for it."""
         if self.seen.random_return in (None, run.random_return):
             return run
-        path, play = run.folder / "config.json", {"return": self.seen.random_return, "error": self.seen.random_error}
-        load_script("ppo").write_atomically(
-            path, json.dumps(read_json(path) | {"random_play": play}, indent=2).encode()
-        )
+        path = run.folder / "config.json"
+        play = {"return": self.seen.random_return, "error": self.seen.random_error}
+        write_json(path, read_json(path) | {"random_play": play})
         return read_run(run.folder)
 
 
+@dataclass
 class Round:
-    """One pass through the stages. `record` holds each by name once it is planned."""
+    """One pass through the stages."""
 
-    def __init__(self, field: Field, queue: TimedQueue, record: Json, slots: int) -> None:
-        self.field, self.queue, self.record, self.slots = field, queue, record, slots
+    field: Field
+    queue: TimedQueue
+    record: Json  # holds each stage by name, once it is planned
 
     def seconds(self, contestants: list[Contestant], steps: int) -> list[float]:
         return [self.queue.costs.seconds(self.field.variants[x.architecture], steps) for x in contestants]
 
     def rollouts(self, runs: list[Contestant], share: float, longer: tuple[Contestant, ...] = ()) -> int:
         """How many each of these runs can make in that share of the time left."""
-        size = self.field.usual.batch_size
+        size = self.field.rollout
 
         def seconds_for(count: int) -> float:
             durations = self.seconds([*longer], LONGER * count * size) + self.seconds(runs, count * size)
-            return makespan(durations, self.slots)
+            return makespan(durations, self.queue.pool.slots)
 
         count = most_that_fits(seconds_for, share * self.queue.clock.left())
         return min(count, self.field.steps // size) if self.field.steps else count
 
     def trial(self, name: str, contestants: list[Contestant], fewest_seeds: int, first_seed: int) -> Stage:
-        count = max(fewest_seeds, min(5, self.slots // len(contestants)))
+        count = max(fewest_seeds, min(5, self.queue.pool.slots // len(contestants)))
         rollouts = self.rollouts(contestants * count, SHARES[name])
         if name == "first rung":  # with many cores both rungs are a single wave, and the second must be the longer
             rollouts = min(rollouts, self.rollouts(contestants[:1], SHARES["second rung"] / 3))
-        seeds = [self.field.seed + TRIAL_SEEDS + first_seed + n for n in range(count)]
-        return Stage(contestants, rollouts * self.field.usual.batch_size, seeds if rollouts >= FEWEST_ROLLOUTS else [])
+        seeds = self.field.trial_seeds(first_seed, count) if rollouts >= FEWEST_ROLLOUTS else []
+        return Stage(contestants, rollouts * self.field.rollout, seeds)
 
     def planned(self, name: str, plan: Callable[[], Stage]) -> Stage:
         if name not in self.record:
@@ -153,10 +161,11 @@ class Round:
     def play(self, name: str, plan: Callable[[], Stage], first: tuple[Job, ...] = ()) -> Results:
         stage = self.planned(name, plan)
         if not self.record[name].get("is_over"):
-            self.queue.clock.stage, earlier = name, len(self.queue.failures)
+            self.queue.stage = name
+            earlier = len(self.queue.failures)
             self.queue.run([*first, *(job for _, job in self.field.jobs(name, stage))])
-            results, failures = self.field.results(name, stage), self.queue.failures[earlier:]
-            if failures and not results:
+            failures = self.queue.failures[earlier:]
+            if failures and not self.field.results(name, stage):
                 raise UsageError(f"the runs fail: {failures[-1].cause}. The last one's log is {failures[-1].job.log}")
             self.record[name]["is_over"] = True
             self.queue.save()
@@ -165,19 +174,18 @@ class Round:
     def run(self) -> None:
         if "finalists" not in self.record:
             self.play("timing", self.plan_timing)
-            answers = self.play("questions", self.plan_questions)
+            answers = self.play("questions", lambda: self.trial("questions", self.questioned(), 2, first_seed=0))
             say_first_signs(answers, self.field.seen)
             sees = reward_may_help(answers, self.field.seen)
             first = self.play("first rung", lambda: self.plan_first_rung(sees))
             second = self.play("second rung", lambda: self.plan_second_rung(first))
             self.record["finalists"] = self.finalists(first, second, sees)
         finals = self.planned("finals", lambda: self.plan_finals(self.ranking()))
-        seeds = [self.field.seed + TRIAL_SEEDS + 30 + n for n in range(2)]
+        seeds = self.field.trial_seeds(30, 2)
         control = self.planned("control", lambda: Stage(finals.contestants[:1], LONGER * finals.steps, seeds))
         if not self.record["finals"].get("is_over"):
-            say(
-                f"Finals, on fresh seeds, {finals.steps:,} steps a run: {listed([x.label for x in finals.contestants])}"
-            )
+            names = listed([x.label for x in finals.contestants])
+            say(f"Finals, on fresh seeds, {finals.steps:,} steps a run: {names}")
         self.play("finals", lambda: finals, tuple(job for _, job in self.field.jobs("control", control)))
 
     def ranking(self) -> list[Contestant]:
@@ -187,17 +195,14 @@ class Round:
         """No memory, stacked frames, the cheapest core, and that core with its last action and reward."""
         field = self.field
         core = "gru" if "gru" in field.variants else field.cores()[0]
-        plain = [field.usually(name) for name in ("ppo-1", "ppo-4", core) if name in field.variants]
-        return [field.usually(core, sees=True), *reversed(plain)]
+        plain = [field.usually(name) for name in (core, "ppo-4", "ppo-1")]
+        return [field.usually(core, sees=True), *plain]
 
     def plan_timing(self) -> Stage:
         """Two short runs, which also load or compile the kernels."""
-        contestants, size = [self.questioned()[1], self.field.usually("ppo-1")], self.field.usual.batch_size
+        contestants = [self.questioned()[1], self.field.usually("ppo-1")]
         rollouts = max(1, min(16, self.rollouts(contestants, 0.01)))
-        return Stage(contestants, rollouts * size, [self.field.seed + TRIAL_SEEDS + 40])
-
-    def plan_questions(self) -> Stage:
-        return self.trial("questions", self.questioned(), 2, first_seed=0)
+        return Stage(contestants, rollouts * self.field.rollout, self.field.trial_seeds(40, 1))
 
     def kinds(self, sees: bool) -> list[Contestant]:
         cores = [self.field.usually(name, shown) for name in self.field.cores() for shown in {False, sees}]
@@ -208,7 +213,7 @@ class Round:
         for count in range(len(RATES) if self.field.tunes_rate else 1, 0, -1):
             trials = [x._replace(rate=float(f"{x.rate * n:.3g}")) for n in RATES[1:count] for x in self.kinds(sees)]
             stage = self.trial("first rung", self.kinds(sees) + trials, 1, first_seed=10)
-            if stage.steps >= ENOUGH_ROLLOUTS * self.field.usual.batch_size:
+            if stage.steps >= ENOUGH_ROLLOUTS * self.field.rollout:
                 break
         return stage
 
@@ -242,10 +247,11 @@ class Round:
         return list(dict.fromkeys([*plain, leader, twin, next(x for x in cores if not x.sees), *cores]))
 
     def plan_finals(self, ranking: list[Contestant]) -> Stage:
-        size, plain = self.field.usual.batch_size, sum(not has_core(x.architecture) for x in ranking)
+        size = self.field.rollout
+        plain = sum(not has_core(x.architecture) for x in ranking)
         for cores, seeds in reversed(FIELDS):
             contestants = ranking[: plain + cores]
-            seeds = max(seeds, min(10, self.slots // len(contestants)))
+            seeds = max(seeds, min(10, self.queue.pool.slots // len(contestants)))
             rollouts = self.rollouts(contestants * seeds, 0.97, longer=(ranking[0],) * 2)
             if rollouts >= self.field.usual.total_timesteps // size:
                 break
@@ -253,7 +259,7 @@ class Round:
 
     def with_spare_seeds(self, stage: Stage, fewest: int) -> Stage:
         """The queue starts as many as there is time for."""
-        each_seed = sum(self.seconds(stage.contestants, stage.steps)) / self.slots
+        each_seed = sum(self.seconds(stage.contestants, stage.steps)) / self.queue.pool.slots
         count = fewest + min(MOST_SEEDS, 2 * math.ceil(max(0, self.queue.clock.left()) / each_seed))
         return stage._replace(seeds=list(range(self.field.seed, self.field.seed + count)))
 

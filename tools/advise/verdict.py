@@ -63,7 +63,8 @@ class Jury:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.finals = {who: runs for who, runs in evidence.finals.items() if len(runs) >= LEAST_SEEDS}
-        self.everyone = [(who, run) for results in evidence[1:3] for who, runs in results.items() for run in runs]
+        both = evidence.finals, evidence.trials
+        self.everyone = [(who, run) for results in both for who, runs in results.items() for run in runs]
         runs = [run for runs in evidence.finals.values() for run in runs]
         self.baseline, self.noise = (evidence.seen.baseline(runs), evidence.seen.noise(runs)) if runs else (0.0, 0.0)
         self.top = max(map(mean_return, self.finals.values()), default=0.0)

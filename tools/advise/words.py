@@ -18,7 +18,9 @@ IS_OPEN = "Whether the task needs memory is open"
 
 class Wording:
     def __init__(self, evidence: Evidence, verdict: Verdict) -> None:
-        self.jury, self.verdict, self.finals = Jury(evidence), verdict, evidence.finals
+        self.jury = Jury(evidence)
+        self.verdict = verdict
+        self.finals = evidence.finals
         ranked = sorted(self.jury.finals, key=lambda who: -mean_return(self.finals[who]))
         self.plain = next(filter(is_memoryless, ranked), None)
         self.remembering = [who for who in ranked if not is_memoryless(who)]

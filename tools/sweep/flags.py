@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 import shlex
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import NamedTuple
 
 from rightnet.stored.architectures import KNOWN
-from rightnet.stored.catalogue import load_script
+from rightnet.stored.catalogue import ROOT, load_script
 from rightnet.stored.usage import UsageError, require
 
 RESERVED = {"gym-id": "--gym-id", "env-id": "--gym-id", "seed": "--seeds", "run-dir": "--out", "resume": "--out"}
@@ -71,3 +72,9 @@ def quote(word: str) -> str:
         return shlex.quote(word)
     escaped = (chr(byte) if 32 <= byte < 127 and chr(byte) not in "\\'" else f"\\x{byte:02x}" for byte in word.encode())
     return f"$'{''.join(escaped)}'"
+
+
+def shell_command(architecture: str, words: list[str]) -> str:
+    name = KNOWN[architecture].script
+    program = [str(ROOT / f"{name}.py")] if (ROOT / "pyproject.toml").exists() else ["-m", f"rightnet.{name}"]
+    return " ".join(map(quote, [sys.executable, *program, *words]))

@@ -41,7 +41,8 @@ def list_files(folder: Path) -> dict[str, tuple[int, int]]:
 class Host:
     def __init__(self, script: str, words: list[str], name: str, files: Files, variables: dict[str, str]) -> None:
         self.scratch = tempfile.TemporaryDirectory(prefix="rightnet-")
-        self.folder, log = Path(self.scratch.name, name), Path(self.scratch.name, "log")
+        self.folder = Path(self.scratch.name, name)
+        log = Path(self.scratch.name, "log")
         for file, contents in files.items():
             (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / file).write_bytes(contents)
@@ -51,7 +52,8 @@ class Host:
         self.output = log.open("rb")
 
     def poll(self) -> Update:
-        status, snapshot = self.child.poll(patience=1), None
+        status = self.child.poll(patience=1)
+        snapshot = None
         with suppress(FileNotFoundError):  # the run replaced a file meanwhile, so leave it to the next call
             snapshot = self.take_snapshot(ended=status is not None)
         update = Update(status, latest_step(self.folder), self.output.read(), snapshot)

@@ -27,6 +27,7 @@ from rightnet.stored.settings import (
     with_absent,
 )
 from rightnet.stored.sources import Lineage, TaskSource, recorded_lineage, recorded_source, source_of
+from rightnet.stored.task_digest import task_digest
 from rightnet.stored.usage import UsageError
 
 from .flags import as_words
@@ -63,6 +64,10 @@ class Variant(NamedTuple):
         return task_name(self.settings)
 
     @property
+    def label(self) -> str:
+        return f"{self.architecture} on {self.task}"
+
+    @property
     def stem(self) -> str:
         """How its runs' paths begin. The digest leaves defaults out, so that a later release's new flags keep it."""
         usual = settings_of(asdict(self.script.Args()) | (self.old_defaults or {}))
@@ -73,6 +78,11 @@ class Variant(NamedTuple):
     def with_settings(self, **settings: object) -> Variant:
         return self._replace(words=[*self.words, *as_words(settings)], args=replace(self.args, **settings))
 
+    def edited_files(self) -> str:
+        """Those of its task that have changed since it was planned, in words."""
+        then, now = self.task_source, task_digest(self.script, self.args)
+        return then.changes(now) if then and now and then.digest != now.digest else ""
+
 
 class Job(NamedTuple):
     variant: Variant
@@ -82,6 +92,10 @@ class Job(NamedTuple):
     state: Literal["new", "cut off", "finished"]
     has_failed: bool  # in some attempt so far
     passed_over: tuple[Path, ...] = ()  # the folders of this very run that other code made
+
+    @property
+    def label(self) -> str:
+        return f"{self.variant.label}, seed {self.seed}"
 
     @property
     def log(self) -> Path:
@@ -175,6 +189,11 @@ def read_json(path: Path) -> Json:
         if isinstance(contents := json.loads(path.read_bytes()), dict):
             return contents
     return {}
+
+
+def write_json(path: Path, contents: Json) -> None:
+    path.parent.mkdir(exist_ok=True)
+    load_script("ppo").write_atomically(path, json.dumps(contents, indent=2).encode())
 
 
 def latest_step(folder: Path) -> int:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import os
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from rightnet.assistant.machine.devices import suits_cpu
-from rightnet.assistant.machine.limits import gpu_limit
+from rightnet.assistant.machine.limits import container_limit, gpu_limit
 from rightnet.assistant.machine.needs import needs_of
 from rightnet.assistant.machine.network_size import NetworkSize, network_size
 from rightnet.assistant.machine.probe import large_task
@@ -19,6 +18,7 @@ from rightnet.assistant.processes import Child
 from rightnet.stored.protocols import ReplayArgs, file_of
 
 from .jobs import Job, Variant, latest_step
+from .queue import Worker
 
 MOST_THREADS = 8  # more do not speed a run up
 CORES_FED = 8  # the emulators' cores that one PPO run on a GPU keeps busy while it plays
@@ -68,24 +68,20 @@ class LocalPool:
 
     def runs_by_cores(self, variant: Variant) -> int:
         if not self.emulates_for_a_gpu(variant):
-            return self.cores // cores_for(variant)
+            # A run waits while its workers step, and they while it learns.
+            return self.cores // max(variant.args.threads or 1, workers_of(variant))
         if isinstance(variant.args, ReplayArgs):  # one core learns, and the few games fill another
             return self.cores // 2
         return math.ceil(self.cores / CORES_FED) + 1  # the last plays while one of the others learns
 
-    def threads_for(self, variant: Variant) -> int | None:
-        if self.emulates_for_a_gpu(variant):
-            return None
-        share = min(MOST_THREADS, max(1, self.cores // self.slots))
-        return variant.args.threads or (share if variant.sees_images else 1)
-
-    def gpu_for(self, variant: Variant, slot: int) -> str | None:
-        return self.gpus[slot % len(self.gpus)] if self.gpus and takes_any_gpu(variant) else None
-
     def place_for(self, variant: Variant, slot: int) -> Place:
-        return Place(self.threads_for(variant), self.gpu_for(variant, slot))
+        gpu = self.gpus[slot % len(self.gpus)] if self.gpus and takes_any_gpu(variant) else None
+        if self.emulates_for_a_gpu(variant):
+            return Place(None, gpu)
+        share = min(MOST_THREADS, max(1, self.cores // self.slots))
+        return Place(variant.args.threads or (share if variant.sees_images else 1), gpu)
 
-    def start(self, job: Job, slot: int) -> LocalWorker:
+    def start(self, job: Job, slot: int) -> Worker:
         return LocalWorker(job, self.place_for(job.variant, slot))
 
 
@@ -96,11 +92,6 @@ def takes_any_gpu(variant: Variant) -> bool:
 
 def workers_of(variant: Variant) -> int:
     return min(variant.args.env_workers, variant.args.num_envs * getattr(variant.args, "num_tasks", 1))
-
-
-def cores_for(variant: Variant) -> int:
-    """A run waits while its workers step, and they while it learns."""
-    return max(variant.args.threads or 1, workers_of(variant))
 
 
 def runs_on_a_gpu(variants: list[Variant]) -> int:
@@ -124,11 +115,9 @@ def visible_gpus() -> list[str]:
 
 def memory_gb() -> float:
     """The machine's, or less if a container or Slurm says so."""
-    limits = [math.inf]
+    limits = [container_limit(swap=0)]
     with suppress(AttributeError, ValueError):  # Windows has no sysconf
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     with suppress(KeyError, ValueError):
         limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20 or math.inf)
     return min(limits) / 1e9

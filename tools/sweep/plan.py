@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Collection
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -17,11 +17,11 @@ from rightnet.stored.catalogue import load_script
 from rightnet.stored.protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
 from rightnet.stored.runs import TUNING_FOLDER
 from rightnet.stored.settings import Settings, differing, portable, slug
+from rightnet.stored.sources import core_digest
 from rightnet.stored.task_digest import task_digest
 from rightnet.stored.usage import UsageError, require, translated_errors
 from rightnet.tools.report.groups import group_by
 
-from .cores import with_core_version
 from .flags import Flag, check_flags, split_flags, split_text, words_for
 from .jobs import Variant
 from .legacy import RELEASES, Release, defaults_of, runs_of, words_of
@@ -110,7 +110,9 @@ def plan_variant(task: Task, architecture: str, target: int | None, options: arg
     require(found == architecture, f"the flags turn it into {found}: drop them, and choose with --archs")
     for rate in options.learning_rates or [variant.args.learning_rate]:
         variant.script.check_args(replace(variant.args, learning_rate=rate))
-    variant, envs = with_core_version(variant), open_envs(variant)
+    if (digest := core_digest(variant.args)) and not vars(variant.args)["core_version"]:
+        variant = variant.with_settings(core_version=digest[:8])  # so that an edit of a user's core gets new runs
+    envs = open_envs(variant)
     if target and architecture not in OTHER_ALGORITHMS:
         fixed = {flag.name.replace("-", "_") for flag in task.flags}
         sizes = match_size(variant.script, variant.args, envs, target, fixed)
@@ -128,6 +130,15 @@ def default_target(task: Task) -> int:
     return count_parameters(lstm.script, lstm.args, open_envs(lstm))
 
 
+@contextmanager
+def naming_refusals(task: Task, architecture: str) -> Iterator[None]:
+    try:
+        with translated_errors(load_script(KNOWN[architecture].script)):
+            yield
+    except UsageError as error:
+        raise UsageError(f"{architecture} on {task.gym_id}: {error}") from None
+
+
 def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
     check_conflicts(task, options)
     target, variants = None, []
@@ -135,11 +146,8 @@ def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
         with translated_errors(load_script(KNOWN["lstm"].script)):
             target = options.params or default_target(task)
     for name in task.architectures:
-        try:
-            with translated_errors(load_script(KNOWN[name].script)):
-                variants.append(plan_variant(task, name, target, options))
-        except UsageError as error:
-            raise UsageError(f"{name} on {task.gym_id}: {error}") from None
+        with naming_refusals(task, name):
+            variants.append(plan_variant(task, name, target, options))
     return variants
 
 

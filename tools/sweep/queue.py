@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 import signal
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tqdm import tqdm
 
@@ -45,17 +47,13 @@ def say(text: str) -> None:
         tqdm.write(text, sys.stderr)
 
 
-def describe(job: Job) -> str:
-    return f"{job.variant.architecture} on {job.variant.task}, seed {job.seed}"
-
-
 def explain_passed_over(jobs: list[Job]) -> None:
     """Why a run begins anew, although there is a folder with its settings and its seed."""
     for job in jobs:
         for folder in job.passed_over if job.state == "new" else ():
             edit, script = edit_since(folder, job.variant), KNOWN[job.variant.architecture].script
             why = f"{edit}, so that run is left as it is, and a new one begins."
-            say(f"{describe(job)}: {why if edit else why_passed_over(folder, script)}")
+            say(f"{job.label}: {why if edit else why_passed_over(folder, script)}")
     kept = [job for job in jobs if job.state != "new" and job.variant.task_source]
     if unknown := sum(not lineage_of(job.folder).task_source for job in kept):
         say(
@@ -74,36 +72,32 @@ def why_passed_over(folder: Path, script: str) -> str:
     return f"{why} To finish it with its own copy, if you trust that: {command}"
 
 
-class Progress:
-    """A bar over the steps of all the runs, or a line every half minute where there is no terminal."""
+class StatusLine:
+    """A bar, or a line every half minute where there is no terminal."""
 
-    def __init__(self, jobs: list[Job]) -> None:
-        self.jobs, self.ended, self.failed, self.steps_ended = len(jobs), 0, 0, 0
-        self.total, self.printed_at = sum(job.variant.args.total_timesteps for job in jobs), time.monotonic()
-        self.bar = tqdm(total=self.total, unit=" steps", unit_scale=True, disable=None, smoothing=0, leave=False)
+    def __init__(self, total: float, **form: Any) -> None:
+        self.total = total
+        self.bar = tqdm(total=total, disable=None, leave=False, **form)
+        self.said_at = time.monotonic()
 
-    def end(self, job: Job, outcome: str, failed: bool) -> None:
-        self.ended, self.failed = self.ended + 1, self.failed + failed
-        self.steps_ended += job.variant.args.total_timesteps
-        say(f"[{self.ended}/{self.jobs}] {describe(job)}: {outcome}")
-
-    def show(self, reached: list[int | None]) -> None:
-        steps, queued = self.steps_ended + sum(filter(None, reached)), reached.count(None)
-        counts = f"{self.ended} of {self.jobs} ended, {self.failed} failed, {len(reached) - queued} running"
-        counts += f", {queued} waiting for a node with room" if queued else ""
+    def show(self, done: float, text: str) -> None:
         if not self.bar.disable:
-            self.bar.set_description_str(counts, refresh=False)
-            self.bar.update(steps - self.bar.n)
-        elif time.monotonic() > self.printed_at + 30:
-            say(f"{counts}, {steps / self.total:.0%} of the steps")
-            self.printed_at = time.monotonic()
+            self.bar.set_description_str(text, refresh=False)
+            self.bar.update(done - self.bar.n)
+        elif time.monotonic() > self.said_at + 30:
+            say(f"{text} ({done / self.total:.0%})")
+            self.said_at = time.monotonic()
 
 
 class Queue:
     def __init__(self, pool: Pool) -> None:
-        self.pool, self.stop_signal, self.impatient = pool, 0, False
+        self.pool = pool
+        self.waiting: deque[Job] = deque()
         self.running: dict[int, tuple[Job, Worker]] = {}  # by slot
-        self.failures: list[Failure] = []
+        self.ended: list[Job] = []  # in the latest call of `run`
+        self.failures: list[Failure] = []  # in any
+        self.stop_signal = 0
+        self.impatient = False
 
     def on_signal(self, number: int, _: object) -> None:
         self.impatient |= bool(self.stop_signal) and number == signal.SIGINT
@@ -111,19 +105,20 @@ class Queue:
 
     def run(self, jobs: list[Job]) -> None:
         """Train what is not finished. After a signal, waits for the runs to save, and exits."""
-        waiting = deque(job for job in jobs if job.state != "finished")
-        progress = self.announce(jobs, waiting)
-        with handling_stops(self.on_signal), progress.bar:
+        self.waiting = deque(job for job in jobs if job.state != "finished")
+        self.ended = []
+        line = self.announce(jobs)
+        with handling_stops(self.on_signal), line.bar:
             try:
-                while (waiting or self.running) and not self.stop_signal:
-                    self.fill(waiting)
-                    self.collect(progress)
+                while (self.waiting or self.running) and not self.stop_signal:
+                    while self.waiting and len(self.running) < self.pool.slots:
+                        self.start(self.waiting.popleft())
+                    self.collect(line)
                 if self.stop_signal:
                     say("Stopping: each run saves after its update. Ctrl-C now would stop them at once.")
-                    for _, worker in self.running.values():
-                        worker.stop()
+                    self.stop_all()
                 while self.running and not self.impatient:
-                    self.collect(progress)
+                    self.collect(line)
             finally:
                 for _, worker in self.running.values():
                     worker.kill()
@@ -131,31 +126,54 @@ class Queue:
             say("Stopped. The same command goes on from here.")
             raise SystemExit(128 + self.stop_signal)
 
-    def announce(self, jobs: list[Job], waiting: deque[Job]) -> Progress:
-        cut_off = sum(job.state == "cut off" for job in jobs)
-        say(f"{len(jobs)} runs: {len(jobs) - len(waiting)} finished, {cut_off} to resume, {len(waiting) - cut_off} new")
-        explain_passed_over(jobs)
-        return Progress(list(waiting))
+    def start(self, job: Job) -> None:
+        slot = next(slot for slot in itertools.count() if slot not in self.running)
+        job.folder.parent.mkdir(parents=True, exist_ok=True)
+        self.running[slot] = job, self.pool.start(job, slot)
 
-    def fill(self, waiting: deque[Job]) -> None:
-        while waiting and len(self.running) < self.pool.slots:
-            job, slot = waiting.popleft(), min(set(range(len(self.running) + 1)) - self.running.keys())
-            job.folder.parent.mkdir(parents=True, exist_ok=True)
-            self.running[slot] = job, self.pool.start(job, slot)
+    def stop_all(self) -> None:
+        for _, worker in self.running.values():
+            worker.stop()
 
-    def collect(self, progress: Progress) -> None:
+    def collect(self, line: StatusLine) -> None:
         time.sleep(0.1)
         for slot, (job, worker) in list(self.running.items()):
             if (status := worker.poll()) is not None:
                 del self.running[slot]
-                self.conclude(job, status, progress)
-        progress.show([worker.step() for _, worker in self.running.values()])
+                self.ended.append(job)
+                self.conclude(job, status)
+        self.show(line)
 
-    def conclude(self, job: Job, status: int, progress: Progress) -> None:
+    def conclude(self, job: Job, status: int) -> None:
         summary = read_json(job.folder / "summary.json")
         if summary.get("status") == "finished":
-            score = summary.get("final_return")
-            progress.end(job, "no episode ended" if score is None else f"final return {score:.4g}", failed=False)
+            self.tell_return(job, summary.get("final_return"))
         elif not self.stop_signal:
             self.failures.append(Failure(job, summary.get("error") or describe_exit(status)))
-            progress.end(job, f"failed; see {job.log}", failed=True)
+            say(f"{job.label}: failed; see {job.log}")
+
+    # What the user is told. `advise` tells otherwise.
+
+    def announce(self, jobs: list[Job]) -> StatusLine:
+        states = Counter(job.state for job in jobs)
+        say(f"{len(jobs)} runs: {states['finished']} finished, {states['cut off']} to resume, {states['new']} new")
+        explain_passed_over(jobs)
+        return StatusLine(total_steps(self.waiting), unit=" steps", unit_scale=True, smoothing=0)
+
+    def tell_return(self, job: Job, score: float | None) -> None:
+        outcome = "no episode ended" if score is None else f"final return {score:.4g}"
+        say(f"[{self.tally()}] {job.label}: {outcome}")
+
+    def show(self, line: StatusLine) -> None:
+        reached = [worker.step() for _, worker in self.running.values()]
+        queued = reached.count(None)
+        counts = f"{self.tally()} ended, {len(self.failures)} failed, {len(reached) - queued} running"
+        counts += f", {queued} waiting for a node with room" if queued else ""
+        line.show(total_steps(self.ended) + sum(filter(None, reached)), counts)
+
+    def tally(self) -> str:
+        return f"{len(self.ended)}/{len(self.ended) + len(self.running) + len(self.waiting)}"
+
+
+def total_steps(jobs: Iterable[Job]) -> int:
+    return sum(job.variant.args.total_timesteps for job in jobs)

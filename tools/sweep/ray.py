@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import math
 import os
 import shutil
 import socket
@@ -19,19 +18,24 @@ from urllib.parse import urlsplit
 from rightnet.stored.architectures import KNOWN
 from rightnet.stored.catalogue import ROOT, load_script
 from rightnet.stored.sources import users_module
+from rightnet.stored.task_digest import task_files
 from rightnet.stored.usage import UsageError, require
 
 from .host import RUN_FOLDER, Host, Snapshot, list_files
 from .jobs import Job, Variant
 from .local import MOST_THREADS, takes_any_gpu, workers_of
-from .queue import describe, say
+from .queue import say
 
 RETRIES = 5  # for each run, after the loss of its node
 
 
 class RayWorker:
     def __init__(self, pool: RayPool, job: Job) -> None:
-        self.pool, self.ray, self.job, self.retries, self.stopping = pool, pool.ray, job, 0, False
+        self.pool = pool
+        self.ray = pool.ray
+        self.job = job
+        self.retries = 0
+        self.stopping = False
         self.launch()
 
     def launch(self) -> None:
@@ -59,11 +63,12 @@ class RayWorker:
     def retry(self, error: Exception) -> int | None:
         self.write_log(f"\n{error}\n".encode())
         self.kill()
-        self.job, self.retries = self.job.again(), self.retries + 1
+        self.job = self.job.again()
+        self.retries += 1
         own_fault = isinstance(error, (self.ray.exceptions.RayTaskError, self.ray.exceptions.RuntimeEnvSetupError))
         if own_fault or self.job.state == "finished" or self.stopping or self.retries > RETRIES:
             return 1
-        say(f"{describe(self.job)}: its node was lost, so it goes on from its last checkpoint")
+        say(f"{self.job.label}: its node was lost, so it goes on from its last checkpoint")
         self.launch()
         return None
 
@@ -76,7 +81,10 @@ class RayWorker:
 
     def stop(self) -> None:
         self.stopping = True
-        self.kill() if self.reached is None else self.host.stop.remote()
+        if self.reached is None:
+            self.kill()
+        else:
+            self.host.stop.remote()
 
     def kill(self) -> None:
         self.ray.kill(self.host)  # which closes the run's input, so that it ends too
@@ -95,21 +103,23 @@ def store(snapshot: Snapshot, folder: Path) -> None:
 
 class RayPool:
     def __init__(self, ray: ModuleType, variants: list[Variant], runs: int, options: argparse.Namespace) -> None:
-        self.ray, self.slots, self.hosts = ray, options.jobs or runs, ray.remote(Host)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.cpus, self.gpus = options.cpus_per_run or max(1, *map(workers_of, variants)), options.gpus_per_run
+        self.ray = ray
+        self.hosts = ray.remote(Host)
+        self.slots = options.jobs or runs
+        self.cpus = options.cpus_per_run or max(1, *map(workers_of, variants))
+        self.gpus = options.gpus_per_run
         if self.gpus is None:
-            self.gpus = int(any(node.get("GPU") for node in nodes) and any(map(takes_any_gpu, variants)))
-        require(
-            any(node.get("CPU", 0) >= self.cpus and node.get("GPU", 0) >= self.gpus for node in nodes),
-            f"no node has --cpus-per-run {self.cpus} and --gpus-per-run {self.gpus:g}: ask for less, or add one",
-        )
+            self.gpus = int(any(node.get("GPU") for node in self.nodes()) and any(map(takes_any_gpu, variants)))
+        wanted = f"--cpus-per-run {self.cpus} and --gpus-per-run {self.gpus:g}"
+        require(self.capacity(), f"no node has {wanted}: ask for less, or add one")
+
+    def nodes(self) -> list[dict[str, float]]:
+        return [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
 
     def capacity(self) -> int:
         """How many runs the nodes that are up can train at a time."""
-        nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
-        by_gpus = [node.get("GPU", 0) // self.gpus if self.gpus else math.inf for node in nodes]
-        return int(sum(min(node.get("CPU", 0) // self.cpus, most) for node, most in zip(nodes, by_gpus)))
+        needs = {name: amount for name, amount in {"CPU": self.cpus, "GPU": self.gpus}.items() if amount}
+        return int(sum(min(node.get(name, 0) // amount for name, amount in needs.items()) for node in self.nodes()))
 
     def start(self, job: Job, slot: int) -> RayWorker:
         return RayWorker(self, job)
@@ -136,7 +146,8 @@ def stage_code(folder: Path, variants: list[Variant], extras: list[Path]) -> Non
     for path in (Path(module + suffix) for module in modules for suffix in ("", ".py")):
         if path.exists():
             copy(path, folder / path)
-    for path in extras:
+    sources = {path for variant in variants for path in task_files(variant.script, variant.args).values()}
+    for path in [*extras, *(path for path in sources if path.is_relative_to(Path.cwd()))]:  # for equal digests there
         inside = Path(os.path.relpath(path))
         require(
             path.exists() and inside.parts[:1] not in ((), ("..",)),

@@ -19,16 +19,16 @@ from rightnet.tools.report.groups import DEFINING
 
 from .flags import RESERVED, Flag, as_words, check_flags, flag_names, split_flags
 from .jobs import Variant
-from .plan import Task, as_begun, plan_task, read_tasks
+from .plan import Task, as_begun, naming_refusals, plan_task, read_tasks
 from .queue import say
-from .rates import Trial
+from .tuning import Trial
 
 Grid = dict[str, list[object]]  # the values to try, by setting
 
 MOST_TRIALS = 32  # unless --trials asks for more
 EXAMPLE = "as in --tune ent-coef=0,0.01 gae-lambda=0.9,0.95"
 UNTUNABLE = (
-    (TASK_SETTINGS | {"legacy_envs"}, "changes the task, so its returns cannot be compared: give a --task for each"),
+    (TASK_SETTINGS, "changes the task, so its returns cannot be compared: give a --task for each"),
     ({"total_timesteps"}, "is the budget, which all trials share: give one value after --"),
     (INCIDENTAL | {"exp_name", "core_version"}, "does not change what is learned: give one value after --"),
     (DEFINING, "chooses the architecture: name those to compare with --archs"),
@@ -130,11 +130,12 @@ def sample(grid: Grid, number: int) -> list[Settings]:
 
 def count_trials(grids: dict[str, Grid], cap: int | None) -> int:
     """As many as the architecture with the smallest grid can have."""
-    least, most = (pick(grids, key=lambda name: size_of(grids[name])) for pick in (min, max))
-    number = size_of(grids[least])
+    sizes = {name: size_of(grid) for name, grid in grids.items()}
+    least, most = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
+    number = sizes[least]
     require(
-        number > 1 or size_of(grids[most]) == 1,
-        f"--tune gives {most} {size_of(grids[most])} trials and {least} nothing to choose, which would favour {most}: "
+        number > 1 or sizes[most] == 1,
+        f"--tune gives {most} {sizes[most]} trials and {least} nothing to choose, which would favour {most}: "
         f"also tune a flag that {least} has, such as learning-rate, or leave it out of --archs",
     )
     require(
@@ -178,11 +179,8 @@ def plan_trials(task: Task, architecture: str, points: list[Settings], options: 
             own = task._replace(flags=task.flags + split_flags(list(words)), architectures=[architecture])
             (sized[words],) = plan_task(own, options)
         variant = sized[words].with_settings(**reals)
-        try:
-            with translated_errors(variant.script):
-                variant.script.check_args(variant.args)
-        except UsageError as error:
-            raise UsageError(f"{architecture} on {task.gym_id}: {error}") from None
+        with naming_refusals(task, architecture):
+            variant.script.check_args(variant.args)
         trials.setdefault(variant.stem, Trial(point, variant))  # two widths may be matched to the same one
     return list(trials.values())
 
@@ -198,15 +196,3 @@ def plan_search(options: argparse.Namespace, words: list[str]) -> list[list[Tria
             trials = plan_trials(task, architecture, points, options)
             searches[trials[0].variant.stem] = trials
     return list(searches.values())
-
-
-def undash_tuned(argv: list[str], ours: set[str]) -> list[str]:
-    """`--tune --ent-coef=0,0.01` without the dashes that would end the list. `ours` are the sweep's own options."""
-    words, in_list = [], False
-    for word in argv:
-        if (name := word.partition("=")[0]) in ours:
-            in_list = word == "--tune"
-        elif in_list and re.match(r"--?[a-z]", name):
-            word = word.lstrip("-") + "=" * (name == word)
-        words.append(word)
-    return words

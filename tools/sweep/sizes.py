@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import warnings
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -13,8 +16,6 @@ from rightnet.stored.protocols import AttentionArgs, Script, ScriptArgs, ScriptE
 from rightnet.stored.settings import portable
 from rightnet.stored.sources import users_module
 from rightnet.stored.usage import UsageError
-
-from .cores import width_unit
 
 TOLERANCE = 0.05
 USERS_TOLERANCE = 0.2  # a user's core may take only a few widths; the report says if the sizes are unequal
@@ -29,15 +30,31 @@ def count_parameters(script: Script, args: ScriptArgs, envs: ScriptEnvs) -> int:
         return sum(parameter.numel() for parameter in script.Agent(portable(args), envs).parameters())
 
 
+def runs_at(script: Any, args: ScriptArgs, width: int) -> bool:
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            core = script.Core(replace(args, hidden_dim=width))
+            y, _ = core(torch.zeros(2, 2, width), core.initial_state(2), torch.zeros(2, 2, dtype=torch.bool))
+    except Exception:  # a user's code raises all kinds
+        return False
+    return y.shape[-1] == core.output_dim
+
+
+def width_unit(script: Script, args: ScriptArgs) -> int:
+    """The least number whose multiples the core takes as its width, such as its number of heads."""
+    if not users_module(args):
+        return args.trxl_num_heads if isinstance(args, AttentionArgs) else 1
+    units = (unit for unit in range(1, 65) if all(runs_at(script, args, n * unit) for n in (1, 2, 3)))
+    return next(units, args.hidden_dim)
+
+
 def first_reaching(count: Callable[[int], int], target: int, step: int = 1) -> int:
     """The least multiple of `step` whose count reaches the target."""
-    low, high = 0, 1
-    while count(high * step) < target:
-        low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if count(middle * step) < target else (low, middle)
-    return high * step
+    enough = step
+    while count(enough) < target:
+        enough *= 2
+    sizes = range(enough, enough // 2, -step)[::-1]
+    return sizes[bisect_left(sizes, target, key=count)]
 
 
 def multiples_around(size: int, unit: int) -> list[int]:
@@ -58,8 +75,7 @@ def match_size(script: Script, args: ScriptArgs, envs: ScriptEnvs, target: int, 
     def miss(sizes: dict[str, int]) -> float:
         return abs(count(**sizes) / target - 1)
 
-    step = args.trxl_num_heads if isinstance(args, AttentionArgs) else 1
-    step = width_unit(script, args) if users_module(args) else step
+    step = width_unit(script, args)
     width = first_reaching(lambda size: count(hidden_dim=size), target, step)
     if count(hidden_dim=width) == target:
         return {"hidden_dim": width}
