@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The study in docs/results.md, a part at a time: bash scripts/study.sh PART. Further arguments go on to sweep.py.
-# Seeds 1 to 10 are reported, 1001 to 1003 choose rates, and 11 to 16 are kept for study_further.sh.
+# Seeds 1 to 10 are reported, 1001 to 1003 choose rates, and 11 to 16 test the advice, in the part `further`.
 source "$(dirname -- "${BASH_SOURCE[0]}")/baselines/sweep.bash"
 
 cores=(lstm gru trxl gtrxl mamba mamba2 mingru lru deltanet mamba3)
@@ -60,12 +60,24 @@ case "${1:-}" in
   costs) # Short runs, for times and memory. They need one machine, otherwise idle.
     part=(--jobs 1 --task "CartPole-v1 --masked-indices 1,3 --total-timesteps 1e5" "${all[@]}" --out runs/study-costs)
     ;;
-  mlp | breakout | pong)
-    exec bash "$(dirname -- "${BASH_SOURCE[0]}")/study_0.1.sh" "$@"
+  further) # The advised networks again, at the study's tuned rates. docs/results.md says when each claim holds.
+    given=("${@:2}")
+    again() { bash "${BASH_SOURCE[0]}" "$1" --seeds 11 12 13 "${@:2}" --out runs/study-further ${given[@]+"${given[@]}"}; }
+    again memory --archs lstm gru
+    again tmaze-1024 --archs trxl mamba2 --learning-rates 3e-3
+    again tmaze-512 --archs lstm --learning-rates 1e-3
+    again popgym --gym-id popgym-RepeatPreviousMedium-v0 --archs trxl --seeds 11 12 13 14 15 16
+    again popgym --gym-id popgym-CountRecallEasy-v0 popgym-MultiarmedBanditEasy-v0 --archs lstm gru
+    again cartpole --archs gru trxl --learning-rates 3e-3
+    again lunarlander --archs gru trxl --learning-rates 1e-3
+    again doorkey --archs ppo-1 gru
+    again mujoco --gym-id HalfCheetah-v4 Hopper-v4 --archs ppo-1 --learning-rates 1e-3
+    again mujoco --gym-id Walker2d-v4 --archs ppo-1 --learning-rates 3e-4
+    exit
     ;;
   *)
     echo "error: name a part of the study: cartpole, tmaze, tmaze-512 and so on, popgym, popgym-long, memory, doorkey," \
-      "lunarlander, mujoco or costs" >&2
+      "lunarlander, mujoco, costs or further" >&2
     exit 1
     ;;
 esac

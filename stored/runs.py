@@ -1,33 +1,36 @@
-"""Find the run folders in a tree, and read what a report needs of each."""
+"""Find the runs in a tree, and read what a report needs of each.
+
+A run is a folder, or one line of a TASK.runs.jsonl that `export` has written. Some runs belong to a *part* of the tree
+that is reported by itself: a sweep's rate-tuning/, or whatever was exported with --part.
+"""
 
 from __future__ import annotations
 
+import json
 import os
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
-import numpy as np
 
 from .architectures import architecture_of
+from .metrics import Amount, Curve, Metrics, Return, read_metrics
 from .protocols import Json
 from .settings import Settings, settings_of, task_name
 from .sources import Lineage, Source, TaskSource
 
 NEWEST_FORMAT = 1
-CURVE_POINTS = 100
 TUNING_FOLDER = "rate-tuning"  # a sweep's runs that choose the learning rates
 EARLIER_STATE = "before-"  # how the copies that an extended run keeps of itself are named
-RECENT_EPISODES = 100
 RUN_FILES = {"config.json", "summary.json", "metrics.jsonl", "checkpoint.pt"}
+LOOK_BACK = "look_back.json"
+PACKED = ".runs.jsonl"
 
 T = TypeVar("T")
-Return = Annotated[float, msgspec.Meta(ge=-1e100, le=1e100)]  # so that its square is finite
-Amount = Annotated[float, msgspec.Meta(ge=0, le=1e100)]
 
 
 class Unusable(Exception):
@@ -102,27 +105,25 @@ class Summary(msgspec.Struct):
     max_logprob_drift: Amount | None = None
 
 
-class Row(msgspec.Struct, gc=False):
-    global_step: Amount
-    seconds: Amount = msgspec.field(name="metrics/train_seconds")
-    episodic_return: Return | None = msgspec.field(name="charts/episodic_return", default=None)
-    episodic_length: Amount | None = msgspec.field(name="charts/episodic_length", default=None)
-    success: Return | None = msgspec.field(name="charts/is_success", default=None)
-    kl: float | None = msgspec.field(name="losses/approx_kl", default=None)
+class Record(msgspec.Struct, omit_defaults=True):
+    """What a finished run leaves, but for its weights. The config and the summary are as the run wrote them."""
+
+    config: Json
+    summary: Json
+    metrics: Metrics
+    look_back: Json | None = None
 
 
-class Metrics(NamedTuple):
-    """What can be read of a metrics.jsonl."""
+class Line(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """One run in a TASK.runs.jsonl. Its paths lead from that file's folder."""
 
-    rows: list[Row]
-    damaged_lines: int = 0
-    ends_in_damage: bool = False
+    part: str = ""
+    folder: str
+    run: Record
 
-
-class Curve(NamedTuple):
-    steps: np.ndarray
-    seconds: np.ndarray
-    returns: np.ndarray
+    def __post_init__(self) -> None:
+        if not (stays_inside(self.folder) and Path(self.part) in Path(self.folder).parents):
+            raise ValueError(f"{self.folder!r} is no place for a run")
 
 
 class Run(NamedTuple):
@@ -148,11 +149,19 @@ class Run(NamedTuple):
     task_sources: tuple[TaskSource, ...] = ()  # the versions of the user's task that it trained on, in order
     tuned: tuple[str, ...] = ()  # the settings that a sweep's --tune chose for it
     update_kl: float | None = None  # how far an update moved the policy: the median of `approx_kl`
+    part: Path = Path()  # from the top of the tree
+    record: Record | None = None
 
 
 class LeftOut(NamedTuple):
     folder: Path
     reason: str
+
+
+def stays_inside(path: str) -> bool:
+    """Whether, on any system, it leads to something below the folder from which it starts."""
+    anywhere = PureWindowsPath(path)  # which knows both kinds of slash
+    return not anywhere.anchor and ".." not in anywhere.parts and "\0" not in path
 
 
 def read_file(path: Path) -> bytes:
@@ -162,111 +171,70 @@ def read_file(path: Path) -> bytes:
         raise Unusable(f"damaged: {path.name} cannot be read ({error.strerror})") from None
 
 
-def decode(path: Path, kind: type[T], lines: bool = False) -> Any:
-    decoder = msgspec.json.Decoder(kind)
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
     try:
-        return (decoder.decode_lines if lines else decoder.decode)(read_file(path))
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise Unusable(f"damaged: {path.name}: {error}") from None
+        yield
+    except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise Unusable(f"damaged: {name}: {error}") from None
 
 
-def read_summary(folder: Path) -> Summary:
-    if not (folder / "summary.json").exists():
-        raise Unusable("unfinished: it is still running, or was killed")
-    summary = decode(folder / "summary.json", Summary)
+def decode(path: Path, kind: type[T]) -> T:
+    with blaming(path.name):
+        return msgspec.json.decode(read_file(path), type=kind)
+
+
+def read_json(path: Path) -> Json:
+    """Nothing, if the file is absent or damaged."""
+    with suppress(Unusable):
+        return decode(path, dict[str, Any])
+    return {}
+
+
+def parse_config(config: Json) -> Config:
+    with blaming("config.json"):
+        if (version := msgspec.convert(config, Format).format_version) > NEWEST_FORMAT:
+            raise Unusable(f"its format, {version}, is newer than {NEWEST_FORMAT}: update rightnet")
+        return msgspec.convert(config, Config)
+
+
+def parse_summary(contents: Json) -> Summary:
+    """Only a finished run's passes."""
+    with blaming("summary.json"):
+        summary = msgspec.convert(contents, Summary)
     if summary.status == "failed":
         raise Unusable(f"failed at step {summary.global_step:,}: {summary.error or 'no cause is recorded'}")
     if summary.status != "finished":
         raise Unusable(f"unfinished: {summary.status} at step {summary.global_step:,}")
+    if summary.final_return is None:
+        raise Unusable("no episode ended, so it has no return: train for longer")
     return summary
 
 
-def read_metrics(path: Path) -> Metrics:
-    """A damaged line is passed over."""
-    with suppress(Unusable):
-        return Metrics(decode(path, Row, lines=True))
-    decoder, lines = msgspec.json.Decoder(Row), [line for line in read_file(path).splitlines() if line.strip()]
-    rows: dict[int, Row] = {}
-    for number, line in enumerate(lines, 1):
-        with suppress(ValueError, RecursionError, msgspec.DecodeError):
-            rows[number] = decoder.decode(line)
-    return Metrics(list(rows.values()), len(lines) - len(rows), ends_in_damage=len(lines) not in rows)
-
-
-def reaches(metrics: Metrics, last_step: int) -> bool:
-    """Whether the rows go on to the run's end, or would if the last line were whole."""
-    steps = [row.global_step for row in metrics.rows]
-    missing = np.diff(steps, prepend=0).max() if metrics.ends_in_damage else 0
-    return steps[-1] + missing >= last_step
-
-
-def final_success_rate(rows: list[Row]) -> float | None:
-    """The mean over the last rows, which hold about 100 episodes. A row's episodes are its steps over their length."""
-    if all(row.success is None for row in rows):
-        return None
-    rows = [row for row in rows if row.episodic_return is not None or row.success is not None]
-    episodes = successes = 0.0
-    for before, row in reversed(list(zip([None, *rows], rows))):
-        if row.success is not None and episodes < RECENT_EPISODES:
-            steps = row.global_step - (before.global_step if before else 0)
-            number = max(steps / row.episodic_length, 1) if row.episodic_length else 1
-            episodes += number
-            successes += number * row.success
-    return successes / episodes
-
-
-def final_episode_length(rows: list[Row]) -> float | None:
-    """The mean over the last rows, which hold about 100 episodes."""
-    ends = [(row.global_step, row.episodic_length) for row in rows if row.episodic_length]
-    episodes = steps = 0.0
-    for before, (step, length) in reversed(list(zip([0.0, *(step for step, _ in ends)], ends))):
-        if episodes < RECENT_EPISODES:
-            number = max((step - before) / length, 1)
-            episodes += number
-            steps += number * length
-    return steps / episodes if episodes else None
-
-
-def median_kl(rows: list[Row]) -> float | None:
-    logged = [row.kl for row in rows if row.kl is not None]
-    return float(np.median(logged)) if logged else None
-
-
-def read_curve(path: Path, last_step: int, metrics: Metrics | None = None) -> Curve:
-    """The first logged return as it is, and then the means over equal stretches of the run."""
-    metrics = metrics or read_metrics(path)
-    rows = metrics.rows
-    points = np.array([(r.global_step, r.seconds, r.episodic_return) for r in rows if r.episodic_return is not None])
-    if not len(points) or not reaches(metrics, last_step):
-        raise Unusable(f"damaged: {path.name} lacks some of the run")
-    if (np.diff(points[:, 0]) <= 0).any():
-        raise Unusable(f"damaged: the steps in {path.name} are out of order")
-    if len(points) > CURVE_POINTS + 1:
-        stretch = np.ceil(CURVE_POINTS * points[1:, 0] / points[-1, 0])
-        firsts = np.append(0, 1 + np.unique(stretch, return_index=True)[1])
-        points = np.add.reduceat(points, firsts) / np.diff(firsts, append=len(points))[:, None]
-    return Curve(*points.T)
-
-
-def over_starts(config: Config, describe: Callable[[Machine], str]) -> str:
-    """A run that was resumed elsewhere is of neither machine."""
-    return " then ".join(dict.fromkeys(map(describe, [*config.earlier_starts, config])))
-
-
 def read_run(folder: Path) -> Run:
-    if (version := decode(folder / "config.json", Format).format_version) > NEWEST_FORMAT:
-        raise Unusable(f"its format, {version}, is newer than {NEWEST_FORMAT}: update rightnet")
-    config, summary = decode(folder / "config.json", Config), read_summary(folder)
-    if summary.final_return is None:
-        raise Unusable("no episode ended, so it has no return: train for longer")
-    try:
-        seed, settings = msgspec.convert(config.args, Essentials).seed, settings_of(config.args)
-    except (TypeError, ValueError, msgspec.ValidationError) as error:
-        raise Unusable(f"damaged: the args in config.json: {error}") from None
-    metrics, lineage = read_metrics(folder / "metrics.jsonl"), msgspec.convert(config, Lineage, from_attributes=True)
+    config = decode(folder / "config.json", dict[str, Any])
+    parse_config(config)  # first, as a newer format explains any other fault
+    if not (folder / "summary.json").exists():
+        raise Unusable("unfinished: it is still running, or was killed")
+    summary = decode(folder / "summary.json", dict[str, Any])
+    last_step = parse_summary(summary).global_step
+    with blaming("metrics.jsonl"):
+        metrics = read_metrics(read_file(folder / "metrics.jsonl"), last_step)
+    return run_of(folder, Record(config, summary, metrics, read_json(folder / LOOK_BACK) or None))
+
+
+def run_of(folder: Path, record: Record) -> Run:
+    config = parse_config(record.config)
+    summary = parse_summary(record.summary)
+    assert summary.final_return is not None
+    with blaming("the args in config.json"):
+        seed = msgspec.convert(config.args, Essentials).seed
+        settings = settings_of(config.args)
+        architecture = architecture_of(config.script, config.args)
+    lineage = msgspec.convert(config, Lineage, from_attributes=True)
     return Run(
         folder=folder,
-        architecture=architecture_of(config.script, config.args),
+        architecture=architecture,
         task=task_name(settings),
         settings=settings,
         seed=seed,
@@ -276,20 +244,47 @@ def read_run(folder: Path) -> Run:
         software=config.versions | {"system": config.hardware.get("system"), "commit": config.git_commit},
         final_return=summary.final_return,
         summary=summary,
-        curve=read_curve(folder / "metrics.jsonl", summary.global_step, metrics),
+        curve=record.metrics.curve(),
         edit=lineage.edit,
         script=config.script,
         task_sources=lineage.task_sources,
-        success_rate=final_success_rate(metrics.rows),
-        damaged_lines=metrics.damaged_lines,
-        episode_length=final_episode_length(metrics.rows),
+        success_rate=record.metrics.success_rate,
+        damaged_lines=record.metrics.damaged_lines,
+        episode_length=record.metrics.episode_length,
         random_return=config.random_play.mean if config.random_play else None,
         random_error=config.random_play.error if config.random_play else None,
-        update_kl=median_kl(metrics.rows),
+        update_kl=record.metrics.update_kl,
+        record=record,
     )
 
 
-def find_folders(root: Path, left_out: list[LeftOut]) -> Iterator[Path]:
+def over_starts(config: Config, describe: Callable[[Machine], str]) -> str:
+    """A run that was resumed elsewhere is of neither machine."""
+    return " then ".join(dict.fromkeys(map(describe, [*config.earlier_starts, config])))
+
+
+# ---------------------------------------------------- A whole tree ----------------------------------------------------
+
+
+class Found(NamedTuple):
+    folder: Path
+    part: Path
+    sweep_file: Path  # where a sweep would have recorded how it chose the run's settings
+    sweep_key: str
+    record: Record | None = None  # None for a real folder, which has not been read yet
+
+
+def tuning_part(path: Path) -> Path:
+    """As much of a relative path as leads into a sweep's tuning, if it does."""
+    return Path(*path.parts[: path.parts.index(TUNING_FOLDER) + 1]) if TUNING_FOLDER in path.parts else Path()
+
+
+def without_seed(folder: str) -> str:
+    """A sweep's run lies in <out>/<task>/<name>-seed-<n>, and sweep.json knows it as <task>/<name>."""
+    return folder.rpartition("-seed-")[0]
+
+
+def find_runs(root: Path, left_out: list[LeftOut]) -> Iterator[Found]:
     """Links are followed, and each folder is met once. A run's copies of its earlier states are no runs."""
     seen = set()
 
@@ -298,40 +293,63 @@ def find_folders(root: Path, left_out: list[LeftOut]) -> Iterator[Path]:
 
     for name, children, files in os.walk(root, onerror=unreadable, followlinks=True):
         folder = Path(name)
-        if (real := folder.resolve()) in seen:
+        real = folder.resolve()
+        part = tuning_part(folder.relative_to(root))
+        if (real, part) in seen:
             children.clear()
-        elif folder.name == TUNING_FOLDER and folder != root:
-            left_out.append(LeftOut(folder, "these runs chose the learning rates, or other settings"))
-            children.clear()
-        elif RUN_FILES.intersection(files):
-            children[:] = [child for child in children if not child.startswith(EARLIER_STATE)]
-            yield folder
-        seen.add(real)
+            continue
+        seen.add((real, part))
         children.sort()
+        if RUN_FILES.intersection(files):
+            children[:] = [child for child in children if not child.startswith(EARLIER_STATE)]
+            key = without_seed(f"{real.parent.name}/{real.name}")
+            yield Found(folder, part, real.parent.parent / "sweep.json", key)
+        for file in sorted(file for file in files if file.endswith(PACKED)):
+            for line in read_lines(folder / file, left_out):
+                own_part = folder.relative_to(root) / line.part if line.part else part
+                yield Found(folder / line.folder, own_part, folder / "sweep.json", without_seed(line.folder), line.run)
 
 
-def read_choices(out: Path) -> dict[str, Choice]:
-    with suppress(Unusable):
-        return dict(decode(out / "sweep.json", dict[str, Choice]))
-    return {}
+def read_lines(path: Path, left_out: list[LeftOut]) -> Iterator[Line]:
+    try:
+        lines = read_file(path).splitlines()
+    except Unusable as reason:
+        left_out.append(LeftOut(path, str(reason)))
+        return
+    for number, text in enumerate(lines, 1):
+        try:
+            with blaming(f"line {number}"):
+                if text.strip():
+                    yield msgspec.convert(json.loads(text), Line)  # only json takes a file name that is not UTF-8
+        except Unusable as reason:
+            left_out.append(LeftOut(path, str(reason)))
 
 
-def with_tuned(runs: list[Run]) -> list[Run]:
-    """A sweep's run lies in <out>/<task>/<name>-seed-<n>, and sweep.json knows it as <task>/<name>."""
-    choices, marked = cache(read_choices), []
-    for run in runs:
-        folder = run.folder.resolve()
-        choice = choices(folder.parent.parent).get(f"{folder.parent.name}/{folder.name.rpartition('-seed-')[0]}")
-        marked.append(run._replace(tuned=tuple(choice.tuned)) if choice else run)
-    return marked
-
-
-def read_runs(root: Path) -> tuple[list[Run], list[LeftOut]]:
+def read_runs(root: Path, part: Path | None = Path()) -> tuple[list[Run], list[LeftOut]]:
+    """Those of one part, by default the main one, in the order of their folders. None stands for all parts."""
     runs: list[Run] = []
     left_out: list[LeftOut] = []
-    for folder in find_folders(root, left_out):
+    read_choices = cache(read_sweep)
+    all_found = sorted(find_runs(root, left_out), key=lambda found: found.folder.parts)
+    for found in all_found:
+        if part not in (None, found.part):
+            continue
         try:
-            runs.append(read_run(folder))
+            run = run_of(found.folder, found.record) if found.record else read_run(found.folder)
         except Unusable as reason:
-            left_out.append(LeftOut(folder, str(reason)))
-    return with_tuned(runs), left_out
+            left_out.append(LeftOut(found.folder, str(reason)))
+            continue
+        choice = read_choices(found.sweep_file).get(found.sweep_key, Choice())
+        runs.append(run._replace(part=found.part, tuned=tuple(choice.tuned)))
+    if part == Path():
+        for other in sorted({found.part for found in all_found} - {part}):
+            is_tuning = other.name == TUNING_FOLDER
+            why = "these runs chose the learning rates, or other settings" if is_tuning else "these runs are kept apart"
+            left_out.append(LeftOut(root / other, f"{why}: see them with --part {other.as_posix()}"))
+    return runs, left_out
+
+
+def read_sweep(path: Path) -> dict[str, Choice]:
+    with suppress(Unusable):
+        return decode(path, dict[str, Choice])
+    return {}

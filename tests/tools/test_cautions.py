@@ -10,7 +10,6 @@ from rightnet.stored.runs import read_runs
 from rightnet.tools.report import command as report
 from rightnet.tools.report.advice import advise
 from rightnet.tools.report.caveats import cautions
-from rightnet.tools.report.document import Code, Paragraph
 from rightnet.tools.report.groups import compare
 
 EDITED = {"source": {"digest": "a" * 16, "edited": True}}
@@ -131,15 +130,13 @@ def test_only_a_whole_look_back_of_the_last_step_is_shown():
     assert len(list(Path("runs/report/figures").glob("*-look-back.png"))) == 1
 
 
-def test_the_lead_and_stored_advice_are_at_the_top(capsys):
+def test_stored_advice_is_at_the_top(capsys):
     Path("runs/report").mkdir(parents=True)
     stored = Path("runs/report/advice.json")
     stored.write_text(json.dumps({"sentences": ["Use gru."], "command": "train '<b>```'", "best": "gru"}))
     report.publish(Path("runs"), quiet=True)
     assert markdown().split("\n\n")[1:3] == ["> Use gru.", "````\ntrain '<b>```'\n````"]
     assert "<pre><code>train &#x27;&lt;b&gt;" in Path("runs/report/index.html").read_text("utf-8")
-    report.publish(Path("runs"), lead=[Paragraph("New."), Code("go")], quiet=True)
-    assert markdown().split("\n\n")[1:3] == ["New.", "```\ngo\n```"] and "gru" not in markdown()
     assert capsys.readouterr().out == ""
     stored.write_text("{")
     report.publish(Path("runs"))

@@ -80,10 +80,7 @@ def test_the_stored_runs_are_reported():
         ({"config": {"earlier_starts": [{"hardware": {"cpu": "M3"}}]}}, 2),
         ({"track": True, "save_interval": 7, "a_later_flag": None}, ["lstm"]),
         ({"norm_images": False}, ["lstm"]),
-        ({"legacy_envs": True, "rescale_actions": True, "observe_action": False}, ["lstm"]),  # as after a resume
-        ({"legacy_envs": True, "rescale_actions": False}, ["lstm"]),
-        ({"legacy_envs": False, "rescale_actions": True}, ["lstm (legacy_envs True)", "lstm (legacy_envs False)"]),
-        ({"legacy_envs": True, "observe_reward": True}, ["lstm", "lstm with the last reward"]),
+        ({"observe_reward": True}, ["lstm", "lstm with the last reward"]),
         ({"norm_images": True}, ["lstm (norm_images False)", "lstm (norm_images True)"]),
     ],
 )
@@ -200,13 +197,6 @@ def test_a_runs_earlier_states_are_no_runs():
     runs, left_out = report_runs.read_runs(Path("runs"))
     assert ([run.seed for run in runs], left_out) == ([1, 4], [])
     assert [run.seed for run in report_runs.read_runs(Path("runs/a/before-500"))[0]] == [2]
-
-
-def test_rows_of_two_treatments_get_a_warning():
-    make_runs("ppo-1", [1])
-    assert not any("0.1" in caveat for caveat in caveats(comparisons()[0]))
-    make_runs("lstm", [2], legacy_envs=False)
-    assert any("unlike the other rows: ppo-1." in caveat for caveat in caveats(comparisons()[0]))
 
 
 def log_success(run, *tail):

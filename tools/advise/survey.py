@@ -15,8 +15,9 @@ from gymnasium import spaces
 from rightnet.assistant.playing.episodes import UNREACHED_STEP, Episode, Referee
 from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.tasks.notices import time_limit
+from rightnet.stored.metrics import RECENT_EPISODES
 from rightnet.stored.protocols import Script, ScriptArgs
-from rightnet.stored.runs import RECENT_EPISODES, Run
+from rightnet.stored.runs import Run
 from rightnet.stored.settings import portable
 from rightnet.stored.usage import require, translated_errors
 from rightnet.tools.report.document import number

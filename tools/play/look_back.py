@@ -19,11 +19,11 @@ from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.playing.policy import Player, SavedRun, read_run
 from rightnet.stored.architectures import architecture_of, has_core
 from rightnet.stored.protocols import MetaLearnerOf, ScriptEnvs, has_memory
-from rightnet.stored.runs import Run, read_runs
+from rightnet.stored.runs import LOOK_BACK, Run, read_runs
 from rightnet.stored.usage import UsageError, require, translated_errors
 from rightnet.tools.report.document import printable
 from rightnet.tools.report.groups import compare
-from rightnet.tools.report.look_back_record import PICTURE, RECORD, LookBack, Window, stored_look_back
+from rightnet.tools.report.look_back_record import PICTURE, LookBack, Window, stored_look_back
 
 from .look_back_window import WindowedPlayer
 
@@ -133,7 +133,7 @@ def store(folder: Path, record: LookBack, run: SavedRun) -> None:
         png = figures.as_png(figures.look_back(run.args.gym_id, [(series, record)]))
     try:
         run.script.write_atomically(folder / PICTURE, png)
-        run.script.write_atomically(folder / RECORD, msgspec.json.encode(record))
+        run.script.write_atomically(folder / LOOK_BACK, msgspec.json.encode(record))
     except OSError as error:
         raise UsageError(f"{folder} cannot be written ({error.strerror}): copy the run to a folder that can") from None
 

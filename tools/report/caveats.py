@@ -137,11 +137,6 @@ def caveats(comparison: Comparison) -> Iterator[str]:
         yield f"With too few seeds to be considered: {listed(few)}."
     if names := [name for name in comparison.unequal_settings() if name not in CHOSEN_BY_SWEEPS]:
         yield f"The rows differ in more than their architecture: {listed(names)}."
-    if 0 < len(legacy := [entry.label for entry in entries if entry.settings["legacy_envs"]]) < len(entries):
-        yield (
-            f"Trained with rightnet 0.1's treatment of the task, unlike the other rows: {listed(legacy)}. A difference "
-            "in return may come from that, so train them again before trusting the advice."
-        )
     if edited := [entry.label for entry in entries if entry.edit is not None]:
         yield f"Trained by an edited script, which may differ in more than its network: {listed(edited)}."
     sizes = [size for entry in entries if (size := entry.cost("parameters"))]

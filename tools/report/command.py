@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from rightnet.stored.runs import LeftOut, Unusable, decode, find_folders, read_runs
+from rightnet.stored.runs import LeftOut, Unusable, decode, find_runs, read_runs
 from rightnet.stored.settings import slug
 from rightnet.stored.usage import UsageError, require
 
@@ -52,7 +52,7 @@ class StoredAdvice(msgspec.Struct):
 def advice_on(comparison: Comparison, root: Path) -> Advice:
     """Where `advise` has judged these very runs, with its trials to go by too, the report gives no second opinion."""
     with suppress(Unusable):
-        stored: StoredAdvice = decode(root / "report" / "advice.json", StoredAdvice)
+        stored = decode(root / "report" / "advice.json", StoredAdvice)
         if {root / folder for folder in stored.finals} == {run.folder for run in comparison.runs}:
             return Advice(*(Answer(word or UNKNOWN) for word in (stored.needs_memory, stored.best, stored.cheapest)))
     return advise(comparison)
@@ -114,17 +114,15 @@ def print_advice(comparison: Comparison, advice: Advice) -> None:
     print("\n  ".join(map(printable, [comparison.title, *lines])))
 
 
-def publish(root: Path, pool_machines: bool = False, *, lead: Sequence[Block] = (), quiet: bool = False) -> None:
-    """Write the report on the runs under `root`, and print its recommendations unless `quiet`.
-
-    The page begins with `lead`, or without one, with what report/advice.json says.
-    """
-    runs, left_out = read_runs(root)
+def publish(root: Path, pool_machines: bool = False, *, part: Path = Path(), quiet: bool = False) -> None:
+    """Write the report on the runs under `root`, and print its recommendations unless `quiet`."""
+    runs, left_out = read_runs(root, part)
     comparisons = compare(runs, pool_machines, left_out)
     advice = [advice_on(comparison, root) for comparison in comparisons]
+    folder = root / "report" / part
     with drawing():
-        blocks = [*(lead or stored_lead(root / "report")), *compose(root, comparisons, advice, left_out)]
-    title, folder = f"Which network: {root.resolve().name}", root / "report"
+        blocks = [*stored_lead(folder), *compose(root, comparisons, advice, left_out)]
+    title = f"Which network: {Path(root.resolve().name, part).as_posix()}"
     rows = [row for comparison in comparisons for row in csv_rows(comparison)]
     columns = CSV_COLUMNS + [name for name in (*SUCCESS_COLUMNS, "task_code") if any(name in row for row in rows)]
     texts = {
@@ -143,15 +141,27 @@ def publish(root: Path, pool_machines: bool = False, *, lead: Sequence[Block] = 
     print(printable(f"The report is {folder / 'index.html'}. {count_runs(comparisons, left_out)}"))
 
 
+def check_tree(root: Path, part: Path) -> None:
+    require(root.is_dir(), f"{root} is no folder: name the one that holds the runs, such as runs")
+    damaged: list[LeftOut] = []
+    parts = {found.part for found in find_runs(root, damaged)}
+    require(parts or damaged, f"{root} holds no run folders: name a sweep's --out")
+    names = ", ".join(sorted(other.as_posix() for other in parts - {Path()})) or "none"
+    require(part in {Path(), *parts}, printable(f"{root} has no part {part}. Its parts are: {names}"))
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("root", type=Path, metavar="DIR", help="a folder with run folders anywhere below it")
+    parser.add_argument(
+        "root", type=Path, metavar="DIR", help="a folder with runs, or exports of runs, anywhere below it"
+    )
     pooling = "average returns over hardware and backends, and say so; settings are never pooled"
     parser.add_argument("--pool-machines", action="store_true", help=pooling)
+    only = "report only this part, such as rate-tuning, into report/NAME/"
+    parser.add_argument("--part", type=Path, default=Path(), metavar="NAME", help=only)
     options = parser.parse_args(argv)
     try:
-        require(options.root.is_dir(), f"{options.root} is no folder: name the one that holds the runs, such as runs")
-        require(any(find_folders(options.root, [])), f"{options.root} holds no run folders: name a sweep's --out")
-        publish(options.root, options.pool_machines)
+        check_tree(options.root, options.part)
+        publish(options.root, options.pool_machines, part=options.part)
     except UsageError as error:
         sys.exit(f"error: {error}")

@@ -1,6 +1,7 @@
-"""Copy finished runs, without their checkpoints and with thinned curves, into a folder small enough to publish.
+"""Pack finished runs, without their checkpoints and with thinned curves, into one file for each task.
 
     python scripts/export.py runs/mine results/mine
+    python scripts/export.py results/mine runs/again --unpack
 
 The copy has all that a report reads. A run that is there already is never replaced.
 """
@@ -9,100 +10,157 @@ from __future__ import annotations
 
 import argparse
 import json
-import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from rightnet.stored.runs import TUNING_FOLDER, LeftOut, Run, read_runs
+import msgspec
+
+from rightnet.stored.files import replace_when_free
+from rightnet.stored.protocols import Json
+from rightnet.stored.runs import (
+    LOOK_BACK,
+    PACKED,
+    LeftOut,
+    Line,
+    Record,
+    Run,
+    read_json,
+    read_runs,
+    stays_inside,
+    tuning_part,
+)
+from rightnet.stored.settings import slug
 from rightnet.stored.usage import UsageError, require
-from rightnet.tools.sweep.jobs import read_json
 
 from .document import printable
-from .look_back_record import RECORD
-
-COPIED = ("config.json", "summary.json")
+from .groups import group_by
 
 
-def thinned_metrics(run: Run) -> str:
-    """The curve as a report draws it, its success rate and median KL, and a last row that shows it to be whole."""
-    rows = [
-        {
-            "global_step": round(step),
-            "metrics/train_seconds": float(f"{seconds:.5g}"),
-            "charts/episodic_return": float(f"{score:.5g}"),
-        }
-        for step, seconds, score in zip(*run.curve)
-    ]
-    if run.success_rate is not None:
-        rows[-1]["charts/is_success"] = run.success_rate
-    if run.update_kl is not None:
-        rows[-1]["losses/approx_kl"] = run.update_kl
-    if rows[-1]["global_step"] < run.summary.global_step:
-        rows.append({"global_step": run.summary.global_step, "metrics/train_seconds": run.summary.train_seconds or 0})
-    return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+def record_of(run: Run) -> Record:
+    """With five digits to each point of its curve."""
+    assert run.record
+    metrics = msgspec.structs.replace(
+        run.record.metrics,
+        steps=list(map(round, run.curve.steps)),
+        seconds=[float(f"{x:.5g}") for x in run.curve.seconds],
+        returns=[float(f"{x:.5g}") for x in run.curve.returns],
+    )
+    return msgspec.structs.replace(run.record, metrics=metrics)
 
 
-def copy_run(run: Run, folder: Path) -> None:
+def write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_bytes(data)
+    replace_when_free(draft, path)
+
+
+def as_json(contents: Json) -> bytes:
+    return (json.dumps(contents, indent=1) + "\n").encode()
+
+
+def pack(source: Path, target: Path, part: Path, runs: dict[Path, Run]) -> None:
+    """Add each run to its task's file, under the path that is its key."""
+    for task, places in group_by(runs, lambda place: slug(runs[place].task)).items():
+        path = target / f"{task}{PACKED}"
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        for place in places:
+            own_part = "/".join((part / runs[place].part).parts)
+            line = Line(part=own_part, folder=place.as_posix(), run=record_of(runs[place]))
+            lines.append(json.dumps(msgspec.to_builtins(line), separators=(",", ":")).encode())
+        write(path, b"\n".join(lines) + b"\n")
+    records = {(part / stem).as_posix(): entry for stem, entry in sweep_records(source).items()}
+    add_records(target / "sweep.json", records)
+
+
+def unpack(source: Path, target: Path, part: Path, runs: dict[Path, Run]) -> None:
+    """Each sweep gets its sweep.json back, two folders above its runs."""
+    for place, run in runs.items():
+        write_folder(run, target / place)
+    records = sweep_records(source)
+    stems = [stem for stem in records if stem.is_relative_to(part)]
+    for out, own in group_by(stems, lambda stem: stem.relative_to(part).parent.parent).items():
+        if any(place.parent.parent == out for place in runs):  # or else it is another part's
+            add_records(target / out / "sweep.json", {"/".join(stem.parts[-2:]): records[stem] for stem in own})
+
+
+def write_folder(run: Run, folder: Path) -> None:
     """The folder appears whole or not at all."""
+    record = record_of(run)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        (draft := Path(scratch, "run")).mkdir()
-        for name in COPIED:
-            shutil.copyfile(run.folder / name, draft / name)
-        if (run.folder / RECORD).exists():
-            shutil.copyfile(run.folder / RECORD, draft / RECORD)
-        (draft / "metrics.jsonl").write_text(thinned_metrics(run))
+        draft = Path(scratch, "run")
+        draft.mkdir()
+        (draft / "config.json").write_bytes(as_json(record.config))
+        (draft / "summary.json").write_bytes(as_json(record.summary))
+        metrics = record.metrics.as_lines(run.summary.global_step, run.summary.train_seconds or 0)
+        (draft / "metrics.jsonl").write_bytes(metrics)
+        if record.look_back:
+            (draft / LOOK_BACK).write_bytes(as_json(record.look_back))
         draft.rename(folder)
 
 
-def copy_sweep_records(source: Path, target: Path) -> None:
-    """Each sweep's sizes and rates, added to those that are there."""
-    for path in source.rglob("sweep.json"):
-        copy = target / path.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(json.dumps(read_json(copy) | read_json(path), indent=1) + "\n")
+def sweep_records(source: Path) -> dict[Path, Json]:
+    """The sizes and rates that each sweep chose, by how the paths of their runs begin."""
+    return {
+        path.parent.relative_to(source) / key: entry
+        for path in sorted(source.rglob("sweep.json"))
+        for key, entry in read_json(path).items()
+        if stays_inside(key)
+    }
 
 
-def read_with_tuning(root: Path) -> tuple[list[Run], list[LeftOut]]:
-    """The runs that chose the learning rates are part of the record too."""
-    runs, left_out = read_runs(root)
-    for tuning in [item for item in left_out if item.folder.name == TUNING_FOLDER and item.folder != root]:
-        left_out.remove(tuning)
-        more_runs, more_left_out = read_runs(tuning.folder)
-        runs, left_out = runs + more_runs, left_out + more_left_out
-    return runs, left_out
+def add_records(path: Path, records: Json) -> None:
+    if records:
+        write(path, as_json(read_json(path) | records))
 
 
-def export(source: Path, target: Path) -> int:
-    """Returns the exit status: 1 if another run holds the place of one."""
-    runs, left_out = read_with_tuning(source)
-    require(runs, f"{source} holds no finished runs: name a sweep's --out")
-    copied, clashes = 0, []
+def new_places(runs: list[Run], source: Path, part: Path, as_folders: bool) -> Iterator[tuple[Path, Run]]:
+    """The runs to copy, each with its path in the copy. To unpack is to take one part, with its tuning."""
     for run in runs:
-        folder = target / run.folder.relative_to(source)
-        if not folder.exists():
-            copy_run(run, folder)
-            copied += 1
-        elif any(read_json(folder / name) != read_json(run.folder / name) for name in COPIED):
+        path = run.folder.relative_to(source) if run.folder != source else Path(source.resolve().name)
+        if not as_folders:
+            yield part / path, run
+        elif path.is_relative_to(part) and run.part == part / tuning_part(path.relative_to(part)):
+            yield path.relative_to(part), run
+
+
+def export(source: Path, target: Path, part: Path, as_folders: bool) -> int:
+    """Returns the exit status: 1 if another run holds the place of one."""
+    runs, left_out = read_runs(source, part=None)
+    places = dict(new_places(runs, source, part, as_folders))
+    require(places, f"{source / part if as_folders else source} holds no finished runs: name a sweep's --out")
+    there = {run.folder: record_of(run) for run in read_runs(target, part=None)[0]}
+    new, clashes = {}, []
+    for place, run in places.items():
+        folder, record = target / place, record_of(run)
+        if folder not in there and not folder.exists():
+            new[place] = run
+        elif folder not in there or (there[folder].config, there[folder].summary) != (record.config, record.summary):
             clashes.append(LeftOut(run.folder, f"{folder} holds something else: move that, or choose another folder"))
-    copy_sweep_records(source, target)
+    (unpack if as_folders else pack)(source, target, part, new)
     for folder, reason in left_out + clashes:
         print(printable(f"not copied: {folder}: {reason}"), file=sys.stderr)
-    print(printable(f"Runs copied into {target}: {copied}. There already: {len(runs) - copied - len(clashes)}."))
+    print(printable(f"Runs copied into {target}: {len(new)}. There already: {len(places) - len(new) - len(clashes)}."))
     return int(bool(clashes))
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("source", type=Path, metavar="DIR", help="a folder with run folders anywhere below it")
-    parser.add_argument("target", type=Path, metavar="COPY", help="gets them, under the same names")
+    add = parser.add_argument
+    add("source", type=Path, metavar="DIR", help="a folder with runs, or exports of runs, anywhere below it")
+    add("target", type=Path, metavar="COPY", help="the folder that gets them")
+    add("--part", type=Path, default=Path(), metavar="NAME", help="store them apart; with --unpack, take that part")
+    add("--unpack", action="store_true", help="write a folder for each run, from which a sweep can go on")
     options = parser.parse_args(argv)
     source, target = options.source, options.target
     try:
         inside = target.resolve().is_relative_to(source.resolve())
         require(not inside, f"{target} is within {source}, where a report would meet each run twice: go outside it")
-        return export(source, target)
+        require(stays_inside(str(options.part)), f"--part {options.part} is no name: give a word, such as further")
+        return export(source, target, options.part, options.unpack)
     except UsageError as error:
         sys.exit(f"error: {error}")
     except OSError as error:

@@ -17,7 +17,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
-from rightnet.stored.runs import CURVE_POINTS, Run
+from rightnet.stored.metrics import CURVE_POINTS
+from rightnet.stored.runs import Run
 
 from .document import printable
 from .groups import Entry

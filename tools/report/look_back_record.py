@@ -8,12 +8,13 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from rightnet.stored.runs import Return, Run, Unusable, decode
+from rightnet.stored.metrics import Return
+from rightnet.stored.runs import Run
 
 from .document import number, with_interval
 from .intervals import Estimate, student_t
 
-RECORD, PICTURE = "look_back.json", "look_back.png"
+PICTURE = "look_back.png"
 ENOUGH, NEARLY_ENOUGH = 0.95, 0.75  # shares of what the whole history adds
 
 Steps = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
@@ -76,8 +77,8 @@ def mean_of(returns: np.ndarray | list[float]) -> Estimate:
 def stored_look_back(run: Run) -> LookBack | None:
     """None if there is none, or it is damaged, or the run has been trained further since."""
     try:
-        record: LookBack = decode(run.folder / RECORD, LookBack)
-    except Unusable:
+        record = msgspec.convert(run.record and run.record.look_back, LookBack)
+    except msgspec.ValidationError:
         return None
     return record if record.global_step == run.summary.global_step else None
 
