@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from .migrations import migrate_checkpoint
 from .protocols import Json, StateDict
-from .settings import COMMON
+from .settings import FORMAT_VERSION
 from .usage import UsageError, require
 
 BEST = "best.pt"
@@ -22,14 +23,14 @@ def save_best(script: Any, run: Any, score: Json) -> None:
     script.write_atomically(run.folder / BEST, buffer.getbuffer())
 
 
-def load_best(folder: Path) -> StateDict:
+def load_best(folder: Path, wanted_format: int = FORMAT_VERSION) -> StateDict:
     fix = "only a run that trained with --eval-interval has one, so take the latest weights"
     require((folder / BEST).is_file(), f"{folder} holds no {BEST}: {fix}")
-    return load_weights(folder / BEST)
+    return load_weights(folder / BEST, wanted_format)
 
 
-def load_weights(path: Path) -> StateDict:
-    """A best.pt or a checkpoint.pt, under any name."""
+def load_weights(path: Path, wanted_format: int = FORMAT_VERSION) -> StateDict:
+    """A best.pt or a checkpoint.pt, under any name. A run's stored script wants the format that it wrote."""
     try:
         saved: StateDict = torch.load(path, map_location="cpu", weights_only=True)
         version, step = int(saved["format_version"]), saved["meters"]["global_step"]
@@ -38,6 +39,5 @@ def load_weights(path: Path) -> StateDict:
         is_whole = False
     if not is_whole:
         raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy")
-    newest = COMMON.FORMAT_VERSION
-    require(version <= newest, f"{path} has format {version}, newer than {newest}: update rightnet")
-    return saved
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
+    return migrate_checkpoint(saved) if version < wanted_format else saved

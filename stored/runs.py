@@ -19,11 +19,11 @@ import msgspec
 
 from .architectures import architecture_of
 from .metrics import Amount, Curve, Metrics, Return, read_metrics
+from .migrations import migrate_config
 from .protocols import Json
-from .settings import Settings, settings_of, task_name
+from .settings import FORMAT_VERSION, Settings, settings_of, task_name
 from .sources import Lineage, Source, TaskSource
 
-NEWEST_FORMAT = 1
 TUNING_FOLDER = "rate-tuning"  # a sweep's runs that choose the learning rates
 EARLIER_STATE = "before-"  # how the copies that an extended run keeps of itself are named
 RUN_FILES = {"config.json", "summary.json", "metrics.jsonl", "checkpoint.pt"}
@@ -193,9 +193,9 @@ def read_json(path: Path) -> Json:
 
 def parse_config(config: Json) -> Config:
     with blaming("config.json"):
-        if (version := msgspec.convert(config, Format).format_version) > NEWEST_FORMAT:
-            raise Unusable(f"its format, {version}, is newer than {NEWEST_FORMAT}: update rightnet")
-        return msgspec.convert(config, Config)
+        if (version := msgspec.convert(config, Format).format_version) > FORMAT_VERSION:
+            raise Unusable(f"its format, {version}, is newer than {FORMAT_VERSION}: update rightnet")
+        return msgspec.convert(migrate_config(config), Config)
 
 
 def parse_summary(contents: Json) -> Summary:

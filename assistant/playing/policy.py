@@ -241,7 +241,7 @@ def read_run(
     # Which script made the run is written in the checkpoint, and they all read one alike.
     script = load_script("ppo") if script_path is None else import_users_script(Path(script_path))
     with translated_errors(script):
-        checkpoint = load_best(folder) if best else script.load_checkpoint(folder)
+        checkpoint = load_best(folder, script.FORMAT_VERSION) if best else script.load_checkpoint(folder)
     settings = checkpoint["args"]
     if not isinstance(settings, dict) or not isinstance(settings.get("gym_id"), str):
         raise UsageError(f"{folder / 'checkpoint.pt'} names no task, so it is not rightnet's: restore it from a copy")

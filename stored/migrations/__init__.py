@@ -1,7 +1,10 @@
-"""Turns what an earlier release stored into today's terms, in data: real settings and converted statistics."""
+"""Turns what an earlier release stored into today's terms, in data: real settings and converted statistics.
 
-from typing import Any
+This happens in memory, as a file is read. A folder changes only when its run, its sweep or its advice goes on.
+"""
 
+from .advice import migrate_advice
+from .runs import migrate_checkpoint, migrate_config
+from .sweeps import RELEASES, Release
 
-def migrate_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    return checkpoint
+__all__ = ["RELEASES", "Release", "migrate_advice", "migrate_checkpoint", "migrate_config"]

@@ -6,9 +6,12 @@ from pathlib import Path
 
 from tiny_runs import ROOT
 
+from rightnet.stored.migrations import migrate_config
+
 STORED = ROOT / "tests/fixtures/format-1/lstm"
 CONFIG, SUMMARY = (json.loads((STORED / f"{name}.json").read_text()) for name in ("config", "summary"))
-PPO_ARGS = {name: value for name, value in CONFIG["args"].items() if not name.startswith("rnn_")}
+CONFIG = migrate_config(CONFIG | {"args": CONFIG["args"] | {"legacy_init": False}})
+PPO_ARGS = {name: value for name, value in CONFIG["args"].items() if not name.startswith(("rnn_", "num_layers"))}
 PPO_ARGS |= {"gym_id": "CartPole-v1", "masked_indices": [], "env_kwargs": "{}", "total_timesteps": 1000}
 PPO_ARGS |= {"max_episode_steps": None, "learning_rate": 1e-3}
 SCRIPTS = {

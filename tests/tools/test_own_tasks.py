@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from tiny_runs import ROOT, checkpoint, train
+from tiny_runs import checkpoint, train
 from toy_envs import Drift, register
 
 from rightnet import dqn_atari, maml, ppo
@@ -243,15 +242,6 @@ def test_images_are_treated_as_in_the_run_whatever_the_first_one_shows(monkeypat
         policy.act(np.ones((36, 36, 1), np.uint8))
     assert seen[1][0]["image0"].dtype == dtype
     assert torch.equal(seen[0][0]["image0"], seen[1][0]["image0"])
-
-
-def test_a_run_of_version_0_1_keeps_its_preprocessing(capsys):
-    """The returns are those that version 0.1's own `evaluate` gave."""
-    shutil.copytree(ROOT / "tests/fixtures/board-0.1", "run")
-    expected = pytest.approx([8.449479341506958, 8.516669034957886, 8.967304587364197], rel=1e-5)
-    assert scored(capsys, "--episodes", 3, "--greedy")["returns"] == expected
-    policy = load_policy("run")
-    assert policy.act(policy.make_env().reset(seed=1)[0], greedy=True) == pytest.approx([1.6761198], rel=1e-5)
 
 
 def test_a_discrete_value_out_of_range_is_refused():

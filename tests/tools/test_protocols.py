@@ -55,4 +55,3 @@ def test_portable_settings_run_anywhere():
 def test_every_incidental_setting_is_one_that_a_script_has():
     known = {name for script in SCRIPTS for name in vars(load_script(script).Args())}
     assert {"seed", *settings.PORTABLE} <= settings.INCIDENTAL <= known
-    assert settings.IF_ABSENT.keys() <= known - settings.INCIDENTAL

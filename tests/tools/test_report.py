@@ -12,7 +12,6 @@ from made_up_runs import SCRIPTS, STORED, make_run, make_runs, markdown, results
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from platforms import needs_links
 
-from rightnet import ppo
 from rightnet.stored import runs as report_runs
 from rightnet.tools.report import command as report
 from rightnet.tools.report import export
@@ -67,7 +66,6 @@ def test_the_stored_runs_are_reported():
     finished = [summary["final_return"] for summary in stored if summary["status"] == "finished"]
     assert sorted(float(row["final_return"]) for row in results()) == sorted(finished)
     assert "damaged" not in markdown()
-    assert report_runs.NEWEST_FORMAT == ppo.FORMAT_VERSION
 
 
 @pytest.mark.parametrize(

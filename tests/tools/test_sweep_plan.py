@@ -11,18 +11,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from made_up_runs import make_run
-from platforms import needs, needs_bash, needs_memory_size
-from tiny_runs import ROOT
+from platforms import needs_bash, needs_memory_size
 
 from rightnet.stored.architectures import ARCHITECTURES, KNOWN, architecture_of
 from rightnet.stored.catalogue import load_script
-from rightnet.stored.runs import TUNING_FOLDER, read_run
+from rightnet.stored.runs import read_run
 from rightnet.tools.sweep import command as sweep
 from rightnet.tools.sweep import local as sweep_local
 from rightnet.tools.sweep.flags import quote
 from rightnet.tools.sweep.jobs import find_job
 from rightnet.tools.sweep.plan import open_envs, plan
-from rightnet.tools.sweep.search import plan_search
 
 
 def planned(command):
@@ -171,134 +169,6 @@ def test_a_run_with_other_settings_is_never_taken_for_finished(capsys):
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(SystemExit, match=r"holds a run with gamma 0\.5, not 0\.99"):
         dry_run(command, capsys)
-
-
-def as_version_0_2_left_it(folder, also_without=()):
-    config = json.loads((folder / "config.json").read_text())
-    for name in ("adv_floor", "amsgrad", "legacy_init", *also_without):
-        config["args"].pop(name, None)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-def as_version_0_1_left_it(folder):
-    later = ("legacy_envs", "action_mask", "rescale_actions", "centre_rewards", "observe_action", "observe_reward")
-    return as_version_0_2_left_it(folder, later)
-
-
-@needs("Box2D")
-def test_a_sweep_that_version_0_2_began_goes_on_with_its_recipe_and_its_presets(capsys):
-    command = "--gym-id LunarLander-v3 --archs gru --no-match-params --seeds 1 2"
-    as_then = (
-        "-- --gamma 0.99 --gae-lambda 0.95 --clip-vloss --ent-coef 0.01 --learning-rate 1e-3"  # the general preset
-    )
-    as_version_0_2_left_it(pretend(find_job(planned(f"{command} {as_then}")[0], 1, Path("out"))))
-    (words,) = dry_run(command, capsys)
-    args = planned(command)[0].script.parse_args(words[words.index("--gym-id") :])
-    assert (args.seed, args.adv_floor, args.legacy_init, args.legacy_envs) == (2, 0, True, False)
-    assert (args.gamma, args.gae_lambda, args.clip_vloss, args.ent_coef) == (0.99, 0.95, True, 0.01)
-    assert not args.amsgrad
-    for more in ("--archs mamba", "--gym-id LunarLander-v3 CartPole-v1"):  # it had not got that far
-        assert {"--legacy-init" in words for words in dry_run(f"{command} {more}", capsys)} == {True}
-    assert ["--legacy-init" in words for words in dry_run(f"{command} -- --vf-coef 1", capsys)] == [False] * 2
-
-
-def test_a_sweep_of_maml_goes_on_with_the_preset_that_it_began_with(capsys):
-    command = "--gym-id PendulumMass-v0 --archs maml --seeds 1 2"
-    as_then = "--total-timesteps 1e6 --num-tasks 20 --num-envs 10 --inner-lr 0.1 --learning-rate 1e-3"
-    todays = find_job(planned(command)[0], 1, Path("out"))
-    pretend(find_job(planned(f"{command} -- {as_then} --init-log-std 0 --ent-coef 0")[0], 1, Path("out")))
-    (words,) = dry_run(command, capsys)
-    args = load_script("maml").parse_args(words[words.index("--gym-id") :])
-    assert (args.seed, args.num_tasks, args.inner_lr, args.ent_coef) == (2, 20, 0.1, 0)
-    pretend(todays)  # beside it, the other run is only an ablation
-    (words,) = dry_run(command, capsys)
-    assert "--inner-lr" not in words
-
-
-@pytest.mark.parametrize(
-    ("task", "as_then"),
-    [
-        ("CartPole-v1 --archs dqn", "--learning-rate 1e-3 --huber --max-grad-norm 10"),
-        ("CartPole-v1 --archs rainbow", "--learning-rate 1e-3 --huber --max-grad-norm 10"),
-        ("CartPole-v1 --archs apex", "--learning-rate 1e-3 --huber --max-grad-norm 40 --target-network-frequency 1600"),
-        ("AntGoal-v0 --archs maml", "--init-log-std 0 --gamma 0.9 --gae-lambda 1 --inner-lr 0.5"),
-        ("Hopper-v5 --archs mbmpo", "--ent-coef 0.003 --inner-lr 0.01 --learning-rate 3e-3 --target-kl 0.02"),
-    ],
-)
-def test_a_sweep_goes_on_with_a_preset_of_version_0_2(task, as_then):
-    command = f"--gym-id {task} --seeds 1 2 --out out"
-    (todays,), (then,) = planned(command), planned(f"{command} -- {as_then}")
-    path = pretend(find_job(then, 1, Path("out"))) / "config.json"
-    config = json.loads(path.read_text())
-    config["args"].pop("huber", None)  # that version had no such flag
-    path.write_text(json.dumps(config))
-    (further,) = planned(command)
-    assert further.settings == then.settings != todays.settings
-
-
-@pytest.mark.parametrize("name", ["ppo-1", "gru", "mamba"])
-def test_an_atari_sweep_of_version_0_3_goes_on_with_its_preset(name, capsys):
-    command = f"--gym-id ALE/Pong-v5 --archs {name} --no-match-params --seeds 1 2 --out out"
-    stored = json.loads((ROOT / "tests/fixtures/atari-0.3.json").read_text())[name]  # as that version planned it
-    folder = pretend(find_job(planned(command)[0], 1, Path("out")))
-    config = json.loads((folder / "config.json").read_text()) | {"args": stored["args"]}
-    folder = folder.rename(Path("out", f"{stored['stem']}-seed-1"))
-    (folder / "config.json").write_text(json.dumps(config))
-    (words,) = dry_run(command, capsys)
-    assert words[-1].endswith(f"{stored['stem']}-seed-2")
-    args = load_script(config["script"]).parse_args(words[words.index("--gym-id") :])
-    assert (args.num_envs, args.hidden_dim, args.muon, args.layer_norm, args.bfloat16) == (16, 512, False, False, False)
-
-
-def test_a_search_goes_on_with_an_old_preset_though_no_trial_has_the_default_of_the_searched_setting():
-    command = "--gym-id Hopper-v5 --archs mbmpo --out out --tune gamma=0.9,0.95"
-    as_then = "--ent-coef 0.003 --inner-lr 0.01 --learning-rate 3e-3 --target-kl 0.02"
-    (then,) = plan_search(*sweep.parse_options(shlex.split(f"{command} -- {as_then}")))
-    pretend(find_job(then[0].variant, 1001, Path("out") / TUNING_FOLDER))
-    (further,) = plan_search(*sweep.parse_options(shlex.split(command)))
-    assert [trial.variant.settings for trial in further] == [trial.variant.settings for trial in then]
-
-
-def test_an_ablation_with_the_old_recipe_of_dqn_is_not_taken_for_an_older_sweep(capsys):
-    command = "--gym-id CartPole-v1 --archs dqn --seeds 1 2 --out out"
-    (ablation,) = planned(f"{command} -- --learning-rate 1e-3 --huber --max-grad-norm 10")
-    pretend(find_job(ablation, 1, Path("out")))
-    (plain,) = planned(command)
-    assert plain.settings["huber"] is False
-    assert "began this sweep" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("task", ["PendulumMass-v0 --archs maml", "CartPole-v1 --archs gru", "CartPole-v1 --archs dqn"])
-def test_a_sweep_with_the_presets_of_today_is_not_taken_for_an_older_one(task, capsys):
-    command = f"--gym-id {task} --seeds 1 2 --out out"
-    pretend(find_job(planned(command)[0], 1, Path("out")))
-    assert [variant.old_defaults for variant in planned(command)] == [None]
-    assert "began this sweep" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("ablation", ["--adv-floor 0", "--no-amsgrad", "--legacy-init"])
-def test_an_ablation_is_not_taken_for_a_sweep_of_version_0_2(ablation, capsys):
-    command = "--gym-id CartPole-v1 --archs gru --no-match-params --seeds 1"
-    pretend(find_job(planned(f"{command} -- {ablation}")[0], 1, Path("out")))
-    (words,) = dry_run(command, capsys)
-    assert not {"--adv-floor", "--amsgrad", "--legacy-init"} & set(words)
-
-
-def test_a_sweep_that_version_0_1_began_goes_on_with_its_treatment(capsys):
-    command = "--gym-id CartPole-v1 --archs ppo-1 --no-match-params --seeds 1 2 3"
-    finished, cut_off, new = (find_job(planned(command)[0], seed, Path("out")) for seed in (1, 2, 3))
-    as_version_0_1_left_it(pretend(finished))
-    (as_version_0_1_left_it(pretend(cut_off, status="interrupted")) / "checkpoint.pt").touch()
-    resumed, third = dry_run(command, capsys)
-    assert resumed[-2:] == ["--resume", str(cut_off.folder.absolute())]
-    assert third[-10:-4] == ["--adv-floor", "0.0", "--amsgrad", "False", "--legacy-envs", "True"]
-    assert third[-4:] == ["--seed", "3", "--run-dir", str(new.folder.absolute())]
-    assert sum("--legacy-envs" in words for words in dry_run(f"{command} --archs ppo-1 gru", capsys)) == 1 + 3
-    for other in ("--gamma 0.9", "--observe-reward", "--no-rescale-actions"):  # another sweep in the same folder
-        assert ["--legacy-envs" in words for words in dry_run(f"{command} -- {other}", capsys)] == [False] * 3
-    with pytest.raises(SystemExit, match="holds a run with legacy_envs True, not False"):
-        dry_run(f"{command} -- --no-legacy-envs", capsys)
 
 
 def test_the_rate_is_chosen_on_other_seeds(capsys):

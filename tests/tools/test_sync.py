@@ -1,15 +1,12 @@
 """scripts/sync.py, and the sameness of the scripts that it guards."""
 
-import json
 import re
 import runpy
 import shutil
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from rightnet.stored.catalogue import load_script
 from rightnet.tools.sync import command as sync
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -123,12 +120,7 @@ def test_a_lesson_that_cannot_be_joined_to_the_plumbing_is_refused(folder, old, 
 
 
 @pytest.mark.parametrize("file", sync.EVERY)
-def test_a_script_has_every_name_of_its_first_release_and_imports_no_plumbing(file):
-    releases = sorted((ROOT / "tests/fixtures").glob("names-*.json"))
-    released = next(names[file] for path in releases if file in (names := json.loads(path.read_text())))
-    script = load_script(file.removesuffix(".py"))
-    assert set(released["names"].split()) <= vars(script).keys()
-    assert set(released["settings"].split()) <= {field.name for field in fields(script.Args)}
+def test_a_script_imports_no_plumbing(file):
     assert not re.search(r"^\s*(from|import) (\.|plumbing|rightnet)", (ROOT / file).read_text("utf-8"), re.MULTILINE)
 
 

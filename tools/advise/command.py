@@ -17,6 +17,7 @@ from pathlib import Path
 
 from rightnet.stored.architectures import ARCHITECTURES, OTHER_ALGORITHMS, has_core
 from rightnet.stored.catalogue import load_script
+from rightnet.stored.migrations import RELEASES
 from rightnet.stored.protocols import Json
 from rightnet.stored.sources import source_of
 from rightnet.stored.task_digest import task_digest
@@ -25,12 +26,12 @@ from rightnet.tools.sweep import options as sweep
 from rightnet.tools.sweep.command import claim
 from rightnet.tools.sweep.flags import as_words, check_flags, split_flags
 from rightnet.tools.sweep.jobs import Variant
-from rightnet.tools.sweep.plan import Task, plan, resolve
+from rightnet.tools.sweep.plan import Task, plan_task, resolve
 from rightnet.tools.sweep.queue import Failure, Pool, say
 from rightnet.tools.sweep.ray import ray_pool
 
 from .clock import GRU_SECONDS, IMAGE_SECONDS, Clock, Costs, TimedQueue
-from .record import Record, gather, is_enough, stages_of
+from .record import Record, gather, is_enough, stages_of, was_asked
 from .report import conclude
 from .runner import WarmPool
 from .stages import Field, Round
@@ -43,22 +44,34 @@ USEFUL_ROLLOUTS, RUNS_IN_ALL = 25, 40  # the shortest finals that tell much, and
 WORTH_A_ROUND = 0.15  # less new time than this share of the whole is not worth starting on
 
 
-def first_variant(options: argparse.Namespace, words: list[str]) -> Variant:
-    """ppo-1 as the flags leave it, for looking at the task."""
+def read_task(options: argparse.Namespace, words: list[str]) -> Task:
+    """With an earlier release's defaults, if that began this very advice."""
     flags = split_flags(words)
     for flag in flags:
         require(flag.name not in ASKED_BY_ADVICE, f"advise tries {flag.words[0]} itself: drop it, or use the sweep")
         require(flag.name != "seed", "--seed goes before --")
     check_flags(flags, options.archs)
+    task = Task(options.gym_id, flags, options.archs)
+    for release in (None, *RELEASES) if (options.out / "advise.json").exists() else ():
+        if was_asked(options.out, what_is_asked(options, then := task._replace(release=release))):
+            if release:
+                say(f"note: {release.note}")
+            return then
+    return task
+
+
+def first_variant(task: Task) -> Variant:
+    """ppo-1 as the flags leave it, for looking at the task."""
     with translated_errors(script := load_script("ppo")):
-        variant = resolve(Task(options.gym_id, flags, options.archs), "ppo-1")
+        variant = resolve(task, "ppo-1")
         script.check_args(variant.args)
     return variant
 
 
-def what_is_asked(options: argparse.Namespace, words: list[str], first: Variant) -> Json:
+def what_is_asked(options: argparse.Namespace, task: Task) -> Json:
     """All that makes it another question. Where the runs compute does not."""
-    variants = [resolve(Task(options.gym_id, split_flags(words), []), name) for name in options.archs]
+    first = first_variant(task)
+    variants = [resolve(task, name) for name in options.archs]
     return {
         "settings": {variant.architecture: variant.settings for variant in variants},
         "edits": {variant.architecture: source_of(variant.script).edit for variant in variants},
@@ -92,9 +105,9 @@ def fit_rollout(first: Variant, seen: Survey, plan: Json, clock: Clock, slots: i
     return int(plan["rollout"])
 
 
-def lay_out(options: argparse.Namespace, words: list[str], first: Variant, seen: Survey, rollout: int) -> Field:
+def lay_out(options: argparse.Namespace, task: Task, first: Variant, seen: Survey, rollout: int) -> Field:
     """Every architecture at the same size, with a rollout and a window that suit the episodes."""
-    given = {flag.name.replace("-", "_") for flag in split_flags(words)}
+    given = task.given
     spans = choose_spans(seen, vars(first.args)["num_steps"], rollout)
     spans |= {} if "num_steps" in given else fewer_envs(first.args, spans["num_steps"])
     spans = {name: value for name, value in spans.items() if name not in given}
@@ -102,7 +115,8 @@ def lay_out(options: argparse.Namespace, words: list[str], first: Variant, seen:
         spans.pop("trxl_memory_length", None)
     sweeps, _ = sweep.parse_options(["--gym-id", options.gym_id, "--archs", *options.archs, "--out", str(options.out)])
     sweeps.ray_address = options.ray_address
-    variants = {variant.architecture: variant for variant in plan(sweeps, [*words, *as_words(spans)])}
+    spanned = task._replace(flags=task.flags + split_flags(as_words(spans)))
+    variants = {variant.architecture: variant for variant in plan_task(spanned, sweeps)}
     settings: Json = {name: x for variant in variants.values() for name, x in vars(variant.args).items()}
     say(describe_spans(seen, settings["num_steps"], settings.get("trxl_memory_length")))
     steps = first.args.total_timesteps if "total_timesteps" in given else None
@@ -169,14 +183,15 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
     """Returns the exit status."""
     with ExitStack() as stack:
         with redirect_stdout(sys.stderr):  # what a task prints is no part of the advice
-            first = first_variant(options, words)
+            task = read_task(options, words)
+            first = first_variant(task)
             stack.enter_context(claim(options.out))
-            record = Record(options.out, what_is_asked(options, words, first))
+            record = Record(options.out, what_is_asked(options, task))
             clock = Clock(60 * options.minutes, record.plan["seconds"], began)
             seen = look_at_task(first, record.plan, clock)
             say(seen.describe())
             slots = options.jobs or first.script.usable_cores()
-            field = lay_out(options, words, first, seen, fit_rollout(first, seen, record.plan, clock, slots))
+            field = lay_out(options, task, first, seen, fit_rollout(first, seen, record.plan, clock, slots))
         start_up = 8.0 if options.ray_address or first.args.env_workers else 0.5
         costs = Costs(record.plan["costs"], seen.step_seconds, start_up)
         failures = []

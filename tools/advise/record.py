@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from contextlib import suppress
 from pathlib import Path
 
 from rightnet.stored.catalogue import load_script
+from rightnet.stored.migrations import migrate_advice
 from rightnet.stored.protocols import Json
 from rightnet.stored.runs import Run
+from rightnet.stored.settings import digest
 from rightnet.stored.usage import require
 from rightnet.tools.report.advice import LEAST_SEEDS
 from rightnet.tools.sweep.jobs import read_json, write_json
@@ -18,7 +18,21 @@ from rightnet.tools.sweep.queue import say
 from .stages import Field, Results, Stage
 from .verdict import Evidence
 
-FORMAT = 1
+FORMAT = 2
+
+
+def read_record(path: Path) -> Json:
+    if not path.exists():
+        return {"format": FORMAT, "plans": {}}
+    contents = read_json(path)
+    is_whole = isinstance(contents.get("plans"), dict) and isinstance(contents.get("format"), int)
+    require(is_whole, f"{path} is damaged: restore it, or choose another --out")
+    require(contents["format"] <= FORMAT, f"{path} is newer: update rightnet")
+    return migrate_advice(contents)
+
+
+def was_asked(out: Path, about: Json) -> bool:
+    return digest(about) in read_record(out / "advise.json")["plans"]
 
 
 class Record:
@@ -26,15 +40,11 @@ class Record:
 
     def __init__(self, out: Path, about: Json) -> None:
         self.path = out / "advise.json"
-        self.contents = read_json(self.path)
-        is_whole = isinstance(self.contents.get("plans"), dict) and isinstance(self.contents.get("format"), int)
-        require(is_whole or not self.path.exists(), f"{self.path} is damaged: restore it, or choose another --out")
-        require(self.contents.setdefault("format", FORMAT) <= FORMAT, f"{self.path} is newer: update rightnet")
-        plans = self.contents.setdefault("plans", {})
-        key = hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
-        if plans and key not in plans:
+        self.contents = read_record(self.path)
+        plans = self.contents["plans"]
+        if plans and digest(about) not in plans:
             say("The task, its code or the flags are new to this folder, so the advice starts afresh. Old runs stay.")
-        self.plan: Json = plans.setdefault(key, {"about": about, "seconds": 0.0, "costs": {}, "rounds": []})
+        self.plan: Json = plans.setdefault(digest(about), {"about": about, "seconds": 0.0, "costs": {}, "rounds": []})
 
     def save(self, seconds: float) -> None:
         self.plan["seconds"] = seconds

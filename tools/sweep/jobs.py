@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rightnet.assistant.machine.probe import Profile
-from rightnet.stored.architectures import KNOWN
+from rightnet.stored.architectures import KNOWN, architecture_of
 from rightnet.stored.catalogue import load_script
+from rightnet.stored.migrations import migrate_config
 from rightnet.stored.protocols import Json, Script, ScriptArgs
 from rightnet.stored.settings import (
     INCIDENTAL,
     MOVABLE,
     Settings,
     differing,
+    digest,
     settings_of,
     slug,
     spell,
     task_name,
-    with_absent,
 )
 from rightnet.stored.sources import Lineage, TaskSource, recorded_lineage, recorded_source, source_of
 from rightnet.stored.task_digest import task_digest
@@ -37,6 +38,14 @@ CHANGEABLE = sorted(MOVABLE)
 KEPT_ON_RESUME = INCIDENTAL - {*CHANGEABLE, *WANDB_NAMES}
 
 
+class Begun(NamedTuple):
+    """A variant of which a sweep's folder holds a run."""
+
+    architecture: str
+    settings: Settings
+    stem: str
+
+
 class Variant(NamedTuple):
     """One architecture on one task, with all its settings but the seed."""
 
@@ -47,7 +56,7 @@ class Variant(NamedTuple):
     target: int | None = None  # the count that it was sized to
     sizes: dict[str, int] | None = None  # and the settings that did so
     sees_images: bool = False
-    old_defaults: Settings | None = None  # those that it has only because an earlier release began its sweep
+    begun: tuple[Begun, ...] = ()  # it goes on in the folders of one of these that has its settings
     profile: Profile | None = None  # of its task
     task_source: TaskSource | None = None  # the user's own code in its task, when the sweep was planned
 
@@ -70,10 +79,12 @@ class Variant(NamedTuple):
     @property
     def stem(self) -> str:
         """How its runs' paths begin. The digest leaves defaults out, so that a later release's new flags keep it."""
-        usual = settings_of(asdict(self.script.Args()) | (self.old_defaults or {}))
-        unusual = {name: value for name, value in self.settings.items() if value != usual.get(name)}
-        digest = hashlib.sha256(json.dumps(unusual, sort_keys=True).encode()).hexdigest()
-        return f"{slug(self.task)}/{slug(self.architecture)}-{digest[:8]}"
+        settings, usual = self.settings, settings_of(asdict(self.script.Args()))
+        for begun in self.begun:
+            if begun.architecture == self.architecture and not differing([begun.settings, settings]):
+                return begun.stem
+        unusual = {name: value for name, value in settings.items() if value != usual.get(name)}
+        return f"{slug(self.task)}/{slug(self.architecture)}-{digest(unusual)[:8]}"
 
     def with_settings(self, **settings: object) -> Variant:
         return self._replace(words=[*self.words, *as_words(settings)], args=replace(self.args, **settings))
@@ -139,6 +150,15 @@ def find_job(variant: Variant, seed: int, root: Path) -> Job:
     return Job(variant, seed, root, folder, "new", has_failed, passed_over)
 
 
+def begun_in(root: Path, gym_id: str) -> Iterator[Begun]:
+    """Of a task's runs in a folder, those whose config.json is whole."""
+    for path in sorted(root.glob(f"{slug(gym_id)}*/*-seed-*/config.json")):
+        stem = path.parent.relative_to(root).as_posix().rpartition("-seed-")[0]
+        with suppress(KeyError, TypeError, ValueError, AttributeError):
+            config = migrate_config(read_json(path))
+            yield Begun(architecture_of(config["script"], config["args"]), settings_of(config["args"]), stem)
+
+
 def is_of_other_code(folder: Path, script: Script) -> bool:
     """Whether an edit lies between the script and the run in the folder. An upgrade is none."""
     made_by, now = recorded_source(read_json(folder / "config.json"), folder / "config.json"), source_of(script)
@@ -171,7 +191,7 @@ def first_task_source(task_folder: Path) -> TaskSource | None:
 def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
     """Whether the folder says what it holds. If it does, that must be this very run."""
     try:
-        saved = asdict(variant.script.Args()) | with_absent(read_json(folder / "config.json")["args"])
+        saved = asdict(variant.script.Args()) | migrate_config(read_json(folder / "config.json"))["args"]
         found, wanted = settings_of(saved) | {"seed": saved["seed"]}, variant.settings | {"seed": seed}
     except (KeyError, TypeError, ValueError):
         return False

@@ -14,17 +14,16 @@ from torch import nn
 from rightnet.assistant.machine.probe import profile_of
 from rightnet.stored.architectures import KNOWN, OTHER_ALGORITHMS, architecture_of, is_known
 from rightnet.stored.catalogue import load_script
+from rightnet.stored.migrations import RELEASES, Release
 from rightnet.stored.protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
 from rightnet.stored.runs import TUNING_FOLDER
-from rightnet.stored.settings import Settings, differing, portable, slug
+from rightnet.stored.settings import differing, portable
 from rightnet.stored.sources import core_digest
 from rightnet.stored.task_digest import task_digest
 from rightnet.stored.usage import UsageError, require, translated_errors
-from rightnet.tools.report.groups import group_by
 
-from .flags import Flag, check_flags, split_flags, split_text, words_for
-from .jobs import Variant
-from .legacy import RELEASES, Release, defaults_of, runs_of, words_of
+from .flags import Flag, as_words, check_flags, split_flags, split_text, words_for
+from .jobs import Begun, Variant, begun_in
 from .sizes import FINE_SIZES, count_parameters, match_size
 
 
@@ -33,6 +32,11 @@ class Task(NamedTuple):
     flags: list[Flag]  # where one comes twice, the later holds
     architectures: list[str]
     release: Release | None = None  # an earlier one, whose defaults hold
+    begun: tuple[Begun, ...] = ()  # what there is of that release's sweep
+
+    @property
+    def given(self) -> set[str]:
+        return {flag.name.replace("-", "_") for flag in self.flags}
 
 
 def read_tasks(options: argparse.Namespace, flags: list[Flag]) -> list[Task]:
@@ -77,11 +81,12 @@ def check_conflicts(task: Task, options: argparse.Namespace) -> None:
 
 def resolve(task: Task, architecture: str) -> Variant:
     name, own_flags = KNOWN[architecture]
-    script = load_script(name)
-    old_words = words_of(task.release, name, task.gym_id) if task.release else []
-    words = ["--gym-id", task.gym_id, *own_flags, *old_words, *words_for(name, task.flags)]
-    old_defaults = defaults_of(task.release, script) if task.release else None
-    return Variant(architecture, words, script.parse_args(words), old_defaults=old_defaults)
+    preset = task.release.preset(name, task.gym_id) if task.release else {}
+    words = ["--gym-id", task.gym_id, *own_flags, *as_words(preset), *words_for(name, task.flags)]
+    variant = Variant(architecture, words, load_script(name).parse_args(words), begun=task.begun)
+    if task.release:
+        return variant.with_settings(**task.release.changes(asdict(variant.args), task.given))
+    return variant
 
 
 def open_envs(variant: Variant) -> ScriptEnvs:
@@ -114,8 +119,7 @@ def plan_variant(task: Task, architecture: str, target: int | None, options: arg
         variant = variant.with_settings(core_version=digest[:8])  # so that an edit of a user's core gets new runs
     envs = open_envs(variant)
     if target and architecture not in OTHER_ALGORITHMS:
-        fixed = {flag.name.replace("-", "_") for flag in task.flags}
-        sizes = match_size(variant.script, variant.args, envs, target, fixed)
+        sizes = match_size(variant.script, variant.args, envs, target, task.given)
         variant = variant.with_settings(**sizes)._replace(sizes=sizes, target=target)
     if not (options.ray_address or options.dry_run):
         check_machine(variant, envs)
@@ -151,41 +155,37 @@ def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
     return variants
 
 
-def was_begun_by(release: Release, task: Task, options: argparse.Namespace, searched: Collection[str]) -> bool:
-    """Whether --out holds a run that the release made for this very task, with any architecture, size or rate."""
-    if {flag.name.replace("-", "_") for flag in task.flags} & {*release.later_settings}:
-        return False
-    runs = runs_of(release, [options.out, options.out / TUNING_FOLDER], f"{slug(task.gym_id)}*/*")
-    free = chosen_by_sweep(options) | {*searched}
-    for architecture, stored in group_by(runs, lambda run: architecture_of(*run)).items():
-        if architecture in KNOWN:
-            with suppress(load_script(KNOWN[architecture].script).UsageError):  # planning the task will report it
-                may_be_old = release.marks or not is_among(resolve(task, architecture), stored, free)
-                if may_be_old and is_among(resolve(task._replace(release=release), architecture), stored, free):
-                    return True
+def has_run(task: Task, architecture: str, begun: tuple[Begun, ...], free: set[str]) -> bool:
+    """Whether one of these is the task's with this architecture, but for the settings in `free`."""
+    with suppress(load_script(KNOWN[architecture].script).UsageError):  # planning the task will report it
+        wanted = resolve(task, architecture).settings
+        return any({*differing([x.settings, wanted])} <= free for x in begun if x.architecture == architecture)
     return False
 
 
-def is_among(variant: Variant, runs: list[tuple[str, Settings]], free: set[str]) -> bool:
-    return any({*differing([found, variant.settings])} <= free for _, found in runs)
-
-
-def chosen_by_sweep(options: argparse.Namespace) -> set[str]:
-    sizes = {"hidden_dim", *FINE_SIZES} if options.match_params else set()
-    return sizes | ({"learning_rate"} if options.learning_rates else set())
+def release_of(task: Task, begun: tuple[Begun, ...], free: set[str]) -> Release | None:
+    """The earlier release by whose defaults, and not by today's, the task has a run with any architecture."""
+    for architecture in dict.fromkeys(x.architecture for x in begun if x.architecture in KNOWN):
+        if has_run(task, architecture, begun, free):
+            continue
+        for release in RELEASES:
+            is_possible = not (task.given | free) & release.later_settings
+            if is_possible and has_run(task._replace(release=release), architecture, begun, free):
+                return release
+    return None
 
 
 def as_begun(tasks: list[Task], options: argparse.Namespace, searched: Collection[str] = ()) -> list[Task]:
     """The tasks, all with an earlier release's defaults if that began this sweep on any of them."""
-    for release in RELEASES:
-        is_newer = any(name in searched for name in release.later_settings)
-        if not is_newer and any(was_begun_by(release, task, options, searched) for task in tasks):
-            print(
-                f"note: rightnet {release.name} began this sweep, so it goes on with that release's defaults. For "
-                "today's, choose another --out.",
-                file=sys.stderr,
-            )
-            return [task._replace(release=release) for task in tasks]
+    free = set(searched)
+    free |= {"learning_rate"} if options.learning_rates else set()
+    free |= {"hidden_dim", *FINE_SIZES} if options.match_params else set()
+    roots = (options.out, options.out / TUNING_FOLDER)
+    begun = {task.gym_id: tuple(x for root in roots for x in begun_in(root, task.gym_id)) for task in tasks}
+    for task in tasks:
+        if release := release_of(task, begun[task.gym_id], free):
+            print(f"note: {release.note}", file=sys.stderr)
+            return [task._replace(release=release, begun=begun[task.gym_id]) for task in tasks]
     return tasks
 
 

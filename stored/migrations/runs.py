@@ -1,0 +1,98 @@
+"""A run of format 1, which releases 0.1 to 0.3 wrote, as one of format 2."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..protocols import Json, StateDict
+
+# How a run behaved that is older than a setting. These are for all scripts.
+IF_ABSENT: Json = {
+    "init_from": None,
+    "eval_interval": None,
+    "eval_episodes": 10,
+    "env_workers": 0,
+    "observe_action": False,
+    "observe_reward": False,
+    "norm_images": False,
+    "rescale_obs": True,
+}
+# These are for the scripts that have the setting on the left, which a user's renamed copy has too.
+IF_ABSENT_BESIDE: dict[str, Json] = {
+    "clip_vloss": {
+        "adv_floor": 0.0,
+        "amsgrad": False,
+        "steer_kl": 0.0,
+        "muon": False,
+        "layer_norm": False,
+        "bfloat16": False,
+        "cuda_graphs": False,
+    },
+    "rnn_type": {"num_layers": 1, "rnn_skip": False},
+    "mamba_version": {"num_layers": 1, "mamba_lr_scale": 1.0, "head_dim": None},
+    "priority_alpha": {"huber": True},
+    "rainbow": {"cuda_graphs": False},
+}
+# What --legacy-envs stood for. Release 0.1 knew no other way.
+TASK_AS_IT_COMES: Json = {"action_mask": False, "rescale_actions": False, "rescale_obs": False, "centre_rewards": False}
+# No setting starts a core's weights as --legacy-init did. This ending of --exp-name keeps such runs apart in a report.
+OLD_START = "-begun-by-0.2"
+OLD_HEAD_DIM = 64  # of Mamba-2
+VARIANCE_FLOOR = 1e-8  # --legacy-envs added it at each division
+
+
+def is_format_1(record: Json) -> bool:
+    """A damaged record is left as it is, for its reader to refuse."""
+    return record.get("format_version") == 1 and isinstance(record.get("args"), dict)
+
+
+def migrate_config(config: Json) -> Json:
+    """The contents of a config.json."""
+    if not is_format_1(config):
+        return config
+    return config | {"format_version": 2, "args": migrate_args(config["args"])}
+
+
+def migrate_checkpoint(checkpoint: StateDict) -> StateDict:
+    """The contents of a checkpoint.pt or a best.pt."""
+    migrated = migrate_config(checkpoint)
+    if is_format_1(checkpoint) and has_legacy_envs(checkpoint["args"]) and isinstance(checkpoint.get("envs"), dict):
+        migrated["envs"] = {name: migrate_statistics(name, saved) for name, saved in checkpoint["envs"].items()}
+    return migrated
+
+
+def has_legacy_envs(args: Json) -> bool:
+    return bool(args.get("legacy_envs", True))
+
+
+def has_legacy_init(args: Json) -> bool:
+    had_the_choice = "clip_vloss" in args and args.keys() & {"rnn_type", "gating", "mamba_version"}
+    return bool(args.get("legacy_init", had_the_choice))
+
+
+def migrate_args(args: Json) -> Json:
+    absent = dict(IF_ABSENT)
+    for mark, settings in IF_ABSENT_BESIDE.items():
+        if mark in args:
+            absent |= settings
+    migrated = args | {name: value for name, value in absent.items() if name not in args}
+    if has_legacy_envs(args):
+        migrated |= TASK_AS_IT_COMES
+    if has_legacy_init(args):
+        migrated["exp_name"] = f"{args.get('exp_name')}{OLD_START}"
+        if "mamba_version" in args:
+            migrated["head_dim"] = OLD_HEAD_DIM
+    return {name: value for name, value in migrated.items() if name not in ("legacy_envs", "legacy_init")}
+
+
+def migrate_statistics(name: str, saved: Any) -> Any:
+    """The floor goes into the variance. The last action's and reward's statistics never had one."""
+    if name == "last_stats" or not (isinstance(saved, dict) and "var" in saved):
+        return saved
+    return saved | {"var": add_floor(saved["var"])}
+
+
+def add_floor(variance: Any) -> Any:
+    if isinstance(variance, list):
+        return [add_floor(entry) for entry in variance]
+    return variance + VARIANCE_FLOOR if isinstance(variance, float) else variance
