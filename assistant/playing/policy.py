@@ -220,6 +220,9 @@ class SavedRun(NamedTuple):
     args: ScriptArgs
     checkpoint: StateDict
 
+    def with_args(self, **changes: object) -> SavedRun:
+        return self._replace(args=replace(self.args, **changes))
+
     @property
     def step(self) -> int:
         try:

@@ -21,9 +21,11 @@ import numpy as np
 from tqdm import tqdm
 
 from rightnet.stored.protocols import Script, ScriptArgs, TrainingRun
+from rightnet.stored.settings import portable
+from rightnet.stored.usage import UsageError
 
 from .generators import own_generators
-from .policy import Policy, SavedRun, UsageError, make_single_env, portable
+from .policy import Policy, SavedRun, make_single_env
 
 PARTS = 4  # a run is filmed at its start, and at the end of each of this many equal parts
 MIN_SECONDS = 5  # short episodes follow one another until a film is this long

@@ -3,10 +3,12 @@
 import csv
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 from tiny_runs import ROOT
 
 from rightnet.stored.migrations import migrate_config
+from rightnet.tools.report import command, figures
 
 STORED = ROOT / "tests/fixtures/format-1/lstm"
 CONFIG, SUMMARY = (json.loads((STORED / f"{name}.json").read_text()) for name in ("config", "summary"))
@@ -55,6 +57,12 @@ def make_runs(architecture, finals, folder="runs", first_seed=1, climb=0.4, **op
     for seed, final in enumerate(finals, first_seed):
         count = len(list(Path(folder).glob("*")))
         make_run(Path(folder, f"{count:04}"), architecture, final, seed=seed, climb=climb, **options)
+
+
+def write_report(*words):
+    """With blank pictures, as drawing is most of a report's time."""
+    with patch.object(figures, "as_png", return_value=b""):
+        command.main([*words] or ["runs"])
 
 
 def results(folder="runs"):

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from made_up_runs import make_runs, markdown
+from made_up_runs import make_runs, markdown, write_report
 
 from rightnet.stored.runs import read_runs
 from rightnet.tools.report import command as report
@@ -67,7 +67,7 @@ def test_an_edited_script_gives_no_verdict_on_memory():
 def test_seeds_that_solved_it_are_counted_on_the_page_and_in_the_terminal(capsys):
     make_runs("ppo-1", [0.5] * 5, start=0.5)
     make_runs("lstm", [1, 1, 0.5, 1, 1], start=0.5)
-    report.main(["runs"])
+    write_report()
     assert "| 0 of 5 |" in markdown() and "| 4 of 5 |" in markdown()
     for text in (markdown(), capsys.readouterr().out):
         assert "lstm solved it on 4 of 5." in text

@@ -134,7 +134,7 @@ def test_only_legal_actions_are_taken(script, monkeypatch, capsys):
     [
         (sac, "--batch-size 4 --learning-starts 8 --buffer-size 40"),
         (cql, "--dataset-id random-v0 --batch-size 4"),
-        (a2c, "--num-steps 4 --legacy-envs"),
+        (a2c, "--num-steps 4"),
         (impala, "--num-steps 4 --num-actors 0 --rnn-type lstm"),
         (impala, "--num-steps 4 --num-actors 0 --rnn-type none"),
     ],
@@ -201,12 +201,9 @@ def test_the_printed_program_plays_without_torch(flags, inputs, outside, capsys)
         assert [line for line in said.splitlines() if line.startswith("took")] == [f"took {x}" for x in taken]
 
 
-@pytest.mark.parametrize(("flag", "high"), [("--no-norm-obs", 255), ("--legacy-envs", 9)])
-def test_bytes_stay_bytes_only_where_they_did_in_training(flag, high, monkeypatch):
-    sees = spaces.Dict(
-        cat=spaces.Box(0, high, (5, 5, 2), np.uint8), linear=spaces.Box(-1, 1, (2,))
-    )  # names of operations
-    train("--gym-id", register(monkeypatch, lambda: Noise(sees)), flag, "--masked-indices=0", script=ppo)
+def test_bytes_stay_bytes_only_where_they_did_in_training(monkeypatch):
+    sees = spaces.Dict(cat=spaces.Box(0, 255, (5, 5, 2), np.uint8), linear=spaces.Box(-1, 1, (2,)))  # operations' names
+    train("--gym-id", register(monkeypatch, lambda: Noise(sees)), "--no-norm-obs", "--masked-indices=0", script=ppo)
     stir()
     compare(export(), lambda obs, *_: obs | {"linear": np.float32([np.nan, obs["linear"][1]])})  # a missing sensor
 

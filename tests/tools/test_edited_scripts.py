@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from made_up_runs import make_runs, markdown, results
+from made_up_runs import make_runs, markdown, results, write_report
+from platforms import needs_links
 from tiny_runs import ROOT, TINY, checkpoint, read, train
 
 from rightnet import ppo_lstm
+from rightnet.assistant.playing import policy
 from rightnet.assistant.playing.policy import UsageError, import_users_script, load_policy
 from rightnet.tools.play import collect, evaluate
-from rightnet.tools.report import command as report
 from rightnet.tools.sweep import jobs as sweep_jobs
 from rightnet.tools.sync import command as sync
 
@@ -52,8 +53,8 @@ def change_checkpoint(**entries):
     torch.save(checkpoint() | entries, "run/checkpoint.pt")
 
 
-def greedy_actions(policy):
-    return [int(policy.act(obs, greedy=True)) for obs in np.random.default_rng(0).normal(size=(20, 4)).astype("f")]
+def greedy_actions(agent):
+    return [int(agent.act(obs, greedy=True)) for obs in np.random.default_rng(0).normal(size=(20, 4)).astype("f")]
 
 
 def refusal(folder="run"):
@@ -168,62 +169,73 @@ def test_a_damaged_record_of_the_script_is_refused(source):
 
 
 @pytest.fixture
+def change_in_place(monkeypatch):
+    """Gives a function that puts other code in the place of rightnet's own ppo_lstm.py."""
+
+    def change(text):
+        script = import_users_script(write("checkout/ppo_lstm.py", text))
+        monkeypatch.setattr(policy, "import_own_script", lambda *_: script)
+        return script
+
+    return change
+
+
+def warnings_on_loading(capsys):
+    capsys.readouterr()
+    assert len(greedy_actions(load_policy("run"))) == 20
+    return capsys.readouterr().err
+
+
+def test_an_edit_in_place_plays_its_own_runs_and_no_other_edits(change_in_place, capsys):
+    train_copy(edited())
+    change_in_place(edited())
+    assert warnings_on_loading(capsys) == ""
+    change_in_place(edited(factor=2))
+    assert "--script run/ppo_lstm.py" in refusal()
+
+
+@pytest.mark.parametrize("text", [edited(), OLDER], ids=["edited", "older"])
+def test_an_edit_in_place_plays_a_stock_run_with_a_warning(text, change_in_place, capsys):
+    train()
+    change_in_place(text)
+    warning = r"warning: .*the stock ppo_lstm\.py.*is edited.*--script run/ppo_lstm\.py"
+    assert re.search(warning, warnings_on_loading(capsys))
+
+
+def test_a_run_that_records_no_source_is_played_without_a_word(change_in_place, capsys):
+    train()
+    torch.save({name: x for name, x in checkpoint().items() if name != "source"}, "run/checkpoint.pt")
+    change_in_place(edited())
+    assert warnings_on_loading(capsys) == ""
+
+
+def test_an_upgrade_is_no_edit(change_in_place, capsys):
+    train()
+    newer = change_in_place(sync.stamp(re.sub(r'(?m)^STOCK_DIGEST = "\w*"', 'STOCK_DIGEST = ""', edited(factor=1))))
+    assert newer.describe_source()["digest"] != read("config")["source"]["digest"]
+    assert warnings_on_loading(capsys) == ""
+    assert not sweep_jobs.is_of_other_code(Path("run"), newer)
+
+
+@pytest.fixture
 def checkout():
     """The path of ppo_lstm.py in a checkout of the test's own."""
-    for name in ("plumbing", "scripts"):
-        shutil.copytree(ROOT / name, Path("checkout", name), ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("assistant", "cores", "envs", "plumbing", "scripts", "stored", "tools"):
+        shutil.copytree(ROOT / name, Path("checkout", name))
     for path in ROOT.glob("*.py"):
         shutil.copy(path, "checkout")
+    Path("checkout/fast").symlink_to(ROOT / "fast")  # with the kernels that are compiled already
     return Path("checkout/ppo_lstm.py")
 
 
-def run(program, *flags, status=0):
+def run(program, *flags):
     """Returns what it wrote to stderr. -B, as a cached script would outlive an edit within the same second."""
     done = subprocess.run([sys.executable, "-B", f"checkout/{program}.py", *flags], capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
+    assert done.returncode == 0, done.stderr
     return done.stderr
 
 
-def score(folder="run", status=0):
-    return run("scripts/evaluate", folder, "--episodes", "1", status=status)
-
-
-def test_an_edit_in_place_plays_its_own_runs_and_no_other_edits(checkout):
-    train_copy(edited())
-    write(checkout, edited())
-    assert score() == ""
-    write(checkout, edited(factor=2))
-    assert "--script run/ppo_lstm.py" in score(status=1)
-
-
-def test_an_edit_in_place_plays_a_stock_run_with_a_warning(checkout):
-    train()
-    write(checkout, edited())
-    assert re.search(r"warning: .*the stock ppo_lstm\.py.*is edited.*--script run/ppo_lstm\.py", score())
-
-
-def test_an_older_script_that_was_kept_in_place_counts_as_edited(checkout):
-    train()
-    write(checkout, OLDER)
-    assert "which is edited" in score()
-
-
-def test_a_run_that_records_no_source_is_played_without_a_word(checkout):
-    shutil.copytree(ROOT / "tests/fixtures/format-1/lstm", "run")
-    write(checkout, edited())
-    assert "source" not in checkpoint()
-    assert score() == ""
-
-
-def test_an_upgrade_is_no_edit(checkout):
-    train()
-    write(checkout, sync.stamp(re.sub(r'(?m)^STOCK_DIGEST = "\w*"', 'STOCK_DIGEST = ""', edited(factor=1))))
-    newer = import_users_script(checkout).describe_source()
-    assert newer["digest"] != read("config")["source"]["digest"]
-    assert score() == ""
-    assert not sweep_jobs.is_of_other_code(Path("run"), import_users_script(checkout))
-
-
+@needs_links
 def test_a_sweep_leaves_the_runs_of_other_code_and_finds_its_own_again(checkout):
     def sweep():
         options = ["--gym-id", "CartPole-v1", "--archs", "lstm", "--seeds", "1", "--out", "runs"]
@@ -271,7 +283,7 @@ def test_a_report_pools_stock_versions_and_keeps_each_edit_apart(flags):
     make_runs("lstm", [30], first_seed=3, config=made_by("1" * 16, is_edited=False))
     make_runs("lstm", [100, 200], config=made_by("a" * 16))
     make_runs("lstm", [7], config=made_by("b" * 16))
-    report.main(["runs", *flags])
+    write_report("runs", *flags)
     rows = [(row["label"], int(row["seeds"]), float(row["final_return"])) for row in results()]
     assert rows == [("lstm", 3, 20), ("lstm (edited aaaaaaaa)", 2, 150), ("lstm (edited bbbbbbbb)", 1, 7)]
     assert "Trained by an edited script" in markdown()
@@ -283,7 +295,7 @@ def test_an_edit_on_one_task_is_not_joined_with_the_stock_script_on_another():
         for architecture in ("ppo-1", "gru"):
             make_runs(architecture, [10, 11, 12], gym_id=gym_id)
         make_runs("lstm", [20, 21, 22], gym_id=gym_id, config=config)
-    report.main(["runs"])
+    write_report()
     across = markdown().partition("## Across tasks")[2]
     assert "| gru |" in across
     assert "| lstm" not in across
@@ -292,6 +304,6 @@ def test_an_edit_on_one_task_is_not_joined_with_the_stock_script_on_another():
 def test_a_damaged_record_of_the_script_leaves_the_run_out():
     make_runs("lstm", [10])
     make_runs("lstm", [20], first_seed=2, config={"source": {"edited": True}})
-    report.main(["runs"])
+    write_report()
     assert [row["seeds"] for row in results()] == ["1"]
     assert "damaged" in markdown()

@@ -136,11 +136,6 @@ def test_one_episode_has_no_interval(score, capsys):
     assert "mean_return 3.00 (no interval)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("degrees", "t"), [(1, 12.7062), (2, 4.3027), (9, 2.2622), (99, 1.9842), (10**6, 1.9600)])
-def test_student_t_matches_the_tables(degrees, t):
-    assert evaluate.student_t(degrees) == pytest.approx(t, abs=2e-4)
-
-
 def test_an_endless_episode_is_pointed_out_and_can_be_cut_off(score, capsys, monkeypatch):
     train("--gym-id", "Lottery-v0")
     result = score("--episodes", 4, "--num-envs", 2, "--env-kwargs", '{"long": 0}', "--max-steps", 7)

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from made_up_runs import make_run, make_runs, markdown, results
+from made_up_runs import make_run, make_runs, markdown, results, write_report
 
 from rightnet.stored.runs import read_run, read_runs
-from rightnet.tools.report import command as report
 from rightnet.tools.report import export
 
 
@@ -63,13 +62,13 @@ def test_a_copy_gives_the_same_report_and_keeps_its_parts_apart():
     export.main(["runs", "out"])
     export.main(["more", "out", "--part", "further"])
     for words in (["runs"], ["out"], ["out", "--part", "further"]):
-        report.main(words)
+        write_report(*words)
     assert results("out") == results("runs")
     assert "| further | these runs are kept apart: see them with --part further |" in markdown("out")
     assert "seed 11: 55" in Path("out/report/further/results.csv").read_text()
     assert [finals("out", part) for part in ("rate-tuning", "further", "further/rate-tuning")] == [[7], [55], [8]]
     with pytest.raises(SystemExit, match="Its parts are: further, further/rate-tuning, rate-tuning"):
-        report.main(["out", "--part", "../runs"])
+        write_report("out", "--part", "../runs")
     export.main(["out", "again", "--unpack", "--part", "further"])
     assert files("again").keys() == files("more").keys()
     assert (finals("again"), finals("again", "rate-tuning")) == ([55], [8])

@@ -76,3 +76,8 @@ def test_the_probability_of_improvement():
     """On the first task 2 ties with 2 and the other three pairs win: 3.5 of 4. On the second none does."""
     chance = intervals.probability_of_improvement(arrays([2, 3], [0, 0]), arrays([1, 2], [1, 1, 1]))
     assert chance == pytest.approx((3.5 / 8, 0.25, 0.5))
+
+
+@pytest.mark.parametrize(("degrees", "t"), [(1, 12.7062), (2, 4.3027), (9, 2.2622), (99, 1.9842), (10**6, 1.9600)])
+def test_student_t_matches_the_tables(degrees, t):
+    assert intervals.student_t(degrees) == pytest.approx(t, abs=2e-4)

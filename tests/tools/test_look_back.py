@@ -72,7 +72,7 @@ def train_and_replace_the_agent(monkeypatch, *flags):
 @pytest.mark.parametrize(("length", "tried"), [(3, [1, 2]), (8, [1, 2, 4, 8])])
 def test_a_cue_is_lost_one_step_short_of_it(length, tried, monkeypatch):
     train_and_replace_the_agent(monkeypatch, *TMAZE, json.dumps({"length": length}))
-    record = look_back.measure("run", episodes=24)
+    record = look_back.measure(Path("run"), episodes=24)
     assert [window.steps for window in record.windows] == tried
     assert record.unlimited == [1] * 24
     assert all(window.returns == record.windows[0].returns for window in record.windows)  # the same mazes
@@ -116,7 +116,7 @@ def test_endless_episodes_keep_to_the_time(monkeypatch):
     train(*TMAZE, '{"length": 1000000}')
     clock = itertools.count()
     monkeypatch.setattr(look_back, "monotonic", lambda: next(clock))  # a second a step
-    record = look_back.measure("run", seconds=160)
+    record = look_back.measure(Path("run"), seconds=160)
     assert next(clock) < 170
     assert "History makes no clear gain" in sentences(record)
     assert f"cut off after {record.cut_at} steps" in sentences(record)

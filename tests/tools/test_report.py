@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from made_up_runs import SCRIPTS, STORED, make_run, make_runs, markdown, results
+from made_up_runs import SCRIPTS, STORED, make_run, make_runs, markdown, results, write_report
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from platforms import needs_links
 
@@ -62,7 +62,7 @@ def test_the_figures_of_a_task(capsys):
 def test_the_stored_runs_are_reported():
     shutil.copytree(STORED.parent, "runs")
     stored = [json.loads(path.read_text()) for path in Path("runs").glob("*/summary.json")]
-    report.main(["runs"])
+    write_report()
     finished = [summary["final_return"] for summary in stored if summary["status"] == "finished"]
     assert sorted(float(row["final_return"]) for row in results()) == sorted(finished)
     assert "damaged" not in markdown()
@@ -108,7 +108,7 @@ def test_pooled_machines_are_named_and_their_times_kept_apart():
     make_runs("lstm", [1, 2], seconds=60)
     make_runs("lstm", [6], first_seed=3, seconds=6000, config={"hardware": {"cpu": "M3"}})
     assert any("--pool-machines" in caveat for caveat in caveats(comparisons()[0]))
-    report.main(["runs", "--pool-machines"])
+    write_report("runs", "--pool-machines")
     assert [(row["final_return"], row["train_minutes"]) for row in results()] == [("3.0", "1.0")]
     assert re.search("lstm pools its returns over .*M3", markdown())
 
@@ -164,7 +164,7 @@ def test_bad_runs_are_listed_and_left_out():
         harm(make_run(f"runs/bad/{place}", final=1000, seed=9))
     for place, options in enumerate(ODD.values(), len(DAMAGE)):
         make_run(f"runs/bad/{place}", final=1000, **{"seed": 9} | options)
-    report.main(["runs"])
+    write_report()
     assert [(row["seeds"], row["final_return"]) for row in results()] == [("1", "5.0")]
     for place, reason in enumerate(DAMAGE | ODD):
         assert re.search(rf"\| bad/{place} \| .*{reason}", markdown())
@@ -212,7 +212,7 @@ def test_the_success_rate_is_that_of_the_last_hundred_episodes():
     make_run("runs/d", "gru", seed=2)
     export.main(["runs", "copy"])
     for folder in ("runs", "copy"):
-        report.main([folder])
+        write_report(folder)
         lstm, gru = results(folder)
         assert (float(lstm["success_rate"]), gru["success_rate"]) == (pytest.approx(0.6), "")
         assert "| 0.600 (0.400 to 0.800) |" in markdown(folder)
@@ -240,20 +240,20 @@ def test_a_folder_without_runs_is_refused_and_one_without_good_runs_is_not():
     Path("runs").mkdir()
     for folder, message in (("nowhere", "is no folder"), ("runs", "holds no run folders")):
         with pytest.raises(SystemExit, match=message):
-            report.main([folder])
+            write_report(folder)
     make_run("runs/a", summary={"status": "failed"})
-    report.main(["runs"])
+    write_report()
     assert results() == []
     assert "| a | failed" in markdown()
 
 
 def test_a_new_report_drops_old_figures_but_not_the_users():
     make_runs("lstm", [1])
-    report.main(["runs"])
+    write_report()
     Path("runs/report/figures/mine.png").touch()
     shutil.rmtree("runs/0000")
     make_run("runs/other", gym_id="Other-v0")
-    report.main(["runs"])
+    write_report()
     names = {path.stem for path in Path("runs/report/figures").iterdir()}
     assert names == {"mine", "task-Other-v0-1000-curves", "task-Other-v0-1000-cost"}
 
@@ -350,7 +350,7 @@ def test_the_t_mazes_count_as_one_task():
         for length, final in zip((8, 16, 32), on_mazes):
             finals = [final] * 2 + [0.9] * (length == 8)  # a seed that ran on one length only
             make_runs(architecture, finals, gym_id="TMaze-v0", env_kwargs=f'{{"length": {length}}}')
-    report.main(["runs"])
+    write_report()
     assert "Over 2 tasks" in markdown() and "| lstm | – | 0.50 (0.50–0.50) |" in markdown()
     assert "| lstm | 0.750 (0.750 to 0.750) |\n| gru | 0.700 (0.700 to 0.700) |" in markdown()
 
@@ -358,7 +358,7 @@ def test_the_t_mazes_count_as_one_task():
 def test_the_steps_to_a_solution_are_the_median_of_the_seeds_that_found_it():
     for seed, (final, climb) in enumerate([(1, 0.1), (1, 0.4), (1, 0.8), (0, 1)], 1):
         make_runs("gru", [final], first_seed=seed, climb=climb, rows=101, total_timesteps=10_100)
-    report.main(["runs"])
+    write_report()
     assert "| 3 of 4 | 3,100 |" in markdown()  # the 31st row is three quarters up a climb over 40
 
 
@@ -366,7 +366,7 @@ def test_popgym_is_met_by_the_best_epoch_and_its_best_model_by_ours():
     task = {"gym_id": "popgym-CountRecallEasy-v0", "rows": 4, "total_timesteps": 2 * 65_536, "climb": 1}
     make_runs("gru", [0.0], start=0.6, **task)  # 0.6 and 0.4 in the first epoch, 0.2 and 0 in the second
     make_runs("lstm", [0.3], **task)  # 0 and 0.1, then 0.2 and 0.3
-    report.main(["runs"])
+    write_report()
     assert re.search(r"\| gru \| 0[.0]* \| 0.500 \| 0.177 \|", markdown())
     assert "| lstm | 0.300 | 0.250 | 0.509 (the best of 13 models) |" in markdown()
 
@@ -400,7 +400,7 @@ def test_published_figures_need_the_same_task_and_algorithm(architecture, task, 
 
 def test_a_published_figure_comes_with_its_protocol_and_source():
     make_runs("lstm", [400], masked_indices=[1, 3])
-    report.main(["runs"])
+    write_report()
     row = "| 485 (read off a plot) | CartPole-v1; 5,000,000 steps; masked | BenchNetRL: github.com/SafeRL-Lab/"
     assert row in markdown()
 

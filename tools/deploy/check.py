@@ -76,29 +76,37 @@ def align(step: Step, policy: Policy, action: np.ndarray, state: np.ndarray) -> 
 
 def play(step: Step, policy: Policy, session: Any, seed: int) -> Iterator[Turn]:
     """One episode, up to the first step on which the two differ."""
-    env, blank = step.task.env, np.zeros((1, *step.inputs["state"][1]), np.float32)
-    (obs, info), reward, state = env.reset(seed=seed), 0.0, blank
+    env = step.task.env
+    state = blank = np.zeros((1, len(step.blank)), np.float32)
+    obs, info = env.reset(seed=seed)
+    reward = 0.0
     policy.reset()
     for _ in range(MOST_STEPS):
-        feed, lives = feed_for(step, obs, info, reward, state), info.get("lives", 0)
+        feed = feed_for(step, obs, info, reward, state)
+        lives = info.get("lives", 0)
         if state is blank and policy._player.state:  # a transformer only hides its old memory, and the file clears it
             policy._player.state = step.agent.core.initial_state(1)
         began = time.perf_counter()
         exported, state = session.run(None, feed)
-        seconds, action = time.perf_counter() - began, policy.act(obs, info, greedy=True, reward=reward)
-        is_alike, (state, remembers_alike) = are_alike(step, action, exported[0]), align(step, policy, exported, state)
+        seconds = time.perf_counter() - began
+        action = policy.act(obs, info, greedy=True, reward=reward)
+        state, remembers_alike = align(step, policy, exported, state)
+        is_alike = remembers_alike and are_alike(step, action, exported[0])
         may_be_a_tie = remembers_alike and action.dtype.kind != "f"
-        yield Turn(feed, exported, is_alike and remembers_alike, may_be_a_tie, seconds)
+        yield Turn(feed, exported, is_alike, may_be_a_tie, seconds)
         obs, paid, terminated, truncated, info = env.step(exported[0].copy())
-        if terminated or truncated or not (is_alike and remembers_alike):
+        if terminated or truncated or not is_alike:
             return
-        has_lost_life = step.task.is_ale and step.args.episodic_life and 0 < info["lives"] < lives
-        reward, state = float(paid), blank if has_lost_life else state
+        reward = float(paid)
+        if step.task.counts_lives and 0 < info["lives"] < lives:
+            state = blank
 
 
 def check(step: Step, policy: Policy, session: Any, episodes: int) -> Checked:
     """A near tie may fall either way, so one episode in ten may part."""
-    deadline, lasts, seconds = time.monotonic() + SECONDS, list[Turn](), list[float]()
+    deadline = time.monotonic() + SECONDS
+    lasts: list[Turn] = []  # the last turn of each episode
+    seconds = []
     while len(lasts) < episodes and (not lasts or time.monotonic() < deadline):
         for turn in play(step, policy, session, seed=len(lasts)):
             seconds.append(turn.seconds)

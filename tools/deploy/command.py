@@ -11,8 +11,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
-import sys
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,10 @@ from typing import Any
 import torch
 
 from rightnet.assistant.playing.generators import own_generators
-from rightnet.assistant.playing.policy import Player, Policy, SavedRun, read_run
+from rightnet.assistant.playing.policy import Player, Policy, SavedRun
 from rightnet.stored.catalogue import find_scripts
 from rightnet.stored.usage import UsageError, count, require, translated_errors
+from rightnet.tools.play.command_line import BEST_HELP, add_code_flags, as_command, open_run
 
 from .check import check
 from .example import example
@@ -59,11 +59,15 @@ def build_step(run: SavedRun, policy: Policy) -> Step:
 
 def describe_file(run: SavedRun, step: Step) -> dict[str, str]:
     """Its metadata."""
-    about = {"gym_id": run.args.gym_id, "script": run.checkpoint["script"], "global_step": run.step}
-    about |= {"env_kwargs": json.dumps(step.task.keywords()), "state_size": len(step.blank)}
-    about |= {"state": "Zeros at the start of an episode, and next_state from then on."}
-    about |= {"outside": " ".join(f"{note}." for note in step.task.outside()) or "Nothing."}
-    return {name: str(value) for name, value in about.items()}
+    return {
+        "gym_id": run.args.gym_id,
+        "script": str(run.checkpoint["script"]),
+        "global_step": str(run.step),
+        "env_kwargs": json.dumps(step.task.keywords()),
+        "state_size": str(len(step.blank)),
+        "state": "Zeros at the start of an episode, and next_state from then on.",
+        "outside": " ".join(step.task.outside()) or "Nothing.",
+    }
 
 
 def describe_input(name: str, dtype: Any, shape: tuple[int, ...]) -> str:
@@ -86,16 +90,13 @@ def write(script: Any, path: Path, model: bytes) -> None:
 def deploy(options: argparse.Namespace) -> str:
     """Returns what there is to say of the file."""
     check_options(options)
-    from .onnx import (
-        open_session,  # it needs the extra
-        to_onnx,  # it needs the extra
-    )
+    from .onnx import open_session, to_onnx  # it needs the extra
 
-    changes = {name: getattr(options, name) for name in ("gym_id", "core", "env_kwargs", "best")}
-    run = read_run(options.run_dir, options.script, **changes)
+    run = open_run(options, "best")
     check_script(run)
     with translated_errors(run.script), own_generators(0):
-        step = build_step(run, policy := Policy(run))
+        policy = Policy(run)
+        step = build_step(run, policy)
         with closing(step.task.env):
             model = to_onnx(step, describe_file(run, step))
             checked = check(step, policy, open_session(model), options.episodes)
@@ -107,7 +108,7 @@ def deploy(options: argparse.Namespace) -> str:
         f"Its inputs are {', '.join(inputs)}.",
         checked.describe(),
         f"One step takes {1e6 * checked.step_seconds:,.0f} µs on one thread.",
-        *(f"{note}." for note in step.task.outside()),
+        *step.task.outside(),
     ]
     return "\n".join([*lines, "", program])
 
@@ -116,29 +117,15 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
     add("run_dir", type=Path, metavar="RUN_DIR", help="the folder of a run of PPO, DQN, SAC, CQL, A2C or IMPALA")
-    add(
-        "--out",
-        type=Path,
-        default=Path("policy.onnx"),
-        metavar="FILE",
-        help="the file to write (policy.onnx)",
-    )
-    add("--best", action="store_true", help="the weights that scored best under --eval-interval, not the latest")
+    add("--out", type=Path, default=Path("policy.onnx"), metavar="FILE", help="the file to write (policy.onnx)")
+    add("--best", action="store_true", help=BEST_HELP)
     add("--episodes", type=count, default=20, metavar="N", help="to check the file on, for 20 seconds at most (20)")
-    add("--gym-id", "--env-id", help="the run's task; one of the form my_module:MyEnv-v0 must be repeated")
-    add("--env-kwargs", metavar="JSON", help="replaces the run's keyword arguments for the environment")
-    add("--core", metavar="NAME", help="the run's own core; one of the form my_module:MyCore must be repeated")
-    add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
+    add_code_flags(parser)
     return parser
 
 
 def main(argv: list[str] | None = None) -> None:
     options = make_parser().parse_args(argv)
-    try:
-        with redirect_stdout(sys.stderr):  # whatever a task prints is no part of the result
-            said = deploy(options)
-    except UsageError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with as_command(if_interrupted="nothing was written"):
+        said = deploy(options)
     print(said)

@@ -69,7 +69,6 @@ def example(step: Step, loading: dict[str, Any], path: Path) -> str:
     entries = [reading(leaf, task) for leaf in task.leaves]
     entries += [reading_mask(task, step.inputs["action_mask"][1][0])] if step.has_mask and not task.mask_leaf() else []
     entries += ["'reward': np.float32(np.ravel(reward))"] if "reward" in step.inputs else []
-    forgets = task.is_ale and step.args.episodic_life
     lines = [
         "import gymnasium as gym, numpy as np, onnxruntime",
         *["from rightnet.scripts.policy import load_policy  # for the task"] * bool(task.is_drawn or task.added),
@@ -80,9 +79,9 @@ def example(step: Step, loading: dict[str, Any], path: Path) -> str:
         f"state = np.zeros((1, {step.inputs['state'][1][0]}), np.float32)  # at the start of every episode",
         "while not done:",
         f"    action, state = policy.run(None, {{{', '.join(entries)}, 'state': state}})",
-        *["    lives = info['lives']"] * forgets,
+        *["    lives = info['lives']"] * task.counts_lives,
         "    obs, reward, terminated, truncated, info = env.step(action[0])",
-        *["    state *= info['lives'] >= lives  # the agent forgets at each lost life"] * forgets,
+        *["    state *= info['lives'] >= lives  # the agent forgets at each lost life"] * task.counts_lives,
         "    score, done = score + reward, terminated or truncated",
         "print(score)",
     ]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from rightnet.stored.protocols import Tensors, has_memory
 
-from .inputs import Frames, Scale, as_vector, flatten
+from .inputs import AsVector, Frames, Scale, flatten
 from .task import RawTask
 
 
@@ -76,23 +76,27 @@ class Step(nn.Module):
         self.has_mask = "mask" in envs.observer.stacks
         if self.has_mask:
             self.prepare_mask(envs.action_space)
-        self.inputs |= {"reward": (np.dtype(np.float32), ())} if self.args.observe_reward else {}
+        if self.args.observe_reward:
+            self.inputs["reward"] = np.dtype(np.float32), ()
 
     def prepare_last_step(self, observer: Any) -> int:
         """Returns the size of the last action, as the agent sees it."""
         size = spaces.flatdim(observer.actions) * self.args.observe_action
         normaliser = self.script, observer.last_stats, self.args.norm_obs
         if self.args.observe_action:
-            self.show_action = nn.Sequential(as_vector(self.script, observer.actions), Scale(*normaliser, slice(size)))
+            self.show_action = nn.Sequential(AsVector(self.script, observer.actions), Scale(*normaliser, slice(size)))
         if self.args.observe_reward:
             self.show_reward = Scale(*normaliser, slice(size, None))
         return size
 
     def lay_out_state(self, observer: Any, action_size: int) -> None:
-        parts = {"begun": torch.zeros(1, 1)} | ({"action": torch.zeros(1, action_size)} if action_size else {})
-        for name, stack in observer.stacks.items() if self.args.frame_stack > 1 else ():
-            earlier = stack[:1, ..., stack.shape[-1] // self.args.frame_stack :]
-            parts[f"earlier.{name}"] = torch.from_numpy(np.zeros_like(earlier))
+        parts = {"begun": torch.zeros(1, 1)}
+        if action_size:
+            parts["action"] = torch.zeros(1, action_size)
+        if self.args.frame_stack > 1:
+            for name, stack in observer.stacks.items():
+                earlier = stack[:1, ..., stack.shape[-1] // self.args.frame_stack :]
+                parts[f"earlier.{name}"] = torch.from_numpy(np.zeros_like(earlier))
         core = self.agent.core.initial_state(1) if has_memory(self.agent) else {}
         parts |= {f"core.{name}": x.detach() for name, x in core.items()}
         self.layout = Layout(parts)
@@ -110,11 +114,13 @@ class Step(nn.Module):
         has_begun = given["state"][:, :1] != 0
         state = self.layout.unpack(torch.where(has_begun, given["state"], self.blank))
         obs = self.observe(given, state, has_begun)
-        for name, frame in obs.items() if self.args.frame_stack > 1 else ():
-            obs[name] = torch.cat([state[f"earlier.{name}"], frame], -1)
-            state[f"earlier.{name}"] = obs[name][..., frame.shape[-1] :]
+        if self.args.frame_stack > 1:
+            for name, frame in obs.items():
+                obs[name] = torch.cat([state[f"earlier.{name}"], frame], -1)
+                state[f"earlier.{name}"] = obs[name][..., frame.shape[-1] :]
         action = self.task_actions(self.act(obs, state, never(has_begun[:, 0])))
-        state |= {"action": self.show_action(action)} if self.args.observe_action else {}
+        if self.args.observe_action:
+            state["action"] = self.show_action(action)
         return action, self.layout.pack(state | {"begun": torch.ones_like(state["begun"])})
 
     def observe(self, given: Tensors, state: Tensors, has_begun: Tensor) -> Tensors:

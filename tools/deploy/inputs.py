@@ -1,4 +1,7 @@
-"""What a script's Observer does to an observation, in torch, so that it can go into an exported graph."""
+"""A script's frozen Observer as torch modules, which can go into an exported graph.
+
+No rule of scaling is written here. Each number is read off the script's own functions, also an edited script's.
+"""
 
 from __future__ import annotations
 
@@ -55,10 +58,12 @@ class Scale(nn.Module):
             with np.errstate(over="ignore"):
                 return script.standardise(stats, np.broadcast_to(x, centre.shape)[None], wanted)[0]
 
-        low, level, high, slope = scaled(-FAR), scaled(centre), scaled(FAR), np.zeros_like(centre)
+        low, level, high = scaled(-FAR), scaled(centre), scaled(FAR)
+        slope = np.zeros_like(centre)
         for power in range(-300, 301, 4):  # the farthest point that is not clipped gives the most digits
             x = centre + 2.0**power
-            np.divide((y := scaled(x)) - level, x - centre, out=slope, where=(y < high) & (x > centre))
+            y = scaled(x)
+            np.divide(y - level, x - centre, out=slope, where=(y < high) & (x > centre))
         if not np.any(slope != 1) and np.array_equal(level, centre):
             centre, level = np.zeros_like(centre), np.zeros_like(centre)  # left as they are, to the last digit
         for name, x in {"centre": centre, "slope": slope, "level": level, "low": low, "high": high}.items():
@@ -70,34 +75,29 @@ class Scale(nn.Module):
         return torch.minimum(torch.maximum((x.double() - centre) * slope + level, low), high).float()
 
 
-class OneHot(nn.Module):
-    """Discrete values [B, ...] → [B, the options of all choices]."""
+class AsVector(nn.Module):
+    """Values of a space [B, ...] → [B, n] float64. Discrete ones become one-hot."""
 
     choice: Tensor
     value: Tensor
 
-    def __init__(self, first: np.ndarray, options: np.ndarray) -> None:
+    def __init__(self, script: Any, space: Any) -> None:
         super().__init__()
-        values = np.concatenate([start + np.arange(count) for start, count in zip(first, options)])
-        self.register_buffer("choice", torch.tensor(np.repeat(np.arange(len(options)), options)))
-        self.register_buffer("value", torch.tensor(values))
+        self.is_discrete = isinstance(space, (spaces.Discrete, spaces.MultiDiscrete))
+        if self.is_discrete:
+            first, options = script.discrete_range(space)
+            values = np.concatenate([start + np.arange(count) for start, count in zip(first, options)])
+            self.register_buffer("choice", torch.tensor(np.repeat(np.arange(len(options)), options)))
+            self.register_buffer("value", torch.tensor(values))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (flatten(x).long().index_select(1, self.choice) == self.value).double()
-
-
-class Numbers(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
+        if self.is_discrete:
+            return (flatten(x).long().index_select(1, self.choice) == self.value).double()
         return flatten(x).double()
 
 
 def flatten(x: Tensor) -> Tensor:
     return x.flatten(1) if x.ndim > 1 else x[:, None]
-
-
-def as_vector(script: Any, space: Any) -> nn.Module:
-    is_discrete = isinstance(space, (spaces.Discrete, spaces.MultiDiscrete))
-    return OneHot(*script.discrete_range(space)) if is_discrete else Numbers()
 
 
 class Image(nn.Module):
@@ -120,16 +120,17 @@ class Frames(nn.Module):
 
     def __init__(self, script: Any, observer: Any) -> None:
         super().__init__()
-        args, self.names = observer.args, list[str]()
-        self.readers, self.scales = nn.ModuleList(), nn.ModuleDict()
+        args = observer.args
+        self.names: list[str] = []  # of the part that each array goes into
+        self.readers = nn.ModuleList()
+        self.scales = nn.ModuleDict()
         for leaf in leaves_of(observer.space):
             blank = np.broadcast_to(getattr(leaf.space, "start", 0), (1, *leaf.space.shape)).astype(leaf.space.dtype)
             ((kind, part),) = script.split_observations(leaf.space, blank, args.gym_id).items()
             images = sum(name != "vector" for name in self.names)
             self.names.append(kind if kind == "vector" else f"image{images}")
-            self.readers.append(as_vector(script, leaf.space) if kind == "vector" else Image(part.shape[1:]))
+            self.readers.append(AsVector(script, leaf.space) if kind == "vector" else Image(part.shape[1:]))
         self.are_bytes = {name: stack.dtype == np.uint8 for name, stack in observer.stacks.items()}  # for the network
-        self.precision = torch.float32 if args.legacy_envs else torch.float64
         for name, stats in observer.image_stats.items():
             if not self.are_bytes[name]:
                 self.scales[name] = Scale(script, stats, args.norm_obs or args.norm_images)
@@ -144,5 +145,5 @@ class Frames(nn.Module):
         if "vector" in self.names:
             vector = torch.cat([x for name, x in read if name == "vector"], 1)
             parts["vector"] = vector if self.hidden is None else torch.where(self.get_buffer("hidden"), 0, vector)
-        parts |= {name: scale(parts[name].to(self.precision)) for name, scale in self.scales.items()}
+        parts |= {name: scale(parts[name]) for name, scale in self.scales.items()}
         return {name: x if self.are_bytes[name] else x.float() for name, x in parts.items()}

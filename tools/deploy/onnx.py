@@ -40,8 +40,9 @@ class OneStep(TorchFunctionMode):
         if name == "cummax" and len(args) == 2 and first.shape[args[1]] == 1:
             return torch.return_types.cummax((first, torch.zeros_like(first, dtype=torch.long)))
         result = function(*args, **kwargs or {})
-        for part in (result if isinstance(result, tuple) else [result]) if is_never and keeps_zeros(name, args) else ():
-            part.is_never = True
+        if is_never and keeps_zeros(name, args):
+            for part in result if isinstance(result, tuple) else [result]:
+                part.is_never = True
         return result
 
 

@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, cast
 
 import gymnasium as gym
 from torch import Tensor
 
-from rightnet.assistant.playing.policy import Policy
+from rightnet.assistant.playing.policy import Policy, SingleEnv
 from rightnet.assistant.tasks.api_checks import layers
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.sources import source_of
 
 from .inputs import Leaf, leaves_of
 
-ATARI = (
-    "Frame skip and resizing are outside the file: repeat each action for {frame_skip} emulator frames, take the "
-    "maximum of the last two, and resize that to {screen_size[0]}×{screen_size[1]}"
-)
 GAME_KEYWORDS = ("repeat_action_probability", "max_num_frames_per_episode", "full_action_space")
 SUITE_KEYWORDS = {"minigrid": ("agent_view_size",), "vizdoom": ("frame_skip", "screen_resolution", "screen_format")}
-FIRE = "Begin a game by pressing FIRE, if it has that action"
-LIVES = "Set the state to zeros when a life is lost, too"
-PIXELS = "An observation is the agent's view, drawn and resized to 84×84 outside the file, as policy.make_env() does"
 
 
 class RawTask:
@@ -33,10 +27,13 @@ class RawTask:
 
     def __init__(self, script: Any, policy: Policy) -> None:
         self.args = cast(Any, policy.args)
-        self.env, (self.spec, self.suite) = policy.make_env(), script.find_task(self.args.gym_id)
-        self.is_ale = self.suite == "atari" and (self.args.legacy_envs or script.is_stock_game(self.spec))
+        self.env = policy.make_env()
+        self.spec, self.suite = script.find_task(self.args.gym_id)
+        self.is_ale = self.suite == "atari" and isinstance(self.env, SingleEnv)  # one of ALE's own batched games
+        self.counts_lives = self.is_ale and self.args.episodic_life
         self.shown = list(leaves_of(self.env.observation_space))
-        self.leaves, self.before = self.shown, None
+        self.leaves = self.shown
+        self.before = None
         self.added = self.wrappers_of_an_edit(script)
         ours = [layer for layer in layers(self.env) if is_added_by(layer, script) and not self.added]
         self.is_drawn = bool(ours) and self.suite == "minigrid" and self.args.minigrid_obs == "pixels"
@@ -83,12 +80,26 @@ class RawTask:
     def mask_leaf(self) -> Leaf | None:
         return next((leaf for leaf in self.leaves if leaf.name == "action_mask"), None)
 
-    def outside(self) -> list[str]:
+    def outside(self) -> Iterator[str]:
         """What the file does not do."""
-        lives = self.is_ale and self.args.episodic_life
-        frames = [ATARI.format(**self.preprocessing()) + " in grey" * self.is_grey] if self.is_ale else []
-        edits = [f"The edited script wraps the task in {', '.join(self.added)}, and you must too"] * bool(self.added)
-        return frames + [FIRE] * self.is_ale + [LIVES] * lives + [PIXELS] * self.is_drawn + edits
+        if self.is_ale:
+            frames = self.preprocessing()
+            width, height = frames["screen_size"]
+            yield (
+                f"Frame skip and resizing are outside the file: repeat each action for {frames['frame_skip']} emulator "
+                f"frames, take the maximum of the last two, and resize that to {width}×{height}"
+                + (" in grey." if self.is_grey else ".")
+            )
+            yield "Begin a game by pressing FIRE, if it has that action."
+        if self.counts_lives:
+            yield "Set the state to zeros when a life is lost, too."
+        if self.is_drawn:
+            yield (
+                "An observation is the agent's view, drawn and resized to 84×84 outside the file, as "
+                "policy.make_env() does."
+            )
+        if self.added:
+            yield f"The edited script wraps the task in {', '.join(self.added)}, and you must too."
 
     @property
     def is_grey(self) -> bool:

@@ -12,12 +12,11 @@ import argparse
 import copy
 import json
 import shutil
-import sys
 import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import SupportsFloat, TypedDict, cast
+from typing import SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
@@ -28,21 +27,13 @@ from tqdm import tqdm
 from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.playing.inputs import MaskInInfo, sample_legal
 from rightnet.assistant.playing.patience import endless, patience
-from rightnet.assistant.playing.policy import Policy, SingleEnv, portable, read_run
+from rightnet.assistant.playing.policy import Policy, SingleEnv
 from rightnet.stored.catalogue import load_script
-from rightnet.stored.protocols import Info, Script, ScriptArgs, SpaceValue, Task
+from rightnet.stored.protocols import Info, Json, Script, ScriptArgs, SpaceValue, Task
+from rightnet.stored.settings import portable
 from rightnet.stored.usage import UsageError, count, require, translated_errors
 
-
-class Episode(TypedDict):
-    """The fields of a Minari episode."""
-
-    seed: int
-    observations: SpaceValue
-    actions: SpaceValue
-    rewards: list[float]
-    terminations: list[bool]
-    truncations: list[bool]
+from .command_line import add_code_flags, as_command, open_run
 
 
 class RandomPolicy:
@@ -63,38 +54,39 @@ def stacked(space: gym.Space, items: list[SpaceValue]) -> SpaceValue:
 
 
 def play_episode(
-    env: gym.Env, policy: Policy | RandomPolicy, seed: int, options: argparse.Namespace, longest: int | None = None
-) -> Episode:
-    """An episode that would outlast the whole dataset is cut off. One that lasts `longest` steps is an error."""
+    env: gym.Env, policy: Policy | RandomPolicy, seed: int, options: argparse.Namespace, longest: int | None
+) -> Json:
+    """The fields of a Minari episode. It is cut off if it would outlast the dataset; `longest` steps are an error."""
     obs, info = env.reset(seed=seed)
     policy.reset()
-    observations, over = [copy.deepcopy(obs)], False  # a task may reuse its buffer
-    steps: list[tuple[SpaceValue, float, bool, bool]] = []
-    while not over:
-        if len(steps) == longest:
-            raise endless(len(steps))
-        action = policy.act(obs, info, greedy=options.greedy, reward=steps[-1][1] if steps else None)
-        obs, reward, terminated, truncated, info = env.step(action)
-        truncated = truncated or len(steps) + 1 >= options.steps
+    observations = [copy.deepcopy(obs)]  # a task may reuse its buffer
+    actions: list[SpaceValue] = []
+    rewards: list[float] = []
+    terminated = truncated = False
+    while not (terminated or truncated):
+        if len(actions) == longest:
+            raise endless(len(actions))
+        actions.append(policy.act(obs, info, greedy=options.greedy, reward=rewards[-1] if rewards else None))
+        obs, reward, terminated, truncated, info = env.step(actions[-1])
+        truncated = truncated or len(actions) >= options.steps
         observations.append(copy.deepcopy(obs))
-        steps.append((action, float(reward), bool(terminated), bool(truncated)))
-        over = terminated or truncated
-    actions, rewards, terminations, truncations = map(list, zip(*steps))
-    return Episode(
-        seed=seed,
-        observations=stacked(env.observation_space, observations),
-        actions=stacked(env.action_space, actions),
-        rewards=rewards,
-        terminations=terminations,
-        truncations=truncations,
-    )
+        rewards.append(float(reward))
+    before_the_end = [False] * (len(actions) - 1)
+    return {
+        "seed": seed,
+        "observations": stacked(env.observation_space, observations),
+        "actions": stacked(env.action_space, actions),
+        "rewards": rewards,
+        "terminations": [*before_the_end, bool(terminated)],
+        "truncations": [*before_the_end, bool(truncated)],
+    }
 
 
-def play(
-    env: gym.Env, policy: Policy | RandomPolicy, options: argparse.Namespace, longest: int | None = None
-) -> list[Episode]:
+def play(env: gym.Env, policy: Policy | RandomPolicy, options: argparse.Namespace, longest: int | None) -> list[Json]:
     torch.manual_seed(options.seed)
-    seeds, episodes, steps = np.random.default_rng(options.seed), [], 0
+    seeds = np.random.default_rng(options.seed)
+    episodes = []
+    steps = 0
     with tqdm(total=options.steps, unit=" steps", unit_scale=True, disable=None, leave=False) as bar:
         while steps < options.steps:
             episodes.append(play_episode(env, policy, int(seeds.integers(2**31)), options, longest))
@@ -107,7 +99,7 @@ def make_checked_env(script: Script, args: ScriptArgs, max_steps: int | None) ->
     """The script's own batch of one environment, where a mistake in the task gets its message."""
     vector = script.Envs(replace(args, num_envs=1), torch.device("cpu")).vector
     env: gym.Env = SingleEnv(vector)
-    if isinstance(vector, gym.vector.SyncVectorEnv):  # version 0.1's batch has no checks, and no masks
+    if isinstance(vector, gym.vector.SyncVectorEnv):
         task = vector.envs[0]
         env = MaskInInfo(env, task) if isinstance(task, Task) else task
     return gym.wrappers.TimeLimit(env, max_steps) if max_steps else env
@@ -115,7 +107,8 @@ def make_checked_env(script: Script, args: ScriptArgs, max_steps: int | None) ->
 
 def describe_task(env: gym.Env, script: Script, args: ScriptArgs) -> gym.Env:
     """A stand-in from which Minari reads the spaces, and a registration that can be written as JSON."""
-    spec, described = script.find_task(args.gym_id)[0], gym.Env[SpaceValue, SpaceValue]()
+    spec = script.find_task(args.gym_id)[0]
+    described = gym.Env[SpaceValue, SpaceValue]()
     creator = cast(str | type, spec.entry_point)  # or a function, which has a module and a name too
     described.spec = replace(
         spec,
@@ -144,11 +137,12 @@ def new_folder(dataset_id: str) -> Path:
     return folder
 
 
-def save(episodes: list[Episode], task: gym.Env, player: str, dataset_id: str) -> Path:
+def save(episodes: list[Json], task: gym.Env, player: str, dataset_id: str) -> Path:
     import minari
     from minari.data_collector import EpisodeBuffer
 
-    folder, buffers = new_folder(dataset_id), [EpisodeBuffer(**episode) for episode in episodes]
+    folder = new_folder(dataset_id)
+    buffers = [EpisodeBuffer(**episode) for episode in episodes]
     try:
         with warnings.catch_warnings(action="ignore"):  # of each field that a published dataset ought to have
             minari.create_dataset_from_buffers(dataset_id, buffers, task, algorithm_name=player, jpeg_encoding=False)
@@ -165,18 +159,13 @@ def collect(options: argparse.Namespace) -> str:
     require(0 <= options.seed < 2**63, f"--seed {options.seed} is out of range: give a whole number from 0 up")
     new_folder(options.dataset_id)
     torch.set_num_threads(1)
-    changes = {
-        "gym_id": options.gym_id,
-        "env_kwargs": options.env_kwargs,
-        "max_episode_steps": options.max_episode_steps,
-    }
-    run = (
-        read_run(options.run_dir, options.script, core=getattr(options, "core", None), **changes)
-        if options.run_dir
-        else None
-    )
-    script = run.script if run else load_script("ppo")
-    args = run.args if run else portable(script.Args(), **{name: x for name, x in changes.items() if x})
+    if options.run_dir:
+        run = open_run(options, "max_episode_steps")
+        script, args = run.script, run.args
+    else:
+        run, script = None, load_script("ppo")
+        given = {name: getattr(options, name) for name in ("gym_id", "env_kwargs", "max_episode_steps")}
+        args = portable(script.Args(), **{name: value for name, value in given.items() if value})
     with translated_errors(script), closing(make_checked_env(script, args, options.max_steps)) as env:
         task = describe_task(env, script, args)
         policy = Policy(run) if run else RandomPolicy(env.action_space, options.seed)
@@ -192,25 +181,25 @@ def collect(options: argparse.Namespace) -> str:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
-    add("run_dir", type=Path, nargs="?", metavar="RUN_DIR", help="a run of any script; without one, play is random")
+    add(
+        "run_dir",
+        type=Path,
+        nargs="?",
+        metavar="RUN_DIR",
+        help="a run of any script; without one, random play on --gym-id",
+    )
     add("--dataset-id", required=True, metavar="ID", help="the new dataset's name, such as mine/hopper/medium-v0")
     add("--steps", type=count, default=1_000_000, metavar="N", help="rounded up to a whole episode (1e6)")
     add("--greedy", action="store_true", help="take the agent's best action instead of drawing one")
     add("--max-steps", type=count, metavar="N", help="cut an episode off after N steps, and begin another")
     add("--max-episode-steps", type=count, metavar="N", help="replaces the task's time limit")
     add("--seed", type=int, default=0, help="fixes the episodes and the drawn actions (0)")
-    add("--gym-id", "--env-id", help="the task; a run's of the form my_module:MyEnv-v0 must be repeated")
-    add("--env-kwargs", metavar="JSON", help="keyword arguments for the environment, in place of a run's")
-    add("--core", metavar="NAME", help="the run's own core; one of the form my_module:MyCore must be repeated")
-    add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
+    add_code_flags(parser)
     return parser
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
-        print(collect(make_parser().parse_args(argv)))
-    except UsageError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("interrupted: no dataset was made", file=sys.stderr)
-        sys.exit(130)
+    options = make_parser().parse_args(argv)
+    with as_command(if_interrupted="no dataset was made"):
+        said = collect(options)
+    print(said)

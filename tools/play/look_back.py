@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import closing, redirect_stdout
@@ -36,8 +35,11 @@ class Trial:
     """Plays one episode in each environment. A round's number fixes those episodes, whatever the window."""
 
     def __init__(self, run: SavedRun, envs: ScriptEnvs, greedy: bool, max_steps: int | None) -> None:
-        self.envs, self.agent, self.greedy, self.max_steps = envs, Player(run, envs).agent, greedy, max_steps
-        settings = vars(envs.args)  # a copy of version 0.1.0 has neither of these
+        self.envs = envs
+        self.agent = Player(run, envs).agent
+        self.greedy = greedy
+        self.max_steps = max_steps
+        settings = vars(envs.args)  # a user's own script may have neither of these
         self.recalled = spaces.flatdim(envs.action_space) if settings.get("observe_action") else 0
         self.recalled += bool(settings.get("observe_reward"))
 
@@ -139,26 +141,16 @@ def store(folder: Path, record: LookBack, run: SavedRun) -> None:
 
 
 def measure(
-    folder: str | os.PathLike[str],
-    *,
-    gym_id: str | None = None,
-    core: str | None = None,
-    episodes: int = EPISODES,
-    seconds: float = SECONDS,
+    folder: Path, gym_id: str | None = None, core: str | None = None, episodes: int = EPISODES, seconds: float = SECONDS
 ) -> LookBack:
-    """Measure a run, and store the result in its folder.
+    """Measure a run, and store the result in its folder. `gym_id` and `core` are as for `load_policy`.
 
-    Args:
-        folder: the run folder.
-        gym_id: the run's own task. One of the form my_module:MyEnv-v0 is imported only if it is repeated here.
-        core: likewise the run's own core, my_module:MyCore.
-        episodes: the most for each window.
-        seconds: about the longest to play for. It costs episodes first, then the longest windows, then long episodes.
+    Each window gets at most `episodes`. Keeping to `seconds` costs episodes first, then the longest windows.
     """
     require(episodes >= 1 and seconds > 0, f"{episodes} episodes in {seconds} seconds is no measurement: give more")
-    run = read_run(Path(folder), None, gym_id=gym_id, core=core, num_envs=min(BATCH, episodes), device="cpu")
+    run = read_run(folder, None, gym_id=gym_id, core=core, num_envs=min(BATCH, episodes), device="cpu")
     record = measure_run(run, episodes, seconds)
-    store(Path(folder), record, run)
+    store(folder, record, run)
     return record
 
 
@@ -178,7 +170,8 @@ def measure_best(root: Path, gym_ids: Collection[str], cores: Collection[str], s
     Of users' tasks and cores, only those in `gym_ids` and `cores` are imported. A run that cannot be measured gets a
     line on standard error. Returns the folders of those that were measured.
     """
-    runs, measured = [run for run in best_runs(root) if not stored_look_back(run)], []
+    runs = [run for run in best_runs(root) if not stored_look_back(run)]
+    measured = []
     deadline = monotonic() + seconds
     for place, run in enumerate(runs):
         gym_id, core = run.settings["gym_id"], run.settings.get("core")
@@ -186,12 +179,10 @@ def measure_best(root: Path, gym_ids: Collection[str], cores: Collection[str], s
             break
         try:
             with redirect_stdout(sys.stderr):
-                trusted_id, trusted_core = gym_id if gym_id in gym_ids else None, core if core in cores else None
-                measure(run.folder, gym_id=trusted_id, core=trusted_core, seconds=share)
+                measure(
+                    run.folder, gym_id if gym_id in gym_ids else None, core if core in cores else None, seconds=share
+                )
             measured.append(run.folder)
-        except (
-            Exception,
-            SystemExit,
-        ) as error:  # a user's task may raise anything, and the sweep's results still stand
+        except (Exception, SystemExit) as error:  # a user's task may raise anything
             print(printable(f"no look-back for {run.folder}: {error}"), file=sys.stderr)
     return measured

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -37,21 +39,23 @@ def common_ground(comparisons: list[Comparison]) -> tuple[list[str], list[Compar
     options = []
     for names in dict.fromkeys(a & b for a in distinct for b in distinct):
         covered = list({task.task: task for task, own in zip(tasks, present) if names <= own}.values())
-        options += [(sorted(names, key=rank), covered)] if min(len(names), len(families(covered))) >= 2 else []
+        if len(names) >= 2 and len(families(covered)) >= 2:
+            options.append((sorted(names, key=rank), covered))
     return max(options, key=lambda option: len(option[0]) * len(families(option[1])), default=([], []))
 
 
 def families(tasks: list[Comparison]) -> list[list[Comparison]]:
     """Each task by itself, but the T-mazes together: six lengths of one task should not outvote five others."""
     mazes = [task for task in tasks if maze_length(task)]
-    return [[task] for task in tasks if not maze_length(task)] + [mazes] * bool(mazes)
+    others = [[task] for task in tasks if not maze_length(task)]
+    return [*others, mazes] if mazes else others
 
 
 def normalised(comparison: Comparison, names: list[str]) -> dict[str, np.ndarray]:
     """0 is the return before learning, or the worst run if that is lower. 1 is the best run."""
     entries = [sole_entries(comparison)[name] for name in names]
     finals = np.concatenate([entry.returns for entry in entries])
-    low = min(comparison._replace(entries=entries).first_returns.mean(), finals.min())
+    low = min(replace(comparison, entries=entries).first_returns.mean(), finals.min())
     return {entry.name: (entry.returns - low) / (finals.max() - low or 1) for entry in entries}
 
 
@@ -81,11 +85,10 @@ def across_section(comparisons: list[Comparison]) -> Iterator[Block]:
     scores = {name: [task[name] for task in by_task] for name in names}
     means = {name: interquartile_mean(scores[name]) for name in names}
     yield Heading(2, "Across tasks")
+    on_mazes = " The T-mazes count as one task." if len(by_task) < len(tasks) else ""
     yield Paragraph(
         f"Over {len(by_task)} tasks, each scaled from its return before learning (0) to its best run (1). The 95% "
-        "intervals resample each task's seeds, and need two or more."
-        + " The T-mazes count as one task."
-        * (len(by_task) < len(tasks))
+        f"intervals resample each task's seeds, and need two or more.{on_mazes}"
     )
     yield from (Paragraph(note, "note") for note in across_notes(comparisons, names, tasks))
     png = figures.as_png(figures.scores_across_tasks(means))
@@ -108,14 +111,16 @@ def across_notes(comparisons: list[Comparison], names: list[str], tasks: list[Co
 
 
 def improvement_table(scores: dict[str, list[np.ndarray]]) -> Table:
-    names, rows = list(scores), {name: {"Row beats column": name, name: BLANK} for name in scores}
-    for place, first in enumerate(names):
-        for second in names[place + 1 :]:
-            value, low, high = probability_of_improvement(scores[first], scores[second])
-            for row, column, flip in ((first, second, 0), (second, first, 1)):
-                ends = sorted(abs(flip - end) for end in (low, high) if end is not None)
-                rows[row][column] = f"{abs(flip - value):.2f}" + (" ({:.2f}–{:.2f})".format(*ends) if ends else "")
-    return Table([{name: row[name] for name in ("Row beats column", *names)} for row in rows.values()])
+    rows = {name: {"Row beats column": name} | dict.fromkeys(scores, BLANK) for name in scores}
+    for first, second in combinations(scores, 2):
+        chance = probability_of_improvement(scores[first], scores[second])
+        rows[first][second] = f"{chance.value:.2f}"
+        rows[second][first] = f"{abs(1 - chance.value):.2f}"  # rounding may take it past 1
+        if chance.bounds:
+            low, high = chance.bounds
+            rows[first][second] += f" ({low:.2f}–{high:.2f})"
+            rows[second][first] += f" ({abs(1 - high):.2f}–{abs(1 - low):.2f})"
+    return Table(list(rows.values()))
 
 
 def maze_length(comparison: Comparison) -> int | None:
@@ -145,5 +150,5 @@ def horizon_section(comparisons: list[Comparison]) -> Iterator[Block]:
         "Success on the T-maze, where chance is 0.5. No gradient crosses the start of a rollout, so a cue that lies "
         "further back than the rollout is long cannot be learned directly."
     )
-    png = figures.as_png(figures.memory_horizon(dict(sorted(lines.items(), key=lambda x: rank(x[0].architecture)))))
+    png = figures.as_png(figures.memory_horizon(sorted(lines.items(), key=lambda line: rank(line[0].architecture))))
     yield from (Figure("memory-horizon", "Success against the length of the T-maze", png), Table(rows))

@@ -10,7 +10,7 @@ import numpy as np
 
 from rightnet.stored.architectures import has_core
 
-from .curves import NEGLIGIBLE, beats_chance, chance_of, is_rising
+from .curves import NEGLIGIBLE, beats_chance, is_rising
 from .document import listed, number
 from .groups import Comparison, Entry
 from .intervals import chance_of_such_a_spread, welch
@@ -54,8 +54,9 @@ class Judge:
 
     def __init__(self, comparison: Comparison) -> None:
         entries = [entry for entry in comparison.entries if len(entry.runs) >= LEAST_SEEDS]
-        self.entries, self.first_returns = sorted(entries, key=mean_of, reverse=True), comparison.first_returns
-        self.chance = chance_of(comparison.runs)
+        self.entries = sorted(entries, key=mean_of, reverse=True)
+        self.first_returns = comparison.first_returns
+        self.chance = comparison.chance
         self.gain = abs(mean_of(self.entries[0]) - self.chance.value) if entries else 0.0
         self.level = self.leaders(self.entries)
 

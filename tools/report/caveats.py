@@ -11,7 +11,7 @@ from rightnet.stored.settings import differing
 
 from . import curves
 from .advice import LEAST_SEEDS, labels
-from .document import listed, number
+from .document import BLANK, listed, number
 from .groups import Comparison, Entry, group_by, machine_of
 from .look_back_record import stored_look_back
 
@@ -30,22 +30,20 @@ def cautions(comparison: Comparison) -> list[str]:
 
 def solved_counts(comparison: Comparison) -> dict[Entry, str]:
     """Such as "4 of 5" for every row, if any row has both seeds that solved the task and seeds at chance."""
-    entries, chance, goal = comparison.entries, curves.chance_of(comparison.runs), curves.goal_of(comparison.runs)
-    if not any(curves.is_split(entry.runs, chance, goal) for entry in entries):
+    entries = comparison.entries
+    if not any(curves.is_split(entry.runs, comparison.chance, comparison.goal) for entry in entries):
         return {}
-    return {entry: f"{len(curves.solvers(entry.runs, chance, goal))} of {len(entry.runs)}" for entry in entries}
+    return {entry: f"{len(comparison.solvers(entry))} of {len(entry.runs)}" for entry in entries}
 
 
-def solving_steps(comparison: Comparison) -> dict[Entry, str]:
-    """For each row, the median steps that its successful seeds took."""
-    chance, goal = curves.chance_of(comparison.runs), curves.goal_of(comparison.runs)
-    solvers = {entry: curves.solvers(entry.runs, chance, goal) for entry in comparison.entries}
-    steps = {entry: [curves.steps_to_solve(run, chance, goal) for run in runs] for entry, runs in solvers.items()}
-    return {entry: f"{median(own):,.0f}" for entry, own in steps.items() if own}
+def solving_steps(comparison: Comparison, entry: Entry) -> str:
+    """The median steps that a row's successful seeds took."""
+    steps = [curves.steps_to_solve(run, comparison.chance, comparison.goal) for run in comparison.solvers(entry)]
+    return f"{median(steps):,.0f}" if steps else BLANK
 
 
 def curve_cautions(comparison: Comparison) -> Iterator[str]:
-    entries, chance, goal = comparison.entries, curves.chance_of(comparison.runs), curves.goal_of(comparison.runs)
+    entries, chance, goal = comparison.entries, comparison.chance, comparison.goal
     if rising := [entry for entry in entries if curves.is_rising(entry.runs)]:
         yield f"Still rising at the end: {labels(rising)}. The order may change with a larger --total-timesteps."
     if idle := [entry for entry in entries if not curves.beats_chance(entry.runs, chance)]:
@@ -73,8 +71,8 @@ def rollout_of(entry: Entry) -> int | None:
 
 def reach_cautions(comparison: Comparison) -> Iterator[str]:
     """Long episodes alone are no sign of a long memory, so only rows that did badly are named."""
-    chance, goal = curves.chance_of(comparison.runs), curves.goal_of(comparison.runs)
-    solving = [e for e in comparison.entries if len(curves.solvers(e.runs, chance, goal)) == len(e.runs)]
+    chance = comparison.chance
+    solving = [entry for entry in comparison.entries if len(comparison.solvers(entry)) == len(entry.runs)]
     needs = [need for run in comparison.runs if (record := stored_look_back(run)) and (need := record.needed())]
     limits = {"attention window": (window_of, "--trxl-memory-length"), "rollout": (rollout_of, "--num-steps")}
     for name, (reach_of, flag) in limits.items():
@@ -104,8 +102,7 @@ def update_kl(entry: Entry) -> float:
 
 def rate_cautions(comparison: Comparison) -> Iterator[str]:
     """One rate moves some networks much further than others. The best row's updates cannot explain a gap."""
-    best = max(entry.final_return.value for entry in comparison.entries)
-    behind = [entry for entry in comparison.entries if entry.final_return.value < best]
+    behind = comparison.behind
     if large := [f"{entry.label} ({update_kl(entry):.2g})" for entry in behind if update_kl(entry) > LARGE_KL]:
         yield (
             f"The learning rate may be too high for {listed(large)}, whose approx_kl is over {LARGE_KL}. So the order "
@@ -121,9 +118,9 @@ def has_narrow_minibatches(entry: Entry) -> bool:
 
 def minibatch_cautions(comparison: Comparison) -> Iterator[str]:
     """With the same flags, ppo.py mixes the steps of all environments, and a core cannot."""
-    best = max(comparison.entries, key=lambda entry: entry.final_return.value)
-    behind = [entry for entry in comparison.entries if entry.final_return.value < best.final_return.value]
-    if best.runs[0].script == "ppo" and (narrow := [entry for entry in behind if has_narrow_minibatches(entry)]):
+    best = comparison.best
+    narrow = [entry for entry in comparison.behind if has_narrow_minibatches(entry)]
+    if narrow and best.runs[0].script == "ppo":
         yield (
             f"The minibatches may favour {best.label}, which mixes the steps of all environments. Those of "
             f"{labels(narrow)} hold at most {FEW_ROLLOUTS} environments each, which may be part of the gap."

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -71,24 +70,21 @@ def stored_lead(folder: Path) -> list[Block]:
 
 
 def count_runs(comparisons: list[Comparison], left_out: list[LeftOut]) -> str:
-    used = sum(len(comparison.runs) for comparison in comparisons)
-    return f"Finished runs: {used}." + f" Folders left out, and listed with the reason: {len(left_out)}." * bool(
-        left_out
-    )
-
-
-def overview(comparisons: list[Comparison], advice: list[Advice], left_out: list[LeftOut]) -> Iterator[Block]:
-    yield Paragraph(count_runs(comparisons, left_out))
-    columns = ("Task", "Needs memory", "Best", "Cheapest that is not clearly worse")
-    cells = [[c.title, *(answer.short for answer in answers)] for c, answers in zip(comparisons, advice)]
-    yield from [Table([dict(zip(columns, row)) for row in cells])] if cells else []
+    used = f"Finished runs: {sum(len(comparison.runs) for comparison in comparisons)}."
+    return f"{used} Folders left out, and listed with the reason: {len(left_out)}." if left_out else used
 
 
 def compose(root: Path, comparisons: list[Comparison], advice: list[Advice], left_out: list[LeftOut]) -> list[Block]:
-    blocks, names = list(overview(comparisons, advice, left_out)), set[str]()
+    blocks: list[Block] = [Paragraph(count_runs(comparisons, left_out))]
+    if comparisons:
+        columns = ("Task", "Needs memory", "Best", "Cheapest that is not clearly worse")
+        cells = [[c.title, *(answer.short for answer in answers)] for c, answers in zip(comparisons, advice)]
+        blocks.append(Table([dict(zip(columns, row)) for row in cells]))
+    names: set[str] = set()
     for comparison, answers in zip(comparisons, advice):
         name = f"task-{slug(comparison.task)}-{comparison.steps}"
-        name += f"-{len(names)}" * (name.lower() in names)
+        if name.lower() in names:
+            name += f"-{len(names)}"
         names.add(name.lower())
         blocks += task_section(comparison, answers, name)
     blocks += [*across_section(comparisons), *horizon_section(comparisons)]
@@ -152,9 +148,7 @@ def check_tree(root: Path, part: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument(
-        "root", type=Path, metavar="DIR", help="a folder with runs, or exports of runs, anywhere below it"
-    )
+    parser.add_argument("root", type=Path, metavar="DIR", help="a folder with runs or exports anywhere below it")
     pooling = "average returns over hardware and backends, and say so; settings are never pooled"
     parser.add_argument("--pool-machines", action="store_true", help=pooling)
     only = "report only this part, such as rate-tuning, into report/NAME/"

@@ -150,7 +150,7 @@ def export(source: Path, target: Path, part: Path, as_folders: bool) -> int:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
-    add("source", type=Path, metavar="DIR", help="a folder with runs, or exports of runs, anywhere below it")
+    add("source", type=Path, metavar="DIR", help="a folder with runs or exports anywhere below it")
     add("target", type=Path, metavar="COPY", help="the folder that gets them")
     add("--part", type=Path, default=Path(), metavar="NAME", help="store them apart; with --unpack, take that part")
     add("--unpack", action="store_true", help="write a folder for each run, from which a sweep can go on")

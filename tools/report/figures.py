@@ -23,7 +23,7 @@ from rightnet.stored.runs import Run
 from .document import printable
 from .groups import Entry
 from .intervals import Estimate, mean_band
-from .look_back_record import LookBack, mean_of
+from .look_back_record import LookBack
 
 FAMILIES = {
     "#444444": ["ppo-1", "ppo-4"],
@@ -142,8 +142,8 @@ def learning_curves(title: str, entries: list[Entry]) -> Figure:
 
 
 def draw_estimate(axes: Axes, x: float, estimate: Estimate, style: Style) -> None:
-    if estimate.low is not None and estimate.high is not None:
-        axes.plot([x, x], [estimate.low, estimate.high], color=style["color"], linewidth=1.2, alpha=0.7)
+    if estimate.bounds:
+        axes.plot([x, x], estimate.bounds, color=style["color"], linewidth=1.2, alpha=0.7)
     point: Style = style | {"linestyle": "none", "markersize": 8}
     axes.plot([x], [estimate.value], **point)
 
@@ -176,38 +176,38 @@ def scores_across_tasks(scores: dict[str, Estimate]) -> Figure:
     return figure
 
 
-def look_back(title: str, lines: list[tuple[Series, LookBack]]) -> Figure:
+def over_doublings(title: str, lines: list[tuple[Series, dict[int, Estimate]]], ticks: dict[int, str]) -> Figure:
+    """Lines of estimates over a logarithmic axis."""
     series = [series for series, _ in lines]
-    figure, (axes,) = make_figure(f"How far back the agent looks: {title}", series, 1)
-    steps = sorted({window.steps for _, record in lines for window in record.windows})
-    whole = 2 * steps[-1]  # where "all" is drawn
-    for place, ((_, record), style) in enumerate(zip(lines, styles_for(series))):
-        shift = 2 ** (0.2 * ((place + 0.5) / len(lines) - 0.5))  # or equal scores would hide each other
-        points = {window.steps: mean_of(window.returns) for window in record.windows}
-        points[whole] = mean_of(record.unlimited)
+    figure, (axes,) = make_figure(title, series, 1)
+    for place, ((_, points), style) in enumerate(zip(lines, styles_for(series))):
+        shift = 2 ** (0.25 * ((place + 0.5) / len(lines) - 0.5))  # or equal scores would hide each other
         axes.plot([x * shift for x in points], [point.value for point in points.values()], **style)
-        axes.axhline(points[whole].value, color=style["color"], linewidth=0.8, alpha=0.4, zorder=1)
         for x, point in points.items():
             draw_estimate(axes, x * shift, point, style)
     axes.set_xscale("log", base=2)
-    axes.set_xticks([*steps, whole], [*map(str, steps), "all"])
+    axes.set_xticks(list(ticks), ticks.values())
     axes.xaxis.set_minor_locator(NullLocator())
+    return figure
+
+
+def look_back(title: str, records: list[tuple[Series, LookBack]]) -> Figure:
+    ticks = {window.steps: str(window.steps) for _, record in records for window in record.windows}
+    whole = 2 * max(ticks)  # where "all" is drawn
+    lines = [(series, {steps or whole: mean for steps, mean in record.means().items()}) for series, record in records]
+    figure = over_doublings(f"How far back the agent looks: {title}", lines, ticks | {whole: "all"})
+    (axes,) = figure.axes
+    for (_, points), style in zip(lines, styles_for([series for series, _ in lines])):
+        axes.axhline(points[whole].value, color=style["color"], linewidth=0.8, alpha=0.4, zorder=1)
     axes.set(xlabel="steps of history that the agent is allowed", ylabel="return")
     return figure
 
 
-def memory_horizon(lines: dict[Series, dict[int, Estimate]]) -> Figure:
-    figure, (axes,) = make_figure("Memory horizon on the T-maze", list(lines), 1)
-    for place, (points, style) in enumerate(zip(lines.values(), styles_for(list(lines)))):
-        shift = 2 ** (0.25 * ((place + 0.5) / len(lines) - 0.5))  # or equal scores would hide each other
-        axes.plot([length * shift for length in points], [point.value for point in points.values()], **style)
-        for length, point in points.items():
-            draw_estimate(axes, length * shift, point, style)
-    lengths = sorted({length for points in lines.values() for length in points})
+def memory_horizon(lines: list[tuple[Series, dict[int, Estimate]]]) -> Figure:
+    ticks = {length: str(length) for _, points in lines for length in points}
+    figure = over_doublings("Memory horizon on the T-maze", lines, ticks)
+    (axes,) = figure.axes
     axes.axhline(0.5, color="#888888", linewidth=0.8, zorder=1)
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(lengths, map(str, lengths))
-    axes.xaxis.set_minor_locator(NullLocator())
     axes.set(xlabel="steps from the cue to the choice", ylabel="success rate (chance is 0.5)")
     axes.set_ylim(min(0.35, axes.get_ylim()[0]), 1.04)
     return figure

@@ -18,7 +18,7 @@ from rightnet.stored.runs import LeftOut, Run
 from rightnet.stored.settings import Settings, differing, spell
 from rightnet.stored.sources import TaskSource
 
-from . import intervals
+from . import curves, intervals
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -100,7 +100,8 @@ class Entry:
         return self.settings | {"hardware": self.hardware, "backend": self.timed[0].backend}
 
 
-class Comparison(NamedTuple):
+@dataclass(eq=False)
+class Comparison:
     """The entries on one version of a task at one budget."""
 
     task: str
@@ -118,6 +119,26 @@ class Comparison(NamedTuple):
         return [run for entry in self.entries for run in entry.runs]
 
     @property
+    def best(self) -> Entry:
+        return max(self.entries, key=lambda entry: entry.final_return.value)
+
+    @property
+    def behind(self) -> list[Entry]:
+        """The entries whose mean is below the best."""
+        return [entry for entry in self.entries if entry.final_return.value < self.best.final_return.value]
+
+    @cached_property
+    def chance(self) -> curves.Chance:
+        return curves.chance_of(self.runs)
+
+    @cached_property
+    def goal(self) -> float:
+        return curves.goal_of(self.runs)
+
+    def solvers(self, entry: Entry) -> list[Run]:
+        return curves.solvers(entry.runs, self.chance, self.goal)
+
+    @property
     def first_returns(self) -> np.ndarray:
         """What the runs scored before they had learned."""
         return np.array([run.curve.returns[0] for run in self.runs])
@@ -125,8 +146,9 @@ class Comparison(NamedTuple):
     def notes(self) -> Iterator[str]:
         """Sentences for the report and the terminal, on edits that set these runs apart, and on what was tuned."""
         yield from self.remarks
-        for entry in self.entries if len({entry.edit for entry in self.entries}) > 1 else ():
-            if entry.edit:
+        edits = {entry.edit for entry in self.entries}
+        for entry in self.entries:
+            if entry.edit and len(edits) > 1:
                 script = f"{entry.runs[0].script}.py"
                 yield f"A gap between {entry.label} and another row may come from the edit of {script} alone."
         if names := self.tuned_settings():
@@ -143,15 +165,15 @@ class Comparison(NamedTuple):
         """The settings on which entries that have them disagree, beyond their architectures and equal tuning."""
         fair = {*DEFINING, *self.tuned_settings()}
         names = dict.fromkeys(name for entry in self.entries for name in entry.settings if name not in fair)
-        for name in list(names):
-            having = [
-                e for e in self.entries if name in e.settings and (name, e.architecture) != ("frame_stack", "ppo-4")
-            ]
-            if all(entry.settings[name] == having[0].settings[name] for entry in having):
-                del names[name]
+        names = {name: None for name in names if self.disagree_on(name)}
         for namesakes in group_by(self.entries, lambda entry: entry.architecture).values():
             names |= dict.fromkeys(differing([entry.settings for entry in namesakes]))
         return list(names)
+
+    def disagree_on(self, name: str) -> bool:
+        entries = [entry for entry in self.entries if (name, entry.architecture) != ("frame_stack", "ppo-4")]
+        values = [entry.settings[name] for entry in entries if name in entry.settings]
+        return any(value != values[0] for value in values)
 
 
 def describe_settings(settings: Settings, names: list[str]) -> str:

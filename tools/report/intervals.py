@@ -22,11 +22,24 @@ class Estimate(NamedTuple):
     low: float | None = None
     high: float | None = None
 
+    @property
+    def bounds(self) -> list[float] | None:
+        return None if self.low is None or self.high is None else [self.low, self.high]
+
 
 @cache
 def student_t(degrees: float, coverage: float = 0.95) -> float:
     """The t with P(|T| < t) = coverage."""
     return float(stdtrit(degrees, (1 + coverage) / 2))
+
+
+def student_mean(values: np.ndarray | list[float]) -> Estimate:
+    """With Student's 95% interval."""
+    value = float(np.mean(values))
+    if len(values) < 2:
+        return Estimate(value)
+    margin = student_t(len(values) - 1) * float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    return Estimate(value, value - margin, value + margin)
 
 
 def wilson(share: float, trials: int) -> tuple[float, float]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Annotated
 
 import msgspec
@@ -11,8 +10,8 @@ import numpy as np
 from rightnet.stored.metrics import Return
 from rightnet.stored.runs import Run
 
-from .document import number, with_interval
-from .intervals import Estimate, student_t
+from .document import number
+from .intervals import Estimate, student_mean
 
 PICTURE = "look_back.png"
 ENOUGH, NEARLY_ENOUGH = 0.95, 0.75  # shares of what the whole history adds
@@ -40,8 +39,13 @@ class LookBack(msgspec.Struct):
         if any(len(window.returns) != len(self.unlimited) for window in self.windows):
             raise ValueError("its windows differ in their episodes")
 
+    def means(self) -> dict[int | None, Estimate]:
+        """By the steps allowed. The last key, None, is for no limit."""
+        limited = {window.steps: student_mean(window.returns) for window in self.windows}
+        return {**limited, None: student_mean(self.unlimited)}
+
     def shortfall(self, window: Window) -> Estimate:
-        return mean_of(np.subtract(self.unlimited, window.returns))
+        return student_mean(np.subtract(self.unlimited, window.returns))
 
     def history_helps(self) -> bool:
         return (self.shortfall(self.windows[0]).low or 0) > 0
@@ -65,15 +69,6 @@ class LookBack(msgspec.Struct):
         return max((window.steps for window in self.windows if window.steps < enough), default=1), enough
 
 
-def mean_of(returns: np.ndarray | list[float]) -> Estimate:
-    """With Student's 95% interval."""
-    mean, count = float(np.mean(returns)), len(returns)
-    if count < 2:
-        return Estimate(mean)
-    margin = student_t(count - 1) * float(np.std(returns, ddof=1)) / math.sqrt(count)
-    return Estimate(mean, mean - margin, mean + margin)
-
-
 def stored_look_back(run: Run) -> LookBack | None:
     """None if there is none, or it is damaged, or the run has been trained further since."""
     try:
@@ -84,7 +79,7 @@ def stored_look_back(run: Run) -> LookBack | None:
 
 
 def finding(record: LookBack) -> str:
-    one, whole = (number(mean_of(returns).value) for returns in (record.windows[0].returns, record.unlimited))
+    one, *_, whole = (number(mean.value) for mean in record.means().values())
     scores = f"the return is {one} with one step and {whole} with all"
     if not record.history_helps():
         return f"History makes no clear gain in {len(record.unlimited)} episodes: {scores}."
@@ -103,11 +98,3 @@ def sentences(record: LookBack) -> str:
     if record.cut_at:
         words.append(f"Episodes were cut off after {record.cut_at:,} steps.")
     return " ".join(words)
-
-
-def table_rows(record: LookBack) -> list[dict[str, str]]:
-    named = {str(window.steps): window.returns for window in record.windows} | {"all": record.unlimited}
-    return [
-        {"Steps of history": name, "Return (95% interval)": with_interval(mean_of(returns))}
-        for name, returns in named.items()
-    ]

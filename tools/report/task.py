@@ -13,7 +13,7 @@ from .curves import best_epoch
 from .document import BLANK, Block, Figure, Heading, Paragraph, Table, number, with_interval
 from .groups import Comparison, Entry, describe_settings
 from .intervals import mean
-from .look_back_record import sentences, stored_look_back, table_rows
+from .look_back_record import sentences, stored_look_back
 from .published import POPGYM_EPOCH, published_for
 
 COSTS = {  # by their names in summary.json
@@ -29,18 +29,21 @@ SUCCESS_COLUMNS = ("success_rate", "success_ci95_low", "success_ci95_high")  # o
 MOST_SEEDS_SHOWN = 10
 
 
-def return_row(entry: Entry, unequal: list[str], solved: str = BLANK, steps: str = BLANK) -> dict[str, str]:
-    by_seed = " / ".join(map(number, entry.returns)) if len(entry.runs) <= MOST_SEEDS_SHOWN else "see results.csv"
-    return {
-        "Architecture": entry.label,
-        "Final return (95% interval)": with_interval(entry.final_return),
-        "Seeds that solved it": solved,
-        "Steps that they took": steps,
-        "Success rate (95% interval)": with_interval(entry.success_rate) if entry.success_rate else BLANK,
-        "Seeds": str(len(entry.runs)),
-        "By seed": by_seed,
-        "Settings that differ": describe_settings(entry.settings, unequal) or BLANK,
-    }
+def return_rows(comparison: Comparison) -> Iterator[dict[str, str]]:
+    solved = solved_counts(comparison)
+    unequal = comparison.unequal_settings()
+    for entry in comparison.entries:
+        by_seed = " / ".join(map(number, entry.returns))
+        yield {
+            "Architecture": entry.label,
+            "Final return (95% interval)": with_interval(entry.final_return),
+            "Seeds that solved it": solved.get(entry, BLANK),
+            "Steps that they took": solving_steps(comparison, entry) if solved else BLANK,
+            "Success rate (95% interval)": with_interval(entry.success_rate) if entry.success_rate else BLANK,
+            "Seeds": str(len(entry.runs)),
+            "By seed": by_seed if len(entry.runs) <= MOST_SEEDS_SHOWN else "see results.csv",
+            "Settings that differ": describe_settings(entry.settings, unequal) or BLANK,
+        }
 
 
 def cost_row(entry: Entry, with_hardware: bool) -> dict[str, str]:
@@ -79,21 +82,24 @@ def look_back_section(comparison: Comparison, name: str) -> Iterator[Block]:
         yield Paragraph(f"{series.label}{', greedy' * record.greedy}: {sentences(record)}")
     png = figures.as_png(figures.look_back(comparison.title, lines))
     yield Figure(f"{name}-look-back", f"Return against the steps of history allowed on {comparison.title}", png)
-    yield Table([{"Agent": series.label} | row for series, record in lines for row in table_rows(record)])
+    rows = [
+        {"Agent": series.label, "Steps of history": str(steps or "all"), "Return (95% interval)": with_interval(score)}
+        for series, record in lines
+        for steps, score in record.means().items()
+    ]
+    yield Table(rows)
 
 
 def task_section(comparison: Comparison, advice: Advice, name: str) -> Iterator[Block]:
     """`name` begins the names of its figures' files."""
-    title, entries, unequal = comparison.title, comparison.entries, comparison.unequal_settings()
+    title, entries = comparison.title, comparison.entries
     yield Heading(2, title)
     yield from (Paragraph(answer.long, "advice") for answer in advice if answer.long)
     yield from (Paragraph(caution, "caveat") for caution in cautions(comparison))
     yield from (Paragraph(caveat, "note") for caveat in caveats(comparison))
     curves = figures.as_png(figures.learning_curves(title, entries))
     yield Figure(f"{name}-curves", f"Return against steps and against wall time on {title}", curves)
-    solved = solved_counts(comparison)
-    steps = solving_steps(comparison) if solved else {}
-    yield Table([return_row(entry, unequal, solved.get(entry, BLANK), steps.get(entry, BLANK)) for entry in entries])
+    yield Table(list(return_rows(comparison)))
     yield from look_back_section(comparison, name)
 
     yield Heading(3, "Cost")
@@ -104,7 +110,7 @@ def task_section(comparison: Comparison, advice: Advice, name: str) -> Iterator[
     costs = figures.as_png(figures.return_against_cost(title, entries))
     yield Figure(f"{name}-cost", f"Final return against time, latency and memory on {title}", costs)
 
-    best = max(entries, key=lambda entry: entry.final_return.value)
+    best = comparison.best
     if rows := [published_row(entry, row) for entry in entries for row in published_for(entry, entry is best)]:
         yield from (Heading(3, "Beside published figures"), Table(rows))
 

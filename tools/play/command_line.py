@@ -1,0 +1,42 @@
+"""What `evaluate`, `collect` and `deploy` share of their command lines."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from rightnet.assistant.playing.policy import SavedRun, read_run
+from rightnet.stored.usage import UsageError
+
+BEST_HELP = "the weights that scored best under --eval-interval, not the latest"
+
+
+def add_code_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags by which the user names a run's task, core and script, and so trusts them."""
+    add = parser.add_argument
+    add("--gym-id", "--env-id", help="the task, in place of the run's; my_module:MyEnv-v0 must be repeated")
+    add("--env-kwargs", metavar="JSON", help="keyword arguments for the environment, in place of the run's")
+    add("--core", metavar="NAME", help="the run's own core; one of the form my_module:MyCore must be repeated")
+    add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
+
+
+def open_run(options: argparse.Namespace, *more: str, **changes: object) -> SavedRun:
+    """`more` names further options that replace the run's settings."""
+    given = {name: getattr(options, name) for name in ("gym_id", "env_kwargs", "core", *more)}
+    return read_run(options.run_dir, options.script, **given | changes)
+
+
+@contextmanager
+def as_command(if_interrupted: str) -> Iterator[None]:
+    """Whatever a task or a library prints in the block goes to standard error, as it is no part of the result."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print(f"interrupted: {if_interrupted}", file=sys.stderr)
+        sys.exit(130)
