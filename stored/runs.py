@@ -42,10 +42,16 @@ class Format(msgspec.Struct):
 
 
 class Machine(msgspec.Struct, kw_only=True):
+    """Where a run was started or resumed, and with which code."""
+
     hardware: dict[str, str | int | None] = {}
     device: str = ""
     threads: int | None = None
     backend: dict[str, str] = {}
+    source: Source | None = None
+
+    def backends(self) -> str:
+        return ", ".join(self.backend.values())
 
     def processor(self) -> str:
         gpu = self.hardware.get("gpu") or self.device.partition(":")[0].replace("cpu", "")
@@ -68,7 +74,6 @@ class Config(Machine):
     earlier_starts: list[Machine] = []
     versions: dict[str, str] = {}
     git_commit: str | None = None
-    source: Source | None = None
     task_source: TaskSource | None = None
     earlier_sources: list[Source] = []
     earlier_task_sources: list[TaskSource] = []
@@ -149,6 +154,7 @@ class Run(NamedTuple):
     task_sources: tuple[TaskSource, ...] = ()  # the versions of the user's task that it trained on, in order
     tuned: tuple[str, ...] = ()  # the settings that a sweep's --tune chose for it
     update_kl: float | None = None  # how far an update moved the policy: the median of `approx_kl`
+    starts: tuple[Machine, ...] = ()
     part: Path = Path()  # from the top of the tree
     record: Record | None = None
 
@@ -231,6 +237,7 @@ def run_of(folder: Path, record: Record) -> Run:
         seed = msgspec.convert(config.args, Essentials).seed
         settings = settings_of(config.args)
         architecture = architecture_of(config.script, config.args)
+    starts = (*config.earlier_starts, config)
     lineage = msgspec.convert(config, Lineage, from_attributes=True)
     return Run(
         folder=folder,
@@ -238,9 +245,9 @@ def run_of(folder: Path, record: Record) -> Run:
         task=task_name(settings),
         settings=settings,
         seed=seed,
-        processor=over_starts(config, Machine.processor),
-        hardware=over_starts(config, lambda machine: f"{machine.processor()}, {machine.share()}"),
-        backend=over_starts(config, lambda machine: ", ".join(machine.backend.values())),
+        processor=over_starts(starts, Machine.processor),
+        hardware=over_starts(starts, lambda machine: f"{machine.processor()}, {machine.share()}"),
+        backend=over_starts(starts, Machine.backends),
         software=config.versions | {"system": config.hardware.get("system"), "commit": config.git_commit},
         final_return=summary.final_return,
         summary=summary,
@@ -254,13 +261,14 @@ def run_of(folder: Path, record: Record) -> Run:
         random_return=config.random_play.mean if config.random_play else None,
         random_error=config.random_play.error if config.random_play else None,
         update_kl=record.metrics.update_kl,
+        starts=starts,
         record=record,
     )
 
 
-def over_starts(config: Config, describe: Callable[[Machine], str]) -> str:
+def over_starts(starts: tuple[Machine, ...], describe: Callable[[Machine], str]) -> str:
     """A run that was resumed elsewhere is of neither machine."""
-    return " then ".join(dict.fromkeys(map(describe, [*config.earlier_starts, config])))
+    return " then ".join(dict.fromkeys(map(describe, starts)))
 
 
 # ---------------------------------------------------- A whole tree ----------------------------------------------------

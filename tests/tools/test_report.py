@@ -74,6 +74,7 @@ def test_the_stored_runs_are_reported():
         ({"learning_rate": 0.5}, ["lstm (learning_rate 0.001)", "lstm (learning_rate 0.5)"]),
         ({"exp_name": "mine"}, ["lstm (exp_name ppo_lstm)", "lstm (exp_name mine)"]),
         ({"config": {"backend": {"network": "torch"}}}, 2),
+        ({"config": {"backend": {"network": "renamed"}, "source": {"digest": "newer", "edited": False}}}, ["lstm"]),
         ({"config": {"hardware": {"cpu": "M3"}}}, 2),
         ({"config": {"earlier_starts": [{"hardware": {"cpu": "M3"}}]}}, 2),
         ({"track": True, "save_interval": 7, "a_later_flag": None}, ["lstm"]),

@@ -262,17 +262,35 @@ def remarks_on(version: Version, versions: list[Version], runs: list[Run]) -> It
         )
 
 
-def compare(runs: list[Run], pool_machines: bool, left_out: list[LeftOut]) -> list[Comparison]:
+def by_backend(runs: list[Run]) -> list[list[Run]]:
+    """Each release names its backends anew, so they set runs apart only if one version of the script used several."""
+
+    def plain(backend: str) -> str:
+        return backend.replace("+fused", "")  # that is the same network
+
+    versions = group_by((start for run in runs for start in run.starts), lambda start: start.source)
+    if all(len({plain(start.backends()) for start in starts}) == 1 for starts in versions.values()):
+        return [runs]
+    return list(group_by(runs, lambda run: plain(run.backend)).values())
+
+
+def rows_of(runs: list[Run], pool_machines: bool) -> list[list[Run]]:
+    """Of runs on one task at one budget, those that may be averaged."""
+
     def kind(run: Run) -> Hashable:
         settings = {name: value for name, value in run.settings.items() if value is not None}
-        machine = pool_machines or (run.processor, run.backend.replace("+fused", ""))  # that is the same network
-        return run.architecture, run.edit, json.dumps(settings, sort_keys=True), machine
+        return run.architecture, run.edit, json.dumps(settings, sort_keys=True), pool_machines or run.processor
 
+    groups = list(group_by(runs, kind).values())
+    return groups if pool_machines else [row for group in groups for row in by_backend(group)]
+
+
+def compare(runs: list[Run], pool_machines: bool, left_out: list[LeftOut]) -> list[Comparison]:
     comparisons = []
     for task, on_task in group_by(runs, lambda run: run.task).items():
         for version in (versions := versions_of(on_task)):
             for steps, own in group_by(version.runs, lambda run: run.settings["total_timesteps"]).items():
-                entries = [make_entry(alike, left_out) for alike in group_by(own, kind).values()]
+                entries = [make_entry(alike, left_out) for alike in rows_of(own, pool_machines)]
                 entries.sort(key=lambda entry: (rank(entry.architecture), entry.edit or ""))
                 give_labels(entries)
                 remarks = tuple(remarks_on(version, versions, own))
