@@ -153,7 +153,7 @@ ODD = {
     "no episode ended": {"summary": {"final_return": None}},
     "damaged: summary.json: JSON is malformed": {"summary": {"final_return": float("nan")}},
     "damaged: summary.json: Expected": {"summary": {"sps": "fast"}},
-    "its format, 2, is newer": {"config": {"format_version": 2}},
+    "its format, 99, is newer": {"config": {"format_version": 99}},
     "damaged: the args": {"env_kwargs": "[1"},
     "repeats seed 1": {"seed": 1},
 }
