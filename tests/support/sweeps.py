@@ -7,7 +7,9 @@ import shlex
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 from tiny_runs import ROOT, TINY
 
@@ -38,12 +40,27 @@ gym.register("Task-v0", Task, max_episode_steps=5)
 """
 
 
-def sweep_command(options, flags="", **kwargs):
+def sweep_words(options, flags="", **kwargs):
     """Each run has 50 updates of 8 steps."""
     Path("mine.py").write_text(USERS_MODULE)
     task = ["--env-kwargs", json.dumps({"home": os.getcwd()} | kwargs), "--total-timesteps=400", "--save-interval=2"]
-    sweep = [sys.executable, str(ROOT / "scripts/sweep.py"), "--gym-id", "mine:Task-v0", "--out", "runs"]
-    return [*sweep, "--archs", "ppo-1", *shlex.split(options), "--", *TINY, "--hidden-dim=16", *task, *flags.split()]
+    sweep = ["--gym-id", "mine:Task-v0", "--out", "runs", "--archs", "ppo-1", *shlex.split(options)]
+    return [*sweep, "--", *TINY, "--hidden-dim=16", *task, *flags.split()]
+
+
+def sweep_command(*words, **kwargs):
+    return [sys.executable, str(ROOT / "scripts/sweep.py"), *sweep_words(*words, **kwargs)]
+
+
+def train_here(pool, job, slot):
+    """In place of `LocalPool.start`, whose new process would take longer to start than a tiny run takes."""
+    status = 0
+    try:
+        job.variant.script.main([*job.words(), "--threads", "1"])
+    except (Exception, SystemExit):
+        job.log.write_text(traceback.format_exc())
+        status = 1
+    return SimpleNamespace(poll=lambda: status)
 
 
 def start(command):

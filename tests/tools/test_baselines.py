@@ -9,12 +9,14 @@ import pytest
 from made_up_runs import results
 from platforms import needs
 from shell_sweeps import run_shell, sweep_words
+from sweeps import train_here
 from tiny_runs import ROOT
 
 from rightnet.stored.architectures import ARCHITECTURES, KNOWN
 from rightnet.tools.play import collect
 from rightnet.tools.sweep import command as sweep
 from rightnet.tools.sweep.flags import split_flags
+from rightnet.tools.sweep.local import LocalPool
 from rightnet.tools.sweep.plan import read_tasks, resolve
 
 BASELINES = ROOT / "scripts/baselines"
@@ -117,12 +119,13 @@ def test_the_reference_settings():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_tiny_run_ends_in_a_report(name, stand_in_datasets):
+def test_a_tiny_run_ends_in_a_report(name, stand_in_datasets, monkeypatch):
     options, more, rows = TINY_SWEEPS[name]
     words = [*shlex.split(options), "--seeds", "1", "--out", "my runs", "--", *f"{TINY} {more}".split()]
     if name in ("dreamer", "vizdoom"):  # these load OpenGL or start a game, so they get a process of their own
         run_shell(BASELINES / f"{name}.sh", *words)
     else:
+        monkeypatch.setattr(LocalPool, "start", train_here)
         assert sweep.main(sweep_words(BASELINES / f"{name}.sh", *words)) == 0
     assert [row["total_timesteps"] for row in results("my runs")] == ["32"] * rows
     assert {row["architecture"] for row in results("my runs")} <= KNOWN.keys()

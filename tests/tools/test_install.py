@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from tiny_runs import ROOT, TINY, read
 
+from rightnet.assistant import processes
 from rightnet.scripts import cli
 
 PACKAGES = ("assistant", "cores", "envs", "fast", "plumbing", "scripts", "stored", "tools")
@@ -124,6 +125,18 @@ def test_commands_are_discovered(tmp_path, monkeypatch, capsys):
     cli.main([])
     listed = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith(" ")]
     assert listed == [["sac", "About", "sac.py."], ["plot", "About", "scripts/plot.py."]]
+
+
+def test_a_command_and_a_child_find_a_checkout_that_is_not_installed(monkeypatch):
+    for file in ("scripts/cli.py", "assistant/processes.py"):
+        Path("my copy", file).parent.mkdir(parents=True)
+        shutil.copy(ROOT / file, Path("my copy", file))
+    Path("my copy/word.py").write_text("WORD = 'found'")
+    Path("my copy/scripts/mine.py").write_text("from rightnet.word import WORD\ndef main(argv): print(WORD, *argv)")
+    assert run(sys.executable, "-S", "my copy/scripts/cli.py", "mine", "it") == "found it\n"
+    monkeypatch.setattr(processes, "__file__", "my copy/assistant/processes.py")
+    assert processes.Child("scripts.mine", ["too"], Path("log")).poll(patience=60) == 0
+    assert Path("log").read_text() == "found too\n"
 
 
 def test_a_misspelt_command_gets_the_nearest():

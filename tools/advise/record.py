@@ -15,7 +15,7 @@ from rightnet.tools.report.advice import LEAST_SEEDS
 from rightnet.tools.sweep.jobs import read_json, write_json
 from rightnet.tools.sweep.queue import say
 
-from .stages import Field, Results, Stage
+from .stages import Field, Results, Stage, runs_in
 from .verdict import Evidence
 
 FORMAT = 2
@@ -64,8 +64,8 @@ def gather(field: Field, rounds: list[Json]) -> Evidence:
     played = [(name, field.results(name, stage)) for x in rounds for name, stage in stages_of(x).items()]
     all_finals = [results for name, results in played if name == "finals"]
     finals = next(filter(is_enough, reversed(all_finals)), all_finals[-1] if all_finals else {})
-    counted = {run.folder for runs in finals.values() for run in runs}
-    steps = max((run.settings["total_timesteps"] for runs in finals.values() for run in runs), default=0)
+    counted = {run.folder for run in runs_in(finals)}
+    steps = max((run.settings["total_timesteps"] for run in runs_in(finals)), default=0)
     trials: Results = {}
     for who, run in ((who, run) for _, results in played for who, runs in results.items() for run in runs):
         if run.folder not in counted:
@@ -73,14 +73,14 @@ def gather(field: Field, rounds: list[Json]) -> Evidence:
             trials.setdefault(who, []).append(run)
     plain = [run for who, runs in trials.items() if who.architecture == "ppo-1" for run in runs]
     control = [run for run in plain if run.settings["total_timesteps"] >= 2 * steps]
-    everyone = [run for results in (finals, trials) for runs in results.values() for run in runs]
-    bests = [x for x in (field.seen.best_return, *map(best_episode, everyone)) if x is not None]
+    bests = [x for x in (field.seen.best_return, *map(best_episode, runs_in(finals, trials))) if x is not None]
     return Evidence(field.seen, finals, trials, control, max(bests, default=None), tuple(field.variants))
 
 
 def best_episode(run: Run) -> float:
     """Of its last hundred, or else the best stretch of its curve."""
-    script, recent = load_script("ppo"), []
+    script = load_script("ppo")
+    recent = []
     with suppress(script.UsageError):
         recent = script.load_checkpoint(run.folder)["envs"]["recent_returns"]
     return float(max([*recent, run.final_return, run.curve.returns.max()]))

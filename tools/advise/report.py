@@ -16,7 +16,7 @@ from rightnet.tools.sweep.jobs import write_json
 from rightnet.tools.sweep.queue import say
 
 from .clock import Clock
-from .stages import Contestant, Field, mean_return
+from .stages import Contestant, Field, mean_return, runs_in
 from .verdict import Evidence, Verdict, decide
 from .words import minutes_to_settle, sentences
 
@@ -49,7 +49,7 @@ def command_for(field: Field, who: Contestant, steps: int) -> str:
 def conclude(field: Field, evidence: Evidence, clock: Clock, least_minutes: float) -> None:
     """With less than `least_minutes` in all, the finals would be too short to tell much."""
     verdict = decide(evidence)
-    finals = [run for runs in evidence.finals.values() for run in runs]
+    finals = runs_in(evidence.finals)
     more = minutes_to_settle(verdict, clock.total / 60, least_minutes)
     said = sentences(evidence, verdict, more, look_back(evidence, verdict, clock.reserve / 4))
     winner = None if verdict.reason == "nothing learned" else verdict.best

@@ -271,6 +271,10 @@ def best_of_each(order: list[Contestant]) -> list[Contestant]:
     return list(best.values())
 
 
+def runs_in(*many: Results) -> list[Run]:
+    return [run for results in many for runs in results.values() for run in runs]
+
+
 def mean_return(runs: list[Run]) -> float:
     return fmean(run.final_return for run in runs)
 

@@ -93,7 +93,8 @@ def survey(script: Script, args: ScriptArgs, seconds: float) -> Survey:
             began, steps, pays = time.perf_counter(), 0, False
             while not steps or (referee.owed.any() and time.perf_counter() < began + seconds * patience(referee)):
                 envs.step(random_actions(script, envs))
-                steps, pays = steps + 1, pays or bool(referee.scores.any())
+                steps += 1
+                pays |= bool(referee.scores.any())
             step_seconds = (time.perf_counter() - began) / steps / args.num_envs
     require(
         referee.episodes or steps < ENDLESS or limit < math.inf,
@@ -112,9 +113,18 @@ def summarise(episodes: list[Episode], steps: int, step_seconds: float, pays: bo
     if len(episodes) < 2:
         return Survey(step_seconds, 0, steps, steps, True, None, None, None, pays, has_mask)
     returns, lengths = np.array([(episode.score, episode.length) for episode in episodes]).T
-    spans = float(lengths.mean()), math.ceil(np.percentile(lengths, 95)), bool(np.ptp(lengths))
-    play = float(returns.mean()), float(returns.std(ddof=1)) / math.sqrt(len(returns)), float(returns.max())
-    return Survey(step_seconds, len(episodes), *spans, *play, pays, has_mask)
+    return Survey(
+        step_seconds,
+        len(episodes),
+        mean_length=float(lengths.mean()),
+        long_length=math.ceil(np.percentile(lengths, 95)),
+        lengths_vary=bool(np.ptp(lengths)),
+        random_return=float(returns.mean()),
+        random_error=float(returns.std(ddof=1)) / math.sqrt(len(returns)),
+        best_return=float(returns.max()),
+        pays=pays,
+        has_mask=has_mask,
+    )
 
 
 def power_of_two(least: float) -> int:

@@ -15,7 +15,7 @@ from rightnet.tools.report.advice import LEAST_SEEDS, NEGLIGIBLE
 from rightnet.tools.report.curves import is_rising
 from rightnet.tools.report.intervals import welch
 
-from .stages import Contestant, Results, mean_return
+from .stages import Contestant, Results, mean_return, runs_in
 from .survey import Survey
 
 CLEAR, TOLERATED = 0.1, 0.15  # as shares of the gain on random play: a gap that matters, and one that "no" rules out
@@ -65,10 +65,12 @@ class Jury:
         self.finals = {who: runs for who, runs in evidence.finals.items() if len(runs) >= LEAST_SEEDS}
         both = evidence.finals, evidence.trials
         self.everyone = [(who, run) for results in both for who, runs in results.items() for run in runs]
-        runs = [run for runs in evidence.finals.values() for run in runs]
-        self.baseline, self.noise = (evidence.seen.baseline(runs), evidence.seen.noise(runs)) if runs else (0.0, 0.0)
+        runs = runs_in(evidence.finals)
+        self.baseline = evidence.seen.baseline(runs) if runs else 0.0
+        self.noise = evidence.seen.noise(runs) if runs else 0.0
         self.top = max(map(mean_return, self.finals.values()), default=0.0)
         self.gain = max(0.0, self.top - self.baseline)
+        self.clear_gap = max(CLEAR * self.gain, 2 * self.noise)
 
     def has_learned(self, runs: list[Run]) -> bool:
         """Whether half of them are far above random play, or all of them clearly so."""
@@ -78,7 +80,7 @@ class Jury:
 
     def bar(self, runs: list[Run]) -> float:
         """What a run must pass to have done clearly better than every one of these."""
-        return float(returns_of(runs).max()) + max(CLEAR * self.gain, 2 * self.noise)
+        return float(returns_of(runs).max()) + self.clear_gap
 
     def outdoes(self, runs: list[Run], rivals: list[list[Run]], all_rivals: list[Run]) -> bool:
         """Whether these are ahead of each rival in the finals, and of every run that was like the rivals."""
@@ -99,7 +101,7 @@ class Jury:
     def longer_does_better(self) -> bool:
         """A falling learning rate flattens every curve at its end, so the control is the surer sign."""
         control = self.evidence.control
-        return bool(control) and mean_return(control) > self.top + max(CLEAR * self.gain, 2 * self.noise)
+        return bool(control) and mean_return(control) > self.top + self.clear_gap
 
     def is_slightly_ahead(self, runs: list[Run], plain: list[Run], all_plain: list[Run]) -> bool:
         """Where random play is heavily punished, a gap that is small beside the gain may be all that matters."""
@@ -135,7 +137,8 @@ class Jury:
     def are_alike(self, plain: list[Run], remembering: list[list[Run]], all_plain: list[Run]) -> bool:
         """Memory gains next to nothing, on no seed, and not merely because it has failed to learn."""
         leads = [welch(returns_of(runs), returns_of(plain)) for runs in remembering]
-        best_lead, most = max(lead for lead, *_ in leads), max(high for *_, high in leads)
+        best_lead = max(lead for lead, *_ in leads)
+        most = max(high for *_, high in leads)
         has_exception = max(run.final_return for _, run in self.everyone) > self.bar(all_plain)
         is_level = -TOLERATED * self.gain <= best_lead <= NEGLIGIBLE * self.gain and most <= TOLERATED * self.gain
         return is_level and not has_exception and self.has_learned(plain)

@@ -10,7 +10,7 @@ from rightnet.tools.report.curves import chance_of, goal_of, is_rising, is_split
 from rightnet.tools.report.document import listed, number
 from rightnet.tools.report.intervals import welch
 
-from .stages import Contestant, mean_return
+from .stages import Contestant, mean_return, runs_in
 from .verdict import CLEAR, FEWEST_POINTS, TOLERATED, Evidence, Jury, Verdict, is_memoryless, minutes_of, returns_of
 
 IS_OPEN = "Whether the task needs memory is open"
@@ -27,7 +27,8 @@ class Wording:
 
     def score(self, who: Contestant) -> str:
         """Its mean; but where some seeds learned and others stayed at chance, how many did."""
-        runs, all_runs = self.finals[who], [run for runs in self.finals.values() for run in runs]
+        runs = self.finals[who]
+        all_runs = runs_in(self.finals)
         chance, goal = chance_of(all_runs), goal_of(all_runs)
         if is_split(runs, chance, goal) and (good := solvers(runs, chance, goal)):
             return f"{number(mean_return(good))} on {len(good)} of {len(runs)} seeds, and near chance on others"
@@ -37,11 +38,10 @@ class Wording:
         return f"{who.label} ({self.score(who)})"
 
     def on_memory(self) -> str:
-        reason, chance = self.verdict.reason, f"random play scores {number(self.jury.baseline)}"
-        if reason == "too short" or not self.plain:
+        if self.verdict.reason == "too short" or not self.plain:
             return f"{IS_OPEN}: the time was too short for three seeds of each finalist."
         scores = f"without memory the return is {self.score(self.plain)}, the best with it is "
-        scores += f"{self.named(self.remembering[0])}, and {chance}"
+        scores += f"{self.named(self.remembering[0])}, and random play scores {number(self.jury.baseline)}"
         return {
             "clear": f"The task needs memory: {scores}.",
             "solved": f"The task does not need memory: an agent without it comes close to the best episode that any "
@@ -54,7 +54,7 @@ class Wording:
             "slight": f"{IS_OPEN}: memory is ahead on every seed, but by little beside the gain on random play. Judge "
             f"whether that matters to you: {scores}.",
             "unclear": f"{IS_OPEN}, since the seeds differ too much. So far, {scores}.",
-        }[reason]
+        }[self.verdict.reason]
 
     def why_nothing(self) -> str:
         run = self.finals[self.remembering[0]][0]
@@ -101,7 +101,8 @@ class Wording:
 
     def on_limits(self) -> Iterator[str]:
         """What the runs could not have shown."""
-        evidence, runs = self.jury.evidence, [run for _, run in self.jury.everyone]
+        evidence = self.jury.evidence
+        runs = runs_in(evidence.finals, evidence.trials)
         spans = [run.settings.get(name) for run in runs for name in ("num_steps", "trxl_memory_length")]
         reach = min(filter(None, spans), default=math.inf)
         if self.verdict.needs_memory != "yes" and reach < evidence.seen.long_length - 1:
