@@ -107,10 +107,10 @@ def fit_rollout(first: Variant, seen: Survey, plan: Json, clock: Clock, slots: i
 
 def lay_out(options: argparse.Namespace, task: Task, first: Variant, seen: Survey, rollout: int) -> Field:
     """Every architecture at the same size, with a rollout and a window that suit the episodes."""
-    given = task.given
     spans = choose_spans(seen, vars(first.args)["num_steps"], rollout)
-    spans |= {} if "num_steps" in given else fewer_envs(first.args, spans["num_steps"])
-    spans = {name: value for name, value in spans.items() if name not in given}
+    if "num_steps" not in task.given:
+        spans |= fewer_envs(first.args, spans["num_steps"])
+    spans = {name: value for name, value in spans.items() if name not in task.given}
     if not {"trxl", "gtrxl"} & {*options.archs}:
         spans.pop("trxl_memory_length", None)
     sweeps, _ = sweep.parse_options(["--gym-id", options.gym_id, "--archs", *options.archs, "--out", str(options.out)])
@@ -119,8 +119,8 @@ def lay_out(options: argparse.Namespace, task: Task, first: Variant, seen: Surve
     variants = {variant.architecture: variant for variant in plan_task(spanned, sweeps)}
     settings: Json = {name: x for variant in variants.values() for name, x in vars(variant.args).items()}
     say(describe_spans(seen, settings["num_steps"], settings.get("trxl_memory_length")))
-    steps = first.args.total_timesteps if "total_timesteps" in given else None
-    return Field(variants, seen, options.out, options.seed, steps, tunes_rate="learning_rate" not in given)
+    steps = first.args.total_timesteps if "total_timesteps" in task.given else None
+    return Field(variants, seen, options.out, options.seed, steps, tunes_rate="learning_rate" not in task.given)
 
 
 def is_unfinished(rounds: list[Json]) -> bool:

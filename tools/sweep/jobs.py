@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,17 +16,7 @@ from rightnet.stored.architectures import KNOWN, architecture_of
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.migrations import migrate_config
 from rightnet.stored.protocols import Json, Script, ScriptArgs
-from rightnet.stored.settings import (
-    INCIDENTAL,
-    MOVABLE,
-    Settings,
-    differing,
-    digest,
-    settings_of,
-    slug,
-    spell,
-    task_name,
-)
+from rightnet.stored.settings import MOVABLE, Settings, differing, digest, settings_of, slug, spell, task_name
 from rightnet.stored.sources import Lineage, TaskSource, recorded_lineage, recorded_source, source_of
 from rightnet.stored.task_digest import task_digest
 from rightnet.stored.usage import UsageError
@@ -34,8 +24,6 @@ from rightnet.stored.usage import UsageError
 from .flags import as_words
 
 WANDB_NAMES = ["wandb_project_name", "wandb_entity"]
-CHANGEABLE = sorted(MOVABLE)
-KEPT_ON_RESUME = INCIDENTAL - {*CHANGEABLE, *WANDB_NAMES}
 
 
 class Begun(NamedTuple):
@@ -66,7 +54,7 @@ class Variant(NamedTuple):
 
     @property
     def settings(self) -> Settings:
-        return settings_of(asdict(self.args))
+        return settings_of(vars(self.args))
 
     @property
     def task(self) -> str:
@@ -79,7 +67,7 @@ class Variant(NamedTuple):
     @property
     def stem(self) -> str:
         """How its runs' paths begin. The digest leaves defaults out, so that a later release's new flags keep it."""
-        settings, usual = self.settings, settings_of(asdict(self.script.Args()))
+        settings, usual = self.settings, settings_of(vars(self.script.Args()))
         for begun in self.begun:
             if begun.architecture == self.architecture and not differing([begun.settings, settings]):
                 return begun.stem
@@ -118,7 +106,7 @@ class Job(NamedTuple):
         if self.state == "new":
             return [*self.variant.words, "--seed", str(self.seed), "--run-dir", folder]
         # The checkpoint has the settings, however they were spelt. What may change must not be inherited from it.
-        names = CHANGEABLE + (WANDB_NAMES if args["track"] else [])
+        names = sorted(MOVABLE) + (WANDB_NAMES if args["track"] else [])
         changeable = as_words({name: args[name] for name in names if args.get(name) is not None})
         return [*changeable, "--seed", str(self.seed), "--resume", folder]
 
@@ -132,7 +120,8 @@ def find_job(variant: Variant, seed: int, root: Path) -> Job:
 
     So is a run that other code made. Each edit of a script or a task thus has its own runs, and finds them again.
     """
-    stem, has_failed = f"{variant.stem}-seed-{seed}", False
+    stem = f"{variant.stem}-seed-{seed}"
+    has_failed = False
     passed_over: tuple[Path, ...] = ()
     for attempt in itertools.count(1):
         folder = root / (stem if attempt == 1 else f"{stem}-attempt-{attempt}")
@@ -191,10 +180,11 @@ def first_task_source(task_folder: Path) -> TaskSource | None:
 def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
     """Whether the folder says what it holds. If it does, that must be this very run."""
     try:
-        saved = asdict(variant.script.Args()) | migrate_config(read_json(folder / "config.json"))["args"]
-        found, wanted = settings_of(saved) | {"seed": saved["seed"]}, variant.settings | {"seed": seed}
+        saved = vars(variant.script.Args()) | migrate_config(read_json(folder / "config.json"))["args"]
+        found = settings_of(saved) | {"seed": saved["seed"]}
     except (KeyError, TypeError, ValueError):
         return False
+    wanted = variant.settings | {"seed": seed}
     for name in differing([found, wanted]):
         raise UsageError(
             f"{folder} holds a run with {name} {spell(found.get(name))}, not {spell(wanted.get(name))}: move it "

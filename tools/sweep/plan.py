@@ -67,16 +67,11 @@ def read_architectures(flag: Flag) -> list[str]:
 
 
 def check_conflicts(task: Task, options: argparse.Namespace) -> None:
-    names = {flag.name for flag in task.flags}
-    require(
-        not (options.learning_rates and "learning-rate" in names),
-        "--learning-rate contradicts --learning-rates, which chooses it: drop one",
-    )
-    for name in names & ({"trxl-dim", "hidden-dim"} if options.params else {"trxl-dim"}):
-        require(
-            not options.match_params,
-            f"--{name} would be overruled, as the sweep chooses the widths: drop it, or use --no-match-params",
-        )
+    if options.learning_rates and "learning_rate" in task.given:
+        raise UsageError("--learning-rate contradicts --learning-rates, which chooses it: drop one")
+    for name in {flag.name for flag in task.flags} & ({"trxl-dim", "hidden-dim"} if options.params else {"trxl-dim"}):
+        fix = "drop it, or use --no-match-params"
+        require(not options.match_params, f"--{name} would be overruled, as the sweep chooses the widths: {fix}")
 
 
 def resolve(task: Task, architecture: str) -> Variant:
@@ -123,9 +118,12 @@ def plan_variant(task: Task, architecture: str, target: int | None, options: arg
         variant = variant.with_settings(**sizes)._replace(sizes=sizes, target=target)
     if not (options.ray_address or options.dry_run):
         check_machine(variant, envs)
-    parameters = count_parameters(variant.script, variant.args, envs)
-    variant = variant._replace(task_source=task_digest(variant.script, variant.args))
-    return variant._replace(parameters=parameters, sees_images="image0" in envs.shapes, profile=profile_of(envs))
+    return variant._replace(
+        parameters=count_parameters(variant.script, variant.args, envs),
+        sees_images="image0" in envs.shapes,
+        profile=profile_of(envs),
+        task_source=task_digest(variant.script, variant.args),
+    )
 
 
 def default_target(task: Task) -> int:
