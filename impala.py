@@ -29,7 +29,6 @@ from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import torch
-import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor, nn
 
@@ -226,7 +225,6 @@ class NoMemory(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.output_dim = args.hidden_dim
-        self.backend = "torch"
 
     def initial_state(self, batch: int) -> Tensors:
         return {}
@@ -241,8 +239,22 @@ def initialise_rnn(rnn: nn.Module, args: Args) -> None:
         initialise = nn.init.orthogonal_ if "weight" in name else nn.init.zeros_
         initialise(parameter)
     if args.rnn_type == "lstm":  # start f near 0.9: at 0.5 a cue fades before the policy can use it
-        _, forget_bias, _, _ = rnn.get_parameter("bias_hh_l0").detach().chunk(4)
+        _, forget_bias, _, _ = rnn.get_parameter("bias_hh").detach().chunk(4)
         forget_bias.fill_(2.0)
+
+
+def run_steps(rnn: nn.RNNCellBase, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
+    """The recurrence, over x [B, T, D]. Returns each step's h, [B, T, H], and the last state."""
+    ys = []
+    for x_t, start in each_step(x, send_like(starts, x)):  # zips along T
+        state = {name: value.masked_fill(start[:, None], 0) for name, value in state.items()}  # a new episode
+        if "c" in state:
+            h, c = rnn(x_t, (state["h"], state["c"]))
+            state = {"h": h, "c": c}
+        else:
+            state = {"h": rnn(x_t, state["h"])}
+        ys.append(state["h"])
+    return stack_steps(ys), state
 
 
 def make_skip(inputs: int, outputs: int) -> nn.Module:
@@ -250,23 +262,19 @@ def make_skip(inputs: int, outputs: int) -> nn.Module:
 
 
 class Core(nn.Module):
-    """An LSTM or a GRU that forgets at the start of each episode.
-
-    `run_steps` is the definition. `run_pieces` and the kernel are faster ways to the same result.
-    """
+    """An LSTM or a GRU that forgets at the start of each episode, and any layers above it."""
 
     lr_scale = 1.0  # the core's learning rate, relative to the rest of the agent's
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.output_dim = args.rnn_hidden_dim or args.hidden_dim
-        self.is_lstm = args.rnn_type == "lstm"
-        network = nn.LSTM if self.is_lstm else nn.GRU
-        self.rnn = network(args.hidden_dim, self.output_dim, batch_first=True)
+        cell = nn.LSTMCell if args.rnn_type == "lstm" else nn.GRUCell
+        self.rnn = cell(args.hidden_dim, self.output_dim)
         initialise_rnn(self.rnn, args)
         self.skip = make_skip(args.hidden_dim, self.output_dim) if args.rnn_skip else None
-        self.kernel, self.backend = pick_kernel("rnn_numba", args, self.rnn, self.run_steps)
-        self.names = "hc" if self.is_lstm else "h"  # of its state; the layers above add a number
+        self.run_steps = faster(run_steps, args)  # the function above, or a kernel that equals it
+        self.names = "hc" if args.rnn_type == "lstm" else "h"  # of its state; the layers above add a number
         upper = replace(args, num_layers=1, hidden_dim=self.output_dim)
         self.above: Any = nn.ModuleList(Core(upper) for _ in range(args.num_layers - 1))
 
@@ -275,77 +283,14 @@ class Core(nn.Module):
         layers = range(1 + len(self.above))
         return {f"{name}{n or ''}": blank.clone() for n in layers for name in self.names}
 
-    def step(self, x: Tensor, state: Tensors) -> Tensors:
-        """The equations at the top of this file, for one step x [B, D]."""
-        weights: Any = self.rnn.all_weights[0]
-        if self.is_lstm:
-            h, c = torch.lstm_cell(x, (state["h"], state["c"]), *weights)
-            return {"h": h, "c": c}
-        return {"h": torch.gru_cell(x, state["h"], *weights)}
-
-    def run_steps(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
-        """One step after another, each from a blank state if it begins an episode."""
-        ys = []
-        for x_t, start in each_step(x, send_like(starts, x)[..., None]):
-            state = {name: torch.where(start, 0, value) for name, value in state.items()}
-            state = self.step(x_t, state)
-            ys.append(state["h"])
-        return stack_steps(ys), state
-
     def forward(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
         """Map x [B, T, D] to [B, T, H] and the next state. `starts` [B, T] marks new episodes."""
         for n, layer in enumerate([self, *self.above]):
             own = {name: state[f"{name}{n or ''}"] for name in self.names}
-            y, own = layer.run_layer(x, own, starts)
+            y, own = layer.run_steps(layer.rnn, x, own, starts)
             x = y if layer.skip is None else y + layer.skip(x)
             state = state | {f"{name}{n or ''}": value for name, value in own.items()}
         return x, state
-
-    def run_layer(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
-        if x.shape[1] == 1:  # acting: the same as `run_steps`, without the cost of its loop
-            start = send_like(starts, x)
-            state = {name: value.masked_fill(start, 0) for name, value in state.items()}
-            state = self.step(x[:, 0], state)
-            return state["h"][:, None], state
-        if self.kernel and x.is_cpu and x.dtype == torch.float32:
-            return self.kernel(self.rnn, x, state, starts)
-        return self.run_pieces(x, state, starts.cpu())
-
-    def run_pieces(self, x: Tensor, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensors]:
-        """Cut the rows at episode starts, and run the pieces side by side in torch's fused call.
-
-        That call cannot reset midway. The pieces' lengths differ, and padding would waste work and
-        spoil the last state. So go by binary digits: a piece of 13 steps takes part in the calls of
-        8, 4 and 1 steps. That makes at most 1 + log₂ T calls.
-        """
-        length = x.shape[1]
-        is_first = F.pad(starts[:, 1:], (1, 0), value=True)  # each row begins with a piece too
-        begins = is_first.flatten().nonzero()[:, 0]  # [P], counted along all B × T steps
-        ends = F.pad(begins[1:], (0, 1), value=starts.numel())
-        goes_on = (begins % length == 0) & ~starts.flatten()[begins]  # from `state`, not from blank
-        state = take(state, begins // length)  # [P, H]
-        state = {name: value * send_like(goes_on, x)[:, None] for name, value in state.items()}
-        x = x.flatten(0, 1)
-        y = x.new_zeros(len(x), self.output_dim)
-        for digit in reversed(range(length.bit_length())):
-            size = 2**digit
-            due = (ends - begins >= size).nonzero()[:, 0]  # the pieces with that many steps left
-            if len(due):
-                pieces = send_like(due, x)
-                steps = send_like(begins[due, None] + torch.arange(size), x)
-                y[steps], new = self.run_rnn(x[steps], take(state, pieces))
-                state = {name: state[name].index_copy(0, pieces, new[name]) for name in state}
-                begins[due] += size
-        last_pieces = (ends % length == 0).nonzero()[:, 0]
-        return y.unflatten(0, starts.shape), take(state, last_pieces)
-
-    def run_rnn(self, x: Tensor, state: Tensors) -> tuple[Tensor, Tensors]:
-        """torch's fused call, over steps without a reset."""
-        if self.is_lstm:
-            y, (h, c) = self.rnn(x, (state["h"][None], state["c"][None]))
-            return y, {"h": h[0], "c": c[0]}
-        y, h = self.rnn(x, state["h"][None])
-        return y, {"h": h[0]}
 
 
 class Agent(nn.Module):
@@ -473,8 +418,8 @@ def train(args: Args) -> dict[str, Any]:
     envs = set_up(args)  # these only lend their shapes, and keep the actors' scores
     agent = Agent(args, envs).to(envs.device)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-    backend = speed_up(agent, args, agent.core.backend)
-    with Actors(args) as actors, Run(args, envs, agent, backend, optimizer=optimizer) as run:
+    speed_up(agent, args)
+    with Actors(args) as actors, Run(args, envs, agent, optimizer=optimizer) as run:
         progress = Progress(run, args.batch_size)
         for step in progress:
             rate = learning_rate(step, args)
@@ -496,6 +441,7 @@ def learning_rate(step: int, args: Args) -> float:
 
 # The algorithm ends here. The rest is plumbing, which rightnet's scripts/sync.py copies from plumbing/.
 
+import errno
 import hashlib
 import importlib
 import importlib.util
@@ -511,10 +457,11 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, fields
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 from types import ModuleType
@@ -540,14 +487,15 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "68d450d896e5288a"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "a620afecf7deb95d"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
-# PORTABLE's values work on any machine. MOVABLE's settings may change on a resume.
+# Where and by which code a run computes, with values that work on any machine.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False, "bfloat16": False}
+# The settings that may change on a resume.
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
 
 
@@ -584,6 +532,7 @@ class CommonArgs:
     observe_reward: bool = False  # show the agent its last reward
     action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
     rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
+    rescale_obs: bool = True  # bring odd units, and images that are no pictures, to a usual size
     centre_rewards: bool = True  # take a large constant part out of the rewards, where the best policy stays the same
     norm_obs: bool = True  # standardise each entry of the observation, other than a picture's, as training goes
     norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
@@ -597,11 +546,16 @@ class CommonArgs:
 
 
 def check_ranges(args: Any) -> None:
+    ranges = {
+        "Count": (1, 2**63, "finite and at least 1"),
+        "Fraction": (0, 1, "from 0 to 1"),
+        "Signed": (-(2**63), 2**63, "finite"),
+    }
     for field in fields(args):
-        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
-        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
+        value = getattr(args, field.name)
+        kind = str(field.type).removesuffix(" | None")
+        low, high, wanted = ranges.get(kind, (0, 2**63, "finite and at least 0"))
         if isinstance(value, (int, float)) and not low <= value <= high:
-            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
             raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")
 
 
@@ -626,47 +580,25 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """The middle and half the width of each entry's range. An open range counts as 2 wide, as near 0 as it can be."""
-    low, high = (np.clip(bound.astype(float), -1e30, 1e30) for bound in (space.low, space.high))
+    low = np.clip(space.low.astype(float), -1e30, 1e30)
+    high = np.clip(space.high.astype(float), -1e30, 1e30)
     is_open = np.maximum(-low, high) == 1e30
-    return np.where(is_open, np.clip(0, low + 1, high - 1), (high + low) / 2), np.where(is_open, 1, (high - low) / 2)
+    middle = np.where(is_open, np.clip(0, low + 1, high - 1), (high + low) / 2)
+    radius = np.where(is_open, 1, (high - low) / 2)
+    return middle, radius
 
 
 def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, Any] = (0, 1)) -> np.ndarray:
+    """The policy's actions as the task takes them. `units` are those of `action_units`."""
     batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
-    if isinstance(space, spaces.Box):
-        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
-        batch = units[0] + units[1] * batch
-        return (batch if space.dtype.kind == "f" else batch.round()).clip(space.low, space.high).astype(space.dtype)
-    return (batch + getattr(space, "start", 0)).astype(space.dtype)
-
-
-def import_companion(name: str) -> ModuleType | None:
-    """A module from rightnet's envs/, fast/ or scripts/, beside this file or installed; None if there is none."""
-    here = SCRIPT.resolve().parent
-    if "rightnet" not in sys.modules and (here / "scripts" / "sync.py").exists() and (here / "fast").exists():
-        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
-        sys.modules["rightnet"].__path__ = [str(here)]
-    with suppress(ImportError):
-        return importlib.import_module(f"rightnet.{name}")
-    return None
-
-
-def diagnose(check: str, *facts: Any) -> Any:
-    """What this function of scripts/diagnoses/ makes of the facts. A lone copy does without, and gets None."""
-    diagnoses = import_companion("assistant.hooks")
-    return diagnoses and getattr(diagnoses, check)(UsageError, *facts)
-
-
-def speed_up(network: nn.Module, args: Any, backend: str) -> str:
-    """Apply what fast/ offers for any network. Returns `backend`, the core's, joined by the names of those."""
-    fast = import_companion("fast.networks")
-    for flag in [] if fast else ["compile", "env-workers", "capture-video"]:
-        require(not vars(args).get(flag.replace("-", "_")), f"--{flag} needs rightnet's other folders: use a checkout")
-    return "+".join([backend, *(fast.speed_up(network, args.compile, args) if fast else [])])
-
-
-def make_recorder(args: Args) -> Any:
-    return diagnose("make_recorder", args)
+    if not isinstance(space, spaces.Box):
+        return (batch + getattr(space, "start", 0)).astype(space.dtype)
+    require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
+    middle, radius = units
+    batch = middle + radius * batch
+    if space.dtype.kind != "f":
+        batch = batch.round()
+    return batch.clip(space.low, space.high).astype(space.dtype)
 
 
 def usable_cores() -> int:
@@ -674,9 +606,17 @@ def usable_cores() -> int:
 
 
 def pick_device(args: Any) -> torch.device:
-    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    present += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
-    chosen = {"auto": present[0], "auto:cpu": "cpu"}.get(args.device, args.device) if args.cuda else "cpu"
+    present = []
+    if torch.cuda.is_available():
+        present += ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]
+    present.append("cpu")
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    chosen = args.device
+    if not args.cuda or chosen == "auto:cpu":
+        chosen = "cpu"
+    elif chosen == "auto":
+        chosen = present[0]
     require(chosen in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
     return torch.device(chosen)
 
@@ -684,15 +624,126 @@ def pick_device(args: Any) -> torch.device:
 def legal_actions(space: gym.Space, masks: list[Any]) -> np.ndarray:
     """Each environment's mask, laid out as the policy's logits are: [B, choices × most options]. None allows all."""
     _, options = discrete_range(space)
-    legal = np.tile(np.ravel(np.arange(options.max()) < options[:, None]), (len(masks), 1))
+    exists = np.ravel(np.arange(options.max()) < options[:, None])
+    legal = np.tile(exists, (len(masks), 1))
     for row, mask in zip(legal, masks):
-        row[row.copy()] = mask is None or (np.hstack(mask) if isinstance(mask, (tuple, list)) else np.ravel(mask))
+        if mask is not None:
+            row[exists] = np.hstack(mask) if isinstance(mask, (tuple, list)) else np.ravel(mask)
     return legal
 
 
 def mask_illegal(scores: Tensor, obs: Tensors) -> Tensor:
     """Logits or Q-values, with -1e9 for each action that the newest mask in `obs` forbids."""
-    return torch.where(obs["mask"][..., -scores.shape[-1] :], scores, -1e9) if "mask" in obs else scores
+    if "mask" not in obs:
+        return scores
+    newest = obs["mask"][..., -scores.shape[-1] :]
+    return torch.where(newest, scores, -1e9)
+
+
+NEEDS_RIGHTNET = "needs rightnet, which a lone copy of a script lacks: install it, or run from a checkout"
+
+
+class Alone:
+    """All that a script asks of rightnet, and what a lone copy does instead. assistant/seam.py has the other side."""
+
+    def faster(self, function: Any, args: Any = None, agent: Any = None) -> Any:
+        return function
+
+    def speed_up(self, network: Any, args: Any) -> None:
+        """Give torch's own layers faster kernels, or apply --compile."""
+
+    def check_settings(self, args: Any) -> None:
+        """Refuse what this machine cannot do."""
+        wanted = {
+            "--compile": args.compile,
+            "--track": args.track,
+            "--capture-video": args.capture_video,
+            "--env-workers": args.env_workers,
+            "--init-from": args.init_from and not args.resume,
+            "--eval-interval": args.eval_interval and not hasattr(args, "dataset_id"),  # CQL does its own scoring
+            "--scan": getattr(args, "scan", "auto") not in ("auto", "torch"),
+        }
+        for flag, is_given in wanted.items():
+            require(not is_given, f"{flag} {NEEDS_RIGHTNET}")
+
+    def check_replay(self, args: Any, frame_bytes: int) -> None:
+        """Refuse a replay that would not fit in memory."""
+
+    def checking_core(self, core: Any, width: int, rebuild: Any) -> AbstractContextManager[None]:
+        """Look for the rarer faults in a core, round the script's own check."""
+        return nullcontext()
+
+    def finding(self, gym_id: str) -> AbstractContextManager[None]:
+        """Register rightnet's own tasks, and explain why this block finds no task."""
+        return nullcontext()
+
+    def building(self, args: Any) -> AbstractContextManager[None]:
+        """Explain why this block cannot build the task."""
+        return nullcontext()
+
+    def guard(self, envs: Any) -> None:
+        """Check what the task returns, and collect the measures in its infos."""
+
+    def settle_device(self, envs: Any) -> None:
+        """Keep a small network off the GPU."""
+
+    def take_normalisers(self, envs: Any) -> None:
+        """Load those of the run that --init-from names, before there is a Run."""
+        raise UsageError(f"--init-from {NEEDS_RIGHTNET}")
+
+    def migrate(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        raise UsageError(f"reading a checkpoint of format {checkpoint['format_version']} {NEEDS_RIGHTNET}")
+
+    def replace_file(self, new: Path, path: Path) -> None:
+        new.replace(path)
+
+    def step_to_return_to(self, args: Any) -> int | None:
+        """If these settings undo an extension of the run, the step that it goes back to."""
+        return None
+
+    def return_to_finished(self, args: Any) -> bool:
+        """Undo an extension of a finished run, if these settings ask for that."""
+        return False
+
+    def prepare(self, run: Any) -> None:
+        """Complete the run's config and apply --init-from, before it has a folder."""
+
+    def checkpoint_to_resume(self, run: Any) -> dict[str, Any] | None:
+        """None leaves it to the run."""
+        return None
+
+    def accompany(self, run: Any, closing: ExitStack) -> None:
+        """Add notices, scores, films and W&B to the run, as its `annotators` and `listeners`."""
+
+
+@cache
+def assistant() -> Alone:
+    """rightnet, if this script lies in a checkout of it or it is installed. Only its absence is silent."""
+    here = SCRIPT.resolve().parent
+    if "rightnet" not in sys.modules and (here / "assistant" / "seam.py").exists():
+        sys.modules["rightnet"] = ModuleType("rightnet")  # under this name, no package of the user's can collide
+        sys.modules["rightnet"].__path__ = [str(here)]
+    try:
+        importlib.import_module("rightnet")
+    except ModuleNotFoundError:
+        return Alone()
+    try:
+        seam = importlib.import_module("rightnet.assistant.seam")
+    except ImportError as error:
+        raise UsageError(f"rightnet is installed, but broken or too old ({error}): install it again") from error
+    return seam.Installed(globals())
+
+
+def faster(function: Callable[..., Any], args: Any = None, agent: Any = None) -> Callable[..., Any]:
+    """The function itself, or an equal of it from rightnet's fast/ folder.
+
+    An equal steps aside, and says so, once it would bypass an edit or a hook. So whatever you write here is what runs.
+    """
+    return assistant().faster(function, args, agent)
+
+
+def speed_up(network: Any, args: Any) -> None:
+    assistant().speed_up(network, args)
 
 
 class RunningStats:
@@ -700,26 +751,32 @@ class RunningStats:
 
     def __init__(self, shape: tuple[int, ...], pooled: tuple[int, ...] = ()) -> None:
         self.pooled = pooled  # the axes that share a deviation
-        self.mean, self.var, self.count = np.zeros(shape), np.ones(shape), 0
+        self.mean = np.zeros(shape)
+        self.var = np.ones(shape)
+        self.count = 0
 
     def scale(self, x: np.ndarray, least: Any = 0) -> np.ndarray:
         """Divide by the deviation, or by `least`, and clip to ±10. A feature that has never varied gives 0."""
         var = self.var.mean(self.pooled) if self.pooled else self.var
         deviation = np.maximum(np.sqrt(abs(var)), least)
-        return np.minimum(np.maximum(x / np.where(deviation, deviation, np.inf), -10), 10)
+        scaled = x / np.where(deviation, deviation, np.inf)
+        return np.minimum(np.maximum(scaled, -10), 10)
 
     def update(self, batch: np.ndarray) -> None:
         mean = self.mean if self.count else batch[0].astype(float)  # far from the data, rounding would swamp it
-        total, deviations = self.count + len(batch), batch - mean
+        total = self.count + len(batch)
+        deviations = batch - mean
         shift = deviations.sum(0) / total
         self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
-        self.mean, self.count = mean + shift, total
+        self.mean = mean + shift
+        self.count = total
 
     def state_dict(self) -> dict[str, Any]:
         return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name != "pooled"}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update({name: np.array(x) for name, x in saved.items()})
+        for name, x in saved.items():
+            setattr(self, name, np.array(x))
 
 
 FeatureStats = RunningStats  # for observations; the scripts that keep a replay have their own
@@ -730,91 +787,164 @@ def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
 
 
 class Observer:
-    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
+    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis.
+
+    The parts are "vector", "image0", "image1" and so on, and the action "mask", as far as the task has them.
+    """
 
     def __init__(self, args: Args, vector: Any) -> None:
-        self.args, self.space, self.actions = args, vector.single_observation_space, vector.single_action_space
-        self.frozen = False
-        tasks: Any = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) else []
-        first = vector.reset(seed=0)[0] if tasks else vector.observation_space.sample()
-        can_mask = tasks and args.action_mask and not isinstance(self.actions, spaces.Box)
-        self.maskers = tasks if can_mask and tasks[0].legal() is not None else []
+        self.args = args
+        self.space = vector.single_observation_space
+        self.actions = vector.single_action_space
+        self.frozen = False  # whether the statistics stay as they are, as for a trained agent
+        self.normalise = faster(normalise, args)
+
+        is_python = isinstance(vector, gym.vector.SyncVectorEnv)
+        first = vector.reset(seed=0)[0] if is_python else vector.observation_space.sample()
+        can_mask = is_python and args.action_mask and not isinstance(self.actions, spaces.Box)
+        self.maskers = vector.envs if can_mask and vector.envs[0].legal() is not None else []
+
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
-        diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = FeatureStats((size,)), {}
-        for name, (image, *_) in parts.items():
-            large = min(image.shape[:2]) >= 36
-            picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
-            if args.norm_images or not picture:  # for a picture, dividing by 255 will do
-                pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = FeatureStats(image.shape, pooled)
-        self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = FeatureStats(self.last.shape[1:])
-        parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
-        self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
+        check_masked_indices(args, size)
+        kind = FeatureStats if args.rescale_obs else RunningStats
+        self.stats = kind((size,))
+        self.image_stats = {}
+        for name, images in parts.items():
+            if args.norm_images:
+                self.image_stats[name] = kind(images[0].shape, pooled=(0, 1, 2))
+            elif args.rescale_obs and not self.is_picture(images[0]):
+                self.image_stats[name] = kind(images[0].shape, pooled=(0, 1) if is_large(images[0]) else ())
+
+        # The last action and reward, for --observe-action and --observe-reward.
+        width = spaces.flatdim(self.actions) * args.observe_action + args.observe_reward
+        self.last = np.zeros((args.num_envs, width))
+        self.last_stats = FeatureStats((width,))
+
+        frames = self.frames(first, np.ones(args.num_envs, bool), learn=False)
+        self.stacks = {name: np.tile(frame, args.frame_stack) for name, frame in frames.items()}
+
+    def is_picture(self, image: np.ndarray) -> bool:
+        """A picture needs no statistics. The network divides it by 255."""
+        contrast = getattr(self.space, "contrast", 64)
+        return bool(is_large(image) and image.dtype == np.uint8 and np.ptp(image) >= contrast)
 
     def remember(self, actions: np.ndarray, reward: np.ndarray) -> None:
-        """For --observe-action and --observe-reward, which show these with the next observation."""
-        if self.last.size:
-            shown: Any = [[spaces.flatten(self.actions, x) for x in actions]] if self.args.observe_action else []
-            self.last = np.column_stack(shown + ([reward] if self.args.observe_reward else []))
-            if not self.frozen:
-                self.last_stats.update(self.last)
+        """Keep the action and the reward, if the next observation is to show them."""
+        if not self.last.size:
+            return
+        columns: list[Any] = []
+        if self.args.observe_action:
+            columns.append([spaces.flatten(self.actions, action) for action in actions])
+        if self.args.observe_reward:
+            columns.append(reward)
+        self.last = np.column_stack(columns)
+        if not self.frozen:
+            self.last_stats.update(self.last)
 
     def frames(self, raw: Any, starts: np.ndarray, learn: bool) -> dict[str, np.ndarray]:
-        parts = split_observations(self.space, raw, self.args.gym_id, float)
-        if self.args.masked_indices:
-            parts["vector"][:, self.args.masked_indices] = 0
+        """One step's parts, before they are stacked."""
+        args = self.args
+        parts = split_observations(self.space, raw, args.gym_id, float)
+        if args.masked_indices:
+            parts["vector"][:, args.masked_indices] = 0
         for name, x in parts.items():
-            check_finite(x, "observation")
-            if stats := self.stats if name == "vector" else self.image_stats.get(name):
-                if learn:
-                    stats.update(x)
-                x = standardise(stats, x, self.args.norm_obs or (self.args.norm_images and name != "vector"))
-            parts[name] = x if x.dtype == np.uint8 else x.astype(np.float32)
+            if name == "vector":
+                parts[name] = self.normalise(self.stats, x, learn, args.norm_obs)
+            else:
+                parts[name] = normalise(self.image_stats.get(name), x, learn, args.norm_obs or args.norm_images)
         if self.last.size:
-            last = ~starts[:, None] * standardise(self.last_stats, self.last, self.args.norm_obs)
-            parts["vector"] = np.hstack([parts.get("vector", last[:, :0]), last], dtype=np.float32)
-        masks = [task.legal() for task in self.maskers]
-        return parts | ({"mask": legal_actions(self.actions, masks)} if masks else {})
+            last = standardise(self.last_stats, self.last, args.norm_obs) * ~starts[:, None]
+            columns = [parts["vector"], last] if "vector" in parts else [last]
+            parts["vector"] = np.hstack(columns, dtype=np.float32)
+        if self.maskers:
+            parts["mask"] = legal_actions(self.actions, [task.legal() for task in self.maskers])
+        return parts
 
     def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
         """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
         parts = self.frames(raw, starts, learn=keep and not self.frozen)
-        for name, frame in parts.items() if self.args.frame_stack > 1 else ():
-            parts[name] = x = np.roll(self.stacks[name], -frame.shape[-1])  # as one flat array, which is far faster
-            x[starts], x[..., -frame.shape[-1] :] = 0, frame
+        if self.args.frame_stack > 1:
+            parts = {name: pushed(self.stacks[name], frame, starts) for name, frame in parts.items()}
         if keep:
             self.stacks = parts
         return {name: torch.from_numpy(x) for name, x in parts.items()}
 
 
+def is_large(image: np.ndarray) -> bool:
+    return min(image.shape[:2]) >= 36
+
+
+def check_masked_indices(args: Args, size: int) -> None:
+    fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
+    for index in args.masked_indices:
+        require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
+
+
+def normalise(stats: Any, x: np.ndarray, learn: bool, wanted: bool) -> np.ndarray:
+    """One part of an observation as the network takes it: in float32, or a picture's bytes. That has no `stats`."""
+    check_finite(x, "observation")
+    if stats:
+        if learn:
+            stats.update(x)
+        x = standardise(stats, x, wanted)
+    return x if x.dtype == np.uint8 else x.astype(np.float32)
+
+
+def pushed(stack: np.ndarray, frame: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """A new stack, with this frame as its latest. An episode begins with a blank one."""
+    width = frame.shape[-1]
+    stack = np.roll(stack, -width)  # as one flat array, which is far faster
+    stack[starts] = 0
+    stack[..., -width:] = frame
+    return stack
+
+
 def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = np.float32) -> dict[str, np.ndarray]:
-    """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
+    """Copy a batch into its images, and one float vector of all the rest, with discrete values one-hot."""
+    if isinstance(space, spaces.Box) and len(space.shape) == 1:
+        return {"vector": np.array(batch, dtype)}
     parts: dict[str, np.ndarray] = {}
-    vector = []
+    vectors = []
     for leaf, x in leaves(space, batch):
-        pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
-        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
-            x = np.concatenate(x.swapaxes(0, 1), -1)
-        if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
-            image = x[..., None] if x.ndim == 3 else x
-            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
-            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
-            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else dtype, order="C")
+        if isinstance(leaf, spaces.Box) and (image := as_image(leaf, x, dtype)) is not None:
+            parts[f"image{len(parts)}"] = image
         elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
-            vector.append(x.reshape(len(x), -1))
+            vectors.append(x.reshape(len(x), -1))
         elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
-            first, options = discrete_range(leaf)
-            vector.append(np.zeros((len(x), options.sum()), np.float32))
-            np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
+            vectors.append(one_hot(leaf, x))
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
-    return parts | ({"vector": np.concatenate(vector, 1, dtype=dtype)} if vector else {})
+    if vectors:
+        parts["vector"] = np.concatenate(vectors, 1, dtype=dtype)
+    return parts
+
+
+def as_image(space: spaces.Box, x: np.ndarray, dtype: Any) -> np.ndarray | None:
+    """A batch as [B, height, width, channels], or None if it holds no images."""
+    are_pixels = x.ndim > 2 and x.dtype == np.uint8 and space.high.max() == 255
+    if are_pixels and x.ndim == 3:  # grey
+        return np.array(x[..., None], order="C")
+    if are_pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
+        x = np.concatenate(x.swapaxes(0, 1), -1)
+    if x.ndim != 4:
+        return None
+    a, b, c = x.shape[1:]
+    if a != b and (b == c or a < c):  # the channels are the axis beside a square, or else the shorter of a and c
+        x = np.moveaxis(x, 1, 3)
+    return np.array(x, np.uint8 if are_pixels else dtype, order="C")
+
+
+def one_hot(space: gym.Space, x: np.ndarray) -> np.ndarray:
+    first, options = discrete_range(space)
+    offsets = options.cumsum() - options  # where each value's options begin
+    vector = np.zeros((len(x), options.sum()), np.float32)
+    np.put_along_axis(vector, x.reshape(len(x), -1) - first + offsets, 1, axis=1)
+    return vector
 
 
 def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    """The innermost spaces, each with its part of the batch."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from leaves(part, batch[key])
@@ -830,47 +960,72 @@ def check_finite(batch: np.ndarray, what: str) -> None:
 
 
 def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, known: Any, args: Args) -> np.ndarray:
-    """While episodes are equally long, subtract a mean that dwarfs the spread: of all steps, then of the last steps."""
+    """Subtract a constant that dwarfs the rewards' spread, if all episodes so far have been equally long.
+
+    `lengths` are those of the episodes that this step ends, or 0 at a time limit. `known` is `Envs.centring`.
+    """
     known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
-    for constant, sample, rows in (("offset", "rewards", np.ones_like(terminated)), ("bonus", "ends", terminated)):
+    every_step = np.ones_like(terminated)
+    for constant, sample, rows in (("offset", "rewards", every_step), ("bonus", "ends", terminated)):
         if len(known[sample]) < 1000 and rows.any():
-            known[sample] = seen = known[sample] + reward[rows].tolist()
-            size, spread = abs(np.mean(seen)), np.std(np.subtract(seen, seen[0]))
-            large = len(seen) > 1 and size > 5 * spread and (size > 2 or (args.norm_reward and spread > 0))
-            known[constant] = float(np.mean(seen)) if large else 0.0
-        known[constant] *= len(known["lengths"]) < 2  # otherwise it is the pay for living long, or for finishing
+            known[sample] = known[sample] + reward[rows].tolist()
+            known[constant] = constant_part(known[sample], args)
+        if len(known["lengths"]) > 1:  # then it is the pay for living long, or for finishing
+            known[constant] = 0.0
         reward = reward - known[constant] * rows
     return reward
 
 
+def constant_part(rewards: list[float], args: Args) -> float:
+    """Their mean if that is large, and otherwise 0."""
+    mean = float(np.mean(rewards))
+    spread = np.std(np.subtract(rewards, rewards[0]))
+    matters = abs(mean) > 2 or (args.norm_reward and spread > 0)
+    return mean if len(rewards) > 1 and abs(mean) > 5 * spread and matters else 0.0
+
+
+def scale_rewards(
+    stats: RunningStats, discounted: np.ndarray, reward: np.ndarray, done: np.ndarray, gamma: float
+) -> np.ndarray:
+    """Divide by the deviation of the discounted returns. Those are kept in `discounted`, and move on a step."""
+    discounted[:] = gamma * discounted + reward
+    stats.update(discounted)
+    discounted[done] = 0
+    return stats.scale(reward, least=abs(stats.mean) / 8).astype(np.float32)
+
+
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    settings: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
-    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
+    """Shows the cells in view or their picture, without the direction and the mission."""
+    flags: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
+    given = {name: value for name, value in flags.items() if value}
+    env: Any = gym.make(spec, **given | kwargs)
     # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
-    space, view = env.observation_space, env.unwrapped.agent_view_size
-    usual = isinstance(space, spaces.Dict) and space.get("image") == spaces.Box(0, 255, (view, view, 3), np.uint8)
-    if not (usual and space is env.unwrapped.observation_space):  # the user chose what to show
+
+    space = env.observation_space
+    view = env.unwrapped.agent_view_size
+    is_usual = isinstance(space, spaces.Dict) and space.get("image") == spaces.Box(0, 255, (view, view, 3), np.uint8)
+    if not is_usual or space is not env.unwrapped.observation_space:  # the user chose what to show
         return env
-    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
-    symbolic = args.minigrid_obs == "symbolic"  # each cell in view is an object, a colour and a state
-    cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
-    image = cells if symbolic else spaces.Box(0, 255, (84, 84, 3), np.uint8)
-    added = {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}
+    added = {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}  # by a task of the user's
+    tile = math.ceil(84 / view)
+    pixels = np.arange(84) * view * tile // 84  # the rows and columns that are kept
 
     def show(obs: dict[str, Any]) -> Any:
-        x = obs["image"] if symbolic else env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels]
-        return {key: obs[key] for key in added} | {"image": x} if added else x
+        image = obs["image"]
+        if args.minigrid_obs == "pixels":
+            image = env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels]
+        return {key: obs[key] for key in added} | {"image": image} if added else image
 
-    return gym.wrappers.TransformObservation(env, show, spaces.Dict(added | {"image": image}) if added else image)
-
-
-def quieten_mujoco() -> None:
-    diagnose("show_mujoco_warnings_once")
+    shown: gym.Space = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))  # objects, colours and states
+    if args.minigrid_obs == "pixels":
+        shown = spaces.Box(0, 255, (84, 84, 3), np.uint8)
+    if added:
+        shown = spaces.Dict(added | {"image": shown})
+    return gym.wrappers.TransformObservation(env, show, shown)
 
 
 def prepare_opengl(gym_id: str) -> None:
-    diagnose("choose_opengl", gym_id)
     if os.environ.get("MUJOCO_GL", "").lower() in ("egl", "osmesa") and "OpenGL" not in sys.modules:
         with suppress(ImportError):  # torch imports Triton late, which crashes once Mesa has loaded its own LLVM
             importlib.import_module("triton")
@@ -910,39 +1065,51 @@ SUITES = {
 
 def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     """An id's registration, and the suite that this shows it to be from."""
-    prepare_opengl(gym_id)
     module, _, name = gym_id.rpartition(":")
     require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
     try:
-        if module:
-            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
-            importlib.import_module(module)
-        spec = find_registration(name, gym_id)
-        creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        with assistant().finding(gym_id):
+            prepare_opengl(gym_id)
+            if module:
+                import_users_module(module)
+            spec = find_registration(name)
+            creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    except gym.error.UnregisteredEnv:
+        fix = "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}") from None
     except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise missing_package(gym_id, error) from None
-    marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
-    suite = next((suite for suite in SUITES if marks & set(SUITES[suite].mark.split())), "other")
-    varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
+        raise UsageError(f"--gym-id {gym_id} cannot be loaded: {error}; install what it needs") from None
+    return spec, suite_of(spec, creator)
 
 
-def find_registration(name: str, gym_id: str) -> EnvSpec:
-    if name not in gym.registry:
-        import_companion("envs")
+def import_users_module(name: str) -> Any:
+    """The working directory is searched first."""
+    sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+    return importlib.import_module(name)
+
+
+def find_registration(name: str) -> EnvSpec:
     for suite in SUITES.values():
-        for package in suite.packages if name not in gym.registry and name.startswith(suite.prefix) else ():
-            with suppress(*[] if suite.prefix else [ModuleNotFoundError]):  # without a prefix it is only a guess
+        if name in gym.registry or not name.startswith(suite.prefix):
+            continue
+        for package in suite.packages:
+            try:
                 importlib.import_module(package)
+            except ModuleNotFoundError:
+                if suite.prefix:  # without one, the package was only a guess
+                    raise
     if name not in gym.registry:
-        fix = diagnose("suggest_task", name) or "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
-        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}")
+        raise gym.error.UnregisteredEnv(name)
     return gym.registry[name]
 
 
-def missing_package(gym_id: str, error: Exception) -> UsageError:
-    fix = diagnose("suggest_package", gym_id, error) or "install what it needs"
-    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}; {fix}")
+def suite_of(spec: EnvSpec, creator: Any) -> str:
+    marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
+    suite = next((name for name in SUITES if marks & set(SUITES[name].mark.split())), "other")
+    is_variant = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
+    if suite == "atari" and (is_variant or creator.__module__ != "ale_py.env"):  # ALE's batch cannot play those
+        return "other"
+    return suite
 
 
 def is_stock_game(spec: EnvSpec) -> bool:
@@ -957,7 +1124,9 @@ def is_stock_game(spec: EnvSpec) -> bool:
 
 def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
-    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+    sticky = args.sticky_actions
+    if sticky is None:
+        sticky = registered.get("repeat_action_probability", 0.25)
     settings: dict[str, Any] = {
         "repeat_action_probability": sticky,
         "full_action_space": registered.get("full_action_space", False),
@@ -968,12 +1137,13 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
         "stack_num": 1,
         "reward_clipping": False,
     }
+    return faster(make_games, args)(registered["game"], args.num_envs, **settings | kwargs)
+
+
+def make_games(game: str, num_envs: int, **settings: Any) -> Any:
     from ale_py.vector_env import AtariVectorEnv
 
-    feeds_graphs = hasattr(args, "cuda_graphs") and args.env_backend == "auto" and pick_device(args).type == "cuda"
-    games = import_companion("fast.simulators.games") if feeds_graphs else None
-    batch = games.choose(args, kwargs) if games else AtariVectorEnv
-    return batch(registered["game"], args.num_envs, **settings | kwargs)
+    return AtariVectorEnv(game, num_envs, **settings)
 
 
 class Task(gym.Wrapper):
@@ -987,11 +1157,14 @@ class Task(gym.Wrapper):
         self.obs, reward, terminated, truncated, self.info = self.env.step(action)
         return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
 
-    def legal(self) -> Any:  # the mask for the next action, or None
+    def legal(self) -> Any:
+        """The mask for the next action, or None."""
         for source in (self.info, self.obs):
             if isinstance(source, dict) and "action_mask" in source:
                 return source["action_mask"]
-        masks = self.get_wrapper_attr("action_masks") if self.has_wrapper_attr("action_masks") else None
+        if not self.has_wrapper_attr("action_masks"):
+            return None
+        masks = self.get_wrapper_attr("action_masks")
         return masks() if callable(masks) else masks
 
 
@@ -1000,20 +1173,23 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     random.seed(args.seed)  # a constructor may draw from the global generators
     np.random.seed(args.seed % 2**32)
     spec, suite = find_task(args.gym_id)
-    quieten_mujoco()
-    try:
+    with assistant().building(args):
         if suite == "atari" and is_stock_game(spec):
             return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
-        drawing = {"render_mode": render_mode} if render_mode else {}
-        make = diagnose("make_in_workers", args, make_env) or make_env
-        makers = [lambda: Task(make(args, spec, suite, json.loads(args.env_kwargs) | drawing))] * args.num_envs
-        vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
-    except Exception as error:
-        diagnose("explain_construction", args, error)
-        raise
-    vector._add_info = lambda *_: {}
-    simulators = import_companion("fast.simulators.batches") if args.env_backend == "auto" else None
-    return (simulators and simulators.accelerate(vector)) or vector
+        return faster(make_batch, args)(args, spec, suite, render_mode)
+
+
+def make_batch(args: Args, spec: EnvSpec, suite: str, render_mode: str | None) -> Any:
+    make = faster(make_env, args)  # --env-workers runs it in other processes
+    drawing = {"render_mode": render_mode} if render_mode else {}
+
+    def make_task() -> Task:
+        return Task(make(args, spec, suite, json.loads(args.env_kwargs) | drawing))
+
+    never = gym.vector.AutoresetMode.DISABLED
+    vector: Any = gym.vector.SyncVectorEnv([make_task] * args.num_envs, copy=False, autoreset_mode=never)
+    vector._add_info = lambda *_: {}  # each Task keeps its own
+    return vector
 
 
 def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
@@ -1022,10 +1198,13 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
     return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
 
 
+def upload(tensors: Tensors, device: torch.device) -> Tensors:
+    return {name: x.to(device) for name, x in tensors.items()}
+
+
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    if device.type != "cpu" and (fast := import_companion("fast.gpu.uploads")):
-        return fast.in_one_transfer(tensors, device)
-    return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
+    """From the CPU."""
+    return tensors if device.type == "cpu" else faster(upload)(tensors, device)
 
 
 def send_like(x: Tensor, other: Tensor) -> Tensor:
@@ -1045,13 +1224,6 @@ def stack_steps(steps: Any) -> Any:
     return torch.stack(steps, 1)
 
 
-def take(x: Any, rows: Tensor) -> Any:
-    """These rows of a tensor, or of each tensor in a dict."""
-    if isinstance(x, dict):
-        return {name: take(part, rows) for name, part in x.items()}
-    return x.index_select(0, rows.to(x.device, non_blocking=x.is_cuda))
-
-
 def join(parts: Any, device: torch.device) -> Any:
     """Tensors [B, ...], or dicts of them, as one batch on the device."""
     if isinstance(parts[0], dict):
@@ -1060,63 +1232,96 @@ def join(parts: Any, device: torch.device) -> Any:
 
 
 class Envs:
-    """A batch of environments as the agent meets them. `obs` is what it acts on next; `starts` marks new episodes."""
+    """A batch of environments as the agent meets them. Call `reset`, and then `step` with actions for `obs`.
+
+    An environment whose episode ends is reset within the same step, so `obs` is always one to act on. `starts` marks
+    those that begin an episode. The agent learns from shaped rewards, while the scores add up the raw ones.
+    """
 
     def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
-        self.args, self.device = args, device
+        self.args = args
+        self.device = device
         self.deliver_to = device  # where observations and rewards are wanted
         self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
-        self.vector = make_vector_env(args, render_mode)
+
+        self.vector = make_vector_env(args, render_mode)  # the raw environments
+        self.atari = hasattr(self.vector, "ale")
         self.action_space = self.vector.single_action_space
-        rescale = args.rescale_actions and isinstance(self.action_space, spaces.Box)
-        self.units = action_units(self.action_space) if rescale else (0, 1)
-        diagnose("guard", self)
+        rescales = args.rescale_actions and isinstance(self.action_space, spaces.Box)
+        self.units = action_units(self.action_space) if rescales else (0, 1)
+        assistant().guard(self)
+
         self.observer = Observer(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
-        self.atari = hasattr(self.vector, "ale")  # ALE's batch, or fast/'s
+
         self.return_stats = RunningStats(())
-        self.normalisers = {"obs": self.observer.stats, "return": self.return_stats} | self.observer.image_stats
-        self.normalisers |= {"last": self.observer.last_stats} if self.observer.last.size else {}
+        self.scale_rewards = faster(scale_rewards, args)
         self.centres = args.centre_rewards and not args.clip_rewards
-        self.centring: dict[str, Any] = {"lengths": [], "rewards": [], "offset": 0.0, "ends": [], "bonus": 0.0}
-        self.episodes, self.recent_returns = 0, deque[float](maxlen=100)
+        self.centring: dict[str, Any] = {
+            "lengths": [],  # of the episodes so far; only whether they differ matters
+            "rewards": [],  # the first thousand
+            "offset": 0.0,  # their constant part
+            "ends": [],  # the first thousand of an episode's last step
+            "bonus": 0.0,  # the constant part of those
+        }
+
+        # All the statistics that a checkpoint holds.
+        self.normalisers = {"obs": self.observer.stats, "return": self.return_stats, **self.observer.image_stats}
+        if self.observer.last.size:
+            self.normalisers["last"] = self.observer.last_stats
+
+        self.episodes = 0  # that have ended
+        self.recent_returns = deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
 
     def reset(self, step: int = 0) -> None:
         """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
-        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=self.args.num_envs)
+        count = self.args.num_envs
+        seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=count)
         random.seed(int(seeds[0]))  # for environments that draw from the global generators
         np.random.seed(seeds[0])
         raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
-        self.score, self.length, self.clipped_score, self.life_score, self.discounted = np.zeros((5, len(seeds)))
-        self.observe(raw, np.ones(len(seeds), bool))
-
-    def observe(self, raw: Any, starts: np.ndarray, **results: np.ndarray) -> list[Tensor]:
-        """Set `obs` and `starts`. The step's other results travel with them, and are returned."""
-        others = {name: torch.from_numpy(x) for name, x in (results | {"starts": starts}).items()}
-        self.obs = to_device(self.observer(raw, starts) | others, self.deliver_to)
-        self.starts = self.obs.pop("starts")
-        return [self.obs.pop(name) for name in results]
+        # The totals of each environment's episode so far.
+        self.score = np.zeros(count)
+        self.length = np.zeros(count)
+        self.clipped_score = np.zeros(count)
+        self.life_score = np.zeros(count)
+        self.discounted = np.zeros(count)
+        self.obs = to_device(self.observer(raw, np.ones(count, bool)), self.deliver_to)
+        self.starts = torch.ones(count, dtype=torch.bool, device=self.deliver_to)
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensors | None]:
-        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last."""
+        """Returns the rewards, which episodes ended, which of those were only cut off, and what those saw last.
+
+        The last is None if none was cut off.
+        """
         taken = to_env_actions(self.action_space, actions, self.units)
-        raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change it
+        raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change its actions
         check_finite(reward, "reward")
         self.observer.remember(taken, np.sign(reward) if self.args.clip_rewards else reward)
-        over = terminated | truncated
+
+        over = terminated | truncated  # the environment needs a reset
         if self.atari:
             terminated = terminated | self.loses_life(self.info["lives"], info["lives"])
-        done, cut_off = terminated | truncated, truncated & ~terminated
+        done = terminated | truncated  # the episode has ended for the agent
+        cut_off = truncated & ~terminated
+
         final_obs = None
         if np.count_nonzero(over if self.shows_true_ends else cut_off):
             final_obs = to_device(self.observer(raw, np.zeros_like(done), keep=False), self.deliver_to)
         learned = self.book_reward(reward, terminated, over, done)
-        if np.count_nonzero(over):  # reset now, not in the next step, so that no step leads into another episode
+        if np.count_nonzero(over):
             raw, info = self.vector.reset(options={"reset_mask": over})
         self.info = info
-        rewards, cuts = self.observe(raw, done, rewards=learned, cuts=cut_off)
-        return rewards, self.starts, cuts, final_obs
+
+        # One transfer takes all of it to the device.
+        parts = self.observer(raw, done)
+        parts["rewards"] = torch.from_numpy(learned)
+        parts["done"] = torch.from_numpy(done)
+        parts["cut_off"] = torch.from_numpy(cut_off)
+        self.obs = to_device(parts, self.deliver_to)
+        self.starts = self.obs.pop("done")
+        return self.obs.pop("rewards"), self.starts, self.obs.pop("cut_off"), final_obs
 
     def loses_life(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         """Whether a lost life ends the episode, for learning. Some games linger on 0 lives before they are over."""
@@ -1126,44 +1331,57 @@ class Envs:
         """Add a step's raw rewards to the scores, and return those that the agent learns from."""
         learned = reward
         if self.centres and len(self.centring["lengths"]) < 2:
-            learned = centre(reward, terminated, ((self.length + 1) * terminated)[over], self.centring, self.args)
+            lengths = (self.length + 1) * terminated
+            learned = centre(reward, terminated, lengths[over], self.centring, self.args)
         self.keep_score(reward, over, done)
         return self.shape_reward(learned, done)
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
-        reward = np.sign(reward) if self.args.clip_rewards else reward
+        if self.args.clip_rewards:
+            reward = np.sign(reward)
         if self.args.norm_reward:
-            self.discounted = self.args.gamma * self.discounted + reward
-            self.return_stats.update(self.discounted)
-            self.discounted[done] = 0
-            reward = self.return_stats.scale(reward, least=abs(self.return_stats.mean) / 8)
+            return self.scale_rewards(self.return_stats, self.discounted, reward, done, self.args.gamma)
         return reward.astype(np.float32)
 
     def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
         """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
-        totals: list[Any] = [("episodic_return", self.score, reward, over), ("episodic_length", self.length, 1, over)]
+        counts_lives = self.atari and self.args.episodic_life
+        self.score += reward
+        self.length += 1
         if self.args.clip_rewards:
-            totals.append(("clipped_return", self.clipped_score, np.sign(reward), over))
-        if self.atari and self.args.episodic_life:
-            totals.append(("life_return", self.life_score, reward, done))
-        for _, total, gain, _ in totals:
-            total += gain
-        if np.count_nonzero(done):
-            self.episodes += int(np.count_nonzero(over))
-            self.recent_returns.extend(self.score[over].tolist())
-            for tag, total, _, ended in totals:
-                self.ended.setdefault(f"charts/{tag}", []).extend(total[ended].tolist())
-                total[ended] = 0
+            self.clipped_score += np.sign(reward)
+        if counts_lives:
+            self.life_score += reward
+        if not np.count_nonzero(done):
+            return
+        self.episodes += int(np.count_nonzero(over))
+        self.recent_returns.extend(self.score[over].tolist())
+        self.close_totals("charts/episodic_return", self.score, over)
+        self.close_totals("charts/episodic_length", self.length, over)
+        if self.args.clip_rewards:
+            self.close_totals("charts/clipped_return", self.clipped_score, over)
+        if counts_lives:
+            self.close_totals("charts/life_return", self.life_score, done)
+
+    def close_totals(self, tag: str, totals: np.ndarray, ended: np.ndarray) -> None:
+        self.ended.setdefault(tag, []).extend(totals[ended].tolist())
+        totals[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
+        """Without the episodes under way, which no task can be trusted to save. A resumed run begins new ones."""
         saved = {f"{name}_stats": stats.state_dict() for name, stats in self.normalisers.items()}
-        play = {"episodes": self.episodes, "recent_returns": list(self.recent_returns)}
-        return saved | play | {"centring": {**self.centring}, "masked": bool(self.observer.maskers)}
+        return saved | {
+            "episodes": self.episodes,
+            "recent_returns": list(self.recent_returns),
+            "centring": dict(self.centring),
+            "masked": bool(self.observer.maskers),
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, stats in self.normalisers.items():
             stats.load_state_dict(saved[f"{name}_stats"])
-        self.episodes, self.recent_returns = saved["episodes"], deque(saved["recent_returns"], maxlen=100)
+        self.episodes = saved["episodes"]
+        self.recent_returns = deque(saved["recent_returns"], maxlen=100)
         self.centring |= saved.get("centring", {})
 
 
@@ -1171,10 +1389,11 @@ def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
     torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
-    diagnose("settle_device", envs)  # for a small network, --device auto becomes auto:cpu
+    assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
     convolves_here = "image0" in envs.shapes and envs.device.type == "cpu"
-    torch.set_num_threads(args.threads or (min(8, usable_cores()) if convolves_here else 1))
+    usual_threads = min(8, usable_cores()) if convolves_here else 1
+    torch.set_num_threads(args.threads or usual_threads)
     torch.manual_seed(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
@@ -1185,8 +1404,9 @@ def set_up(args: Args) -> Envs:
 def claim_folder(folder: Path, args: Args) -> Any:
     """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
     try:
-        taken = folder.exists() and {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
-        require(bool(args.resume) or not taken, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
+        if folder.exists() and not args.resume:
+            files = {path.name for path in folder.iterdir()} - {".lock", "checkpoint.pt.tmp"}
+            require(not files, f"--run-dir {folder} is not empty: choose a new folder, or --resume it")
         folder.mkdir(parents=True, exist_ok=True)
         return filelock.FileLock(folder / ".lock").acquire(timeout=0)
     except filelock.Timeout:
@@ -1203,55 +1423,69 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        diagnose("replace_file", temporary, path) or temporary.replace(path)
+        assistant().replace_file(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(data, indent=2).encode())
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any]:
     path = folder / "checkpoint.pt"
     require(path.is_file(), f"{folder} holds no checkpoint.pt: name the folder of a run that was saved")
+    damaged = f"{path} is cut off, damaged or not rightnet's: restore it from a copy"
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        version, _, _ = int(checkpoint["format_version"]), checkpoint["script"], checkpoint["args"]
+        version = int(checkpoint["format_version"])
     except Exception:  # each kind of damage raises an error of its own
-        raise UsageError(f"{path} is cut off, damaged or not rightnet's: restore it from a copy") from None
+        raise UsageError(damaged) from None
+    require("script" in checkpoint and "args" in checkpoint, damaged)
     require(version <= FORMAT_VERSION, f"{path} has format {version}, newer than {FORMAT_VERSION}: update rightnet")
-    if version < FORMAT_VERSION:
-        checkpoint = diagnose("migrate", checkpoint)
-        require(bool(checkpoint), f"{path} has format {version}, which a lone copy cannot read: install rightnet")
-    return checkpoint
+    return checkpoint if version == FORMAT_VERSION else assistant().migrate(checkpoint)
+
+
+def cut_metrics(path: Path, step: int) -> list[dict[str, Any]]:
+    """Cut metrics.jsonl back to a checkpoint's step, and return its rows. A damaged line before the cut stays."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    rows = []
+    kept = 0
+    for number, line in enumerate(lines, 1):
+        with suppress(Exception):  # each kind of damage raises an error of its own
+            row = json.loads(line)
+            if as_event(row, 0).step <= step:
+                rows.append(row)
+                kept = number
+    write_atomically(path, b"".join(line + b"\n" for line in lines[:kept]))
+    return rows
+
+
+def as_event(row: dict[str, Any], began: float) -> Event:
+    """A row of metrics as TensorBoard stores it."""
+    event = Event(step=row["global_step"], wall_time=began + row["metrics/train_seconds"])
+    for tag in row.keys() - {"global_step"}:
+        event.summary.value.add(tag=tag, simple_value=float(row[tag]))
+    return event
 
 
 class Logger:
-    """Sends each row of metrics to metrics.jsonl, TensorBoard, W&B and the progress display."""
+    """Sends each row of metrics to metrics.jsonl, which is the record, to TensorBoard and to the progress display."""
 
-    def __init__(self, args: Args, folder: Path, run_id: str, step: int, closing: ExitStack) -> None:
-        # metrics.jsonl is the record. Cut it back to the checkpoint's step, and write TensorBoard's copy anew.
-        path, rows, end = folder / "metrics.jsonl", [], 0
-        lines = path.read_bytes().splitlines() if path.exists() else []
-        for number, line in enumerate(lines, 1):
-            with suppress(Exception):  # a damaged line stays, unless it is after the cut
-                event = Event(step=(row := json.loads(line))["global_step"])
-                if event.step <= step and sum(row.values(), row["metrics/train_seconds"]):
-                    rows.append(row)
-                    end = number
-        write_atomically(path, b"".join(line + b"\n" for line in lines[:end]))
-        self.file = closing.enter_context(path.open("ab"))
+    def __init__(self, args: Args, folder: Path, step: int, closing: ExitStack) -> None:
+        rows = cut_metrics(folder / "metrics.jsonl", step)
+        self.file = closing.enter_context((folder / "metrics.jsonl").open("ab"))
+
+        # TensorBoard's copy is written anew. SummaryWriter would use a thread, where a full disk cannot be caught.
         for events in folder.glob("events.out.tfevents.*"):
             events.unlink()
-        # SummaryWriter would write from a thread, where a full disk cannot be caught.
         self.board = closing.enter_context((folder / f"events.out.tfevents.{time.time():.6f}").open("wb"))
         self.began = time.time() - (rows[-1]["metrics/train_seconds"] if rows else 0)
         for row in rows:
             self.plot(row)
-        self.wandb = None
-        if args.track:
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            self.wandb = run = importlib.import_module("wandb").init(**names, dir=folder.resolve(), resume="allow")
-            closing.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))
-            self.wandb.config.update(asdict(args), allow_val_change=True)
-        self.total, self.printed_at = args.total_timesteps, -math.inf
+
+        self.total = args.total_timesteps
+        self.printed_at = -math.inf
         self.bar = tqdm(total=self.total, initial=step, unit=" steps", unit_scale=True, disable=None, smoothing=0.1)
         closing.enter_context(self.bar)
 
@@ -1260,19 +1494,17 @@ class Logger:
             print(text, file=file, flush=True)
 
     def plot(self, row: dict[str, Any]) -> None:
-        event = Event(step=row["global_step"], wall_time=self.began + row["metrics/train_seconds"])
-        for tag in row.keys() - {"global_step"}:
-            event.summary.value.add(tag=tag, simple_value=row[tag])
-        RecordWriter(self.board).write(event.SerializeToString())
+        RecordWriter(self.board).write(as_event(row, self.began).SerializeToString())
         self.board.flush()
 
     def write(self, row: dict[str, Any], recent_return: float | None) -> None:
-        step, speed = row["global_step"], row["charts/SPS"]
         self.file.write(json.dumps(row).encode() + b"\n")
         self.file.flush()
         self.plot(row)
-        if self.wandb:
-            self.wandb.log(row, step=step, commit=True)  # W&B drops the steps that it has from before a resume
+        self.show_progress(row["global_step"], row["charts/SPS"], recent_return)
+
+    def show_progress(self, step: int, speed: float, recent_return: float | None) -> None:
+        """A bar on a terminal, and elsewhere a line every ten seconds."""
         score = "return -" if recent_return is None else f"return {recent_return:.2f}"
         if not self.bar.disable:
             self.bar.set_description_str(score, refresh=False)
@@ -1281,10 +1513,6 @@ class Logger:
             left = tqdm.format_interval((self.total - step) / speed)
             self.say(f"step {step:,} of {self.total:,}, {score}, {speed:,.0f} steps/s, {left} left")
             self.printed_at = time.monotonic()
-
-
-def check_wandb(project: str = "") -> None:
-    diagnose("check_wandb", project)
 
 
 class Stopwatch:
@@ -1325,28 +1553,46 @@ class Stopwatch:
 
 
 class Meters:
-    """A run's counters, clocks and peaks. They add up over resumes."""
+    """A run's counters, clocks and peaks. They add up over resumes. Time work with `acting` and `updating`."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.acting, self.updating = device, Stopwatch(device), Stopwatch(device)
-        self.global_step, self.updates, self.acts, self.act_seconds, self.train_seconds = 0, 0, 0, 0.0, 0.0
+        self.device = device
+        self.acting = Stopwatch(device)  # these two begin afresh at each log
+        self.updating = Stopwatch(device)
+        self.global_step = 0
+        self.updates = 0
+        self.acts = 0
+        self.act_seconds = 0.0
+        self.train_seconds = 0.0
         self.peaks: dict[str, float] = {}
 
     def advance(self, steps: int, seconds: float, drift: float | None) -> dict[str, float]:
         """Count the work since the last call, and return its tags."""
-        acting, updating = self.acting, self.updating
-        self.acting, self.updating = Stopwatch(self.device), Stopwatch(self.device)
         self.global_step += steps
-        self.updates += updating.calls
-        self.acts += acting.calls
-        self.act_seconds += acting.read()
         self.train_seconds += seconds
-        memory = peak_memory(self.device)
-        for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
-            self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
-        clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
-        tags = {tag: clock.read() / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
-        return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
+        self.updates += self.updating.calls
+        self.acts += self.acting.calls
+        self.act_seconds += self.acting.read()
+
+        tags = {}
+        if self.acting.calls:
+            tags["metrics/inference_latency"] = self.acting.read() / self.acting.calls
+        if self.updating.calls:
+            tags["metrics/training_time_per_update"] = self.updating.read() / self.updating.calls
+        self.acting = Stopwatch(self.device)
+        self.updating = Stopwatch(self.device)
+
+        for tag, gigabytes in peak_memory(self.device).items():
+            tags[tag] = gigabytes
+            self.note_peak(tag, gigabytes)
+        if drift is not None:
+            self.note_peak("losses/logprob_drift", drift)
+        tags["charts/SPS"] = self.global_step / self.train_seconds
+        tags["metrics/train_seconds"] = self.train_seconds
+        return tags
+
+    def note_peak(self, tag: str, value: float) -> None:
+        self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -1364,19 +1610,24 @@ class Meters:
         return {name: value for name, value in vars(self).items() if isinstance(value, (int, float, dict))}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update({name: saved[name] for name in self.state_dict()})
+        for name in self.state_dict():
+            setattr(self, name, saved[name])
 
 
 def peak_memory(device: torch.device) -> dict[str, float]:
     peaks = {}
-    with suppress(ImportError):  # Windows has no such meter
-        resource = importlib.import_module("resource")
-        unit = 1 if sys.platform == "darwin" else 1024
-        peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    with suppress(OSError, IndexError):
+        if sys.platform == "linux":  # there getrusage may give the peak of the process that launched this one
+            kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+            peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
+        elif sys.platform == "darwin":
+            import resource
+
+            peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
-    return peaks | (diagnose("own_peak_memory") or {})  # on Linux, getrusage may give the launching process's peak
+    return peaks
 
 
 def source_digest(text: str) -> str:
@@ -1391,7 +1642,8 @@ def describe_source() -> dict[str, Any]:
 
 def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
     """Refuse to go on with an edited script's run in stock code. Returns whether this is an edit that is new to it."""
-    ours, theirs = describe_source(), checkpoint.get("source", {})
+    ours = describe_source()
+    theirs = checkpoint.get("source", {})
     differs = ours["digest"] != theirs.get("digest")
     if differs and theirs.get("edited") and not ours["edited"]:
         stored = folder / f"{Path(checkpoint['script']).name}.py"
@@ -1403,52 +1655,78 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
     path = folder / SCRIPT.name
-    if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
-        path.replace(path.with_suffix(f".{before}.py"))
+    if path.exists():
+        before = source_digest(path.read_text("utf-8", "replace"))
+        if before != source_digest(SOURCE):
+            path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())
 
 
 class Run:
-    """Owns the run folder during a `with` block: restores, logs, saves, stops on a signal, and says how it ended."""
+    """Owns the run folder during a `with` block.
 
-    def __init__(self, args: Args, envs: Envs, agent: nn.Module, backend: str, **parts: Any) -> None:
-        self.args, self.envs, self.agent, self.meters = args, envs, agent, Meters(envs.device)
-        self.parts = {"agent": agent, "envs": envs, "meters": self.meters, **parts}  # each has a state_dict
-        self.config = describe_run(args, envs, backend)
-        self.recorder = make_recorder(args) if args.capture_video else None  # `watch` sets it going
-        if args.track:
-            check_wandb(args.wandb_project_name)
-        name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-        self.folder = Path(args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name)))
-        self.run_id, self.stop_signal, self.saved_step = os.urandom(8).hex(), 0, -1
-        if not diagnose("prepare_run", self):  # a lone copy. CQL, which has a dataset, does its own scoring
-            wanted = (args.init_from and not args.resume) or (args.eval_interval and not hasattr(args, "dataset_id"))
-            require(not wanted, "--init-from and --eval-interval need rightnet's other folders: use a checkout")
+    Entering claims the folder, restores a run that is resumed, and resets the environments. Then the lesson calls `log`
+    after each update. That is the one moment at which all is consistent, so it is also when the run saves, or stops
+    for a signal. Leaving saves once more, and writes summary.json however the block ended.
+
+    `parts` are what a checkpoint holds beside the agent, such as the optimiser. Each has a `state_dict`.
+    """
+
+    def __init__(self, args: Args, envs: Envs, agent: nn.Module, **parts: Any) -> None:
+        self.args = args
+        self.envs = envs
+        self.agent = agent
+        self.meters = Meters(envs.device)
+        self.parts = {"agent": agent, "envs": envs, "meters": self.meters, **parts}
+        self.config = describe_run(args, envs)
+        self.folder = Path(args.resume or args.run_dir or new_folder(args))
+        self.run_id = os.urandom(8).hex()
+        self.stop_signal = 0  # the number of the signal that has asked the run to stop
+        self.saved_step = -1  # that of the last checkpoint
+        self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
+        self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        assistant().prepare(self)
 
     def __enter__(self) -> Run:
-        with ExitStack() as closing:
+        with ExitStack() as closing:  # it undoes, in reverse, all that is begun here
             closing.callback(self.envs.vector.close)
             closing.enter_context(claim_folder(self.folder, self.args))
-            with suppress(ValueError):  # only the main thread can take signals
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
+            self.take_signals(closing)
             if self.args.resume:
-                self.restore(diagnose("prepare_resume", self) or load_checkpoint(self.folder))
+                self.restore(assistant().checkpoint_to_resume(self) or load_checkpoint(self.folder))
+            step = self.meters.global_step
+
             (self.folder / "summary.json").unlink(missing_ok=True)
             self.save()
             store_source(self.folder)
-            write_atomically(self.folder / "config.json", json.dumps(self.config, indent=2).encode())
-            self.logger = Logger(self.args, self.folder, self.run_id, self.meters.global_step, closing)
+            self.write_config()
+            self.logger = Logger(self.args, self.folder, step, closing)
             closing.push(self.conclude)
-            self.logger.say(f"{self.folder}: training on {self.envs.device} from step {self.meters.global_step:,}")
-            diagnose("watch", self, closing)
-            self.envs.reset(self.meters.global_step)
-            self.closing = closing.pop_all()
+
+            self.logger.say(f"{self.folder}: training on {self.envs.device} from step {step:,}")
+            assistant().accompany(self, closing)
+            self.envs.reset(step)
+            self.closing = closing.pop_all()  # nothing has failed, so leave the undoing to __exit__
         self.logged_at = time.perf_counter()
         return self
 
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with self.closing:
+            if error:  # the state may be inconsistent, so the last checkpoint stays
+                raise error
+            self.save()
+
+    def write_config(self) -> None:
+        write_json(self.folder / "config.json", self.config)
+
+    def take_signals(self, closing: ExitStack) -> None:
+        with suppress(ValueError):  # only the main thread can
+            for number in (signal.SIGINT, signal.SIGTERM):
+                earlier_handler = signal.signal(number, self.on_signal)
+                closing.callback(signal.signal, number, earlier_handler)
+
     def on_signal(self, number: int, _: object) -> None:
-        """Ask `log` to stop between two updates, where all is consistent. A second Ctrl-C stops at once."""
+        """Ask `log` to stop the run. A second Ctrl-C stops it at once."""
         if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
             raise SystemExit(128 + number)
         self.stop_signal = number
@@ -1458,44 +1736,55 @@ class Run:
     def log(self, steps: int, stats: dict[str, Any]) -> None:
         """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
         tags = {tag: float(value) for tag, value in stats.items()}
-        if broken := [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]:
-            raise UsageError(f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
-        drift = tags.get("losses/logprob_drift")
-        if (drift or 0) > 1e-3 >= self.meters.peaks.get("losses/logprob_drift", 0):
-            tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
-        seconds, save = time.perf_counter() - self.logged_at, self.save_is_due()
+        self.check_tags(tags)
+        is_due = self.save_is_due()
+        seconds = time.perf_counter() - self.logged_at
         self.logged_at += seconds
-        tags |= self.meters.advance(steps, seconds, drift)
-        tags = {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals} | tags
+        tags |= self.meters.advance(steps, seconds, tags.get("losses/logprob_drift"))
+
+        episodes = {tag: sum(totals) / len(totals) for tag, totals in self.envs.ended.items() if totals}
         self.envs.ended.clear()
-        self.logger.write({"global_step": self.meters.global_step} | tags, self.recent_return())
-        if save or self.stop_signal:
+        row = {"global_step": self.meters.global_step} | episodes | tags
+        for annotate in self.annotators:
+            annotate(row)
+        self.logger.write(row, self.recent_return())
+        for listen in self.listeners:
+            listen(row)
+
+        if is_due or self.stop_signal:
             self.save()
         if self.stop_signal:
             raise SystemExit(128 + self.stop_signal)
 
-    def save_is_due(self) -> bool:
-        """Whether --save-interval has run out, or waiting as long again as since the last log would near 5 minutes."""
-        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
-        next_chance = time.monotonic() + time.perf_counter() - self.logged_at
-        return self.args.save_model and (updates >= self.args.save_interval or next_chance > self.saved_at + 270)
+    def check_tags(self, tags: dict[str, float]) -> None:
+        broken = [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]
+        require(not broken, f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
+        drift = tags.get("losses/logprob_drift", 0)
+        has_warned = self.meters.peaks.get("losses/logprob_drift", 0) > 1e-3
+        if drift > 1e-3 and not has_warned:
+            tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
 
     def recent_return(self) -> float | None:
         return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
+
+    def save_is_due(self) -> bool:
+        """Whether --save-interval has run out, or the next log would come nearly five minutes after the last save."""
+        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
+        since_log = time.perf_counter() - self.logged_at
+        next_log = time.monotonic() + since_log
+        return self.args.save_model and (updates >= self.args.save_interval or next_log > self.saved_at + 270)
 
     def save(self) -> None:
         self.saved_at = time.monotonic()
         if not self.args.save_model:
             return
-        if self.saved_step >= 0:
+        if self.saved_step >= 0:  # the first save comes before the logger
             os.fsync(self.logger.file.fileno())  # the metrics must never be behind the checkpoint
-        device = self.envs.device
-        rng = {"cpu": torch.get_rng_state()}
-        if device.type != "cpu":
-            rng[device.type] = torch.get_device_module(device).get_rng_state(device)
         checkpoint = {name: self.config[name] for name in ("format_version", "script", "source", "args")}
         checkpoint |= {name: part.state_dict() for name, part in self.parts.items()}
-        torch.save(checkpoint | {"run_id": self.run_id, "rng": rng}, buffer := io.BytesIO())
+        checkpoint |= {"run_id": self.run_id, "rng": generator_states(self.envs.device)}
+        buffer = io.BytesIO()
+        torch.save(checkpoint, buffer)
         write_atomically(self.folder / "checkpoint.pt", buffer.getbuffer())
         self.saved_step = self.meters.global_step
 
@@ -1504,40 +1793,67 @@ class Run:
             print("warning: the run began with other code than this edited script's", file=sys.stderr)
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint[name])
-        kept, rest = self.folder / f"before-{self.meters.global_step}", ("before-*", "events*", ".lock")
-        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"] and not kept.exists():  # it may be a slip
-            Path(copytree(self.folder, f"{kept}.tmp", ignore=ignore_patterns(*rest), dirs_exist_ok=True)).rename(kept)
-        self.run_id, device = checkpoint["run_id"], self.envs.device
-        torch.set_rng_state(checkpoint["rng"]["cpu"])
-        if device.type != "cpu" and device.type in checkpoint["rng"]:
-            torch.get_device_module(device).set_rng_state(checkpoint["rng"][device.type], device)
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        with self.closing:
-            if error:
-                raise error
-            self.save()
+        self.run_id = checkpoint["run_id"]
+        restore_generators(checkpoint["rng"], self.envs.device)
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # the extension may be a slip
+            keep_copy(self.folder, f"before-{self.meters.global_step}")
 
     def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        interrupted = self.stop_signal and isinstance(error, SystemExit)
-        status = "interrupted" if interrupted else "failed" if error else "finished"
-        self.summary = {"status": status, "final_return": self.recent_return(), "episodes": self.envs.episodes}
-        self.summary |= self.meters.summary() | {"parameters": sum(p.numel() for p in self.agent.parameters())}
-        self.summary |= {"error": f"{type(error).__name__}: {error}"} if status == "failed" else {}
+        """Say how the run ended, and write summary.json."""
+        status = "failed" if error else "finished"
+        if self.stop_signal and isinstance(error, SystemExit):
+            status = "interrupted"
+        score = self.recent_return()
+        self.summary = {"status": status, "final_return": score, "episodes": self.envs.episodes}
+        self.summary |= self.meters.summary()
+        self.summary["parameters"] = sum(weight.numel() for weight in self.agent.parameters())
+        if status == "failed":
+            self.summary["error"] = f"{type(error).__name__}: {error}"
+
         self.logger.bar.close()
-        score = "" if self.recent_return() is None else f", final return {self.recent_return():.2f}"
-        self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{score}")
+        ending = "" if score is None else f", final return {score:.2f}"
+        self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{ending}")
         if error and self.saved_step >= 0:
             program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
             command = shlex.join([*program, "--resume", str(self.folder.resolve())])
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
-        with suppress(*[OSError] if error else []):  # on a full disk, let the first error be the one reported
-            write_atomically(self.folder / "summary.json", json.dumps(self.summary, indent=2).encode())
+        try:
+            write_json(self.folder / "summary.json", self.summary)
+        except OSError:
+            if not error:  # on a full disk, the first error is the one to report
+                raise
 
 
-def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
+def new_folder(args: Args) -> Path:
+    name = f"{args.gym_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+    return Path("runs", re.sub(r"[^\w.-]", "-", name))
+
+
+def keep_copy(folder: Path, name: str) -> None:
+    """Copy the run into a folder of this name within its own, unless that exists."""
+    if not (folder / name).exists():
+        temporary = folder / f"{name}.tmp"
+        copytree(folder, temporary, ignore=ignore_patterns("before-*", "events*", ".lock"), dirs_exist_ok=True)
+        temporary.rename(folder / name)
+
+
+def generator_states(device: torch.device) -> dict[str, torch.Tensor]:
+    states = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def restore_generators(states: dict[str, torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type != "cpu" and device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
+
+
+def describe_run(args: Args, envs: Envs) -> dict[str, Any]:
+    """What config.json holds."""
     gpu = torch.cuda.get_device_name(envs.device) if envs.device.type == "cuda" else None
-    config = {
+    return {
         "format_version": FORMAT_VERSION,
         "script": SCRIPT.stem,
         "source": describe_source(),
@@ -1547,37 +1863,46 @@ def describe_run(args: Args, envs: Envs, backend: str) -> dict[str, Any]:
         "hardware": {"system": platform.platform(), "cpu": platform.processor(), "cores": usable_cores(), "gpu": gpu},
         "device": str(envs.device),
         "threads": torch.get_num_threads(),
-        "backend": {"network": backend, "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
+        "backend": {"network": "torch", "envs": type(envs.vector).__module__.removeprefix("rightnet.")},
     }
-    return diagnose("add_details", config, args, SCRIPT) or config
 
 
 # -------------------------------------------- The rest --------------------------------------------
 def respell(argv: list[str]) -> list[str]:
     """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
     kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
-    words, name = [], ""
+    words: list[str] = []
+    flag = ""  # the latest
     for word in argv:
         if word.startswith("--"):
-            name, has_value, word = word[2:].partition("=")
-            name = ALIASES.get(name.replace("_", "-"), name.replace("_", "-"))
-            words.append(f"--{name}")
+            flag, has_value, word = word[2:].partition("=")
+            flag = flag.replace("_", "-")
+            flag = ALIASES.get(flag, flag)
+            words.append(f"--{flag}")
             if not has_value:
                 continue
-        kind = kinds.get(name, "")
-        if kind == "bool" and word != "-h":
-            yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-            require(word.lower() in yes + no, f"--{name} {word} is not understood: give true or false")
-            words[-1] = f"--{name}" if word.lower() in yes else f"--no-{name}"
+        kind = kinds.get(flag, "")
+        if word == "-h":
+            words.append(word)
+        elif kind == "bool":
+            words[-1] = f"--{flag}" if is_yes(flag, word) else f"--no-{flag}"
         elif kind.startswith(("int", "Count")) and re.fullmatch(r"-?[\d_]*\d(\.\d*)?(e\+?\d\d?)?", word, re.I):
-            words.append(str(int(float(word))) if re.search("[.eE]", word) and float(word).is_integer() else word)
+            is_whole_float = re.search("[.eE]", word) and float(word).is_integer()
+            words.append(str(int(float(word))) if is_whole_float else word)
         elif kind.startswith("tuple"):
             words += word.strip("[]()").replace(",", " ").split()
-        elif words[-1:] == [f"--{name}"] and word != "-h":
+        elif words[-1:] == [f"--{flag}"]:
             words[-1] += f"={word}"  # so that a value may begin with a dash
         else:
             words.append(word)
     return words
+
+
+def is_yes(flag: str, word: str) -> bool:
+    yes = word.lower() in ("true", "yes", "on", "1")
+    no = word.lower() in ("false", "no", "off", "0")
+    require(yes or no, f"--{flag} {word} is not understood: give true or false")
+    return yes
 
 
 def parse_args(argv: list[str]) -> Args:
@@ -1595,7 +1920,8 @@ def parse_args(argv: list[str]) -> Args:
     require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
-    check_resumable(args, saved, diagnose("step_to_return_to", args) or checkpoint["meters"]["global_step"])
+    step = assistant().step_to_return_to(args) or checkpoint["meters"]["global_step"]
+    check_resumable(args, saved, step)
     return args
 
 
@@ -1607,34 +1933,42 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {*MOVABLE, "resume", "eval_episodes"} | (set() if saved.track else {"wandb_project_name", "wandb_entity"})
-    free |= {"total_timesteps"} if args.total_timesteps >= min(step, saved.total_timesteps) else set()
-    free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
+    free = {*MOVABLE, "resume", "eval_episodes"}
+    if not saved.track:
+        free |= {"wandb_project_name", "wandb_entity"}
+    if args.total_timesteps >= min(step, saved.total_timesteps):
+        free.add("total_timesteps")
+    if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve():
+        free.add("run_dir")
     for name, value in asdict(args).items():
-        flag, before = name.replace("_", "-"), getattr(saved, name)
-        problem = f"--{flag} {value} contradicts the run in {args.resume}, which has {before}"
+        before = getattr(saved, name)
+        problem = f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has {before}"
         require(name in free or value == before, f"{problem}: drop the flag, or start a new run")
 
 
 def is_finished(args: Args) -> bool:
     with suppress(OSError, ValueError, LookupError):
-        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        folder = Path(str(args.resume))
+        summary = json.loads((folder / "summary.json").read_text())
+        config = json.loads((folder / "config.json").read_text())
         return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
     return False
 
 
 def main(argv: list[str] | None = None) -> None:
-    getattr(sys.stdout, "reconfigure", dict)(encoding="utf-8")  # on Windows, a pipe would refuse the γ of --help
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # on Windows, a pipe would refuse the γ of --help
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):
+        if args.resume and (assistant().return_to_finished(args) or is_finished(args)):
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)
     except UsageError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        diagnose("explain_full_disk", error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
         raise
 
 
@@ -1862,7 +2196,7 @@ class Worker:
         envs.reset()
         self.saved_envs, self.has_played = saved_envs, False
         self.actor = Actor(Agent(args, envs), envs, index)
-        speed_up(self.actor.agent, args, "torch")
+        speed_up(self.actor.agent, args)
 
     def play(self, weights: dict[str, Any], version: int, saved_envs: dict[str, Any] | None = None) -> dict[str, Any]:
         """One rollout, with the learner's weights and normalisers."""
@@ -1909,7 +2243,7 @@ def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     require(
         args.total_timesteps >= args.batch_size,
         f"--total-timesteps {args.total_timesteps} is less than one update: give at least {args.batch_size} "
@@ -1917,17 +2251,6 @@ def check_args(args: Args) -> None:
     )
     require(args.c_clip <= args.rho_clip, f"--c-clip {args.c_clip} is above --rho-clip {args.rho_clip}: lower it")
     check_actors(args)
-
-
-def pick_kernel(module: str, args: Any, *plain: Any) -> tuple[Any, str]:
-    """The CPU kernel in this module of fast/, if it agrees with the core's own code, or None; and a name for that."""
-    fast = (
-        import_companion(f"fast.{'fused' if module == 'trxl_numba' else 'kernels'}.{module}")
-        if pick_device(args).type == "cpu"
-        else None
-    )
-    kernel = fast and fast.pick(*plain)
-    return kernel, "numba" if kernel else "torch"
 
 
 class Progress:

@@ -1,1 +1,1 @@
-"""Optional fast paths. Each has a plain definition elsewhere, and every script is correct without them."""
+"""Faster equals of the scripts' code. Every script is correct without them. equals.py lists them all."""

@@ -22,15 +22,22 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """The middle and half the width of each entry's range. An open range counts as 2 wide, as near 0 as it can be."""
-    low, high = (np.clip(bound.astype(float), -1e30, 1e30) for bound in (space.low, space.high))
+    low = np.clip(space.low.astype(float), -1e30, 1e30)
+    high = np.clip(space.high.astype(float), -1e30, 1e30)
     is_open = np.maximum(-low, high) == 1e30
-    return np.where(is_open, np.clip(0, low + 1, high - 1), (high + low) / 2), np.where(is_open, 1, (high - low) / 2)
+    middle = np.where(is_open, np.clip(0, low + 1, high - 1), (high + low) / 2)
+    radius = np.where(is_open, 1, (high - low) / 2)
+    return middle, radius
 
 
 def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, Any] = (0, 1)) -> np.ndarray:
+    """The policy's actions as the task takes them. `units` are those of `action_units`."""
     batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
-    if isinstance(space, spaces.Box):
-        require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
-        batch = units[0] + units[1] * batch
-        return (batch if space.dtype.kind == "f" else batch.round()).clip(space.low, space.high).astype(space.dtype)
-    return (batch + getattr(space, "start", 0)).astype(space.dtype)
+    if not isinstance(space, spaces.Box):
+        return (batch + getattr(space, "start", 0)).astype(space.dtype)
+    require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
+    middle, radius = units
+    batch = middle + radius * batch
+    if space.dtype.kind != "f":
+        batch = batch.round()
+    return batch.clip(space.low, space.high).astype(space.dtype)

@@ -18,10 +18,10 @@ from tqdm import tqdm
 
 from rightnet.impala import Actor, Agent, Args, Envs, Progress, Rollout, Run, Stopwatch, set_up
 
-from .companions import speed_up
 from .errors import UsageError, require
 from .pooling import pool
 from .ray_cluster import running_ray
+from .seam import speed_up
 from .settings import SCRIPT
 from .source import SOURCE
 
@@ -158,7 +158,7 @@ class Worker:
         envs.reset()
         self.saved_envs, self.has_played = saved_envs, False
         self.actor = Actor(Agent(args, envs), envs, index)
-        speed_up(self.actor.agent, args, "torch")
+        speed_up(self.actor.agent, args)
 
     def play(self, weights: dict[str, Any], version: int, saved_envs: dict[str, Any] | None = None) -> dict[str, Any]:
         """One rollout, with the learner's weights and normalisers."""

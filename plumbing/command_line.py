@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import json
 import math
 import re
@@ -13,11 +15,11 @@ from typing import Any
 
 import tyro
 
-from .companions import diagnose
 from .errors import UsageError, require
 from .files import load_checkpoint
 from .lesson import ALIASES, Args, train
 from .registry import find_task
+from .seam import assistant
 from .settings import MOVABLE, SCRIPT
 from .source import check_source
 
@@ -25,28 +27,38 @@ from .source import check_source
 def respell(argv: list[str]) -> list[str]:
     """Rewrite what people type (--cuda False, 1e7, 1,3, other names for a flag) into the forms that tyro takes."""
     kinds = {field.name.replace("_", "-"): str(field.type) for field in fields(Args)}
-    words, name = [], ""
+    words: list[str] = []
+    flag = ""  # the latest
     for word in argv:
         if word.startswith("--"):
-            name, has_value, word = word[2:].partition("=")
-            name = ALIASES.get(name.replace("_", "-"), name.replace("_", "-"))
-            words.append(f"--{name}")
+            flag, has_value, word = word[2:].partition("=")
+            flag = flag.replace("_", "-")
+            flag = ALIASES.get(flag, flag)
+            words.append(f"--{flag}")
             if not has_value:
                 continue
-        kind = kinds.get(name, "")
-        if kind == "bool" and word != "-h":
-            yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-            require(word.lower() in yes + no, f"--{name} {word} is not understood: give true or false")
-            words[-1] = f"--{name}" if word.lower() in yes else f"--no-{name}"
+        kind = kinds.get(flag, "")
+        if word == "-h":
+            words.append(word)
+        elif kind == "bool":
+            words[-1] = f"--{flag}" if is_yes(flag, word) else f"--no-{flag}"
         elif kind.startswith(("int", "Count")) and re.fullmatch(r"-?[\d_]*\d(\.\d*)?(e\+?\d\d?)?", word, re.I):
-            words.append(str(int(float(word))) if re.search("[.eE]", word) and float(word).is_integer() else word)
+            is_whole_float = re.search("[.eE]", word) and float(word).is_integer()
+            words.append(str(int(float(word))) if is_whole_float else word)
         elif kind.startswith("tuple"):
             words += word.strip("[]()").replace(",", " ").split()
-        elif words[-1:] == [f"--{name}"] and word != "-h":
+        elif words[-1:] == [f"--{flag}"]:
             words[-1] += f"={word}"  # so that a value may begin with a dash
         else:
             words.append(word)
     return words
+
+
+def is_yes(flag: str, word: str) -> bool:
+    yes = word.lower() in ("true", "yes", "on", "1")
+    no = word.lower() in ("false", "no", "off", "0")
+    require(yes or no, f"--{flag} {word} is not understood: give true or false")
+    return yes
 
 
 def parse_args(argv: list[str]) -> Args:
@@ -64,7 +76,8 @@ def parse_args(argv: list[str]) -> Args:
     require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
-    check_resumable(args, saved, diagnose("step_to_return_to", args) or checkpoint["meters"]["global_step"])
+    step = assistant().step_to_return_to(args) or checkpoint["meters"]["global_step"]
+    check_resumable(args, saved, step)
     return args
 
 
@@ -76,32 +89,40 @@ def saved_args(checkpoint: dict[str, Any]) -> Args:
 
 def check_resumable(args: Args, saved: Args, step: float = math.inf) -> None:
     """A run has one set of settings. Only where it runs, what it records and how long it lasts may change."""
-    free = {*MOVABLE, "resume", "eval_episodes"} | (set() if saved.track else {"wandb_project_name", "wandb_entity"})
-    free |= {"total_timesteps"} if args.total_timesteps >= min(step, saved.total_timesteps) else set()
-    free |= {"run_dir"} if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve() else set()
+    free = {*MOVABLE, "resume", "eval_episodes"}
+    if not saved.track:
+        free |= {"wandb_project_name", "wandb_entity"}
+    if args.total_timesteps >= min(step, saved.total_timesteps):
+        free.add("total_timesteps")
+    if args.run_dir and Path(args.run_dir).resolve() == Path(str(args.resume)).resolve():
+        free.add("run_dir")
     for name, value in asdict(args).items():
-        flag, before = name.replace("_", "-"), getattr(saved, name)
-        problem = f"--{flag} {value} contradicts the run in {args.resume}, which has {before}"
+        before = getattr(saved, name)
+        problem = f"--{name.replace('_', '-')} {value} contradicts the run in {args.resume}, which has {before}"
         require(name in free or value == before, f"{problem}: drop the flag, or start a new run")
 
 
 def is_finished(args: Args) -> bool:
     with suppress(OSError, ValueError, LookupError):
-        summary, config = (json.loads(Path(args.resume or "", f"{x}.json").read_text()) for x in ("summary", "config"))
+        folder = Path(str(args.resume))
+        summary = json.loads((folder / "summary.json").read_text())
+        config = json.loads((folder / "config.json").read_text())
         return summary["status"] == "finished" and config["args"]["total_timesteps"] == args.total_timesteps
     return False
 
 
 def main(argv: list[str] | None = None) -> None:
-    getattr(sys.stdout, "reconfigure", dict)(encoding="utf-8")  # on Windows, a pipe would refuse the γ of --help
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # on Windows, a pipe would refuse the γ of --help
     try:
         args = parse_args(sys.argv[1:] if argv is None else argv)
-        if args.resume and (diagnose("return_to_finished", args) or is_finished(args)):
+        if args.resume and (assistant().return_to_finished(args) or is_finished(args)):
             print(f"{args.resume} is finished. A larger --total-timesteps would extend it.")
         else:
             train(args)
     except UsageError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        diagnose("explain_full_disk", error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
         raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any
 
@@ -11,19 +10,22 @@ from torch import Tensor, nn
 
 from rightnet.ppo_core import has_forward, run_sequence, run_steps
 
-from .companions import diagnose
 from .errors import UsageError, require
 from .lesson import Tensors
+from .seam import assistant
 
 SCRIPTS = ("ppo_core",)
 
 
-def check_core(core: Any, width: int) -> None:
-    """Raise a UsageError that names the first fault of this core, built as MyCore(width). It is left unchanged."""
+def check_core(core: Any, width: int, rebuild: Any = None) -> None:
+    """Raise a UsageError that names the first fault of this core, built as MyCore(width). It is left unchanged.
+
+    `rebuild` makes another like it, to see whether a checkpoint would restore it.
+    """
     has_parts = isinstance(core, nn.Module) and hasattr(core, "initial_state")
     needs = "must be an nn.Module with initial_state(batch), and step(x, state) or forward(x, state, starts)"
     require(has_parts and (hasattr(core, "step") or has_forward(core)), f"the core {type(core).__name__} {needs}")
-    with torch.random.fork_rng([]), torch.no_grad(), diagnose("examine_core", core, run_steps, width) or ExitStack():
+    with torch.random.fork_rng([]), torch.no_grad(), assistant().checking_core(core, width, rebuild):
         try_core(deepcopy(core).cpu().train(), width)
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import importlib
 import json
-import os
 import re
-import sys
 from typing import Any
 
 from rightnet.ppo_core import Args, Example
 
-from .companions import import_companion
 from .errors import UsageError, require
+from .registry import import_users_module
+from .seam import Alone, assistant
 
 SCRIPTS = ("ppo_core",)
 
@@ -24,15 +23,14 @@ def find_core(name: str) -> Any:
         return Example
     if name in NAMED_CORES:
         fix = f"run from a checkout, or copy cores/{name}.py here and give --core {name}:{NAMED_CORES[name]}"
-        require(bool(found := import_companion(f"cores.{name}")), f"--core {name} needs rightnet's cores/: {fix}")
-        return getattr(found, NAMED_CORES[name])
+        require(type(assistant()) is not Alone, f"--core {name} needs rightnet's cores/: {fix}")
+        return getattr(importlib.import_module(f"rightnet.cores.{name}"), NAMED_CORES[name])
     choices = f"give my_module:MyCore, without a folder or .py, or one of example, {', '.join(NAMED_CORES)}"
     others = "LSTM, GRU, the transformers, Mamba and Mamba-2 have scripts of their own"
     require(bool(re.fullmatch(r"\w[\w.-]*(?<!\.py):\w+", name)), f"--core {name} is unknown: {choices}. {others}")
     module, _, kind = name.partition(":")
-    sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
     try:
-        found = importlib.import_module(module)
+        found = import_users_module(module)
     except ImportError as error:
         fix = "run from the folder that holds it, and install what it needs"
         raise UsageError(f"--core {name} cannot be loaded ({error}): {fix}") from None

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from rightnet.cql import Args, Batch, Envs
 
-from .companions import diagnose
 from .errors import UsageError, require
 from .observations import split_observations
 from .registry import find_task
+from .seam import assistant
 from .statistics import standardise
 
 SCRIPTS = ("cql",)
@@ -141,7 +141,7 @@ def seen_in(episodes: list[Episode], args: Args, envs: Envs) -> Iterator[np.ndar
     """Each episode's T + 1 inputs of the network, as the Observer makes them in play, by the data's statistics."""
     observer: Any = envs.observer
     if args.init_from:  # the weights go with the other run's statistics
-        require(diagnose("take_normalisers", envs), "--init-from needs rightnet's other folders: use a checkout")
+        assistant().take_normalisers(envs)
     for episode in episodes if args.norm_obs and not args.init_from else ():
         observer.stats.update(episode["observation"])
         observer.last_stats.update(last_steps(episode, args))

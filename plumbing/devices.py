@@ -15,9 +15,17 @@ def usable_cores() -> int:
 
 
 def pick_device(args: Any) -> torch.device:
-    present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))] if torch.cuda.is_available() else []
-    present += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
-    chosen = {"auto": present[0], "auto:cpu": "cpu"}.get(args.device, args.device) if args.cuda else "cpu"
+    present = []
+    if torch.cuda.is_available():
+        present += ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]
+    present.append("cpu")
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    chosen = args.device
+    if not args.cuda or chosen == "auto:cpu":
+        chosen = "cpu"
+    elif chosen == "auto":
+        chosen = present[0]
     require(chosen in present, f"--device {args.device} is not available here: use {' or '.join(present)}")
     return torch.device(chosen)
 

@@ -39,7 +39,7 @@ def train(args: Args) -> dict[str, Any]:
     check_ranges(args)
     envs = set_up(args)
     envs.vector.action_space.seed(args.seed)
-    with Run(args, envs, nn.Module(), "none") as run:
+    with Run(args, envs, nn.Module()) as run:
         for _ in Progress(run, args.num_envs):
             envs.step(torch.as_tensor(envs.vector.action_space.sample()))
     return run.summary

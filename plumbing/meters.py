@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
+import re
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
-
-from .companions import diagnose
 
 
 class Stopwatch:
@@ -51,28 +50,46 @@ class Stopwatch:
 
 
 class Meters:
-    """A run's counters, clocks and peaks. They add up over resumes."""
+    """A run's counters, clocks and peaks. They add up over resumes. Time work with `acting` and `updating`."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.acting, self.updating = device, Stopwatch(device), Stopwatch(device)
-        self.global_step, self.updates, self.acts, self.act_seconds, self.train_seconds = 0, 0, 0, 0.0, 0.0
+        self.device = device
+        self.acting = Stopwatch(device)  # these two begin afresh at each log
+        self.updating = Stopwatch(device)
+        self.global_step = 0
+        self.updates = 0
+        self.acts = 0
+        self.act_seconds = 0.0
+        self.train_seconds = 0.0
         self.peaks: dict[str, float] = {}
 
     def advance(self, steps: int, seconds: float, drift: float | None) -> dict[str, float]:
         """Count the work since the last call, and return its tags."""
-        acting, updating = self.acting, self.updating
-        self.acting, self.updating = Stopwatch(self.device), Stopwatch(self.device)
         self.global_step += steps
-        self.updates += updating.calls
-        self.acts += acting.calls
-        self.act_seconds += acting.read()
         self.train_seconds += seconds
-        memory = peak_memory(self.device)
-        for tag, value in (memory | ({} if drift is None else {"losses/logprob_drift": drift})).items():
-            self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
-        clocks = {"metrics/inference_latency": acting, "metrics/training_time_per_update": updating}
-        tags = {tag: clock.read() / clock.calls for tag, clock in clocks.items() if clock.calls} | memory
-        return tags | {"charts/SPS": self.global_step / self.train_seconds, "metrics/train_seconds": self.train_seconds}
+        self.updates += self.updating.calls
+        self.acts += self.acting.calls
+        self.act_seconds += self.acting.read()
+
+        tags = {}
+        if self.acting.calls:
+            tags["metrics/inference_latency"] = self.acting.read() / self.acting.calls
+        if self.updating.calls:
+            tags["metrics/training_time_per_update"] = self.updating.read() / self.updating.calls
+        self.acting = Stopwatch(self.device)
+        self.updating = Stopwatch(self.device)
+
+        for tag, gigabytes in peak_memory(self.device).items():
+            tags[tag] = gigabytes
+            self.note_peak(tag, gigabytes)
+        if drift is not None:
+            self.note_peak("losses/logprob_drift", drift)
+        tags["charts/SPS"] = self.global_step / self.train_seconds
+        tags["metrics/train_seconds"] = self.train_seconds
+        return tags
+
+    def note_peak(self, tag: str, value: float) -> None:
+        self.peaks[tag] = max(self.peaks.get(tag, 0.0), value)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -90,16 +107,21 @@ class Meters:
         return {name: value for name, value in vars(self).items() if isinstance(value, (int, float, dict))}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update({name: saved[name] for name in self.state_dict()})
+        for name in self.state_dict():
+            setattr(self, name, saved[name])
 
 
 def peak_memory(device: torch.device) -> dict[str, float]:
     peaks = {}
-    with suppress(ImportError):  # Windows has no such meter
-        resource = importlib.import_module("resource")
-        unit = 1 if sys.platform == "darwin" else 1024
-        peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    with suppress(OSError, IndexError):
+        if sys.platform == "linux":  # there getrusage may give the peak of the process that launched this one
+            kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+            peaks["metrics/peak_rss_GB"] = int(kilobytes) * 1024e-9
+        elif sys.platform == "darwin":
+            import resource
+
+            peaks["metrics/peak_rss_GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
     if device.type == "cuda":
         peaks["metrics/GPU_memory_allocated_GB"] = torch.cuda.max_memory_allocated(device) / 1e9
         peaks["metrics/GPU_memory_reserved_GB"] = torch.cuda.max_memory_reserved(device) / 1e9
-    return peaks | (diagnose("own_peak_memory") or {})  # on Linux, getrusage may give the launching process's peak
+    return peaks

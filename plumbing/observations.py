@@ -11,99 +11,172 @@ import torch
 from gymnasium import spaces
 
 from .actions import discrete_range
-from .companions import diagnose
-from .errors import UsageError
+from .errors import UsageError, require
 from .lesson import Args, Tensors
 from .masks import legal_actions
-from .statistics import FeatureStats, standardise
+from .seam import faster
+from .statistics import FeatureStats, RunningStats, standardise
 
 
 class Observer:
-    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis."""
+    """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis.
+
+    The parts are "vector", "image0", "image1" and so on, and the action "mask", as far as the task has them.
+    """
 
     def __init__(self, args: Args, vector: Any) -> None:
-        self.args, self.space, self.actions = args, vector.single_observation_space, vector.single_action_space
-        self.frozen = False
-        tasks: Any = vector.envs if isinstance(vector, gym.vector.SyncVectorEnv) else []
-        first = vector.reset(seed=0)[0] if tasks else vector.observation_space.sample()
-        can_mask = tasks and args.action_mask and not isinstance(self.actions, spaces.Box)
-        self.maskers = tasks if can_mask and tasks[0].legal() is not None else []
+        self.args = args
+        self.space = vector.single_observation_space
+        self.actions = vector.single_action_space
+        self.frozen = False  # whether the statistics stay as they are, as for a trained agent
+        self.normalise = faster(normalise, args)
+
+        is_python = isinstance(vector, gym.vector.SyncVectorEnv)
+        first = vector.reset(seed=0)[0] if is_python else vector.observation_space.sample()
+        can_mask = is_python and args.action_mask and not isinstance(self.actions, spaces.Box)
+        self.maskers = vector.envs if can_mask and vector.envs[0].legal() is not None else []
+
         parts = split_observations(self.space, first, args.gym_id)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
-        diagnose("check_masked_indices", args, size)
-        self.stats, self.image_stats = FeatureStats((size,)), {}
-        for name, (image, *_) in parts.items():
-            large = min(image.shape[:2]) >= 36
-            picture = large and image.dtype == np.uint8 and np.ptp(image) >= getattr(self.space, "contrast", 64)
-            if args.norm_images or not picture:  # for a picture, dividing by 255 will do
-                pooled = (0, 1, 2) if args.norm_images else (0, 1) if large else ()
-                self.image_stats[name] = FeatureStats(image.shape, pooled)
-        self.last = np.zeros((args.num_envs, spaces.flatdim(self.actions) * args.observe_action + args.observe_reward))
-        self.last_stats = FeatureStats(self.last.shape[1:])
-        parts = self.frames(first, np.ones(args.num_envs, bool), learn=False)
-        self.stacks = {name: np.tile(x, args.frame_stack) for name, x in parts.items()}
+        check_masked_indices(args, size)
+        kind = FeatureStats if args.rescale_obs else RunningStats
+        self.stats = kind((size,))
+        self.image_stats = {}
+        for name, images in parts.items():
+            if args.norm_images:
+                self.image_stats[name] = kind(images[0].shape, pooled=(0, 1, 2))
+            elif args.rescale_obs and not self.is_picture(images[0]):
+                self.image_stats[name] = kind(images[0].shape, pooled=(0, 1) if is_large(images[0]) else ())
+
+        # The last action and reward, for --observe-action and --observe-reward.
+        width = spaces.flatdim(self.actions) * args.observe_action + args.observe_reward
+        self.last = np.zeros((args.num_envs, width))
+        self.last_stats = FeatureStats((width,))
+
+        frames = self.frames(first, np.ones(args.num_envs, bool), learn=False)
+        self.stacks = {name: np.tile(frame, args.frame_stack) for name, frame in frames.items()}
+
+    def is_picture(self, image: np.ndarray) -> bool:
+        """A picture needs no statistics. The network divides it by 255."""
+        contrast = getattr(self.space, "contrast", 64)
+        return bool(is_large(image) and image.dtype == np.uint8 and np.ptp(image) >= contrast)
 
     def remember(self, actions: np.ndarray, reward: np.ndarray) -> None:
-        """For --observe-action and --observe-reward, which show these with the next observation."""
-        if self.last.size:
-            shown: Any = [[spaces.flatten(self.actions, x) for x in actions]] if self.args.observe_action else []
-            self.last = np.column_stack(shown + ([reward] if self.args.observe_reward else []))
-            if not self.frozen:
-                self.last_stats.update(self.last)
+        """Keep the action and the reward, if the next observation is to show them."""
+        if not self.last.size:
+            return
+        columns: list[Any] = []
+        if self.args.observe_action:
+            columns.append([spaces.flatten(self.actions, action) for action in actions])
+        if self.args.observe_reward:
+            columns.append(reward)
+        self.last = np.column_stack(columns)
+        if not self.frozen:
+            self.last_stats.update(self.last)
 
     def frames(self, raw: Any, starts: np.ndarray, learn: bool) -> dict[str, np.ndarray]:
-        parts = split_observations(self.space, raw, self.args.gym_id, float)
-        if self.args.masked_indices:
-            parts["vector"][:, self.args.masked_indices] = 0
+        """One step's parts, before they are stacked."""
+        args = self.args
+        parts = split_observations(self.space, raw, args.gym_id, float)
+        if args.masked_indices:
+            parts["vector"][:, args.masked_indices] = 0
         for name, x in parts.items():
-            check_finite(x, "observation")
-            if stats := self.stats if name == "vector" else self.image_stats.get(name):
-                if learn:
-                    stats.update(x)
-                x = standardise(stats, x, self.args.norm_obs or (self.args.norm_images and name != "vector"))
-            parts[name] = x if x.dtype == np.uint8 else x.astype(np.float32)
+            if name == "vector":
+                parts[name] = self.normalise(self.stats, x, learn, args.norm_obs)
+            else:
+                parts[name] = normalise(self.image_stats.get(name), x, learn, args.norm_obs or args.norm_images)
         if self.last.size:
-            last = ~starts[:, None] * standardise(self.last_stats, self.last, self.args.norm_obs)
-            parts["vector"] = np.hstack([parts.get("vector", last[:, :0]), last], dtype=np.float32)
-        masks = [task.legal() for task in self.maskers]
-        return parts | ({"mask": legal_actions(self.actions, masks)} if masks else {})
+            last = standardise(self.last_stats, self.last, args.norm_obs) * ~starts[:, None]
+            columns = [parts["vector"], last] if "vector" in parts else [last]
+            parts["vector"] = np.hstack(columns, dtype=np.float32)
+        if self.maskers:
+            parts["mask"] = legal_actions(self.actions, [task.legal() for task in self.maskers])
+        return parts
 
     def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
         """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
         parts = self.frames(raw, starts, learn=keep and not self.frozen)
-        for name, frame in parts.items() if self.args.frame_stack > 1 else ():
-            parts[name] = x = np.roll(self.stacks[name], -frame.shape[-1])  # as one flat array, which is far faster
-            x[starts], x[..., -frame.shape[-1] :] = 0, frame
+        if self.args.frame_stack > 1:
+            parts = {name: pushed(self.stacks[name], frame, starts) for name, frame in parts.items()}
         if keep:
             self.stacks = parts
         return {name: torch.from_numpy(x) for name, x in parts.items()}
 
 
+def is_large(image: np.ndarray) -> bool:
+    return min(image.shape[:2]) >= 36
+
+
+def check_masked_indices(args: Args, size: int) -> None:
+    fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
+    for index in args.masked_indices:
+        require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
+
+
+def normalise(stats: Any, x: np.ndarray, learn: bool, wanted: bool) -> np.ndarray:
+    """One part of an observation as the network takes it: in float32, or a picture's bytes. That has no `stats`."""
+    check_finite(x, "observation")
+    if stats:
+        if learn:
+            stats.update(x)
+        x = standardise(stats, x, wanted)
+    return x if x.dtype == np.uint8 else x.astype(np.float32)
+
+
+def pushed(stack: np.ndarray, frame: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """A new stack, with this frame as its latest. An episode begins with a blank one."""
+    width = frame.shape[-1]
+    stack = np.roll(stack, -width)  # as one flat array, which is far faster
+    stack[starts] = 0
+    stack[..., -width:] = frame
+    return stack
+
+
 def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = np.float32) -> dict[str, np.ndarray]:
-    """Copy a batch into its images, channels last, and one float vector of all the rest, discrete values one-hot."""
+    """Copy a batch into its images, and one float vector of all the rest, with discrete values one-hot."""
+    if isinstance(space, spaces.Box) and len(space.shape) == 1:
+        return {"vector": np.array(batch, dtype)}
     parts: dict[str, np.ndarray] = {}
-    vector = []
+    vectors = []
     for leaf, x in leaves(space, batch):
-        pixels = isinstance(leaf, spaces.Box) and x.ndim > 2 and x.dtype == np.uint8 and leaf.high.max() == 255
-        if pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
-            x = np.concatenate(x.swapaxes(0, 1), -1)
-        if isinstance(leaf, spaces.Box) and (x.ndim == 4 or (pixels and x.ndim == 3)):
-            image = x[..., None] if x.ndim == 3 else x
-            a, b, c = image.shape[1:]  # the channels are the axis beside a square, or else the shorter of a and c
-            image = np.moveaxis(image, 1, 3) if x.ndim == 4 and a != b and (b == c or a < c) else image
-            parts[f"image{len(parts)}"] = np.array(image, np.uint8 if pixels else dtype, order="C")
+        if isinstance(leaf, spaces.Box) and (image := as_image(leaf, x, dtype)) is not None:
+            parts[f"image{len(parts)}"] = image
         elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
-            vector.append(x.reshape(len(x), -1))
+            vectors.append(x.reshape(len(x), -1))
         elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
-            first, options = discrete_range(leaf)
-            vector.append(np.zeros((len(x), options.sum()), np.float32))
-            np.put_along_axis(vector[-1], x.reshape(len(x), -1) - first + options.cumsum() - options, 1, axis=1)
+            vectors.append(one_hot(leaf, x))
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
-    return parts | ({"vector": np.concatenate(vector, 1, dtype=dtype)} if vector else {})
+    if vectors:
+        parts["vector"] = np.concatenate(vectors, 1, dtype=dtype)
+    return parts
+
+
+def as_image(space: spaces.Box, x: np.ndarray, dtype: Any) -> np.ndarray | None:
+    """A batch as [B, height, width, channels], or None if it holds no images."""
+    are_pixels = x.ndim > 2 and x.dtype == np.uint8 and space.high.max() == 255
+    if are_pixels and x.ndim == 3:  # grey
+        return np.array(x[..., None], order="C")
+    if are_pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
+        x = np.concatenate(x.swapaxes(0, 1), -1)
+    if x.ndim != 4:
+        return None
+    a, b, c = x.shape[1:]
+    if a != b and (b == c or a < c):  # the channels are the axis beside a square, or else the shorter of a and c
+        x = np.moveaxis(x, 1, 3)
+    return np.array(x, np.uint8 if are_pixels else dtype, order="C")
+
+
+def one_hot(space: gym.Space, x: np.ndarray) -> np.ndarray:
+    first, options = discrete_range(space)
+    offsets = options.cumsum() - options  # where each value's options begin
+    vector = np.zeros((len(x), options.sum()), np.float32)
+    np.put_along_axis(vector, x.reshape(len(x), -1) - first + offsets, 1, axis=1)
+    return vector
 
 
 def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
+    """The innermost spaces, each with its part of the batch."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from leaves(part, batch[key])

@@ -21,10 +21,12 @@ class FeatureStats(RunningStats):
             self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
 
 
-def standardise(stats: FeatureStats, x: np.ndarray, wanted: bool) -> np.ndarray:
+def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
     """Unless it is wanted, rescale only a feature whose early range is very wide, very narrow or far from 0."""
     if wanted:
         return stats.scale(x - stats.mean)
+    if not isinstance(stats, FeatureStats):  # --no-rescale-obs
+        return x
     early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
     middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
     reach = abs(ever - middle).max(0).max(stats.pooled)

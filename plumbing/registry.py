@@ -6,14 +6,13 @@ import importlib
 import os
 import re
 import sys
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from .companions import diagnose, import_companion
 from .errors import UsageError, require
+from .seam import assistant
 from .suites.minigrid import make_minigrid
 from .suites.mujoco import prepare_opengl
 from .suites.vizdoom import make_doom
@@ -40,36 +39,48 @@ SUITES = {
 
 def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     """An id's registration, and the suite that this shows it to be from."""
-    prepare_opengl(gym_id)
     module, _, name = gym_id.rpartition(":")
     require(not re.search(r"^\.|/|\.py$", module), f"--gym-id {gym_id} names a file: write it as my_module:{name}")
     try:
-        if module:
-            sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
-            importlib.import_module(module)
-        spec = find_registration(name, gym_id)
-        creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        with assistant().finding(gym_id):
+            prepare_opengl(gym_id)
+            if module:
+                import_users_module(module)
+            spec = find_registration(name)
+            creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    except gym.error.UnregisteredEnv:
+        fix = "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
+        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}") from None
     except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise missing_package(gym_id, error) from None
-    marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
-    suite = next((suite for suite in SUITES if marks & set(SUITES[suite].mark.split())), "other")
-    varied = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
-    return spec, "other" if suite == "atari" and (varied or creator.__module__ != "ale_py.env") else suite
+        raise UsageError(f"--gym-id {gym_id} cannot be loaded: {error}; install what it needs") from None
+    return spec, suite_of(spec, creator)
 
 
-def find_registration(name: str, gym_id: str) -> EnvSpec:
-    if name not in gym.registry:
-        import_companion("envs")
+def import_users_module(name: str) -> Any:
+    """The working directory is searched first."""
+    sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+    return importlib.import_module(name)
+
+
+def find_registration(name: str) -> EnvSpec:
     for suite in SUITES.values():
-        for package in suite.packages if name not in gym.registry and name.startswith(suite.prefix) else ():
-            with suppress(*[] if suite.prefix else [ModuleNotFoundError]):  # without a prefix it is only a guess
+        if name in gym.registry or not name.startswith(suite.prefix):
+            continue
+        for package in suite.packages:
+            try:
                 importlib.import_module(package)
+            except ModuleNotFoundError:
+                if suite.prefix:  # without one, the package was only a guess
+                    raise
     if name not in gym.registry:
-        fix = diagnose("suggest_task", name) or "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
-        raise UsageError(f"--gym-id {gym_id} is not registered: {fix}")
+        raise gym.error.UnregisteredEnv(name)
     return gym.registry[name]
 
 
-def missing_package(gym_id: str, error: Exception) -> UsageError:
-    fix = diagnose("suggest_package", gym_id, error) or "install what it needs"
-    return UsageError(f"--gym-id {gym_id} cannot be loaded: {error}; {fix}")
+def suite_of(spec: EnvSpec, creator: Any) -> str:
+    marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
+    suite = next((name for name in SUITES if marks & set(SUITES[name].mark.split())), "other")
+    is_variant = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
+    if suite == "atari" and (is_variant or creator.__module__ != "ale_py.env"):  # ALE's batch cannot play those
+        return "other"
+    return suite

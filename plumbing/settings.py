@@ -15,9 +15,10 @@ FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
 Signed = float  # a setting that may be negative
-# PORTABLE's values work on any machine. MOVABLE's settings may change on a resume.
+# Where and by which code a run computes, with values that work on any machine.
 PORTABLE = {"device": "cpu", "cuda": True, "threads": None, "compile": False, "scan": "torch", "env_backend": "python"}
 PORTABLE |= {"env_workers": 0, "cuda_graphs": False, "bfloat16": False}
+# The settings that may change on a resume.
 MOVABLE = {*PORTABLE, "ray_address", "save_interval", "save_replay", "capture_video", "track", "eval_interval"}
 # All the settings that leave a run's result unchanged.
 INCIDENTAL = MOVABLE | {"resume", "run_dir", "torch_deterministic", "save_model", "log_interval", "eval_episodes"}
@@ -57,6 +58,7 @@ class CommonArgs:
     observe_reward: bool = False  # show the agent its last reward
     action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
     rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
+    rescale_obs: bool = True  # bring odd units, and images that are no pictures, to a usual size
     centre_rewards: bool = True  # take a large constant part out of the rewards, where the best policy stays the same
     norm_obs: bool = True  # standardise each entry of the observation, other than a picture's, as training goes
     norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
@@ -70,9 +72,14 @@ class CommonArgs:
 
 
 def check_ranges(args: Any) -> None:
+    ranges = {
+        "Count": (1, 2**63, "finite and at least 1"),
+        "Fraction": (0, 1, "from 0 to 1"),
+        "Signed": (-(2**63), 2**63, "finite"),
+    }
     for field in fields(args):
-        value, kind = getattr(args, field.name), str(field.type).removesuffix(" | None")
-        low, high = {"Count": (1, 2**63), "Fraction": (0, 1), "Signed": (-(2**63), 2**63)}.get(kind, (0, 2**63))
+        value = getattr(args, field.name)
+        kind = str(field.type).removesuffix(" | None")
+        low, high, wanted = ranges.get(kind, (0, 2**63, "finite and at least 0"))
         if isinstance(value, (int, float)) and not low <= value <= high:
-            wanted = "from 0 to 1" if high == 1 else "finite" if low < 0 else f"finite and at least {low}"
             raise UsageError(f"--{field.name.replace('_', '-')} {value} is out of range: it must be {wanted}")

@@ -26,7 +26,8 @@ def describe_source() -> dict[str, Any]:
 
 def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
     """Refuse to go on with an edited script's run in stock code. Returns whether this is an edit that is new to it."""
-    ours, theirs = describe_source(), checkpoint.get("source", {})
+    ours = describe_source()
+    theirs = checkpoint.get("source", {})
     differs = ours["digest"] != theirs.get("digest")
     if differs and theirs.get("edited") and not ours["edited"]:
         stored = folder / f"{Path(checkpoint['script']).name}.py"
@@ -38,6 +39,8 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
 def store_source(folder: Path) -> None:
     """A version that the run used before this one stays too, under its digest."""
     path = folder / SCRIPT.name
-    if path.exists() and (before := source_digest(path.read_text("utf-8", "replace"))) != source_digest(SOURCE):
-        path.replace(path.with_suffix(f".{before}.py"))
+    if path.exists():
+        before = source_digest(path.read_text("utf-8", "replace"))
+        if before != source_digest(SOURCE):
+            path.replace(path.with_suffix(f".{before}.py"))
     write_atomically(path, SOURCE.encode())

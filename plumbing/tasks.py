@@ -10,11 +10,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from .companions import diagnose, import_companion
 from .lesson import Args
 from .registry import SUITES, find_task
+from .seam import assistant, faster
 from .suites.atari import is_stock_game, make_atari
-from .suites.mujoco import quieten_mujoco
 
 
 class Task(gym.Wrapper):
@@ -28,11 +27,14 @@ class Task(gym.Wrapper):
         self.obs, reward, terminated, truncated, self.info = self.env.step(action)
         return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
 
-    def legal(self) -> Any:  # the mask for the next action, or None
+    def legal(self) -> Any:
+        """The mask for the next action, or None."""
         for source in (self.info, self.obs):
             if isinstance(source, dict) and "action_mask" in source:
                 return source["action_mask"]
-        masks = self.get_wrapper_attr("action_masks") if self.has_wrapper_attr("action_masks") else None
+        if not self.has_wrapper_attr("action_masks"):
+            return None
+        masks = self.get_wrapper_attr("action_masks")
         return masks() if callable(masks) else masks
 
 
@@ -41,20 +43,23 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     random.seed(args.seed)  # a constructor may draw from the global generators
     np.random.seed(args.seed % 2**32)
     spec, suite = find_task(args.gym_id)
-    quieten_mujoco()
-    try:
+    with assistant().building(args):
         if suite == "atari" and is_stock_game(spec):
             return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
-        drawing = {"render_mode": render_mode} if render_mode else {}
-        make = diagnose("make_in_workers", args, make_env) or make_env
-        makers = [lambda: Task(make(args, spec, suite, json.loads(args.env_kwargs) | drawing))] * args.num_envs
-        vector: Any = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
-    except Exception as error:
-        diagnose("explain_construction", args, error)
-        raise
-    vector._add_info = lambda *_: {}
-    simulators = import_companion("fast.simulators.batches") if args.env_backend == "auto" else None
-    return (simulators and simulators.accelerate(vector)) or vector
+        return faster(make_batch, args)(args, spec, suite, render_mode)
+
+
+def make_batch(args: Args, spec: EnvSpec, suite: str, render_mode: str | None) -> Any:
+    make = faster(make_env, args)  # --env-workers runs it in other processes
+    drawing = {"render_mode": render_mode} if render_mode else {}
+
+    def make_task() -> Task:
+        return Task(make(args, spec, suite, json.loads(args.env_kwargs) | drawing))
+
+    never = gym.vector.AutoresetMode.DISABLED
+    vector: Any = gym.vector.SyncVectorEnv([make_task] * args.num_envs, copy=False, autoreset_mode=never)
+    vector._add_info = lambda *_: {}  # each Task keeps its own
+    return vector
 
 
 def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:

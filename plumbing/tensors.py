@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .companions import import_companion
 from .lesson import Tensors
+from .seam import faster
+
+
+def upload(tensors: Tensors, device: torch.device) -> Tensors:
+    return {name: x.to(device) for name, x in tensors.items()}
 
 
 def to_device(tensors: Tensors, device: torch.device) -> Tensors:
-    if device.type != "cpu" and (fast := import_companion("fast.gpu.uploads")):
-        return fast.in_one_transfer(tensors, device)
-    return tensors if device.type == "cpu" else {name: x.to(device) for name, x in tensors.items()}
+    """From the CPU."""
+    return tensors if device.type == "cpu" else faster(upload)(tensors, device)
 
 
 def send_like(x: Tensor, other: Tensor) -> Tensor:

@@ -1,13 +1,11 @@
-"""What a run records of its machine, and what it needs of it."""
+"""What a run records of its machine, and of its code."""
 
 from __future__ import annotations
 
-import errno
 import importlib.metadata
 import json
 import re
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,13 +13,13 @@ from pathlib import Path
 import msgspec
 
 from rightnet.assistant.origin import script_of
-from rightnet.stored.protocols import Json, Refusal, ScriptArgs
+from rightnet.stored.protocols import Json, ScriptArgs
 from rightnet.stored.sources import Lineage, TaskSource, core_digest, warn
 from rightnet.stored.task_digest import task_digest
 
 
-def add_details(refusal: Refusal, config: Json, args: ScriptArgs, script: Path) -> Json:
-    """config.json, with the packages' versions, the commit, the processor's name and the machines of earlier starts."""
+def add_details(config: Json, args: ScriptArgs, script: Path) -> None:
+    """The packages' versions, the commit, the processor's name and the machines of earlier starts."""
     for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
         with suppress(importlib.metadata.PackageNotFoundError):
             config["versions"][package] = importlib.metadata.version(package)
@@ -40,7 +38,6 @@ def add_details(refusal: Refusal, config: Json, args: ScriptArgs, script: Path) 
             before = json.loads(Path(args.resume, "config.json").read_text())
             machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
             config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
-    return config
 
 
 def record_edits(config: Json, folder: Path, has_trained: bool) -> None:
@@ -65,29 +62,3 @@ def record_edits(config: Json, folder: Path, has_trained: bool) -> None:
 def warn_of_edit(before: TaskSource, now: TaskSource, has_trained: bool) -> None:
     outcome = ". The run goes on, but a report will keep it apart from the runs of either version" * has_trained
     warn(f"the task has been edited since this run last trained, in {before.changes(now)}{outcome}")
-
-
-def check_wandb(refusal: Refusal, project: str) -> None:
-    if re.search(r"[/\\#?%:]", project):
-        raise refusal(f"--wandb-project-name {project} must hold none of /\\#?%:")
-    try:
-        import wandb
-    except ImportError:
-        raise refusal("--track needs Weights & Biases: pip install wandb") from None
-    with suppress(wandb.Error):
-        if wandb.setup().settings.mode in ("offline", "disabled") or wandb.login():
-            return
-    raise refusal("--track needs a W&B account: run `wandb login`, or set WANDB_MODE=offline")
-
-
-def explain_full_disk(refusal: Refusal, error: OSError) -> None:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        sys.exit(f"error: cannot write ({error.strerror}): make room on the disk. The last checkpoint is unharmed.")
-
-
-def own_peak_memory(refusal: Refusal) -> dict[str, float]:
-    """The most memory that this process has held. Unlike getrusage, Linux's own count begins afresh with a program."""
-    with suppress(OSError, IndexError):
-        kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        return {"metrics/peak_rss_GB": int(kilobytes) * 1024e-9}
-    return {}

@@ -62,7 +62,7 @@ def measure(script: Any, args: Any, task: Profile, actions: gym.Space) -> Networ
 def kept_features(agent: nn.Module) -> float:
     """A pass keeps each layer's output, whichever kernels it uses. Only an actor-critic's goes through all layers."""
     linear = [layer for layer in agent.modules() if isinstance(layer, nn.Linear)]
-    recurrent = [layer for layer in agent.modules() if isinstance(layer, nn.RNNBase)]
+    recurrent = [layer for layer in agent.modules() if isinstance(layer, nn.RNNBase | nn.RNNCellBase)]
     plain = [layer for layer in agent.modules() if isinstance(layer, (nn.ParameterList, nn.ParameterDict))]
     biases = [
         x for layer in plain for x in layer.parameters() if x.shape[-2:-1] == (1,)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -49,7 +50,9 @@ def follow_images(envs: FaithfulEnvs, saved: StateDict) -> None:
         if wanted:
             *sides, channels = envs.shapes[name]
             pooled = (0, 1) if min(sides) >= LARGE_IMAGE else ()
-            stats = type(observer.stats)((*sides, channels // envs.args.frame_stack), True, pooled)
+            shape = (*sides, channels // envs.args.frame_stack)
+            stats = copy(observer.stats)  # of the script's own class, and still unused
+            vars(stats).update(pooled=pooled, mean=np.zeros(shape), var=np.ones(shape))
             observer.image_stats[name] = envs.normalisers[name] = stats
         else:
             del observer.image_stats[name], envs.normalisers[name]

@@ -43,9 +43,8 @@ class Scorer:
             self.best_return, self.best_step = saved["score"]["eval/episodic_return"], saved["meters"]["global_step"]
         if not run.args.save_model and plays_to_learn(run.args):
             say(f"Note: with --no-save-model the scores are logged, but no {BEST} is kept.")
-        self.write, run.logger.write = run.logger.write, self.score_and_write
 
-    def score_and_write(self, row: Json, recent_return: float | None) -> None:
+    def annotate(self, row: Json) -> None:
         began = time.perf_counter()
         tags = self.score_if_due() if plays_to_learn(self.run.args) else own_score(row)
         if tags and tags["eval/episodic_return"] >= self.best_return:  # of equals, the later has learned more
@@ -53,7 +52,8 @@ class Scorer:
             if self.run.args.save_model:
                 save_best(self.script, self.run, tags)
         self.run.logged_at += time.perf_counter() - began  # scoring is not training time
-        self.write(row | tags | ({"eval/best_return": self.best_return} if tags else {}), recent_return)
+        if tags:
+            row |= tags | {"eval/best_return": self.best_return}
 
     def score_if_due(self) -> Json:
         args, step, before = self.run.args, self.run.meters.global_step, self.logged_step

@@ -25,6 +25,7 @@ WEIGHT_OF_THE_OLD = 10_000  # on another task, the source's statistics count for
 MEANINGFUL = (
     *("norm_obs", "norm_images", "rescale_actions", "frame_stack", "observe_action", "observe_reward"),
     *("trxl_positional_encoding", "trxl_num_heads", "v_min", "v_max", "core", "core_kwargs", "rnn_skip"),
+    "rescale_obs",
 )
 FIRST_VALUES = {"log_alpha": "alpha", "distribution.log_std": "init_log_std"}  # weights, and the flags that start them
 SHAPING = (
@@ -155,10 +156,9 @@ def loosened(stats: StateDict) -> StateDict:
     return {"mean": stats["mean"], "var": stats["var"], "count": min(stats["count"], WEIGHT_OF_THE_OLD)}
 
 
-def take_normalisers(refusal: Refusal, envs: Any) -> bool:
+def take_normalisers(refusal: Refusal, envs: Any) -> None:
     """For CQL, which must scale its dataset before it has a run. A resumed run has them in its own checkpoint."""
     load_normalisers(refusal, envs, read_source(refusal, envs.args.resume or envs.args.init_from))
-    return True
 
 
 def recall_source(run: Any) -> None:

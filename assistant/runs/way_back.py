@@ -7,7 +7,6 @@ import json
 import shlex
 import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -118,7 +117,7 @@ def go_back(now: State, before: State, args: Any) -> None:
 def plot_again(state: State, args: Any) -> None:
     """Opening a logger writes TensorBoard's file anew from metrics.jsonl."""
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), ExitStack() as closing:
-        script_of(args).Logger(replace(args, track=False, cuda=False), Path(args.resume), "", state.step, closing)
+        script_of(args).Logger(args, Path(args.resume), state.step, closing)
 
 
 def command_for(script: Any, folder: Path, total: int) -> str:

@@ -143,6 +143,11 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
 
 
+def python_envs(vector: Any) -> list[Any]:
+    """To read their settings. Asking a fast simulator for its `envs` would retire it. ALE's batch has none."""
+    return getattr(getattr(vector, "vector", vector), "envs", [])
+
+
 def inside(env: Any, question: Callable[[Any], Any]) -> Any:
     """`question(env)`, asked where the environment lives, which may be a worker."""
     return env.unwrapped.ask_worker(question) if hasattr(env.unwrapped, "ask_worker") else question(env)

@@ -15,10 +15,10 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 
-from rightnet.stored.catalogue import ROOT, import_file
+from rightnet.fast.simulators.python_batch import lean_step
 from rightnet.stored.protocols import Refusal
 
-from .api_checks import inside
+from .api_checks import inside, python_envs
 from .checked import Checked, Voice
 from .mask_checks import guard_masks
 from .measures import Measures
@@ -34,7 +34,7 @@ def guard(refusal: Refusal, envs: Any) -> None:
             "MultiBinary or Box actions"
         )
     envs.voice = Voice(refusal, args.gym_id)
-    refuse_shared_instance(envs.voice, getattr(vector, "envs", []))
+    refuse_shared_instance(envs.voice, python_envs(vector))
     if isinstance(vector, gym.vector.SyncVectorEnv):
         batch = CheckedBatch(envs)
         vector.reset, vector.step = batch.reset, batch.step  # type: ignore[method-assign]
@@ -75,7 +75,7 @@ class CheckedBatch:
         self.envs, self.voice, vector = envs, envs.voice, envs.vector
         self.plain_reset, self.plain_step = vector.reset, vector.step
         if envs.args.env_backend == "auto":
-            self.plain_step = import_file(ROOT / "fast" / "simulators" / "python_batch.py").lean_step(vector)
+            self.plain_step = lean_step(vector)
         self.tasks, self.space = vector.envs, vector.single_observation_space
         self.discrete = DiscreteParts(self.space)
         self.measures = Measures(envs)
@@ -141,10 +141,3 @@ def warnings_held(refusal: Refusal) -> Iterator[None]:
         warnings.showwarning = show
         for warning in held:
             show(*warning)
-
-
-def check_masked_indices(refusal: Refusal, args: Any, size: int) -> None:
-    fix = f"choose from 0 to {size - 1}" if size else "this task shows only images, so drop the flag"
-    for index in args.masked_indices:
-        if not 0 <= index < size:
-            raise refusal(f"--masked-indices {index} is out of range: {fix}")

@@ -8,12 +8,13 @@ import json
 import platform
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import NoReturn
 
 import gymnasium as gym
 
-from rightnet.stored.catalogue import ROOT, import_file
 from rightnet.stored.protocols import Refusal, ScriptArgs
 
 PORT = (
@@ -58,7 +59,26 @@ PINS = {
 }
 
 
-def suggest_task(refusal: Refusal, name: str) -> str:
+@contextmanager
+def explaining_absence(refusal: Refusal, gym_id: str) -> Iterator[None]:
+    """Round a script's search for a task."""
+    name = gym_id.rpartition(":")[2]
+    if name == gym_id and name not in gym.registry:  # a module of the user's may register the same name
+        importlib.import_module("rightnet.envs")
+    try:
+        yield
+    except gym.error.UnregisteredEnv:
+        raise refusal(f"--gym-id {gym_id} is not registered: {suggest_task(name)}") from None
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        refuse_missing_package(refusal, gym_id, error)
+
+
+def refuse_missing_package(refusal: Refusal, gym_id: str, error: Exception) -> NoReturn:
+    fix = suggest_package(refusal, gym_id, error) or "install what it needs"
+    raise refusal(f"--gym-id {gym_id} cannot be loaded: {error}; {fix}") from None
+
+
+def suggest_task(name: str) -> str:
     """The registered id that was probably meant."""
     old_registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
     if name in getattr(old_registry, "env_specs", old_registry):
@@ -122,8 +142,7 @@ def explain_construction(refusal: Refusal, args: ScriptArgs, error: Exception) -
     if not isinstance(kwargs, dict):
         raise refusal(f"""--env-kwargs {args.env_kwargs} is no JSON object: write '{{"length": 8}}'""") from None
     if isinstance(error, (ImportError, gym.error.DependencyNotInstalled)):
-        fix = suggest_package(refusal, args.gym_id, error) or "install what it needs"
-        raise refusal(f"--gym-id {args.gym_id} cannot be loaded: {error}; {fix}") from None
+        refuse_missing_package(refusal, args.gym_id, error)
     for symptom, meaning in BROKEN_RULES.items():
         if re.match(symptom, str(error)):
             raise refusal(f"--gym-id {args.gym_id} {meaning}") from None
@@ -132,12 +151,7 @@ def explain_construction(refusal: Refusal, args: ScriptArgs, error: Exception) -
         raise refusal(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
 
 
-def choose_opengl(refusal: Refusal, gym_id: str) -> None:
-    """What dreamer.py does for its pixels, for the other scripts' videos."""
-    import_file(ROOT / "plumbing" / "suites" / "dm_control.py").prepare_opengl(gym_id)
-
-
-def show_mujoco_warnings_once(refusal: Refusal) -> None:
+def show_mujoco_warnings_once() -> None:
     """MuJoCo would repeat a warning for each environment, and also write it to a file in the working directory."""
     mujoco = sys.modules.get("mujoco")
     if mujoco and mujoco.get_mju_user_warning() is None:

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from .api_checks import inside, layers
+from .api_checks import inside, layers, python_envs
 from .checked import warn
 
 PATIENCE = 10_000  # steps of each environment without an end, where no time limit is about to bring one
@@ -18,13 +18,8 @@ ATARI_LIMIT = 27_000
 
 
 def give_notices(run: Any, closing: ExitStack) -> None:
-    notices, write = Notices(run), run.logger.write
-
-    def write_and_look(*row: Any) -> None:
-        write(*row)
-        notices.look()
-
-    run.logger.write = write_and_look
+    notices = Notices(run)
+    run.listeners.append(notices.look)
     closing.push(notices.conclude)
 
 
@@ -37,10 +32,7 @@ def time_limit(envs: Any) -> float:
     """The most steps that an episode can last, as far as can be told."""
     if envs.atari:
         return envs.args.max_episode_steps or ATARI_LIMIT
-    if not isinstance(envs.vector, gym.vector.SyncVectorEnv):
-        own = envs.vector.envs[0]
-        return min(envs.vector.time_limit, getattr(own, "max_steps", math.inf))
-    return inside(envs.vector.envs[0], time_limit_of_one)
+    return inside(python_envs(envs.vector)[0], time_limit_of_one)
 
 
 def time_limit_of_one(env: gym.Env) -> float:
@@ -61,7 +53,7 @@ class Notices:
         """Of each environment, on average."""
         return (self.run.meters.global_step - self.last_end) // self.environments
 
-    def look(self) -> None:
+    def look(self, row: dict[str, Any]) -> None:
         if self.envs.episodes != self.episodes:
             self.episodes, self.last_end = self.envs.episodes, self.run.meters.global_step
         steps = self.steps_without_end()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
@@ -10,12 +9,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 
-from .api_checks import inside
+from .api_checks import inside, python_envs
 from .mask_checks import IN_INFO, source_of_mask
 from .observation_checks import name_of, parts_of
 
 
-def describe_task(run: Any, closing: ExitStack) -> None:
+def describe_task(run: Any) -> None:
     envs = run.envs
     clauses = [*describe_observations(envs, run.args), describe_actions(envs)]
     run.logger.say(f"{run.args.gym_id} on {describe_simulator(envs)}: {'; '.join(clauses)}")
@@ -24,6 +23,8 @@ def describe_task(run: Any, closing: ExitStack) -> None:
 def describe_simulator(envs: Any) -> str:
     if envs.atari:
         return "ALE's batched simulator, 4 frames a step"
+    if getattr(envs.vector, "has_handed_over", False):
+        return "Python environments"
     if not isinstance(envs.vector, gym.vector.SyncVectorEnv):
         return "the fast simulator"
     pool = getattr(envs.vector.envs[0].unwrapped, "worker_pool", None)
@@ -100,7 +101,7 @@ def minigrid_keys(env: gym.Env) -> list[str]:
 def describe_omissions(envs: Any) -> list[str]:
     """What a MiniGrid task shows and the agent does not see, and the entries that --masked-indices hides."""
     clauses, shown = [], envs.observer.space
-    if own := inside(envs.vector.envs[0], minigrid_keys) if hasattr(envs.vector, "envs") else []:
+    if own := [] if envs.atari else inside(python_envs(envs.vector)[0], minigrid_keys):
         kept = shown.spaces if isinstance(shown, spaces.Dict) else {}
         names = {"mission": "mission text", "direction": "direction"}
         left_out = [name for key, name in names.items() if key in own and key not in kept]

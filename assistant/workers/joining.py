@@ -26,7 +26,7 @@ def make_in_workers(refusal: Refusal, args: Any, make_env: Callable[..., gym.Env
         return None
     if hasattr(args, "num_actors"):
         raise refusal("--env-workers is not for this script, whose actors play: spread them with --num-actors")
-    from .pool import Pool  # it imports this package
+    from .pool import Pool  # slow to import
 
     count, limit = min(args.env_workers, args.num_envs), min(limit for limit in host_limits() if limit.is_total)
     if count * WORKER_BYTES > limit.size:
@@ -37,8 +37,8 @@ def make_in_workers(refusal: Refusal, args: Any, make_env: Callable[..., gym.Env
 
 def step_apart(run: Any) -> None:
     """From here on each environment has random generators of its own, so they may be stepped in any order."""
-    vector, wanted = run.envs.vector, getattr(run.args, "env_workers", None)
-    if wanted is None or not isinstance(vector, gym.vector.SyncVectorEnv):  # an older script has no such flag
+    vector, wanted = run.envs.vector, run.args.env_workers
+    if not isinstance(vector, gym.vector.SyncVectorEnv):
         if wanted and run.envs.atari:
             say("Note: --env-workers does nothing here, as ALE steps its games side by side on --threads.")
         return
@@ -65,13 +65,7 @@ class SlowTaskNotice:
         self.has_spoken = False
         self.vector.step = self.timed(self.vector.step, self.vector.num_envs)
         self.vector.reset = self.timed(self.vector.reset, 0)
-        write = run.logger.write
-
-        def write_and_judge(*row: Any) -> None:
-            write(*row)
-            self.judge()
-
-        run.logger.write = write_and_judge
+        run.listeners.append(self.judge)
 
     def timed(self, call: Callable[..., Any], steps: int) -> Callable[..., Any]:
         def timed_call(*arguments: Any, **keywords: Any) -> Any:
@@ -83,7 +77,7 @@ class SlowTaskNotice:
 
         return timed_call
 
-    def judge(self) -> None:
+    def judge(self, row: dict[str, Any]) -> None:
         total = self.run.meters.train_seconds - self.began
         if self.has_spoken or not self.steps or total < LEAST_SECONDS:
             return

@@ -68,7 +68,7 @@ class Host:
         return fingerprint(self.make.args[1])
 
     def build(self, index: int, kwargs: dict[str, Any]) -> dict[str, Any]:
-        show_mujoco_warnings_once(Exception)
+        show_mujoco_warnings_once()
         env = self.envs[index] = self.make(kwargs)
         return {name: getattr(env, name) for name in ("observation_space", "action_space", "metadata", "render_mode")}
 

@@ -1,26 +1,21 @@
 """Acting with Mamba or Mamba-2 without PyTorch's overhead: `Player.step` equals `ppo_mamba.Core.forward` at T = 1.
 
-In training, `mix` lets Mamba use the same kernel for its gate.
+In training, `gated_output` equals the lesson's function of that name.
 
 Shapes: B batch, D features, E channels, N states, H heads of P channels.
 """
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn import functional as F
 
-from rightnet.fast import lessons
-from rightnet.fast.kernels import checks
 from rightnet.fast.kernels.conv_numba import conv_forward
 from rightnet.fast.kernels.norm_numba import rms_norm
 from rightnet.fast.kernels.numba_common import ONE, Array, empty, kernel, sigmoid, zeros
 from rightnet.fast.kernels.products import array, dense, weights_of
-from rightnet.fast.kernels.rnn_numba import linear
 from rightnet.fast.kernels.scan_numba import scan_forward
 from rightnet.fast.kernels.simd import LANES, load, store
 
@@ -65,40 +60,10 @@ class Gated(torch.autograd.Function):
         return tuple(map(torch.from_numpy, gated_backward(*ctx.arrays, array(dresult))))
 
 
-def mix(mixer: Any, u: Tensor, state: dict[str, Tensor], starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """`Mamba.forward`. Two products instead of one leave x and the gate contiguous, as the kernels take them."""
-    x, gate = (linear(u, weight) for weight in mixer.in_proj.weight.chunk(2))
-    x, past = mixer.conv(mixer.conv1d, x, state["conv"], starts)
-    delta, B, C = mixer.x_proj(x).split(mixer.sizes, -1)
-    y, h = mixer.scan(x, F.softplus(mixer.dt_proj(delta)), -mixer.A_log.exp().T, B, C, state["ssm"], starts)
-    y = Gated.apply(y.flatten(0, 1), mixer.D, x.flatten(0, 1), gate.flatten(0, 1)).view(y.shape)
-    return mixer.out_proj(y), {"conv": past, "ssm": h}
-
-
-@cache
-def faster_class(plain: Any) -> Any:
-    class Mamba(plain):
-        def forward(self, u: Tensor, *others: Any) -> Any:
-            fits = u.is_cpu and u.dtype == torch.float32 and not lessons.has_hooks(self)
-            return mix(self, u, *others) if fits else super().forward(u, *others)
-
-    return Mamba
-
-
-def convert(network: nn.Module, names: dict[str, Any]) -> None:
-    """Switch Mamba's mixers over, if they are the script's, unedited, and agree. `names` are its globals."""
-    mixers: Any = [module for module in network.modules() if type(module) is names.get("Mamba")]
-    if not mixers or mixers[0].backend != "numba" or not lessons.are_unedited(names, ("Mamba",)):
-        return
-
-    def results(function: Any) -> list[Tensor]:
-        mixer, shapes = mixers[0], [(3, *shape) for shape in mixers[0].shapes.values()]
-        u, *state = checks.noise([(3, 12, mixer.in_proj.in_features), *shapes], seed=0)
-        y, _ = function(mixer, u.requires_grad_(), dict(zip(mixer.shapes, state)), checks.example_starts(12))
-        return checks.with_gradients([y], [u, *mixer.parameters()])
-
-    for module in mixers if checks.checked("Mamba", mix, names["Mamba"].forward, results) else ():
-        module.__class__ = faster_class(names["Mamba"])
+def gated_output(y: Tensor, skip: Tensor, x: Tensor, gate: Tensor) -> Tensor:
+    if not (y.shape == x.shape == gate.shape and skip.shape == y.shape[2:]):  # the kernels check no bounds
+        raise ValueError(f"D, x and the gate do not suit y of shape {tuple(y.shape)}")
+    return Gated.apply(y.flatten(0, 1), skip, x.flatten(0, 1), gate.flatten(0, 1)).view(y.shape)
 
 
 def softplus(x: Array) -> Array:

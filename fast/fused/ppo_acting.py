@@ -4,21 +4,25 @@ A core's `Player` is made for one rollout, from the weights as they then are. It
 its own; `step(x [B, D], state, starts [B]) -> (y, state)`, on arrays; and `export(state)`, back to the core's form.
 """
 
-import importlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rightnet.fast import lessons
-from rightnet.fast.kernels import checks, statistics_numba
+from rightnet.fast.kernels import rnn_numba
 from rightnet.fast.kernels.numba_common import Array, kernel
 from rightnet.fast.kernels.products import array, dense, dense_tanh, weights_of
+from rightnet.fast.tracing import Calls
+from rightnet.fast.trust import Results, Trust, refuse_hooks
 
-from . import envs_numba
+from . import mamba_numba, trxl_numba
+from .ppo_loss_numba import FORBIDDEN
 
 Tensors = dict[str, Tensor]
+EXAMINED_STEPS = 6
 
 
 class OwnPlayer:
@@ -55,11 +59,15 @@ class StackPlayer:
         return {f"{name}{n or ''}": value for n, own in parts for name, value in own.items()}
 
 
-def make_player(core: Any, state: Tensors, steps: int) -> Any:
-    if not (module := lessons.player_of(core)):
-        return OwnPlayer(core, state, steps)
-    kind = importlib.import_module(f"rightnet.fast.{'kernels' if module == 'rnn_numba' else 'fused'}.{module}").Player
-    return StackPlayer(kind, core, state, steps) if getattr(core, "above", None) else kind(core, state, steps)
+def player_of(core: Any, args: Any) -> Any:
+    """The class of player that imitates this core, or else OwnPlayer."""
+    if hasattr(core, "rnn") and not args.rnn_skip:
+        return partial(StackPlayer, rnn_numba.Player) if core.above else rnn_numba.Player
+    if hasattr(core, "mixer") and args.scan != "torch":
+        return partial(StackPlayer, mamba_numba.Player) if core.above else mamba_numba.Player
+    if hasattr(core, "window") and trxl_numba.suits(core):
+        return trxl_numba.Player
+    return OwnPlayer
 
 
 @kernel
@@ -89,59 +97,90 @@ class Choices:
 
 
 class Actor:
-    """Stands in for the agent during a rollout of this many steps."""
+    """Stands in for the agent during a rollout of this many steps. `kind` is the class of its core's player."""
 
-    def __init__(self, agent: Any, steps: int) -> None:
-        self.agent, self.steps, self.distribution = agent, steps, agent.distribution
-        names = lessons.names_of(agent)
-        if type(self.distribution) is names["Categorical"] and lessons.are_unedited(names, ("Categorical",)):
-            self.distribution = Choices(self.distribution)
+    def __init__(self, agent: Any, kind: Any, steps: int) -> None:
+        self.agent = agent
+        self.kind = kind
+        self.steps = steps
+        has_choices = hasattr(agent.distribution, "padding")
+        self.distribution = Choices(agent.distribution) if has_choices else agent.distribution
         self.encoder = weights_of(agent.encoder.parts["vector"])
         self.heads = [(weights_of(head[0]), weights_of(head[2])) for head in (agent.actor, agent.critic)]
         self.player: Any = None
 
-    def decide(self, features: Array) -> tuple[Tensor, Tensor]:
+    def decide(self, features: Array, obs: Tensors) -> tuple[Tensor, Tensor]:
         policy, value = [dense(dense_tanh(features, *hidden), *last) for hidden, last in self.heads]
+        if "mask" in obs:
+            policy = np.where(obs["mask"].numpy()[:, -policy.shape[1] :], policy, FORBIDDEN)
         return torch.from_numpy(policy), torch.from_numpy(value[:, 0])
 
     def __call__(self, obs: Tensors) -> tuple[Tensor, Tensor]:
-        return self.decide(dense_tanh(array(obs["vector"]), *self.encoder))
+        return self.decide(dense_tanh(array(obs["vector"]), *self.encoder), obs)
 
     def step(self, obs: Tensors, state: Any, starts: Tensor) -> tuple[Tensor, Tensor, Any]:
         if not self.player:
-            self.player = make_player(self.agent.core, state, self.steps)
+            self.player = self.kind(self.agent.core, state, self.steps)
             state = self.player.first
-        features, state = self.player.step(dense_tanh(array(obs["vector"]), *self.encoder), state, starts.numpy())
-        return *self.decide(features), state
+        features = dense_tanh(array(obs["vector"]), *self.encoder)
+        features, state = self.player.step(features, state, starts.numpy())
+        return *self.decide(features, obs), state
 
 
-def collect_rollout(agent: Any, envs: Any, *arguments: Any) -> Any:
-    """Takes and returns what the lesson's does."""
-    plain, (*_, args, _) = lessons.names_of(agent)["collect_rollout"], arguments
-    statistics_numba.convert(envs)
-    if "mask" in envs.obs or lessons.has_hooks(agent):
-        return plain(agent, envs, *arguments)
-    actor = Actor(agent, args.num_steps)
-    with envs_numba.fused_books(envs, lessons.names_of(agent)):
-        result = plain(actor, envs, *arguments)
-    return (result[0], actor.player.export(result[1])) if actor.player else result
+class FusedRollout:
+    """Takes and returns what the lesson's `collect_rollout` does."""
 
+    def __init__(self, plain: Callable[..., Any]) -> None:
+        self.plain = plain
+        self.acting = Trust("fused acting", "fused")
+        self.playing = Trust("the fused step of the core")  # without it, the Actor calls the core's own code
 
-def pick(agent: Any) -> Any:
-    """`collect_rollout`, if an Actor acts as this agent does; otherwise None."""
+    def __call__(self, agent: Any, envs: Any, *arguments: Any) -> Any:
+        *memory, args, _ = arguments
+        if self.acting.holds and self.acting.is_due([agent]):
+            self.examine(agent, envs, memory, args)
+        if not self.acting.holds:
+            return self.plain(agent, envs, *arguments)
+        actor = Actor(agent, self.kind_of_player(agent, args), args.num_steps)
+        result = self.plain(actor, envs, *arguments)
+        return (result[0], actor.player.export(result[1])) if memory else result
+
+    def kind_of_player(self, agent: Any, args: Any) -> Any:
+        return player_of(agent.core, args) if hasattr(agent, "core") and self.playing.holds else OwnPlayer
 
     @torch.inference_mode()
-    def results(actor: Any) -> list[Tensor]:
-        (vectors,) = checks.noise([(12, 3, agent.encoder.parts["vector"].in_features)], seed=0)
-        if not hasattr(agent, "core"):
-            return list(actor({"vector": vectors.flatten(0, 1)}))
-        policies, values, state = list[Tensor](), list[Tensor](), agent.core.initial_state(3)
-        for vector, starts in zip(vectors, checks.example_starts(12).T.contiguous()):
-            policy, value, state = actor.step({"vector": vector}, state, starts)
-            policies, values = [*policies, policy], [*values, value]
-        state = state if actor is agent else actor.player.export(state)
-        imitated = agent.core.initial_state(1) if lessons.player_of(agent.core) else ()
-        return [torch.stack(policies), torch.stack(values), *(state[name] for name in imitated)]
+    def examine(self, agent: Any, envs: Any, memory: list[Tensors], args: Any) -> None:
+        """On the observation and the state that the rollout begins with."""
+        memory = [{name: x for name, x in state.items() if not name.startswith("cache")} for state in memory]
+        with self.acting.examining([agent], Calls()):
+            refuse_hooks([agent])
+            if (kind := self.kind_of_player(agent, args)) is not OwnPlayer:
+                self.playing.examine_aside(
+                    [agent.core],
+                    lambda: steps_of(OwnPlayer, agent.core, memory[0], args.hidden_dim),
+                    lambda: steps_of(kind, agent.core, memory[0], args.hidden_dim),
+                )
+        if self.acting.holds:
+            self.acting.examine_aside(
+                [agent],
+                lambda: decisions_of(agent, envs, memory),
+                lambda: decisions_of(Actor(agent, self.kind_of_player(agent, args), 1), envs, memory),
+            )
 
-    envs_numba.compile_now()
-    return checks.checked("acting", Actor(agent, 12), agent, results) and collect_rollout
+
+def steps_of(kind: Any, core: Any, state: Tensors, width: int) -> Results:
+    """A few steps from this state, with a new episode among them."""
+    rows = len(next(iter(state.values())))
+    player = kind(core, state, EXAMINED_STEPS)
+    results, now = [], player.first
+    for step, x in enumerate(torch.randn(EXAMINED_STEPS, rows, width).tanh().numpy()):
+        y, now = player.step(x, now, np.arange(rows) == step - 2)
+        results.append(("an output", torch.tensor(y)))
+    last = player.export(now)
+    return results + [("the state", last[name]) for name in state]
+
+
+def decisions_of(actor: Any, envs: Any, memory: list[Tensors]) -> Results:
+    policy, value, *_ = actor.step(envs.obs, memory[0], envs.starts) if memory else actor(envs.obs)
+    legal = policy.clamp(min=-100)  # or the forbidden actions' -1e9 would hide the rest
+    return [("the policy", legal), ("the value", value), ("an action", actor.distribution.sample(policy))]

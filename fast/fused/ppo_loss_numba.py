@@ -9,6 +9,7 @@ import numpy as np
 
 from rightnet.fast.kernels.numba_common import Array, empty, kernel
 
+FORBIDDEN = np.float32(-1e9)  # the logit of an action that the task's mask rules out
 TAGS = ("policy_loss", "value_loss", "entropy", "old_approx_kl", "approx_kl", "clipfrac", "logprob_drift")
 
 

@@ -1,19 +1,15 @@
-"""PPO's `update` for a small network. Only the core goes through autograd; the rest is differentiated by hand.
+"""PPO's `learn_minibatch` for a small network. Only the core goes through autograd; the rest is differentiated by hand.
 
 Shapes: M steps in a minibatch, D features.
 """
 
 import math
-from copy import deepcopy
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rightnet.fast import lessons
-from rightnet.fast.kernels import checks
 from rightnet.fast.kernels.numba_common import Array, zeros
 from rightnet.fast.kernels.products import (
     add_product,
@@ -24,9 +20,12 @@ from rightnet.fast.kernels.products import (
     tanh_backward,
     weights_of,
 )
+from rightnet.fast.stand_ins import Function, Stepping
+from rightnet.fast.tracing import Calls
+from rightnet.fast.trust import Declined, Trust
 
 from . import adam_numba
-from .ppo_loss_numba import TAGS, categorical, gaussian, policy_loss, standardised, value_loss
+from .ppo_loss_numba import FORBIDDEN, TAGS, categorical, gaussian, policy_loss, standardised, value_loss
 
 Gradients = dict[Any, Array]  # by parameter
 
@@ -84,7 +83,12 @@ def differentiate(agent: Any, batch: Any, ent_coef: float, args: Any) -> tuple[G
     hiddens = [dense_tanh(features, *weights_of(head[0])) for head in heads]
     policy, values = (dense(hidden, *weights_of(head[2])) for head, hidden in zip(heads, hiddens))
 
+    legal = rows(batch.obs["mask"])[:, -policy.shape[1] :] if "mask" in batch.obs else None
+    if legal is not None:
+        policy = np.where(legal, policy, FORBIDDEN)
     *doutputs, stats = loss_gradients(agent.distribution, policy, values, batch, ent_coef, args, gradients)
+    if legal is not None:
+        doutputs[0] *= legal
     dfeatures = zeros(features.shape)
     for (first, _, last), hidden, doutput in zip(heads, hiddens, doutputs):
         back_through(last, hidden, doutput, gradients, dhidden := zeros(hidden.shape))
@@ -95,49 +99,22 @@ def differentiate(agent: Any, batch: Any, ent_coef: float, args: Any) -> tuple[G
     return gradients, stats
 
 
-def update(agent: Any, optimizer: Any, rollout: Any, ent_coef: float, args: Any) -> dict[str, Tensor]:
-    """Takes and returns what the lesson's does."""
-    lesson = lessons.names_of(agent)
-    is_stock = type(agent.distribution) in (lesson["Categorical"], lesson["Gaussian"]) and not lessons.has_hooks(agent)
-    if "mask" in rollout.obs or not is_stock or not adam_numba.suits(optimizer, agent):
-        return lesson["update"](agent, optimizer, rollout, ent_coef, args)
-    descend, history = adam_numba.Descent(optimizer), []
-    for _ in range(args.update_epochs):
-        for batch in lesson["minibatches"](rollout, args.num_minibatches):
-            gradients, stats = differentiate(agent, batch, ent_coef, args)
-            history.append([*stats, descend(gradients, args.max_grad_norm)])
-        if args.target_kl is not None and stats[TAGS.index("approx_kl")] > args.target_kl:
-            break
-    table = torch.from_numpy(np.array(history, np.float32))
-    return lesson["summarise_update"]([dict(zip((*TAGS, "grad_norm"), row)) for row in table], rollout)
+class FusedStep(Stepping):
+    """Takes and returns what the lesson's `learn_minibatch` does."""
 
+    def __init__(self, plain: Function) -> None:
+        super().__init__(plain, self.step, Trust("the fused update", "fused"))
 
-def example_rollout(agent: Any) -> Any:
-    """Three short sequences, whose policy and values are so far from the agent's that some are clipped."""
-    shapes = (3, 12, agent.encoder.parts["vector"].in_features), (3, 3, 12)
-    (vector, noise), starts = checks.noise(shapes, seed=0), checks.example_starts(12)
-    memory = (agent.core.initial_state(3), starts) if hasattr(agent, "core") else ()
-    with torch.no_grad():
-        policy, values, *_ = agent({"vector": vector}, *memory)
-        actions = agent.distribution.sample(policy)
-        logprobs, _ = agent.distribution.logprob_and_entropy(policy, actions)
-    parts = [vector, actions, logprobs + 0.3 * noise[0], values + 0.3 * noise[1], 0.1 * noise[2]]
-    vector, *parts = parts if memory else [part.flatten(0, 1) for part in parts]
-    return lessons.names_of(agent)["Rollout"]({"vector": vector}, *parts, *reversed(memory))
+    def is_due(self, inputs: tuple[Any, ...], parts: list[Any]) -> bool:
+        return super().is_due(inputs, parts) or adam_numba.has_extras(inputs[1])
 
+    def prepare(self, inputs: tuple[Any, ...], parts: list[Any], calls: Calls) -> None:
+        agent, optimizer, *_ = inputs
+        if not adam_numba.suits(optimizer, agent):
+            raise Declined("the optimiser is not plain Adam on all of the agent's weights")
+        self.descend = adam_numba.Descent(optimizer)
 
-def pick(agent: Any, args: Any) -> Any:
-    """`update`, if on a copy of this agent it does what the lesson's does; otherwise None."""
-    args = replace(args, update_epochs=1, num_minibatches=1)
-
-    def results(function: Any) -> list[Tensor]:
-        with torch.random.fork_rng([]):  # the run's random numbers stay as they were
-            torch.default_generator.manual_seed(0)
-            twin = deepcopy(agent)
-            optimizer = torch.optim.Adam(twin.parameters(), 0.1, eps=0.1)  # a small ε would magnify rounding
-            tags = function(twin, optimizer, example_rollout(twin), 0.1, args)
-        weights = list(twin.parameters())
-        means = [optimizer.state[weight]["exp_avg"] for weight in weights if optimizer.state[weight]]
-        return [torch.cat([x.detach().flatten() for x in part]) for part in (weights, means, tags.values())]
-
-    return checks.checked("update", update, lessons.names_of(agent)["update"], results)
+    def step(self, agent: Any, optimizer: Any, batch: Any, ent_coef: float, args: Any) -> dict[str, Tensor]:
+        gradients, stats = differentiate(agent, batch, float(ent_coef), args)
+        norm = self.descend(gradients, args.max_grad_norm)
+        return dict(zip((*TAGS, "grad_norm"), torch.from_numpy(np.array([*stats, norm], np.float32)).unbind()))

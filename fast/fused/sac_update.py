@@ -6,7 +6,6 @@ PyTorch's own threads would spin and slow every other run. The result is the sam
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from copy import deepcopy
 from functools import cache, partial
 from queue import SimpleQueue
 from threading import Thread
@@ -16,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rightnet.fast import lessons
-from rightnet.fast.kernels import checks
 from rightnet.fast.kernels.numba_common import Array
 from rightnet.fast.kernels.products import array
+from rightnet.fast.stand_ins import Function, Stepping
+from rightnet.fast.trust import Trust
 
 from .relu_numba import Layers, Network, transposed
 from .sac_numba import actor_gradients, critic_gradients
@@ -81,7 +80,7 @@ def each_transposed(weights: Layers) -> Layers:
 
 def descend(optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor], gradients: Iterable[Array]) -> None:
     for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = torch.from_numpy(gradient).view(parameter.shape)
+        parameter.grad = torch.from_numpy(gradient).view(parameter.shape) if parameter.requires_grad else None
     optimizer.step()
 
 
@@ -89,9 +88,6 @@ def learn(
     agent: Any, target: Any, optimizers: dict[str, Any], batch: Any, args: Any, has_helper: bool = False
 ) -> dict[str, Tensor]:
     """Takes and returns what the lesson's does, and draws the same random numbers."""
-    lesson = lessons.names_of(agent)
-    if lessons.has_hooks(agent):
-        return lesson["learn"](agent, target, optimizers, batch, args)
     linears = list(agent.actor.layers)[::2]
     actor_transposed = tuple(array(layer.weight)[None] for layer in linears)
     actor = each_transposed(actor_transposed), tuple(array(layer.bias)[None, None] for layer in linears)
@@ -110,27 +106,12 @@ def learn(
     parameters = (x for layer in linears for x in (layer.weight, layer.bias))
     descend(optimizers["actor_optimizer"], [*parameters, agent.log_alpha], gradients)
 
-    lesson["follow"](target, agent.critics, args.tau)
+    with torch.no_grad():
+        torch._foreach_lerp_([*target.parameters()], [*agent.critics.parameters()], args.tau)
     stats = {"losses/qf_loss": critic_loss, "losses/q_values": mean_q, "losses/actor_loss": -alpha * entropy - value}
     stats |= {"losses/entropy": entropy, "losses/alpha": alpha, "charts/mean_value": value}
     return dict(zip(stats, torch.tensor(list(stats.values()), dtype=torch.float32)))
 
 
-def pick(agent: Any, args: Any) -> Any:
-    """`learn`, if on a copy of this agent it does what the lesson's does; otherwise None."""
-    lesson, rows = lessons.names_of(agent), 5  # few, since rounding may turn a ReLU on in one and off in the other
-    obs_shape, action_shape = (rows, agent.actor.layers[0].in_features), (rows, len(agent.low))
-    batch = lesson["Batch"](*checks.noise([obs_shape, action_shape, (rows,), (rows,), obs_shape], seed=0))
-
-    def results(function: Any) -> list[Tensor]:
-        twin, target = deepcopy(agent), deepcopy(agent.critics).requires_grad_(False)
-        groups = {"critic": [*twin.critics.parameters()], "actor": [*twin.actor.parameters(), twin.log_alpha]}
-        optimizers = {f"{name}_optimizer": torch.optim.SGD(group, 1e-3) for name, group in groups.items()}
-        with torch.random.fork_rng([]):  # the run's random numbers stay as they were
-            torch.default_generator.manual_seed(0)
-            tags = function(twin, target, optimizers, batch, args)
-        gradients = ([x.grad for x in group] for group in groups.values())
-        return [torch.cat([x.flatten() for x in part]) for part in (*gradients, tags.values())]
-
-    checked = checks.checked("SAC update", learn, lesson["learn"], results)
-    return checked and partial(learn, has_helper=args.threads is None)
+def stand_in(plain: Function, has_helper: bool) -> Stepping:
+    return Stepping(plain, partial(learn, has_helper=has_helper), Trust("the fused update", "sparse"))

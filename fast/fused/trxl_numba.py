@@ -1,4 +1,4 @@
-"""One acting step of TrXL or GTrXL as a fused CPU kernel: `step` equals `ppo_trxl.Core.forward` at T = 1.
+"""One acting step of TrXL or GTrXL as a fused CPU kernel: `Player.step` equals `ppo_trxl.Core.forward` at T = 1.
 
 At small widths that call is a hundred tiny operations, and its time is their overhead. Training takes another path,
 so the drift meter compares the two at every update. A layer's weights are packed once a rollout.
@@ -6,7 +6,6 @@ so the drift meter compares the two at every update. A layer's weights are packe
 Shapes: B batch, D features, F inner features, H heads, d = D / H, W the window, S slots for steps.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from numpy import float32
 from torch import Tensor
 from torch.nn import functional as F
 
-from rightnet.fast.kernels import checks
 from rightnet.fast.kernels.numba_common import ONE, Array, empty, exp, kernel, sigmoid, tanh, zeros
 from rightnet.fast.kernels.products import array, dense
 from rightnet.fast.kernels.simd import LANES, full, highest, if_less, load, load_scores, store, total
@@ -181,26 +179,7 @@ class Player:
         return exported
 
 
-def step(core: Any, x: Tensor, state: dict[str, Tensor], starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """For x [B, 1, D]. The state that it is given stays as it was."""
-    player = Player(core, state, 0)
-    y, after = player.step(array(x[:, 0]), player.first, array(starts[:, 0]))
-    return torch.from_numpy(y)[:, None], player.export(after)
-
-
-def pick(core: Any) -> Any:
-    """`step`, if it suits this core and agrees with its forward, which must not use a kernel yet; otherwise None."""
-    weights = list(core.layers[0].parameters())
-    if core.absolute or not weights[0].is_cpu or sum(map(Tensor.numel, weights)) > MOST_WEIGHTS:
-        return None
-
-    @torch.no_grad()
-    def results(function: Any) -> list[Tensor]:
-        (x,), starts, outputs = checks.noise([(3, 12, core.output_dim)], seed=0), checks.example_starts(12), []
-        _, state = core(x[:, :8], core.initial_state(3), starts[:, :8])
-        for t in range(8, 12):
-            y, state = function(x[:, t : t + 1], state, starts[:, t : t + 1])
-            outputs += [y, *(value for name, value in sorted(state.items()) if name.startswith("memory"))]
-        return outputs
-
-    return checks.checked("transformer", partial(step, core), core, results) and step
+def suits(core: Any) -> bool:
+    weights = sum(weight.numel() for weight in core.layers[0].parameters())
+    has_usual_norms = all(layer.norm1.eps == layer.norm2.eps == 1e-5 for layer in core.layers)
+    return not core.absolute and weights <= MOST_WEIGHTS and has_usual_norms

@@ -15,6 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rightnet.fast.trust import paused
+
 from . import graphs
 
 Array = NDArray[Any]
@@ -59,7 +61,8 @@ class Group:
         self.later = self.capture(uses_cache=True) if self.cache else self.first
 
     def capture(self, uses_cache: bool) -> Callable[[], None]:
-        replay, _ = graphs.capture(partial(self.act, uses_cache), self.device)
+        with paused():
+            replay, _ = graphs.capture(partial(self.act, uses_cache), self.device)
         return replay
 
     @torch.no_grad()

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from rightnet.fast.trust import paused
+
 
 def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
@@ -23,7 +25,8 @@ class Graph:
     """`function`, for inputs like these: tensors in tuples and dicts. Capturing it runs it a few times."""
 
     def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...], device: torch.device) -> None:
-        with torch.inference_mode(False):  # or no later capture could write to the tensors that torch makes here
+        # Outside inference mode, or no later capture could write to the tensors that torch makes here.
+        with torch.inference_mode(False), paused():
             buffers = tree_map_only(Tensor, lambda x: x.to(device, copy=True), inputs)
             self.replay, self.outputs = capture(lambda: function(*buffers), device)
         self.buffers = tensors_in(buffers)

@@ -1,13 +1,12 @@
 """PPO's `collect_rollout` for Atari on a GPU, where the emulator is the limit.
 
 The games are split into groups that take turns, so that the others are emulated while the agent acts for one. Every
-step is still played by the present weights. At growing intervals, the lesson's own `collect_rollout` plays a rollout
-again from a tape of it, and must give the same.
+step is still played by the present weights. The lesson plays the first rollout, which shows what the turns would
+bypass. At growing intervals it also plays one of theirs again from a tape, and must give the same.
 
 Shapes: B games, T steps.
 """
 
-import sys
 from collections import deque
 from itertools import pairwise
 from typing import Any
@@ -17,28 +16,23 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rightnet.fast import lessons
+from rightnet.fast import tracing
+from rightnet.fast.stand_ins import Function
+from rightnet.fast.trust import Declined, Trust, compare, refuse_hooks
 
-from . import graph_checks
 from .game_groups import Group, Tensors, step_of
 from .game_tapes import Tape
+from .graphed import GraphTrust
 
 GROUP_SIZE = 16  # acting for fewer games takes a GPU just as long
 FEWEST_GROUPS, MOST_GROUPS = 2, 4
-BYPASSED = ("step", "observe")  # the methods of `Envs`
 
 
-def obstacle(envs: Any, lesson: dict[str, Any]) -> str | None:
-    """Why the games cannot take turns, if they cannot."""
-    if edited := [name for name in lessons.STEP if not lessons.are_unedited(lesson, (name,))]:
-        return f"the script's {edited[0]} is edited"
-    if type(envs) is not lesson["Envs"] or any(name in vars(envs) for name in BYPASSED):
-        return "the script's Envs is edited"
+def refuse_settings(envs: Any) -> None:
     if envs.observer.image_stats or envs.observer.last.size:
-        return "--norm-images, --observe-action and --observe-reward need all games at once"
+        raise Declined("--norm-images, --observe-action and --observe-reward need all games at once")
     if envs.vector.frames.ndim != 4 or envs.vector.frames.shape[1] != 1:
-        return "--env-kwargs asks for colour or for ALE's own stacks"
-    return None
+        raise Declined("--env-kwargs asks for colour or for ALE's own stacks")
 
 
 def split(count: int) -> list[range]:
@@ -57,51 +51,48 @@ class Results:
 
 
 class Turns:
-    """`act` is the agent's step for all games at once."""
+    """Takes and returns what `plain` does. The games take turns only while `acting`, the agent's graph, is trusted."""
 
-    def __init__(self, agent: Any, act: Any) -> None:
-        self.agent = agent
-        self.act = act
-        self.lesson = lessons.names_of(agent)
+    def __init__(self, plain: Function, lesson: dict[str, Any], acting: Trust) -> None:
+        self.plain = plain
+        self.lesson = lesson
+        self.acting = acting
+        self.trust = GraphTrust("games that take turns")
+        self.calls = tracing.Calls()  # those of the lesson's own rollout
         self.groups: list[Group] = []
-        self.declined = False
-        self.rollouts = 0
-        self.checked_rollouts = graph_checks.CHECKED_CALLS
 
-    def decline(self, reason: str) -> None:
-        print(f"warning: the games do not take turns, which is slower: {reason}", file=sys.stderr)
-        self.declined = True
-        self.groups = []
-
-    def collect_rollout(self, envs: Any, *arguments: Any) -> Any:
-        """Takes and returns what the lesson's does. Returns None if the lesson must play this rollout."""
+    def __call__(self, actor: Any, envs: Any, *arguments: Any) -> Any:
+        if not (self.trust.holds and self.acting.holds):
+            return self.plain(actor, envs, *arguments)
+        self.agent, self.act = actor.agent, actor.step
         *memory, args, meters = arguments
+        if self.trust.watch.sees_change([self.agent]):
+            return self.begin(actor, envs, arguments)
         state = memory[0] if memory else {}
-        if self.declined or not hasattr(envs.vector, "spares") or not (self.groups or self.prepare(envs, args)):
-            return None
-        self.rollouts += 1
-        if self.rollouts not in self.checked_rollouts:
+        if not self.trust.is_due([self.agent]):
             return self.assemble(envs, state, self.play(envs, state, args, meters), args)
         tape = Tape(envs, args.num_steps)
         played = self.assemble(envs, state, self.play(envs, state, args, meters, tape), args)
-        try:
+        with self.trust.examining([self.agent], self.calls):
             self.check(played, envs, tape, memory, args)
-        except Exception as error:
-            self.decline(f"their rollout failed its check ({graph_checks.describe(error)})")
-            envs.reset(meters.global_step + 1)  # new episodes clear any state
-            return None
-        return played
+        if self.trust.holds:
+            return played
+        envs.reset(meters.global_step + 1)  # new episodes clear any state
+        return self.plain(actor, envs, *arguments)
 
-    def prepare(self, envs: Any, args: Any) -> bool:
-        if reason := obstacle(envs, self.lesson):
-            self.decline(reason)
-            return False
-        try:
-            shape = envs.shapes["image0"]
-            self.groups = [Group(self.agent, games, shape, args.num_steps) for games in split(args.num_envs)]
-        except Exception as error:  # drivers raise all kinds
-            self.decline(f"their graph could not be captured ({graph_checks.describe(error)})")
-        return bool(self.groups)
+    def begin(self, actor: Any, envs: Any, arguments: tuple[Any, ...]) -> Any:
+        """The lesson plays this rollout, and the groups' graphs are captured for the next."""
+        args = arguments[-2]
+        with tracing.traced() as self.calls:
+            played = self.plain(actor, envs, *arguments)
+        if self.acting.holds:
+            with self.trust.examining([self.agent], self.calls):
+                refuse_hooks([self.agent])
+                refuse_settings(envs)
+                self.trust.refuse_edits(self.calls)
+                shape = envs.shapes["image0"]
+                self.groups = [Group(self.agent, games, shape, args.num_steps) for games in split(args.num_envs)]
+        return played
 
     def play(self, envs: Any, state: Tensors, args: Any, meters: Any, tape: Tape | None = None) -> Results:
         results = Results(args.num_steps, args.num_envs, envs.device)
@@ -182,11 +173,11 @@ class Turns:
 
     def check(self, played: Any, envs: Any, tape: Tape, memory: list[Tensors], args: Any) -> None:
         meters = self.lesson["Meters"](torch.device("cpu"))
-        replayed = self.lesson["collect_rollout"](tape.dub(self.agent), tape.envs, *memory, args, meters)
+        replayed = self.plain(tape.dub(self.agent), tape.envs, *memory, args, meters)
         ours, theirs = (comparable(*side) for side in ((played, envs), (replayed, tape.envs)))
         for name in ours:
             for our, their in zip(tree_leaves(ours[name]), tree_leaves(theirs[name]), strict=True):
-                graph_checks.compare(name, our.cpu(), their.cpu())
+                compare(name, our, their)
 
 
 def joined(parts: list[Tensors]) -> Tensors:

@@ -6,7 +6,6 @@ A block of queries multiplies all the keys that any of them sees, and each then 
 Keys from before the episode have a bias of -∞, and are skipped, so a short episode costs little in a long window.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,6 @@ from numpy import float32
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rightnet.fast import lessons
-
-from . import checks
 from .numba_common import ONE, Array, call, empty, exp, kernel, zeros
 from .products import add_product, transposed
 from .simd import LANES, full, highest, if_less, load, load_scores, store, total
@@ -135,20 +131,3 @@ def banded_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     if not k.shape == v.shape == (B, H, size - 1 + T, d) or bias.shape != (B, H, T, size):
         raise ValueError(f"k, v and bias do not suit queries of shape {tuple(q.shape)}")
     return Attend.apply(*(x.flatten(0, 1) for x in (q, k, v, bias))).view(q.shape)
-
-
-def pick(plain: Any) -> Any:
-    """`banded_attention`, if it agrees with `plain`, the script's, and that is unedited; otherwise None."""
-
-    def results(function: Any) -> list[Tensor]:
-        T, W = 37, 40
-        shapes = (3, 1, T, 20), (3, 1, W + T, 20), (3, 1, W + T, 20), (3, 1, T, W + 1)
-        q, k, v, bias = leaves = [tensor.requires_grad_() for tensor in checks.noise(shapes, seed=0)]
-        ages = torch.arange(T) + torch.tensor([0, 5, W])[:, None]
-        too_old = torch.arange(W, -1, -1) > ages[:, None, :, None]
-        return checks.with_gradients([function(q, k, v, bias.masked_fill(too_old, -math.inf))], leaves)
-
-    if torch.get_default_device().type == "meta":  # the network is built only to be counted
-        return None
-    agrees = checks.checked("attention", banded_attention, plain, results)
-    return agrees if lessons.is_stock_kernel(plain) else None

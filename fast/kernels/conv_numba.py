@@ -8,16 +8,12 @@ Shapes: B batch, T time, E channels, K taps.
 Steps before x have s < 0. They are the K - 1 rows of `past`, the oldest first. The last tap weighs the current step.
 """
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rightnet.fast import lessons
-
-from . import checks
 from .numba_common import ONE, Array, call, check_inputs, empty, kernel, sigmoid, zeros
 from .products import transposed
 from .simd import LANES, load, store
@@ -98,16 +94,3 @@ def causal_conv(conv: Any, x: Tensor, past: Tensor, starts: Tensor) -> tuple[Ten
     check_inputs("x, past, weight, bias and starts", inputs, shapes)
     y, past = Conv.apply(*inputs) if torch.is_grad_enabled() else call(conv_forward, *inputs)[:2]
     return y, past
-
-
-def pick(plain: Any) -> Any:
-    """`causal_conv`, if it agrees with `plain`, the script's, and that is unedited; otherwise `plain`."""
-
-    def results(function: Any) -> list[Tensor]:
-        shapes = (3, 12, 40), (3, 3, 40), (40, 1, 4), (40,)
-        x, past, weight, bias = (tensor.requires_grad_() for tensor in checks.noise(shapes, seed=0))
-        conv = SimpleNamespace(weight=weight, bias=bias, kernel_size=(4,))
-        return checks.with_gradients(function(conv, x, past, checks.example_starts(12)), [x, past, weight, bias])
-
-    agrees = checks.checked("convolution", causal_conv, plain, results)
-    return causal_conv if agrees and lessons.is_stock_kernel(plain) else plain

@@ -29,15 +29,7 @@ def channels_last(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
 
-def convert(network: nn.Module) -> bool:
-    """Switch the network's layers over where they fit, and say whether any were. No weight changes."""
-    layers = [part for part in network.modules() if type(part) is nn.ConvTranspose2d and fits(part)]
-    for layer in layers:
-        layer.__class__ = ConvTranspose2d
-    return bool(layers)
-
-
 def fits(layer: nn.ConvTranspose2d) -> bool:
     plain = (layer.stride, layer.padding, layer.output_padding, layer.dilation) == ((2, 2), (0, 0), (0, 0), (1, 1))
     square = layer.kernel_size[0] == layer.kernel_size[1]
-    return plain and square and layer.groups == 1 and layer.bias is not None and layer.weight.is_cpu
+    return plain and square and layer.groups == 1 and layer.bias is not None

@@ -5,16 +5,12 @@
 Shapes: M steps, D features. from_y is [M, 3, D] and holds y_r, y_z and y_h; from_x is [M, 2, D].
 """
 
-from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rightnet.fast import lessons
-
-from . import checks
 from .numba_common import ONE, Array, call, empty, kernel, sigmoid, tanh, zeros
 from .rnn_numba import linear
 from .simd import LANES, load, store
@@ -93,29 +89,8 @@ class Gating(torch.autograd.Function):
 
 
 def gate(module: Any, x: Tensor, y: Tensor) -> Tensor:
+    """`ppo_trxl.gated_update`."""
+    if x.shape != y.shape:  # the kernels check no bounds
+        raise ValueError(f"x and y have the shapes {tuple(x.shape)} and {tuple(y.shape)}")
     weights = module.from_y.weight, module.from_x.weight, module.from_reset_x.weight, module.bias
     return Gating.apply(x.flatten(0, -2), y.flatten(0, -2), *weights).view(x.shape)
-
-
-@cache
-def faster_class(plain: Any) -> Any:
-    class Gate(plain):
-        def forward(self, x: Tensor, y: Tensor) -> Tensor:
-            fits = x.is_cpu and x.dtype == torch.float32 and x.shape == y.shape and not lessons.has_hooks(self)
-            return gate(self, x, y) if fits else super().forward(x, y)
-
-    return Gate
-
-
-def convert(network: nn.Module, names: dict[str, Any]) -> None:
-    """Switch the gates over, if they are the script's, unedited, and the kernels agree. `names` are its globals."""
-    gates: Any = [module for module in network.modules() if type(module) is names.get("Gate")]
-    if not gates or not lessons.are_unedited(names, ("Gate",)):
-        return
-
-    def results(function: Any) -> list[Tensor]:
-        x, y = (x.requires_grad_() for x in checks.noise([(2, 3, len(gates[0].bias))] * 2, seed=0))
-        return checks.with_gradients([function(gates[0], x, y)], [x, y, *gates[0].parameters()])
-
-    for module in gates if checks.checked("gate", gate, names["Gate"].forward, results) else ():
-        module.__class__ = faster_class(names["Gate"])

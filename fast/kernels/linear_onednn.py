@@ -6,6 +6,7 @@ too and uses it. The arithmetic is the same float32; only the order of the sums 
 
 import platform
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
+@cache
 def pays_here() -> bool:
     """Whether this is an AMD processor with AVX-512. Timing both would choose better, but not the same way each run."""
     vendor = platform.processor()
@@ -68,11 +70,5 @@ def works() -> bool:
     return False
 
 
-def convert(network: nn.Module) -> bool:
-    """Switch the network's large layers over where that pays, and say whether any were. No weight changes."""
-    large = [part for part in network.modules() if type(part) is nn.Linear and part.weight.numel() >= LEAST_WEIGHTS]
-    if not (large and large[0].weight.is_cpu and pays_here() and works()):
-        return False
-    for layer in large:
-        layer.__class__ = Linear
-    return True
+def suits(layer: nn.Linear) -> bool:
+    return layer.weight.numel() >= LEAST_WEIGHTS and pays_here() and works()

@@ -13,7 +13,6 @@ from numpy import float32
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from . import checks
 from .numba_common import ONE, Array, empty, kernel, zeros
 from .products import array
 from .simd import LANES, full, load, store, total
@@ -77,16 +76,5 @@ class RMSNorm(nn.RMSNorm):
         return Norm.apply(x, self.weight, float(self.eps or 0))
 
 
-def agrees() -> bool:
-    def results(kind: type[nn.RMSNorm]) -> list[Tensor]:
-        norm, (x, weight) = kind(19, eps=0.1), checks.noise([(2, 3, 19), (19,)], seed=0)
-        norm.weight.data = weight
-        return checks.with_gradients([norm(x.requires_grad_())], [x, norm.weight])
-
-    return bool(checks.checked("RMSNorm", RMSNorm, nn.RMSNorm, results))
-
-
-def convert(network: nn.Module) -> None:
-    norms = [x for x in network.modules() if type(x) is nn.RMSNorm and x.elementwise_affine and x.eps is not None]
-    for norm in norms if norms and agrees() else ():
-        norm.__class__ = RMSNorm if norm.weight.ndim == 1 else nn.RMSNorm
+def suits(layer: nn.RMSNorm) -> bool:
+    return layer.elementwise_affine and layer.eps is not None and layer.weight.ndim == 1

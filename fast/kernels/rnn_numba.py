@@ -1,4 +1,4 @@
-"""An LSTM or a GRU that forgets at episode starts, as a fused CPU kernel: `run` equals `ppo_lstm.Core.forward`.
+"""An LSTM or a GRU that forgets at episode starts, as a fused CPU kernel: `run` equals `ppo_lstm.run_steps`.
 
 The gates come from two projections, u_t = W_ih x_t + b_ih and v_t = W_hh h_{t-1} + b_hh:
 
@@ -12,7 +12,6 @@ PyTorch, and the kernels hold just the recurrence. The forward pass leaves the g
 backward pass: i, f, g and o, or r, z and n. In `extra` it leaves tanh(c), or the part of v that r scales.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from . import checks, linear_onednn
+from . import linear_onednn
 from .numba_common import ONE, Array, call, check_inputs, empty, inline, kernel, sigmoid, tanh
 from .products import add_product, array, dense, transposed
 from .simd import LANES, load, store
@@ -180,13 +179,10 @@ class Recurrence(torch.autograd.Function):
         return du, linear(dv.T, h.T), dv.sum(0), dstate, None
 
 
-def run(rnn: nn.RNNBase, x: Tensor, state: dict[str, Tensor], starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def run(rnn: Any, x: Tensor, state: dict[str, Tensor], starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """x [B, T, D]; state h, and c for an LSTM, [B, H]; starts [B, T] -> y [B, T, H], the last state."""
-    plain = rnn.num_layers == 1 and rnn.batch_first and rnn.bias and not (rnn.bidirectional or rnn.proj_size)
-    if not (plain and isinstance(rnn, nn.LSTM | nn.GRU)):
-        raise ValueError(f"the Numba kernel takes a plain one-layer, batch-first LSTM or GRU, not {rnn}")
-    names, gates = ("hc", 4) if isinstance(rnn, nn.LSTM) else ("h", 3)
-    w_input, w_hidden, b_input, b_hidden = rnn.all_weights[0]
+    names, gates = ("hc", 4) if isinstance(rnn, nn.LSTMCell) else ("h", 3)
+    w_input, w_hidden, b_input, b_hidden = rnn.weight_ih, rnn.weight_hh, rnn.bias_ih, rnn.bias_hh
     (batch, T, _), H, first = x.shape, rnn.hidden_size, torch.stack([state[name] for name in names])
     shapes = (batch, T, rnn.input_size), (gates * H, H), (gates * H,), (len(names), batch, H), (batch, T)
     check_inputs("x, W_hh, b_hh, the stacked state and starts", (x, w_hidden, b_hidden, first, starts), shapes)
@@ -199,9 +195,10 @@ class Player:
     """Acts for one rollout, as ppo_acting.py asks. Its state is h, and c for an LSTM, as one array [S, B, H]."""
 
     def __init__(self, core: Any, state: dict[str, Tensor], steps: int) -> None:
-        w_input, self.w_hidden, b_input, self.b_hidden = map(array, core.rnn.all_weights[0])
-        self.w_hidden, self.input_layer = transposed(self.w_hidden), (transposed(w_input), b_input)
-        self.names = "hc" if core.is_lstm else "h"
+        rnn = core.rnn
+        self.input_layer = transposed(array(rnn.weight_ih)), array(rnn.bias_ih)
+        self.w_hidden, self.b_hidden = transposed(array(rnn.weight_hh)), array(rnn.bias_hh)
+        self.names = "hc" if isinstance(rnn, nn.LSTMCell) else "h"
         self.first = np.stack([array(state[name]) for name in self.names])
 
     def step(self, x: Array, state: Array, starts: Array) -> tuple[Array, Array]:
@@ -211,18 +208,3 @@ class Player:
 
     def export(self, state: Array) -> dict[str, Tensor]:
         return dict(zip(self.names, torch.from_numpy(state)))
-
-
-def pick(rnn: nn.RNNBase, plain: Any) -> Any:
-    """`run`, if for this layer it agrees with `plain`, the script's function of (x, state, starts); otherwise None."""
-    names = "hc" if isinstance(rnn, nn.LSTM) else "h"
-
-    def results(function: Any) -> list[Tensor]:
-        shapes = [(3, 12, rnn.input_size), *[(3, rnn.hidden_size)] * len(names)]
-        x, *state = (tensor.requires_grad_() for tensor in checks.noise(shapes, seed=0))
-        y, last = function(x, dict(zip(names, state)), checks.example_starts(12))
-        return checks.with_gradients([y, *last.values()], [x, *state, *rnn.parameters()])
-
-    if not next(rnn.parameters()).is_cpu:  # built on the meta device, only to be counted
-        return None
-    return checks.checked(type(rnn).__name__, partial(run, rnn), plain, results) and run

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from .batches import Array, Simulator
-from .stock import added_wrappers
+from .shipped import added_wrappers
 
 
 def supports(env: Any) -> bool:
@@ -21,13 +21,13 @@ def supports(env: Any) -> bool:
 class Batch(Simulator):
     def __init__(self, vector: gym.vector.SyncVectorEnv) -> None:
         super().__init__(vector)
-        self.task = task = self.envs[0]  # the settings of all
+        self.task = task = self.tasks[0]  # the settings of all
         self.forces = np.array([-task.force_mag, task.force_mag])
         self.state, self.rates = np.zeros((2, 4, self.num_envs))  # position, speed, angle, spin; and how each changes
 
     def begin(self, index: int, seed: int | None) -> None:
-        self.envs[index].reset(seed=seed)
-        self.state[:, index] = self.envs[index].state
+        self.tasks[index].reset(seed=seed)
+        self.state[:, index] = self.tasks[index].state
 
     def advance(self, actions: Array) -> tuple[Array, Array]:
         task, (position, _, angle, spin) = self.task, self.state

@@ -7,6 +7,7 @@ longest takes its place, already reset. The old emulator resets in its thread, a
 Which emulator plays which game depends on the actions alone, and not on timing, so a seed still fixes a run.
 """
 
+import json
 import os
 import sys
 from collections import deque
@@ -28,13 +29,12 @@ NICENESS = 5  # of the emulators' threads, beyond the run's own
 ALES_OWN = {"continuous", "batch_size", "autoreset_mode", "life_loss_info", "num_threads", "thread_affinity_offset"}
 
 
-def choose(args: Any, kwargs: dict[str, Any]) -> Any:
-    """The class of batch for a run on a GPU. `kwargs` are those of --env-kwargs."""
-    causes = [f"--env-kwargs {name}" for name in sorted(ALES_OWN & kwargs.keys())]
-    causes += ["--threads"] if args.threads else []
-    if causes:
-        print(f"note: with {causes[0]}, the games share ALE's threads and wait for each other", file=sys.stderr)
-    return AtariVectorEnv if causes else Games
+def obstacle(args: Any) -> str | None:
+    """The setting, if any, with which the games must share ALE's threads and wait for each other."""
+    if args.threads:
+        return "--threads sets ALE's own"
+    names = sorted(ALES_OWN & json.loads(args.env_kwargs).keys())
+    return f"--env-kwargs {names[0]} is for ALE's own batch" if names else None
 
 
 class Games(VectorEnv):

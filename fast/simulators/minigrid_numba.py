@@ -16,9 +16,10 @@ from minigrid.core.grid import Grid
 from minigrid.envs import MemoryEnv
 
 from rightnet.fast.kernels import numba_common
+from rightnet.fast.stock import is_stock
 
 from .batches import Array, Simulator
-from .stock import added_wrappers
+from .shipped import added_wrappers
 
 Layout = tuple[Array, Array]  # a grid and an agent
 
@@ -37,7 +38,7 @@ def supports(env: Any) -> bool:
     added = added_wrappers(env)
     if [type(layer) for layer in added] != [gym.wrappers.TransformObservation]:
         return False
-    if not getattr(added[0].func, "__qualname__", "").startswith("make_minigrid."):
+    if not getattr(added[0].func, "__qualname__", "").startswith("make_minigrid.") or not is_stock(added[0].func):
         return False
     if getattr(env.unwrapped, "obstacle_type", world_object.Lava) not in (world_object.Lava, world_object.Wall):
         return False
@@ -52,7 +53,7 @@ class Batch(Simulator):
 
     def __init__(self, vector: gym.vector.SyncVectorEnv) -> None:
         super().__init__(vector)
-        env, n = self.envs[0], self.num_envs
+        env, n = self.tasks[0], self.num_envs
         self.time_limit, self.max_steps = min(self.time_limit, env.max_steps), float(env.max_steps)
         self.memory, self.view, self.see_through = type(env) is MemoryEnv, env.agent_view_size, env.see_through_walls
         self.grids = np.zeros((n, env.height, env.width, 3), np.uint8)
@@ -60,7 +61,7 @@ class Batch(Simulator):
         self.layouts: dict[tuple[int, ...], Layout] = {}
 
     def begin(self, index: int, seed: int | None) -> None:
-        env = self.envs[index]
+        env = self.tasks[index]
         gym.Env.reset(env, seed=seed)  # this only seeds
         self.grids[index], self.agents[index] = self.memory_layout(env) if self.memory else generate(env)
 

@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 
 from .batches import Array, Simulator
-from .stock import added_wrappers
+from .shipped import added_wrappers
 
 MAX_SEEN_SPEED = 10  # Hopper and Walker2d observe their velocities clipped to this
 
@@ -23,12 +23,12 @@ def supports(env: Any) -> bool:
 class Batch(Simulator):
     def __init__(self, vector: gym.vector.SyncVectorEnv) -> None:
         super().__init__(vector)
-        self.task = self.envs[0]  # the settings of all
+        self.task = self.tasks[0]  # the settings of all
         self.can_fall = hasattr(self.task, "_healthy_reward")
         self.is_v4 = type(self.task).__module__.endswith("v4")
-        self.durations = np.array([env.dt for env in self.envs])  # each has a model of its own, which may be edited
-        self.physics = [(env.model, env.data, env.data.ctrl) for env in self.envs]
-        self.parts = [part for env in self.envs for part in (env.data.qpos, env.data.qvel)]  # views of MuJoCo's memory
+        self.durations = np.array([env.dt for env in self.tasks])  # each has a model of its own, which may be edited
+        self.physics = [(env.model, env.data, env.data.ctrl) for env in self.tasks]
+        self.parts = [part for env in self.tasks for part in (env.data.qpos, env.data.qvel)]  # views of MuJoCo's memory
         self.state = self.read_state()
 
     def read_state(self) -> Array:
@@ -36,7 +36,7 @@ class Batch(Simulator):
         return np.concatenate(self.parts).reshape(self.num_envs, -1)
 
     def begin(self, index: int, seed: int | None) -> None:
-        env = self.envs[index]
+        env = self.tasks[index]
         env.reset(seed=seed)
         self.state[index] = env.state_vector()
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rightnet.a2c import Args
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("a2c",)
@@ -13,7 +13,7 @@ SCRIPTS = ("a2c",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     require(
         args.total_timesteps >= args.batch_size,
         f"--total-timesteps {args.total_timesteps} is less than one rollout: give at least {args.batch_size} "

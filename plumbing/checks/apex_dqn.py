@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rightnet.apex_dqn import Args, check_actors
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("apex_dqn",)
@@ -13,7 +13,7 @@ SCRIPTS = ("apex_dqn",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     rollout = args.num_envs * args.num_steps
     for flag, value, least, reason in (
         ("total-timesteps", args.total_timesteps, rollout, "one rollout"),
@@ -22,4 +22,3 @@ def check_args(args: Args) -> None:
     ):
         require(value >= least, f"--{flag} {value} is less than {reason}: give at least {least}")
     check_actors(args)
-    diagnose("check_q_learning", args)

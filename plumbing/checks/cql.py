@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rightnet.cql import Args
 
-from ..companions import diagnose
 from ..errors import require
 from ..files import load_checkpoint
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("cql",)
@@ -16,7 +16,7 @@ SCRIPTS = ("cql",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     require(bool(args.dataset_id), "there is no data to learn from: give --dataset-id; scripts/collect.py makes one")
     require(args.alpha > 0, f"--alpha {args.alpha} has no logarithm: give a small positive number")
     require(not args.norm_reward, "--norm-reward follows running episodes, and a dataset has none: drop the flag")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rightnet.dqn_atari import Args
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("dqn_atari",)
@@ -13,8 +13,7 @@ SCRIPTS = ("dqn_atari",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     for flag, value, least in (("total-timesteps", args.total_timesteps, 1), ("buffer-size", args.buffer_size, 3)):
         least *= args.num_envs
         require(value >= least, f"--{flag} {value} is too small for --num-envs {args.num_envs}: give at least {least}")
-    diagnose("check_q_learning", args)

@@ -6,8 +6,8 @@ import sys
 
 from rightnet.dreamer import Args
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("dreamer",)
@@ -15,7 +15,7 @@ SCRIPTS = ("dreamer",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     for flag, value, least, what in (
         ("total-timesteps", args.total_timesteps, args.action_repeat, "--action-repeat"),
         ("buffer-size", args.buffer_size, args.batch_length, "--batch-length"),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rightnet.impala import Args, check_actors
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("impala",)
@@ -13,7 +13,7 @@ SCRIPTS = ("impala",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     require(
         args.total_timesteps >= args.batch_size,
         f"--total-timesteps {args.total_timesteps} is less than one update: give at least {args.batch_size} "

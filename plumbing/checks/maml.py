@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rightnet.maml import Args, steps_per_update
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("maml",)
@@ -13,7 +13,7 @@ SCRIPTS = ("maml",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     for flag, given in (("norm-reward", args.norm_reward), ("clip-rewards", args.clip_rewards)):
         require(not given, f"--{flag} would hide the returns that adaptation is judged by: drop the flag")
     require(

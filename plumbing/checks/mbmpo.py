@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rightnet.mbmpo import Args, steps_per_round
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("mbmpo",)
@@ -13,7 +13,7 @@ SCRIPTS = ("mbmpo",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     changes = {"norm-reward": args.norm_reward, "clip-rewards": args.clip_rewards}
     changes |= {"frame-stack": args.frame_stack > 1, "masked-indices": bool(args.masked_indices)}
     changes |= {"observe-action": args.observe_action, "observe-reward": args.observe_reward}

@@ -6,8 +6,8 @@ import math
 
 from rightnet.ppo import Args, check_batch
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("ppo",)
@@ -15,7 +15,7 @@ SCRIPTS = ("ppo",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     require(
         args.batch_size % args.num_minibatches == 0,
         f"--num-minibatches {args.num_minibatches} does not divide the rollout's {args.batch_size} steps (--num-envs × "

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 
-from rightnet.ppo_core import Args, check_batch, run_steps
+from rightnet.ppo_core import Args, check_batch
 
-from ..companions import diagnose
 from ..core_faults import check_core
 from ..core_loading import build_core
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("ppo_core",)
@@ -19,12 +20,12 @@ SCRIPTS = ("ppo_core",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     count, envs = args.num_minibatches, args.num_envs
     fix = f"a minibatch holds whole sequences, so choose a divisor such as {math.gcd(envs, count)}"
     require(envs % count == 0, f"--num-minibatches {count} does not divide --num-envs {envs}: {fix}")
     check_batch(args)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)  # so that the verdict is the same each time
-        check_core(build_core(args, args.hidden_dim), args.hidden_dim)
-        diagnose("check_core_reloads", lambda: build_core(args, args.hidden_dim), run_steps, args.hidden_dim)
+        build = partial(build_core, args, args.hidden_dim)
+        check_core(build(), args.hidden_dim, build)

@@ -6,8 +6,8 @@ import math
 
 from rightnet.ppo_lstm import Args, check_batch
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("ppo_lstm", "ppo_mamba", "ppo_trxl")
@@ -15,7 +15,7 @@ SCRIPTS = ("ppo_lstm", "ppo_mamba", "ppo_trxl")
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     count, envs = args.num_minibatches, args.num_envs
     fix = f"a minibatch holds whole sequences, so choose a divisor such as {math.gcd(envs, count)}"
     require(envs % count == 0, f"--num-minibatches {count} does not divide --num-envs {envs}: {fix}")

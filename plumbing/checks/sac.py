@@ -6,8 +6,8 @@ import sys
 
 from rightnet.sac import Args
 
-from ..companions import diagnose
 from ..errors import require
+from ..seam import assistant
 from ..settings import check_ranges
 
 SCRIPTS = ("sac",)
@@ -15,7 +15,7 @@ SCRIPTS = ("sac",)
 
 def check_args(args: Args) -> None:
     check_ranges(args)
-    diagnose("check_size", args)
+    assistant().check_settings(args)
     for flag, value in (("total-timesteps", args.total_timesteps), ("buffer-size", args.buffer_size)):
         require(value >= args.num_envs, f"--{flag} {value} is less than --num-envs {args.num_envs}: give more")
     require(args.alpha > 0, f"--alpha {args.alpha} has no logarithm: give a small positive number")

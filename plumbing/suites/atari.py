@@ -7,9 +7,9 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from ..companions import import_companion
-from ..devices import pick_device, usable_cores
+from ..devices import usable_cores
 from ..lesson import Args
+from ..seam import faster
 
 
 def is_stock_game(spec: EnvSpec) -> bool:
@@ -24,7 +24,9 @@ def is_stock_game(spec: EnvSpec) -> bool:
 
 def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """ALE's C++ environments: 84×84 grey frames, 4 emulator frames a step, the last two max-pooled."""
-    sticky = registered.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+    sticky = args.sticky_actions
+    if sticky is None:
+        sticky = registered.get("repeat_action_probability", 0.25)
     settings: dict[str, Any] = {
         "repeat_action_probability": sticky,
         "full_action_space": registered.get("full_action_space", False),
@@ -35,9 +37,10 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
         "stack_num": 1,
         "reward_clipping": False,
     }
+    return faster(make_games, args)(registered["game"], args.num_envs, **settings | kwargs)
+
+
+def make_games(game: str, num_envs: int, **settings: Any) -> Any:
     from ale_py.vector_env import AtariVectorEnv
 
-    feeds_graphs = hasattr(args, "cuda_graphs") and args.env_backend == "auto" and pick_device(args).type == "cuda"
-    games = import_companion("fast.simulators.games") if feeds_graphs else None
-    batch = games.choose(args, kwargs) if games else AtariVectorEnv
-    return batch(registered["game"], args.num_envs, **settings | kwargs)
+    return AtariVectorEnv(game, num_envs, **settings)

@@ -14,22 +14,31 @@ from ..lesson import Args
 
 
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    settings: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
-    env: Any = gym.make(spec, **{name: value for name, value in settings.items() if value} | kwargs)
+    """Shows the cells in view or their picture, without the direction and the mission."""
+    flags: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
+    given = {name: value for name, value in flags.items() if value}
+    env: Any = gym.make(spec, **given | kwargs)
     # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
-    space, view = env.observation_space, env.unwrapped.agent_view_size
-    usual = isinstance(space, spaces.Dict) and space.get("image") == spaces.Box(0, 255, (view, view, 3), np.uint8)
-    if not (usual and space is env.unwrapped.observation_space):  # the user chose what to show
+
+    space = env.observation_space
+    view = env.unwrapped.agent_view_size
+    is_usual = isinstance(space, spaces.Dict) and space.get("image") == spaces.Box(0, 255, (view, view, 3), np.uint8)
+    if not is_usual or space is not env.unwrapped.observation_space:  # the user chose what to show
         return env
-    pixels = np.arange(84) * view * (tile := math.ceil(84 / view)) // 84
-    symbolic = args.minigrid_obs == "symbolic"  # each cell in view is an object, a colour and a state
-    cells = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))
-    image = cells if symbolic else spaces.Box(0, 255, (84, 84, 3), np.uint8)
-    added = {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}
+    added = {key: space[key] for key in space.keys() - {"image", "direction", "mission"}}  # by a task of the user's
+    tile = math.ceil(84 / view)
+    pixels = np.arange(84) * view * tile // 84  # the rows and columns that are kept
 
     def show(obs: dict[str, Any]) -> Any:
-        x = obs["image"] if symbolic else env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels]
-        return {key: obs[key] for key in added} | {"image": x} if added else x
+        image = obs["image"]
+        if args.minigrid_obs == "pixels":
+            image = env.unwrapped.get_frame(tile_size=tile, agent_pov=True)[pixels][:, pixels]
+        return {key: obs[key] for key in added} | {"image": image} if added else image
 
-    return gym.wrappers.TransformObservation(env, show, spaces.Dict(added | {"image": image}) if added else image)
+    shown: gym.Space = spaces.MultiDiscrete(np.tile([11, 6, 3], (view, view, 1)))  # objects, colours and states
+    if args.minigrid_obs == "pixels":
+        shown = spaces.Box(0, 255, (84, 84, 3), np.uint8)
+    if added:
+        shown = spaces.Dict(added | {"image": shown})
+    return gym.wrappers.TransformObservation(env, show, shown)

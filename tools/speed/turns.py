@@ -12,7 +12,6 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from statistics import median
 from typing import Any
 
@@ -22,6 +21,7 @@ from ale_py.vector_env import AtariVectorEnv
 
 from rightnet.fast.gpu import ppo_turns as turns
 from rightnet.fast.simulators import games
+from rightnet.fast.trust import Trust
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.usage import count
 
@@ -52,10 +52,10 @@ def our_rollout(script: Any, args: Any) -> Rollout:
         return None, torch.zeros(args.num_envs)
 
     agent, shape = script.Agent(args, envs), envs.shapes["image0"]
-    loop = turns.Turns(agent, last_values)
+    loop = turns.Turns(script.collect_rollout, vars(script), Trust("the stand-in"))
+    loop.agent, loop.act = agent, last_values
     loop.groups = [SleepingGroup(agent, part, shape, args.num_steps) for part in turns.split(args.num_envs)]
-    loop.checked_rollouts = set()  # the lesson would not play as the stand-in does
-    return partial(loop.collect_rollout, envs, args, script.Meters(envs.device))
+    return lambda: loop.assemble(envs, {}, loop.play(envs, {}, args, script.Meters(envs.device)), args)
 
 
 def ale_settings(script: Any, args: Any) -> dict[str, Any]:

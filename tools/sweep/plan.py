@@ -101,7 +101,7 @@ def check_machine(variant: Variant, envs: ScriptEnvs) -> None:
     if isinstance(script, WithReplay):
         script.Replay(args, envs)
     if args.track or args.capture_video:
-        script.Run(args, envs, nn.Identity(), "")  # touches no folder until it is entered
+        script.Run(args, envs, nn.Identity())  # touches no folder until it is entered
 
 
 def plan_variant(task: Task, architecture: str, target: int | None, options: argparse.Namespace) -> Variant:

@@ -3,6 +3,7 @@
 python scripts/sync.py                      check; exits with 1, shows what differs and says where to edit
 python scripts/sync.py --write              write each script's second half from plumbing/
 python scripts/sync.py --from ppo_lstm.py   the same, after copying what that lesson shares to its siblings
+python scripts/sync.py --vouch              record that fast/ equals the scripts' functions as they are now
 """
 
 import argparse
@@ -12,7 +13,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from rightnet.stored.catalogue import ROOT, import_file
+from rightnet.fast import stock
+from rightnet.plumbing.source import source_digest
+from rightnet.stored.catalogue import ROOT
 
 from .second_half import MARKER, Module, index_names, read_plumbing, second_half
 
@@ -33,10 +36,10 @@ COMMON = [
     ((*PPO, "a2c.py", "impala.py"), "Categorical Gaussian make_distribution make_head"),
     (("a2c.py", "impala.py"), "Encoder"),
     ((*PPO, "a2c.py"), "estimate_advantages"),
-    (PPO, "PPOSettings PRESETS RoundedConvNet Encoder ppo_loss minibatches summarise_update"),
+    (PPO, "PPOSettings PRESETS RoundedConvNet Encoder ppo_loss minibatches update summarise_update"),
     (PPO, "orthogonalise Muon anneal steer"),
-    (MEMORY, "Agent Rollout collect_rollout update make_optimizer train"),
-    (("ppo_lstm.py", "impala.py"), "make_skip Core"),
+    (MEMORY, "Agent Rollout collect_rollout learn_minibatch make_optimizer train"),
+    (("ppo_lstm.py", "impala.py"), "run_steps make_skip Core"),
     (("a2c.py", *RAY), "learning_rate"),
     (RAY, "ActorSettings"),
     (REPLAYS, "ATARI random_actions Batch Replay SumTree td_loss"),
@@ -101,7 +104,7 @@ def split_script(path: Path) -> tuple[str, str]:
 
 def stamp(text: str) -> str:
     """Fill in the digest by which a script knows that it has not been edited."""
-    digest = import_file(ROOT / "plumbing" / "source.py").source_digest(text)
+    digest = source_digest(text)
     return text.replace('\nSTOCK_DIGEST = ""', f'\nSTOCK_DIGEST = "{digest}"')
 
 
@@ -164,6 +167,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--write", action="store_true", help="write the scripts' second halves")
     parser.add_argument("--from", dest="source", choices=EVERY, help="the script whose lesson wins; implies --write")
+    parser.add_argument("--vouch", action="store_true", help="write fast/stock.txt, once fast/ has the same changes")
     parser.add_argument("--root", type=Path, default=ROOT, help="the folder of the scripts and of plumbing/")
     args = parser.parse_args(argv)
     if args.source:
@@ -175,4 +179,7 @@ def main(argv: list[str] | None = None) -> None:
         path.write_text(text, encoding="utf-8")
         print(f"wrote {path.name}")
     check(args.root)
+    if args.vouch:
+        paths = [*(args.root / file for file in EVERY), *args.root.glob("cores/*.py")]
+        (args.root / "fast" / stock.RECORD.name).write_text(stock.record_of(paths), encoding="utf-8")
     print("The scripts' common code is identical.")

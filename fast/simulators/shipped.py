@@ -3,16 +3,22 @@
 A few steps side by side cannot tell: a patch may change only the reward for a goal that those steps never reach.
 """
 
+import base64
+import hashlib
+import importlib.metadata
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing
-from functools import cached_property, partialmethod
+from contextlib import closing, suppress
+from functools import cache, cached_property, partialmethod
 from inspect import CO_NEWLOCALS
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+
+from rightnet.fast import stock
 
 MADE_BY_GYMNASIUM = {
     f"gymnasium.wrappers.common.{name}" for name in ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")
@@ -40,18 +46,28 @@ def added_wrappers(env: gym.Env) -> list[Any]:
 
 
 def is_scripts_own(layer: gym.Env) -> bool:
-    """Whether this is the `Task` that a script puts round each environment, which only takes notes."""
-    if type(layer).__qualname__ != "Task" or not hasattr(layer, "legal"):
-        return False
-    return all(code and code.co_qualname == f"Task.{name}" for name, code in methods_of(type(layer)))
+    """Whether this is the `Task` that a script puts round each environment."""
+    return type(layer).__qualname__ == "Task" and hasattr(layer, "legal")
 
 
-def is_stock(envs: list[Any]) -> bool:
-    """Whether no method of these environments is patched, and no setting has changed since their constructors ran."""
+def first_edit(envs: list[Any]) -> str | None:
+    """What sets these environments apart from those that their package ships, in a script's unedited `Task`."""
     layers = [layer for env in envs for layer in (*wrappers(env), env.unwrapped)]
-    classes = {type(layer) for layer in layers if not is_scripts_own(layer)}
-    if any(map(has_own_methods, layers)) or not are_unpatched(classes):
-        return False
+    for kind in {type(layer) for layer in layers if is_scripts_own(layer)}:
+        if edited := [name for name, part in vars(kind).items() if parts_of(part) and not is_original(name, part)]:
+            return f"Task.{edited[0]} is edited or your own"
+    if any(map(has_own_methods, layers)):
+        return "an environment has a method of its own"
+    if cause := first_patch({type(layer) for layer in layers if not is_scripts_own(layer)}):
+        return cause
+    return None if have_first_settings(envs) else "a setting of the task has changed since its constructor ran"
+
+
+def is_original(name: str, method: Any) -> bool:
+    return name in ANNOTATIONS or (stock.is_stock(method) and method.__qualname__ == f"Task.{name}")
+
+
+def have_first_settings(envs: list[Any]) -> bool:
     first = envs[0].unwrapped
     try:
         twin = type(first)(**first.spec.kwargs)
@@ -78,11 +94,30 @@ def has_own_methods(layer: Any) -> bool:
     return hasattr(layer, "action_masks") or bool(methods & vars(layer).keys())
 
 
-def are_unpatched(classes: Iterable[type]) -> bool:
-    """Whether these classes and their ancestors have just the methods that their modules' files define."""
+def first_patch(classes: Iterable[type]) -> str | None:
+    """Which of these classes and their ancestors is not as its package ships it, in memory or on disk."""
     ancestors = {kind for cls in classes for kind in cls.__mro__ if kind.__module__ not in ("builtins", "typing")}
-    shipped = all(kind.__module__.startswith(("gymnasium.", "minigrid.")) for kind in ancestors)
-    return shipped and all(map(matches_its_file, ancestors))
+    for kind in sorted(ancestors, key=lambda kind: kind.__name__):
+        if not kind.__module__.startswith(("gymnasium.", "minigrid.")) or not matches_its_file(kind):
+            return f"{kind.__name__} is patched or your own"
+        if not is_as_installed(kind.__module__):
+            return f"{sys.modules[kind.__module__].__file__} is not the file that pip installed"
+    return None
+
+
+def is_as_installed(module: str) -> bool:
+    """Whether the module's file has the hash that its wheel recorded. An editable install records none."""
+    path = Path(str(sys.modules[module].__file__))
+    name = module.replace(".", "/") + ("/__init__.py" if path.stem == "__init__" else ".py")
+    digest = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).rstrip(b"=").decode()
+    return f"{name},sha256={digest}," in record_of(module.partition(".")[0])
+
+
+@cache
+def record_of(package: str) -> str:
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.distribution(package).read_text("RECORD") or ""
+    return ""
 
 
 def matches_its_file(kind: type) -> bool:

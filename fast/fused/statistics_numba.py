@@ -1,0 +1,81 @@
+"""The plumbing's `normalise` and `scale_rewards`, each in one pass instead of a dozen NumPy calls.
+
+The results are the same, bit for bit. Shapes: B environments, D entries.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rightnet.fast.kernels import numba_common
+from rightnet.fast.kernels.numba_common import Array
+
+kernel = partial(numba_common.kernel, exact=True)
+
+
+@kernel
+def merge(mean: Array, var: Array, count: float, batch: Array) -> tuple[Array, Array]:
+    sums, squares, total = np.zeros(len(mean)), np.zeros(len(mean)), count + len(batch)
+    for i in range(len(batch)):
+        for j in range(len(mean)):
+            deviation = batch[i, j] - mean[j]
+            sums[j] += deviation
+            squares[j] += deviation * deviation
+    for j in range(len(mean)):
+        shift = sums[j] / total
+        sums[j] = mean[j] + shift
+        squares[j] = (count * var[j] + squares[j]) / total - shift * shift
+    return sums, squares
+
+
+@kernel
+def scale(x: Array, var: Array, least: float) -> Array:
+    result, deviations = np.empty(x.shape, np.float32), np.empty(len(var))
+    for j in range(len(var)):
+        deviations[j] = max(np.sqrt(abs(var[j])), least) or np.inf
+    for i in range(len(x)):
+        for j in range(len(var)):
+            scaled = np.divide(x[i, j], deviations[j])  # without Python's test for 0, which would prevent SIMD
+            result[i, j] = -10 if scaled < -10 else 10 if scaled > 10 else scaled
+    return result
+
+
+@kernel
+def observed(x: Array, mean: Array, var: Array, count: float) -> tuple[Array, Array, Array, bool]:
+    """x [B, D], standardised by the statistics, which it joins first; those; and whether all is finite."""
+    mean, var = merge(mean, var, count, x)
+    return scale(x - mean, var, 0.0), mean, var, bool(np.isfinite(var).all())
+
+
+@kernel
+def shaped(reward: Array, done: Array, discounted: Array, gamma: float, *stats: float) -> tuple[Array, float, float]:
+    """The rewards over the deviation of the discounted returns, which move on a step; and their new statistics."""
+    for i in range(len(reward)):
+        discounted[i] = gamma * discounted[i] + reward[i]
+    mean, var = merge(np.full(1, stats[0]), np.full(1, stats[1]), stats[2], discounted.reshape(-1, 1))
+    for i in range(len(reward)):
+        discounted[i] = 0 if done[i] else discounted[i]
+    return scale(reward.reshape(-1, 1), var, abs(mean[0]) / 8).ravel(), mean[0], var[0]
+
+
+def normalise(stats: Any, x: Array, learn: bool, wanted: bool) -> Array | None:
+    """None leaves the call to the plumbing, which also says where an entry is not finite."""
+    if not (x.dtype == float and x.ndim == 2 and x.shape[1:] == stats.mean.shape):
+        return None
+    result, mean, var, is_finite = observed(x, stats.mean, stats.var, float(stats.count))
+    if not is_finite:
+        return None
+    stats.mean, stats.var = mean, var
+    stats.count = stats.count + len(x)
+    return result
+
+
+def scale_rewards(stats: Any, discounted: Array, reward: Array, done: Array, gamma: float) -> Array | None:
+    if not (reward.dtype == float and reward.shape == done.shape == discounted.shape):
+        return None
+    known = float(stats.mean), float(stats.var), float(stats.count)
+    result, mean, var = shaped(reward, done, discounted, float(gamma), *known)
+    stats.mean, stats.var = np.float64(mean), np.float64(var)
+    stats.count = stats.count + len(reward)
+    return result
