@@ -9,6 +9,8 @@ import torch
 from slow_tests import is_slow
 from start_up import python_path
 
+from rightnet.fast import ledger
+
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["PYTHONPATH"] = python_path(*filter(None, [os.environ.get("PYTHONPATH")]))
 torch.set_num_threads(1)
@@ -37,4 +39,5 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     torch.set_num_threads(1)  # again, since training on images raises it
+    ledger.begin_run()  # or a line that one test's run has said would be missing from the next
     torch.manual_seed(0)  # or its draws would depend on the process, and on the tests before it

@@ -37,6 +37,7 @@ def add_details(config: Json, args: ScriptArgs, script: Path) -> None:
         with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
             before = json.loads(Path(args.resume, "config.json").read_text())
             machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
+            machine["source"] = before.get("source")
             config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from ..protocols import Json, StateDict
@@ -58,7 +59,14 @@ def migrate_checkpoint(checkpoint: StateDict) -> StateDict:
     migrated = migrate_config(checkpoint)
     if is_format_1(checkpoint) and has_legacy_envs(checkpoint["args"]) and isinstance(checkpoint.get("envs"), dict):
         migrated["envs"] = {name: migrate_statistics(name, saved) for name, saved in checkpoint["envs"].items()}
+    if is_format_1(checkpoint) and "rnn_type" in checkpoint["args"] and isinstance(checkpoint.get("agent"), dict):
+        migrated["agent"] = {as_in_a_cell(name): weight for name, weight in checkpoint["agent"].items()}
     return migrated
+
+
+def as_in_a_cell(name: str) -> str:
+    """The core was an nn.LSTM or an nn.GRU of one layer, which numbers its weights."""
+    return re.sub(r"(\.rnn\.(weight|bias)_(ih|hh))_l0$", r"\1", name)
 
 
 def has_legacy_envs(args: Json) -> bool:

@@ -387,7 +387,7 @@ def test_bad_input_is_refused_before_anything_is_written(flag, message):
 def test_the_suggested_buffer_size_is_the_largest_that_is_accepted(monkeypatch):
     sysconf, machine = os.sysconf, {"SC_PAGE_SIZE": 1000, "SC_PHYS_PAGES": 1_010_000}
     monkeypatch.setattr(os, "sysconf", lambda name: machine.get(name) or sysconf(name))
-    monkeypatch.setattr(dqn.import_companion("assistant.machine.limits"), "PROC", Path("nowhere"))  # so no swap
+    monkeypatch.setattr("rightnet.assistant.machine.limits.PROC", Path("nowhere"))  # so no swap
     with pytest.raises(SystemExit, match=r"this machine has 1\.0 GB") as refusal:
         train("--buffer-size=1e6")
     most = int(re.findall(r"at most (\d+)", str(refusal.value))[0])

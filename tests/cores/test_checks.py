@@ -1,46 +1,75 @@
 """A wrong kernel never trains."""
 
+import copy
+import pickle
+
 import pytest
 import torch
-from core_cases import new_core
+from core_cases import assert_same_with_gradients, flatten, make_core, make_inputs, used_state
 
-from rightnet import ppo_lstm, ppo_mamba, ppo_trxl
-
-
-def wrong_gradient(function):
-    """The same outputs, but a gradient for x that is 1% too large."""
-    return lambda layer, x, *rest: function(layer, x + 0.01 * (x - x.detach()), *rest)
+from rightnet import ppo_lstm
+from rightnet.fast import ledger
+from rightnet.fast.fused import mamba_numba
+from rightnet.fast.kernels import attention_numba, conv_numba, gates_numba, rnn_numba, scan_numba
 
 
-@pytest.mark.parametrize("name", ["lstm", "gru"])
-def test_a_wrong_recurrent_kernel_is_replaced_with_a_warning(name, monkeypatch, capsys):
-    assert new_core(name).backend == "numba"
-    kernel = ppo_lstm.import_companion("fast.kernels.rnn_numba")
-    monkeypatch.setattr(kernel, "run", wrong_gradient(kernel.run))
-    core = new_core(name)
-    assert (core.kernel, core.backend) == (None, "torch")
-    assert capsys.readouterr().err.count("failed its start-up check") == 1
+def spoiled(kernel, place, change):
+    def wrong(*inputs):
+        return kernel(*inputs[:place], change(inputs[place]), *inputs[place + 1 :])
+
+    return wrong
 
 
-def test_a_wrong_transformer_kernel_is_replaced_with_a_warning(monkeypatch, capsys):
-    kernel = ppo_trxl.import_companion("fast.fused.trxl_numba")
-    step = kernel.step
-    monkeypatch.setattr(kernel, "step", lambda core, x, state, starts: step(core, x, state, starts & False))
-    assert new_core("trxl").backend == "torch"
-    assert capsys.readouterr().err.count("failed its start-up check") == 1
+def steeper(x):
+    """The same values, but a gradient that is 1% too large."""
+    return x + 0.01 * (x - x.detach())
 
 
-def test_a_wrong_convolution_kernel_is_replaced_with_a_warning(monkeypatch, capsys):
-    kernel = ppo_mamba.import_companion("fast.kernels.conv_numba")
-    assert new_core("mamba2").mixer.conv is kernel.causal_conv
-    monkeypatch.setattr(kernel, "causal_conv", wrong_gradient(kernel.causal_conv))
-    assert new_core("mamba2").mixer.conv is ppo_mamba.causal_conv
-    assert capsys.readouterr().err.count("failed its start-up check") == 1
+def crash(x):
+    raise RuntimeError("no kernel image")
 
 
-@pytest.mark.parametrize("name", ["lstm", "mamba", "gtrxl"])
-def test_the_checks_draw_nothing_from_the_runs_generator(name):
-    new_core(name)
+SCAN = "mamba", scan_numba, "selective_scan"
+FAULTS = [
+    ("lstm", rnn_numba, "run", 1, steeper, "a gradient differs"),
+    ("gru", rnn_numba, "run", 3, torch.zeros_like, "an output differs"),  # it ignores resets
+    ("mamba2", conv_numba, "causal_conv", 1, steeper, "a gradient differs"),
+    ("mamba", mamba_numba, "gated_output", 3, steeper, "a gradient differs"),
+    ("trxl", attention_numba, "banded_attention", 2, steeper, "a gradient differs"),
+    ("gtrxl", gates_numba, "gate", 2, steeper, "a gradient differs"),
+    *((*SCAN, place, steeper, "a gradient differs") for place in range(6)),
+    (*SCAN, 5, lambda h: 0 * h, "an output differs"),
+    (*SCAN, 6, torch.zeros_like, "an output differs"),
+    (*SCAN, 0, lambda x: x * torch.nan, "an output differs"),
+    (*SCAN, 0, crash, "RuntimeError: no kernel image"),
+]
+
+
+@pytest.mark.parametrize(("name", "module", "function", "place", "change", "cause"), FAULTS)
+def test_a_wrong_kernel_is_retired_with_one_line(name, module, function, place, change, cause, monkeypatch, capsys):
+    monkeypatch.setattr(module, function, spoiled(getattr(module, function), place, change))
+    core, plain = make_core(name), make_core(name, plain=True)
+    state = {key: value.requires_grad_(value.is_floating_point()) for key, value in used_state(plain).items()}
+    x, starts = make_inputs(35)
+    assert_same_with_gradients(flatten(*core(x, state, starts)), flatten(*plain(x, state, starts)), [x])
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 1 + (name == "gtrxl")  # its two gates differ by other amounts
+    assert lines[0].startswith("note: running without the kernel for") and cause in lines[0]
+
+
+@pytest.mark.parametrize("name", ["lstm", "mamba", "mamba2", "gtrxl"])
+def test_a_right_one_stays_and_its_checks_draw_nothing_from_the_runs_generator(name, capsys):
+    core, (x, starts) = make_core(name), make_inputs(35)
     state = torch.get_rng_state()
-    new_core(name, plain=True)
+    core(x, core.initial_state(4), starts)
     assert torch.equal(torch.get_rng_state(), state)
+    assert ledger.backend() == "numba" and capsys.readouterr().err == ""
+
+
+def test_a_copy_of_a_core_has_its_own_trust_and_a_pickled_one_the_plain_code(capsys):
+    core, (x, starts) = make_core("gru"), make_inputs(5)
+    twin = copy.deepcopy(core)
+    twin.rnn.register_forward_hook(lambda *_: torch.zeros(4, 6))
+    assert not twin(x, core.initial_state(4), starts)[0].any()
+    assert core(x, core.initial_state(4), starts)[0].all() and core.run_steps.trust.holds
+    assert pickle.loads(pickle.dumps(core)).run_steps is ppo_lstm.run_steps

@@ -18,6 +18,7 @@ from transformers.models.mamba.modeling_mamba import MambaConfig, MambaMixer
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Config, Mamba2Mixer
 
 from rightnet import ppo_mamba
+from rightnet.fast import ledger
 
 
 def assert_matches(core, mixer, width):
@@ -45,17 +46,17 @@ def assert_matches(core, mixer, width):
 @pytest.mark.parametrize(("width", "expand", "states", "taps"), [(16, 2, 16, 4), (19, 1, 3, 2)])
 def test_mamba_matches_transformers(backend, width, expand, states, taps):
     core = make_core("mamba", plain=backend == "torch", hidden_dim=width, expand=expand, d_state=states, d_conv=taps)
-    assert core.backend == backend
     config = MambaConfig(hidden_size=width, expand=expand, state_size=states, conv_kernel=taps)
     assert_matches(core, MambaMixer(config, layer_idx=0), width)
+    assert ledger.backend() == backend
 
 
 @pytest.mark.parametrize(
-    ("width", "expand", "states", "taps", "heads", "legacy"),
-    [(16, 2, 16, 4, 8, False), (64, 2, 5, 4, 8, False), (450, 1, 3, 2, 9, False), (64, 2, 5, 4, 2, True)],
+    ("width", "expand", "states", "taps", "heads", "head_dim"),
+    [(16, 2, 16, 4, 8, None), (64, 2, 5, 4, 8, None), (450, 1, 3, 2, 9, None), (64, 2, 5, 4, 2, 64)],
 )
-def test_mamba2_matches_transformers_at_ordinary_widths(width, expand, states, taps, heads, legacy):
-    core = make_core("mamba2", hidden_dim=width, expand=expand, d_state=states, d_conv=taps, legacy_init=legacy)
+def test_mamba2_matches_transformers_at_ordinary_widths(width, expand, states, taps, heads, head_dim):
+    core = make_core("mamba2", hidden_dim=width, expand=expand, d_state=states, d_conv=taps, head_dim=head_dim)
     sizes = {"hidden_size": width, "expand": expand, "state_size": states, "conv_kernel": taps}
     config = Mamba2Config(**sizes, num_heads=heads, head_dim=width * expand // heads, n_groups=1, chunk_size=8)
     assert_matches(core, Mamba2Mixer(config, layer_idx=0), width)

@@ -18,6 +18,8 @@ from core_cases import (
     used_state,
 )
 
+from rightnet.fast.fused import trxl_numba
+
 both = pytest.mark.parametrize("name", ["trxl", "gtrxl"])
 
 
@@ -95,11 +97,17 @@ def test_outputs_and_gradients_match_the_papers(name, encoding, width, heads, wi
     y, _ = core(x[None], core.initial_state(1), starts[None])
     expected = [transcription(core, x[steps], name == "gtrxl", window, heads, encoding) for steps in episodes(starts)]
     assert_same_with_gradients([y[0]], [torch.cat(expected)], [x, *core.parameters()])
-    with torch.no_grad():  # acting, which goes through the kernel
-        assert core.backend == ("torch" if encoding == "absolute" else "numba")
+    with torch.no_grad():  # acting
         y, state = run_in_parts(core, x[None], core.initial_state(1), starts[None], range(12))
-    assert ("cache0.packed" in state) == (core.backend == "numba")
     assert_same([y[0]], [torch.cat(expected)])
+    assert trxl_numba.suits(core) == (encoding != "absolute")
+    if trxl_numba.suits(core):
+        with torch.no_grad():
+            player = trxl_numba.Player(core, core.initial_state(1), len(x))
+        state = player.first
+        for x_t, start, y_t in zip(x.detach().numpy(), starts.numpy(), torch.cat(expected)):
+            y, state = player.step(x_t[None], state, start[None])
+            assert_same([torch.from_numpy(y[0])], [y_t])
 
 
 @both

@@ -46,7 +46,7 @@ def test_a_run_learns_what_the_lesson_does(flags, replays, capsys):
     train(flags, "graphs")
     train(f"{flags} --no-cuda-graphs", "plain")
     assert "graph" not in capsys.readouterr().err
-    assert [len(calls) for calls in replays] == [35 + 16, 35 + 2]  # with the checks
+    assert [len(calls) for calls in replays] == [35, 35]
     assert logged("losses/td_loss", "graphs") == pytest.approx(logged("losses/td_loss", "plain"), rel=1e-3)
     torch.testing.assert_close(checkpoint("graphs")["agent"], checkpoint("plain")["agent"], atol=1e-5, rtol=1e-4)
     assert torch.equal(checkpoint("graphs")["rng"]["cpu"], checkpoint("plain")["rng"]["cpu"])
@@ -63,7 +63,7 @@ def test_a_failed_capture_leaves_no_trace(monkeypatch, capsys):
     train("--rainbow", "graphs")
     train("--rainbow --no-cuda-graphs", "plain")
     said = capsys.readouterr().err
-    assert "acting failed its check (RuntimeError" in said and "learning failed its check (ArithmeticError" in said
+    assert "failed its check (RuntimeError" in said and "failed its check (ArithmeticError" in said
     assert same_weights("graphs", "plain")
 
 
@@ -75,7 +75,7 @@ def test_a_patch_runs_every_time(owner, name, replays, monkeypatch, capsys):
     monkeypatch.setattr(owner, name, lambda *arguments: plain(*arguments))
     train("--gym-id ALE/Pong-v5 --total-timesteps 16", "run")
     (line,) = (line for line in capsys.readouterr().err.splitlines() if "without CUDA graphs" in line)
-    assert name in line and not replays
+    assert "is edited or your own" in line and len(replays) == (name != "forward")  # acting calls only the network
 
 
 @pytest.mark.parametrize(
@@ -90,8 +90,8 @@ def test_a_copy_keeps_its_graphs_unless_their_code_is_edited(old, new, graphed, 
     assert old in source
     Path("mine.py").write_text(source.replace(old, new), "utf-8")
     train("", "run", lambda argv: run_file("mine.py", argv))
-    assert bool(replays) == graphed
-    assert ("td_loss may differ" in capsys.readouterr().err) != graphed
+    assert len(replays) == 1 + graphed  # acting keeps its graph
+    assert ("td_loss is edited" in capsys.readouterr().err) != graphed
 
 
 def run_file(path, argv):

@@ -2,8 +2,6 @@
 
 import itertools
 import sys
-from contextlib import nullcontext
-from functools import partial
 
 import numpy as np
 import pytest
@@ -15,12 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rightnet import ppo, ppo_core, ppo_lstm, ppo_trxl
+from rightnet.cores import mingru
+from rightnet.fast import stand_ins
+from rightnet.fast.gpu import graphed, graphs
 
 pytestmark = pytest.mark.usefixtures("stand_in")
-# The copies that scripts use.
-graphs, graph_checks, ppo_graphs = map(
-    ppo.import_companion, ("fast.gpu.graphs", "fast.gpu.graph_checks", "fast.gpu.ppo_graphs")
-)
 CAN_CAPTURE = graphs.can_capture
 CPU, META = torch.device("cpu"), torch.device("meta")
 # Three updates, with episodes that are cut off within a rollout, and with both rates on the move.
@@ -100,26 +97,28 @@ def test_no_graph_reads_a_tensor_of_the_hosts(name, monkeypatch):
     script, flags = EVERY_CORE[name]
     args = script.parse_args([*TINY, *flags, "--num-steps", "2", "--muon", "--hidden-dim", "32"])
     monkeypatch.setattr(graphs, "capture", capture)
-    for kind in (graph_checks.Acting, graph_checks.Learning):  # meta tensors have no values to compare
-        monkeypatch.setattr(kind, "effects", lambda *_: [])
+    monkeypatch.setattr(stand_ins.Snapshot, "effects", lambda *_: [])  # meta tensors have no values to compare
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda weight: None)
+    monkeypatch.setattr(graphed.GraphTrust, "objection_to", lambda *_: None)  # to these patches
     monkeypatch.setattr(script, "to_env_actions", lambda *_: np.zeros(args.num_envs, int))
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.zeros_like(x, device=CPU))
     envs = script.Envs(args, META)
     envs.reset()
     agent = script.Agent(args, envs).to(META)
-    collect, learn = ppo_graphs.pick(agent, args)
+    collect = script.faster(script.collect_rollout, args, agent)
+    learn = script.faster(script.learn_minibatch, args, agent)
     state = [] if script is ppo else [agent.core.initial_state(args.num_envs)]
     rollout = collect(agent, envs, *state, args, script.Meters(CPU))
-    tags = learn(agent, script.make_optimizer(agent, args), rollout[0] if state else rollout, 0.01, args)
-    assert tags["metrics/cuda_graphs"] == 1
+    script.update(agent, script.make_optimizer(agent, args), rollout[0] if state else rollout, 0.01, args, learn)
+    assert collect.graphed.graphs and collect.graphed.trust.holds
+    assert learn.graphs and learn.trust.holds
 
 
 def assert_falls_back(reason, capsys, *flags, script=ppo_lstm):
-    """With one warning, to just the run that there would be without graphs."""
+    """To just the run that there would be without graphs."""
     train(*flags, script=script)
-    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "without CUDA graphs" in line)
-    assert reason in warning
+    lines = [line for line in capsys.readouterr().err.splitlines() if "without CUDA graphs" in line]
+    assert 1 <= len(lines) <= 2 and reason in lines[0]  # one each for acting and learning, if their causes differ
     assert not any(logged("metrics/cuda_graphs"))
     train(*flags, "--no-cuda-graphs", script=script, folder="plain")
     assert same_weights("run", "plain")
@@ -157,10 +156,10 @@ def only_in_learning(fault):
 @pytest.mark.parametrize(
     ("capture", "reason"),
     [
-        (crashes, "acting failed its check (RuntimeError: CUDA out of memory)"),
-        (never_replays, "acting failed its check (ArithmeticError: an output differs"),
-        (only_in_learning(crashes), "learning failed its check (RuntimeError"),
-        (only_in_learning(never_replays), "learning failed its check (ArithmeticError: the step differs"),
+        (crashes, "it failed its check (RuntimeError: CUDA out of memory)"),
+        (never_replays, "it failed its check (ArithmeticError: an output differs"),
+        (only_in_learning(crashes), "it failed its check (RuntimeError"),
+        (only_in_learning(never_replays), "it failed its check (ArithmeticError: the step differs"),
     ],
 )
 def test_a_failed_capture_leaves_no_trace(capture, reason, monkeypatch, capsys):
@@ -169,8 +168,8 @@ def test_a_failed_capture_leaves_no_trace(capture, reason, monkeypatch, capsys):
 
 
 def test_a_rate_that_is_baked_in_is_found(monkeypatch, capsys):
-    plain = graph_checks.capturable
-    monkeypatch.setattr(graph_checks, "capturable", lambda optimizer, rates: plain(optimizer, [0.0] * len(rates)))
+    plain = graphed.capturable
+    monkeypatch.setattr(graphed, "capturable", lambda optimizer, rates: plain(optimizer, [0.0] * len(rates)))
     assert_falls_back("the step differs", capsys)
 
 
@@ -182,7 +181,7 @@ def test_a_graph_that_goes_stale_later_is_found(monkeypatch, capsys):
 
     monkeypatch.setattr(graphs, "capture", only_in_learning(goes_stale))
     train("--total-timesteps", "72")  # with two minibatches in each update, so the 16th is in the eighth
-    assert "the graph for learning failed its check" in capsys.readouterr().err
+    assert "without CUDA graphs, which is slower: it failed its check" in capsys.readouterr().err
     assert logged("metrics/cuda_graphs") == [1] * 7 + [0] * 2
 
 
@@ -207,37 +206,45 @@ def test_tf32_is_for_the_backward_pass_alone(monkeypatch):
     assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
 
 
-def test_the_lstms_pieces_cannot_be_captured(monkeypatch, capsys):
-    monkeypatch.setattr(ppo_graphs, "fixed_shapes", lambda *_: nullcontext())
-    assert_falls_back("cpu copies between the host and the device", capsys)
-
-
 @pytest.mark.parametrize(
     ("script", "owner", "name", "flags"),
     [
         (ppo, ppo, "ppo_loss", []),
-        (ppo, ppo, "anneal", []),
-        (ppo, ppo, "orthogonalise", ["--muon"]),
-        (ppo, ppo.Muon, "step_matrix", ["--muon"]),
-        (ppo_lstm, ppo_lstm.Core, "run_steps", []),
-        (ppo_trxl, ppo_trxl, "sinusoid", []),
-        (ppo_core, ppo.import_companion("cores.mingru"), "scan", ["--core", "mingru"]),
+        (ppo, ppo, "orthogonalise", ["--muon", "--hidden-dim=32"]),
+        (ppo, ppo.Muon, "step_matrix", ["--muon", "--hidden-dim=32"]),
+        (ppo_lstm, ppo_lstm, "run_steps", []),
+        (ppo_trxl, ppo_trxl, "sinusoid", ["--trxl-positional-encoding=absolute"]),
+        (ppo_core, mingru, "scan", ["--core", "mingru"]),
     ],
 )
 def test_an_edited_lesson_runs_its_own_code(script, owner, name, flags, monkeypatch, capsys):
     plain = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: plain(*arguments))
     assert_falls_back("is edited", capsys, *flags, script=script)
-    assert read("config")["backend"]["network"] == "torch"
+
+
+@pytest.mark.parametrize("changes", [1, 20])
+def test_a_setting_that_changes_during_the_run_takes_effect(changes, monkeypatch, capsys):
+    """Once, and it is captured again. Again and again, and the lesson's code takes over."""
+
+    def anneal(optimizer, progress, args, plain=ppo.anneal):
+        args.vf_coef = 0.5 + min(round(20 * progress), changes)
+        return plain(optimizer, progress, args)
+
+    monkeypatch.setattr(ppo, "anneal", anneal)
+    train("--total-timesteps=160", script=ppo, folder="graphs")
+    assert ("keep changing" in capsys.readouterr().err) == (changes > 1)
+    train("--total-timesteps=160", "--no-cuda-graphs", script=ppo, folder="plain")
+    assert_same_run("graphs", "plain")
 
 
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (lambda agent, _: agent.critic.register_forward_hook(lambda *_: None), "the network's hooks"),
-        (lambda _, optimizer: optimizer.register_step_post_hook(lambda *_: None), "or it has hooks"),
+        (lambda agent, _: agent.critic.register_forward_hook(lambda *_: None), "the hooks"),
+        (lambda _, optimizer: optimizer.register_step_post_hook(lambda *_: None), "the hooks"),
         (lambda _, optimizer: optimizer.param_groups[0].update(fused=False), "not the lesson's fused Adam"),
-        (lambda agent, _: setattr(agent.critic, "forward", partial(agent.critic.forward)), "Sequential is edited"),
+        (lambda agent, _: setattr(agent.critic, "forward", lambda x: agent.critic[2](x)), "is edited or your own"),
     ],
 )
 def test_so_do_hooks_and_other_optimisers(edit, reason, monkeypatch, capsys):
@@ -250,7 +257,8 @@ def test_so_do_hooks_and_other_optimisers(edit, reason, monkeypatch, capsys):
 
 
 class Own(ppo_core.Example):
-    pass
+    def step(self, x, state):
+        return super().step(2 * x, state)
 
 
 class Allowed(Own):

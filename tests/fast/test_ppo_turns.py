@@ -9,11 +9,11 @@ from replayed import EVERY_CORE, stand_in  # noqa: F401
 from tiny_runs import logged, read, same_weights, train
 
 from rightnet import ppo, ppo_lstm
+from rightnet.fast import equals, trust
+from rightnet.fast.gpu import game_groups, graphed, ppo_turns, uploads
+from rightnet.fast.simulators import games
 
 pytestmark = pytest.mark.usefixtures("stand_in")
-games, game_groups, ppo_turns = map(
-    ppo.import_companion, ("fast.simulators.games", "fast.gpu.game_groups", "fast.gpu.ppo_turns")
-)
 # Three updates. Games are cut off within rollouts, and at their ends.
 RUN = "--gym-id ALE/Breakout-v5 --num-envs 4 --num-steps 6 --total-timesteps 72 --max-episode-steps 4 --no-bfloat16"
 GAMES = games.Games
@@ -27,20 +27,20 @@ def emulators(game, count, **settings):
 
 @pytest.fixture(autouse=True)
 def games_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("ale_py.vector_env.AtariVectorEnv", emulators)
+    monkeypatch.setitem(equals.OFFERS, "make_games", lambda request: emulators)
 
 
 @pytest.fixture
 def turns(monkeypatch):
-    """Lists the rollouts that were played in turns and checked, and has every one checked."""
+    """Counts the rollouts that were played in turns and checked, which are all but the first."""
     checked, check = [], ppo_turns.Turns.check
 
     def check_and_note(self, *arguments):
         check(self, *arguments)
-        checked.append(self.rollouts)
-        self.checked_rollouts = range(100)
+        checked.append(self.trust.calls[None])
 
     monkeypatch.setattr(ppo_turns.Turns, "check", check_and_note)
+    monkeypatch.setattr(trust, "CHECKED_CALLS", range(3))
     return checked
 
 
@@ -53,7 +53,7 @@ def run(name, flags="", folder="run"):
 def test_the_lesson_plays_each_rollout_again_and_nothing_drifts(name, turns, capsys):
     run(name)
     assert capsys.readouterr().err == ""
-    assert turns == [1, 2, 3] and logged("metrics/cuda_graphs") == [1, 1, 1]
+    assert turns == [1, 2] and logged("metrics/cuda_graphs") == [1, 1, 1]
     assert read("summary")["max_logprob_drift"] < 1e-5 and read("summary")["episodes"] == 16
 
 
@@ -75,7 +75,7 @@ def test_a_run_is_the_one_that_the_lesson_plays_with_the_same_games(name, flags,
     script = EVERY_CORE[name][0]
     monkeypatch.setattr(ppo_turns, "GROUP_SIZE", group_size)
     monkeypatch.setattr(script.Categorical, "sample", choose_by_the_policy)
-    monkeypatch.setattr(ppo.import_companion("fast.lessons"), "why_not_captured", lambda agent: None)
+    monkeypatch.setattr(graphed.GraphTrust, "objection_to", lambda *_: None)
     run(name, f"{flags} --learning-rate 0", "turns")
     run(name, f"{flags} --learning-rate 0 --no-cuda-graphs", "lesson")
     assert capsys.readouterr().err == ""
@@ -90,16 +90,9 @@ def test_a_run_is_the_one_that_the_lesson_plays_with_the_same_games(name, flags,
 
 def test_it_takes_tensors_that_share_one_upload(turns, monkeypatch, capsys):
     """On a GPU, a step's tensors are views of one run of bytes."""
-    prepare = ppo_turns.Turns.prepare
-
-    def prepare_and_pack(self, *arguments):
-        is_ready = prepare(self, *arguments)  # first, as it would take the patch for an edit
-        monkeypatch.setattr(ppo_lstm, "to_device", ppo.import_companion("fast.gpu.uploads").in_one_transfer)
-        return is_ready
-
-    monkeypatch.setattr(ppo_turns.Turns, "prepare", prepare_and_pack)
+    monkeypatch.setattr(ppo_lstm, "to_device", uploads.in_one_transfer)
     run("gru")
-    assert turns == [1, 2, 3] and capsys.readouterr().err == ""
+    assert turns == [1, 2] and capsys.readouterr().err == ""
 
 
 def test_a_seed_fixes_the_run():
@@ -116,7 +109,7 @@ def test_the_next_group_is_emulated_while_one_acts(monkeypatch):
         stepping.append(sum(emulator in envs.vector.busy for emulator in envs.vector.playing))
 
     monkeypatch.setattr(ppo_turns.Turns, "receive", note)
-    run("gru", "--total-timesteps 24")
+    run("gru", "--total-timesteps 48")
     assert stepping == [2] * 11 + [0]
 
 
@@ -147,15 +140,15 @@ def edit_envs(monkeypatch):
         (forget_time_limits, "its advantages differs"),
         (forget_the_state, "failed its check"),
         (send_other_actions, "its actions differs"),
-        (fail_to_capture, "could not be captured (ZeroDivisionError"),
-        (edit_envs, "the script's Envs is edited"),
+        (fail_to_capture, "failed its check (ZeroDivisionError"),
+        (edit_envs, "is edited or your own"),
     ],
 )
 def test_after_a_fault_the_lesson_plays_and_one_line_says_why(fault, reason, monkeypatch, capsys):
     fault(monkeypatch)
     run("gru")
     (line,) = capsys.readouterr().err.splitlines()
-    assert "the games do not take turns" in line and reason in line
+    assert "without games that take turns" in line and reason in line
     assert logged("metrics/cuda_graphs") == [1, 1, 1] and read("summary")["max_logprob_drift"] < 1e-5
 
 
@@ -178,7 +171,6 @@ def test_the_groups_sizes(count, sizes):
     ("device", "backend", "chosen"), [("cuda", "auto", True), ("cuda", "python", False), ("cpu", "auto", False)]
 )
 def test_only_a_gpu_gets_these_games(device, backend, chosen, monkeypatch):
-    monkeypatch.setattr(ppo, "pick_device", lambda args: SimpleNamespace(type=device))
-    monkeypatch.setattr("ale_py.vector_env.AtariVectorEnv", lambda *_, **__: None)
-    args = ppo.parse_args(["--gym-id", "ALE/Pong-v5", "--num-envs", "1", "--env-backend", backend])
-    assert isinstance(ppo.make_vector_env(args), GAMES) == chosen
+    monkeypatch.setattr(equals, "pick_device", lambda args: SimpleNamespace(type=device))
+    args = ppo.parse_args(["--gym-id", "ALE/Pong-v5", "--env-backend", backend])
+    assert (equals.games(equals.Request(vars(ppo), ppo.make_games, args, None)) is GAMES) == chosen

@@ -1,6 +1,7 @@
 """Training on a real CUDA device, which `make test-gpu` runs."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -63,7 +64,9 @@ def test_cuda_graphs_train_to_the_end_and_the_run_resumes_without_them(name, tas
     script.main(["--resume", "run", "--device", "cpu", "--no-cuda-graphs", "--total-timesteps", "8192"])
     script.main(["--resume", "run", "--device", "cuda", "--cuda-graphs", "--total-timesteps", "10240"])
     assert logged("metrics/cuda_graphs") == [1, 1, 1, 1]
-    assert "warning" not in capsys.readouterr().err  # so Atari's games took turns
+    assert not re.search(
+        "warning|without (CUDA|games|the kernel)", capsys.readouterr().err
+    )  # so Atari's games took turns
 
 
 @pytest.mark.parametrize("name", EVERY_CORE)

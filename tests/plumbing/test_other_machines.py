@@ -56,5 +56,5 @@ def test_a_gpu_that_torch_has_no_kernel_for_gets_the_fix(capability, build, monk
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
     envs = SimpleNamespace(args=ppo.Args(device="cuda"), device=torch.device("cuda"))
     with pytest.raises(ppo.UsageError, match=f"the Tesla .*built for sm_75 sm_90 .*{build}.*--device cpu"):
-        ppo.diagnose("settle_device", envs)
+        ppo.assistant().settle_device(envs)
     devices.check_gpu(ppo.UsageError, torch.device("cpu"))

@@ -101,7 +101,7 @@ def test_best_is_the_agent_as_it_was_then(monkeypatch, capsys):
 
 def test_it_can_be_turned_on_at_a_resume_and_an_endless_episode_is_cut_off(monkeypatch):
     train("--gym-id=toy_envs:Counter-v0", '--env-kwargs={"length": 1000000}', "--no-norm-obs")
-    monkeypatch.setattr(ppo.import_companion("assistant.playing.scoring"), "LONGEST_IF_NONE_EVER_ENDED", 5)
+    monkeypatch.setattr("rightnet.assistant.playing.scoring.LONGEST_IF_NONE_EVER_ENDED", 5)
     resume("--total-timesteps=24", "--eval-interval=8", "--eval-episodes=1")
     assert scored() == {24: 5} and logged("eval/cut_off") == [1]
 

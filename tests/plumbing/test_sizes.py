@@ -139,8 +139,7 @@ def test_a_real_batch_holds_more_than_was_estimated(command, monkeypatch):
     """The oracle is autograd, which tells of each tensor that it keeps for the backward pass, and of its end."""
     name, *flags = command.split()
     script, held, peak = load_script(name), {}, [0]
-    for shortcut in ("ppo_shortcuts", "sac_shortcut"):  # they skip autograd
-        monkeypatch.setattr(script.import_companion("fast.networks"), shortcut, lambda *_: None)
+    monkeypatch.setattr("rightnet.fast.equals.can_fuse", lambda request: False)  # the fused code skips autograd
     once = ["--update-epochs=1"] if name.startswith("ppo") else []
     args = script.parse_args([*flags, *once, "--total-timesteps=512", "--device=cpu", "--no-save-model"])
 

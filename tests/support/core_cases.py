@@ -25,7 +25,7 @@ def new_core(name, plain=False, **settings):
     """A core as training would begin with it; `plain` hides the fast paths."""
     script, args = ARCHITECTURES[name][0], make_args(name, **settings)
     torch.manual_seed(0)
-    with mock.patch.object(script, "import_companion", (lambda _: None) if plain else script.import_companion):
+    with mock.patch.object(script, "assistant", script.Alone if plain else script.assistant):
         return script.Core(args)
 
 

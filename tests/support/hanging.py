@@ -99,8 +99,9 @@ def launch(commands):
     import torch
 
     from rightnet import ppo
+    from rightnet.assistant.runs import deadline
 
-    ppo.import_companion("assistant.runs.deadline").SECONDS = 2.0
+    deadline.SECONDS = 2.0
     torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports much
     children = {}
     for name, flags in json.loads(commands).items():

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rightnet import ppo, ppo_lstm, ppo_mamba, ppo_trxl
+from rightnet.fast import equals, layers
+from rightnet.fast.gpu import graphs, rnn_cuda
 from rightnet.stored.architectures import ARCHITECTURES, NEWER_CORES
 from rightnet.stored.catalogue import load_script
 
@@ -54,7 +55,7 @@ class Recording(TorchDispatchMode):
 
 
 def capture(function, device):
-    """As fast.graphs.capture."""
+    """As graphs.capture."""
     function()
     with AsOnADevice(), Recording() as recording:
         outputs = function()
@@ -73,18 +74,20 @@ def gru_cell(from_input, from_hidden, h):
     return torch.lerp(n, h, (input_z + hidden_z).sigmoid()), from_input
 
 
+def recurrence_as_on_a_gpu(request):
+    return request.kernel(rnn_cuda.run, "the recurrence", lambda rnn, x, *_: x.shape[1] > 1 and not x.is_meta)
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     """Runs capture through the stand-in, and leave out the CPU's own kernels, as they would on a GPU."""
-    graphs = ppo.import_companion("fast.gpu.graphs")  # the copy that scripts use
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(ppo.import_companion("fast.networks"), "ppo_shortcuts", lambda *_: None)
-    monkeypatch.setattr(ppo.import_companion("fast.kernels.linear_onednn"), "pays_here", lambda: False)
-    monkeypatch.setattr(ppo_mamba, "pick_kernels", lambda args, scan: (ppo_mamba.causal_conv, scan, "torch"))
-    for script in (ppo_lstm, ppo_trxl):
-        monkeypatch.setattr(script, "pick_kernel", lambda *_: (None, "torch"))
-    ppo.import_companion("fast.gpu.graph_checks").warn.cache_clear()
+    monkeypatch.setattr(equals, "can_fuse", lambda request: False)
+    monkeypatch.setattr(layers, "faster_kind", lambda layer: (None, None))
+    for role in ("selective_scan", "chunked_scan", "causal_conv", "gated_output", "banded_attention", "gated_update"):
+        monkeypatch.setitem(equals.OFFERS, role, lambda request: request.plain)
+    monkeypatch.setitem(equals.OFFERS, "run_steps", recurrence_as_on_a_gpu)
     with torch.library._scoped_library("aten", "IMPL") as aten:  # torch has these cells only for CUDA
         for key in ("AutogradCPU", "AutogradMeta"):
             aten.impl("_thnn_fused_lstm_cell", lstm_cell, key)

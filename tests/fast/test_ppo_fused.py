@@ -6,22 +6,21 @@ import torch
 from architectures import ARCHITECTURES
 from tiny_runs import checkpoint, logged, read, rows, train
 
-from rightnet import ppo, ppo_lstm, ppo_mamba, ppo_trxl
-from rightnet.fast.fused import ppo_loss_numba
-from rightnet.fast.kernels import statistics_numba
+from rightnet import ppo, ppo_lstm
+from rightnet.fast.fused import ppo_acting, ppo_loss_numba, ppo_update
 
 # Three updates, with episodes that are cut off within a rollout, and a width that fills no whole vector.
 RUN = "--num-envs 4 --num-steps 19 --total-timesteps 228 --update-epochs 2 --hidden-dim 22 --max-episode-steps 13"
 
 
 def without_fast(script, monkeypatch):
-    companion = script.import_companion
-    monkeypatch.setattr(script, "import_companion", lambda name: None if "fast" in name else companion(name))
+    monkeypatch.setattr(script, "assistant", script.Alone)
 
 
-def assert_trains_as_the_lesson(name, flags, monkeypatch):
+def assert_trains_as_the_lesson(name, flags, monkeypatch, capsys):
     script, own = ARCHITECTURES[name]
     train(*RUN.split(), *own, *flags.split(), script=script, folder="fast")
+    assert "running without" not in capsys.readouterr().err
     without_fast(script, monkeypatch)
     train(*RUN.split(), *own, *flags.split(), script=script, folder="plain")
     assert read("config", "fast")["backend"]["network"].endswith("+fused")
@@ -40,8 +39,8 @@ def numbers(saved):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1"])
-def test_a_run_learns_what_the_lesson_does(name, task, monkeypatch):
-    assert_trains_as_the_lesson(name, f"--gym-id {task}", monkeypatch)
+def test_a_run_learns_what_the_lesson_does(name, task, monkeypatch, capsys):
+    assert_trains_as_the_lesson(name, f"--gym-id {task}", monkeypatch, capsys)
 
 
 @pytest.mark.parametrize(
@@ -52,18 +51,20 @@ def test_a_run_learns_what_the_lesson_does(name, task, monkeypatch):
         ("ppo-1", "--target-kl 0 --update-epochs 3 --observe-action --observe-reward"),
         ("ppo-1", "--gym-id Pendulum-v1 --ent-coef 0.5 --init-log-std -1 --clip-coef 0.001"),
         ("gru", "--gym-id Taxi-v4"),  # which has a mask
-        ("lstm", "--rnn-hidden-dim 37 --legacy-envs"),
+        ("lstm", "--rnn-hidden-dim 37"),
         ("mamba", "--mamba-lr 2e-4 --d-state 3 --d-conv 2 --expand 1"),
         ("mamba2", "--scan torch"),
         ("mamba2", "--num-layers 2 --adv-floor 0 --no-amsgrad"),
         ("mamba", "--d-conv 1"),
+        ("gru", "--rnn-skip"),
+        ("ppo-4", "--gym-id Taxi-v4"),
         ("lstm", "--num-layers 3 --rnn-hidden-dim 9"),
         ("trxl", "--trxl-num-layers 2 --trxl-memory-length 5 --trxl-positional-encoding learned"),
         ("gtrxl", "--trxl-positional-encoding absolute"),
     ],
 )
-def test_so_it_does_with_other_flags(name, flags, monkeypatch):
-    assert_trains_as_the_lesson(name, flags, monkeypatch)
+def test_so_it_does_with_other_flags(name, flags, monkeypatch, capsys):
+    assert_trains_as_the_lesson(name, flags, monkeypatch, capsys)
 
 
 def test_an_edited_loss_is_the_one_that_trains(monkeypatch):
@@ -89,7 +90,8 @@ def test_an_edited_core_is_the_one_that_acts(monkeypatch):
 
     monkeypatch.setattr(ppo_lstm.Core, "forward", edited)
     train()
-    assert lengths.count((2, 1)) == 2 * (4 + 1)  # each step of two rollouts, and the value after them
+    examined = ppo_acting.EXAMINED_STEPS + 2
+    assert lengths.count((2, 1)) == 2 * (4 + 1) + examined  # each step of two rollouts, and the value after them
 
 
 def test_an_edited_optimiser_is_the_one_that_steps(monkeypatch):
@@ -146,23 +148,10 @@ def test_a_users_own_distribution_is_the_one_that_trains(monkeypatch):
     assert max(logged("losses/entropy")) == pytest.approx(1.42, abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("script", "name"), [(ppo_trxl, "banded_attention"), (ppo_mamba, "selective_scan"), (ppo_mamba, "causal_conv")]
-)
-def test_a_wrapped_part_of_a_core_is_called_in_training(script, name, monkeypatch):
-    plain, calls = getattr(script, name), []
-    monkeypatch.setattr(script, name, lambda *arguments: calls.append(None) or plain(*arguments))
-    train(script=script, folder="short")
-    at_first = len(calls)
-    train("--total-timesteps", 32, script=script, folder="long")
-    assert len(calls) > 2 * at_first  # the start-up checks call it as often in both
-
-
 def test_a_wrong_update_is_replaced_with_a_warning(monkeypatch, capsys):
-    fast = ppo.import_companion("fast.fused.ppo_update")
-    monkeypatch.setattr(fast, "tanh_backward", lambda _, dy: dy)
+    monkeypatch.setattr(ppo_update, "tanh_backward", lambda _, dy: dy)
     train(script=ppo, folder="fast")
-    assert capsys.readouterr().err.count("the update kernel failed its start-up check") == 1
+    assert capsys.readouterr().err.count("without the fused update, which is slower: it failed its check") == 1
     without_fast(ppo, monkeypatch)
     train(script=ppo, folder="plain")
     assert logged("losses/grad_norm", "fast") == pytest.approx(logged("losses/grad_norm", "plain"), rel=1e-4)
@@ -185,12 +174,9 @@ def test_nan_reaches_the_losses():
     assert np.isnan(ppo_loss_numba.value_loss(nan[None], one, one, 0.2)[1])
 
 
-def test_the_statistics_are_numpys():
-    stats = statistics_numba.faster_class(ppo.RunningStats)((3,), exact=True)
-    assert type(stats) is not ppo.RunningStats
-    data = np.random.default_rng(0).normal([1e9, 0, 7], [1, 1e-9, 0], (40, 3))
-    for batch in np.split(data, 8):
-        stats.update(batch)
-    np.testing.assert_allclose(stats.mean, data.mean(0), rtol=1e-12)
-    np.testing.assert_allclose(stats.var, data.var(0), rtol=1e-5)
-    np.testing.assert_allclose(stats.scale(np.array([[1.0, -1.0, 1.0]])), [[1 / data[:, 0].std(), -10, 0]], rtol=1e-5)
+def test_choices_draw_what_the_lesson_does():
+    plain, logits, drawn = ppo.Categorical([2, 5, 3]), 2 * torch.randn(500, 15), []
+    for distribution in (plain, ppo_acting.Choices(plain)):
+        torch.manual_seed(1)
+        drawn.append((distribution.sample(logits), torch.rand(())))
+    torch.testing.assert_close(*drawn, atol=0, rtol=0)
