@@ -5,10 +5,9 @@ import re
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-if TYPE_CHECKING:
-    from .protocols import Script
+from .protocols import Script
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -24,5 +23,5 @@ def import_file(path: Path) -> ModuleType:
 
 
 @cache
-def load_script(name: str) -> "Script":
-    return cast("Script", import_file(find_scripts()[name]))
+def load_script(name: str) -> Script:
+    return cast(Script, importlib.import_module(f"rightnet.{find_scripts()[name].stem}"))

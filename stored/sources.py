@@ -20,7 +20,7 @@ from .usage import UsageError
 
 
 class Source(msgspec.Struct, frozen=True):
-    """What a run records of its script's code. Runs of version 0.1.0 record nothing."""
+    """What a run records of its script's code."""
 
     digest: str
     edited: bool
@@ -89,7 +89,7 @@ def core_digest(args: ScriptArgs) -> str | None:
 
 
 def source_of(script: Script) -> Source:
-    """A script of version 0.1.0 among the newer ones is a user's own."""
+    """A script that cannot tell is a user's own."""
     if isinstance(script, SelfDescribing):
         return msgspec.convert(script.describe_source(), Source)
     return Source(digest_of(file_of(script)), edited=True)

@@ -18,7 +18,7 @@ import torch
 from rightnet.assistant.tasks.checked import warn
 from rightnet.assistant.tasks.notices import plays_to_learn, say
 from rightnet.stored.best import BEST, load_best, save_best
-from rightnet.stored.protocols import Json, MetaLearnerOf
+from rightnet.stored.protocols import Json, MetaLearner
 from rightnet.stored.settings import portable
 from rightnet.stored.usage import UsageError
 
@@ -74,7 +74,7 @@ class Scorer:
         own = portable(args, seed=(args.seed + SEED_SHIFT) % 2**63, threads=torch.get_num_threads())
         saved = {"agent": self.run.agent.state_dict(), "envs": self.run.envs.state_dict(), "args": vars(args)}
         now = SavedRun(self.script, replace(own, num_envs=min(count, MOST_ENVS)), saved)
-        if isinstance(self.script, MetaLearnerOf):
+        if isinstance(self.script, MetaLearner):
             return play_new_tasks(now, count, greedy=True)[1]
         max_steps = LONGEST_IF_NONE_EVER_ENDED if patience(self.script, args, None) else None
         return play_episodes(now, count, True, max_steps, stop=lambda: self.run.stop_signal)

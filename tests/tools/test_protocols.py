@@ -1,23 +1,22 @@
 """What the tools know about the scripts, beyond what mypy checks."""
 
-import re
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
-from tiny_runs import ROOT
 
 from rightnet.scripts import cli
 from rightnet.stored import protocols, settings
 from rightnet.stored.catalogue import load_script
+from rightnet.tools import conformance
 
 SCRIPTS = sorted(cli.find_scripts())
 
 
 def test_mypy_is_asked_about_every_script():
-    text = (ROOT / "stored/protocols.py").read_text("utf-8")
-    assert sorted(re.findall(r": ScriptOf\[(\w+)\.Args, \1\.Envs\] = \1$", text, re.MULTILINE)) == SCRIPTS
+    asked = conformance.PPO + conformance.FURTHER
+    assert sorted(script.__name__.removeprefix("rightnet.") for script in asked) == SCRIPTS
 
 
 def test_each_optional_part_is_found_where_it_is():
@@ -27,7 +26,8 @@ def test_each_optional_part_is_found_where_it_is():
         return {name for name, script in scripts.items() if isinstance(part(script), protocol)}
 
     replays = {"apex_dqn", "dqn_atari", "dreamer", "sac"}
-    assert having(protocols.MetaLearnerOf) == {"maml"}
+    assert having(protocols.MetaLearner) == {"maml"}
+    assert having(protocols.Predictor) == {"dreamer"}
     assert having(protocols.WithReplay) == having(protocols.ReplayArgs, lambda script: script.Args()) == replays
     assert having(protocols.WithCore) >= having(protocols.ScanArgs, lambda script: script.Args()) == {"ppo_mamba"}
     assert having(protocols.AttentionArgs, lambda script: script.Args()) == {"ppo_trxl"}

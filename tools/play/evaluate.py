@@ -18,7 +18,7 @@ from rightnet.assistant.playing.policy import SavedRun
 from rightnet.assistant.playing.video import check_filming, film
 from rightnet.stored.protocols import (
     Json,
-    MetaLearnerOf,
+    MetaLearner,
     ScriptArgs,
 )
 from rightnet.stored.usage import UsageError, count, translated_errors
@@ -49,7 +49,7 @@ def summarise(episodes: list[Episode]) -> Json:
 
 
 def score(run: SavedRun, options: argparse.Namespace) -> Json:
-    if not isinstance(run.script, MetaLearnerOf):
+    if not isinstance(run.script, MetaLearner):
         return summarise(play_episodes(run, options.episodes, options.greedy, options.max_steps))
     if options.max_steps:
         raise UsageError("--max-steps has no use for maml.py, whose episodes all have a time limit: drop the flag")

@@ -17,7 +17,7 @@ from rightnet.assistant.playing.episodes import UNREACHED_STEP, Episode, Referee
 from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.playing.policy import Player, SavedRun, read_run
 from rightnet.stored.architectures import architecture_of, has_core
-from rightnet.stored.protocols import MetaLearnerOf, ScriptEnvs, has_memory
+from rightnet.stored.protocols import MetaLearner, ScriptEnvs, has_memory
 from rightnet.stored.runs import LOOK_BACK, Run, read_runs
 from rightnet.stored.usage import UsageError, require, translated_errors
 from rightnet.tools.report.document import printable
@@ -103,7 +103,7 @@ def play_rounds(trial: Trial, episodes: int, seconds: float) -> dict[int | None,
 def measure_run(
     run: SavedRun, episodes: int, seconds: float, greedy: bool = False, max_steps: int | None = None
 ) -> LookBack:
-    is_meta = isinstance(run.script, MetaLearnerOf)
+    is_meta = isinstance(run.script, MetaLearner)
     require(not is_meta, "an agent of maml.py adapts its weights and has no history to limit: drop --look-back")
     threads = torch.get_num_threads()
     with translated_errors(run.script), own_generators(run.args.seed):

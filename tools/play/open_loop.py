@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rightnet.assistant.playing.policy import Player, SavedRun
-from rightnet.stored.protocols import Json, Predictor, PredictorOf, ScriptAgent, Sequences, Tensors
+from rightnet.stored.protocols import Json, Own, Predictor, ScriptAgent, Tensors
 from rightnet.stored.usage import require
 
 GUESSES = {
@@ -24,7 +24,7 @@ GUESSES = {
 @torch.no_grad()
 def measure_run(run: SavedRun, trials: int) -> Json:
     """The mean squared errors of each guess, by steps ahead and over all steps, on play that no training saw."""
-    has_model = isinstance(run.script, PredictorOf)
+    has_model = isinstance(run.script, Predictor)
     require(has_model, "--open-loop tests the world model of today's dreamer.py, and this run has none: drop the flag")
     script = cast(Predictor, run.script)
     envs = run.script.set_up(replace(run.args, num_envs=1))
@@ -43,7 +43,7 @@ def measure_run(run: SavedRun, trials: int) -> Json:
     return {"by_step": by_step, "overall": {"sequences": counts[0]} | means_of(errors)}
 
 
-def errors_of(script: Predictor, agent: ScriptAgent, batch: Sequences) -> Tensors:
+def errors_of(script: Predictor, agent: ScriptAgent, batch: Own) -> Tensors:
     """Each guess's errors in one trial, [steps ahead, sequences]. Past the end of an episode they are NaN."""
     truth, seen = script.as_floats(batch.obs), script.CONTEXT
     guesses = script.guesses_of(truth, script.predict(agent, batch, batch.actions[seen:]))
