@@ -5,6 +5,7 @@ the function itself. The kernels are imported only here, and only when they are 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,17 +70,18 @@ def is_real(x: Tensor, device: str = "cpu") -> bool:
 # ------------------------------------------------- Parts of a core --------------------------------------------------
 
 
+def is_sequence(device: str, rnn: Any, x: Tensor, *_: Any) -> bool:
+    """A single step gains nothing from a kernel."""
+    return x.shape[1] > 1 and is_real(x, device)
+
+
 def recurrence(request: Request) -> Function:
-    device = request.device.type
-
-    def suits(rnn: Any, x: Tensor, *_: Any) -> bool:
-        return x.shape[1] > 1 and is_real(x, device)
-
-    if device == "cpu":
+    suits = partial(is_sequence, request.device.type)
+    if request.device.type == "cpu":
         from .kernels import rnn_numba
 
         return request.kernel(rnn_numba.run, "the recurrence", suits, "numba")
-    return request.kernel(rnn_cuda.run, "the recurrence", suits) if device == "cuda" else request.plain
+    return request.kernel(rnn_cuda.run, "the recurrence", suits) if request.device.type == "cuda" else request.plain
 
 
 def scan(request: Request) -> Function:

@@ -26,7 +26,7 @@ VARIANTS = [
     ("mamba", {"plain": True}),
     ("mamba", {"hidden_dim": 17, "expand": 1, "d_conv": 1, "d_state": 1}),
     ("mamba2", {"hidden_dim": 7, "expand": 1, "d_conv": 1, "d_state": 1}),
-    ("mamba2", {"hidden_dim": 25, "expand": 3, "d_conv": 11, "d_state": 3, "legacy_init": True}),  # one head
+    ("mamba2", {"hidden_dim": 25, "expand": 3, "d_conv": 11, "d_state": 3, "head_dim": 64}),  # one head
     ("trxl", {"trxl_memory_length": 1, "trxl_num_layers": 3}),
     ("gtrxl", {"hidden_dim": 9, "trxl_num_heads": 3, "trxl_memory_length": 5, "trxl_num_layers": 2}),
     ("trxl", {"trxl_positional_encoding": "absolute", "trxl_memory_length": 3, "trxl_num_layers": 2}),
@@ -125,8 +125,6 @@ def trace_of_a_cue(name, **settings):
 def test_every_core_starts_with_a_trace_of_the_past(name):
     least = 2e-4 if name == "mamba" else 1e-3  # a louder Mamba failed ProofOfMemory more often
     assert trace_of_a_cue(name) > least
-    if name not in ("lstm", "trxl"):
-        assert trace_of_a_cue(name, legacy_init=True) < least
 
 
 @pytest.mark.parametrize("name", WITH_MEMORY)

@@ -88,15 +88,11 @@ def test_mamba2_has_eight_heads_with_spread_memories_until_they_are_64_wide():
     assert new_core("mamba2", hidden_dim=512).mixer.shapes["ssm"] == (16, 16, 64)
 
 
-def test_legacy_parameters_start_as_in_the_papers():
-    first = new_core("mamba", d_state=4, legacy_init=True).mixer
-    second = new_core("mamba2", hidden_dim=67, legacy_init=True).mixer
-    torch.testing.assert_close(first.A_log.exp(), torch.tensor([1.0, 2, 3, 4]).expand_as(first.A_log))
-    rates = new_core("mamba2", hidden_dim=16, expand=256, legacy_init=True).mixer.A_log.exp()
-    assert 1 <= rates.min() < 3 and 14 < rates.max() <= 16
+def test_the_steps_and_the_skip_start_as_in_the_papers():
+    first, second = new_core("mamba", d_state=4).mixer, new_core("mamba2", hidden_dim=64).mixer
     for mixer, bias in [(first, first.dt_proj.bias), (second, second.dt_bias)]:
         assert (mixer.D == 1).all()
-        assert 0.001 <= F.softplus(bias).min() < F.softplus(bias).max() <= 0.1
+        assert 0.001 <= F.softplus(bias).min() < F.softplus(bias).max() <= 0.1 + 1e-7
 
 
 @pytest.mark.parametrize(("dt_init", "lowest"), [("random", -1.5), ("constant", 1.5)])

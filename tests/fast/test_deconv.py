@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from rightnet.fast import layers
 from rightnet.fast.kernels import deconv
 
 
@@ -14,7 +15,8 @@ from rightnet.fast.kernels import deconv
 def test_outputs_and_gradients_are_the_librarys(kernel, sides):
     plain, x = nn.ConvTranspose2d(3, 2, kernel, 2).double(), torch.randn(4, 3, *sides).double().requires_grad_()
     fast = copy.deepcopy(plain)
-    assert deconv.convert(fast) and type(fast) is deconv.ConvTranspose2d
+    layers.speed_up(fast, compiled=False)
+    assert type(fast) is deconv.ConvTranspose2d
     results = [(y := layer(x), torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])) for layer in (fast, plain)]
     torch.testing.assert_close(*results)
 
@@ -23,4 +25,4 @@ def test_outputs_and_gradients_are_the_librarys(kernel, sides):
     "change", [{"stride": 1}, {"padding": 1}, {"dilation": 2}, {"groups": 2}, {"bias": False}, {"kernel_size": (3, 4)}]
 )
 def test_other_layers_are_left_alone(change):
-    assert not deconv.convert(nn.ConvTranspose2d(2, 2, **{"kernel_size": 4, "stride": 2} | change))
+    assert not deconv.fits(nn.ConvTranspose2d(2, 2, **{"kernel_size": 4, "stride": 2} | change))

@@ -1,5 +1,6 @@
 """Atari games with an emulator each, beside ALE's own batch."""
 
+import json
 import os
 import sys
 import time
@@ -85,7 +86,6 @@ def test_only_the_emulators_give_way():
     ("threads", "kwargs", "cause"),
     [(None, {"img_height": 64}, None), (2, {}, "--threads"), (None, {"continuous": True}, "--env-kwargs continuous")],
 )
-def test_ales_own_batch_takes_over_with_a_word_where_it_must(threads, kwargs, cause, capsys):
-    chosen = games.choose(SimpleNamespace(threads=threads), kwargs)
-    said = capsys.readouterr().err
-    assert (chosen is AtariVectorEnv and cause in said) if cause else (chosen is games.Games and not said)
+def test_ales_own_batch_takes_over_where_it_must(threads, kwargs, cause):
+    obstacle = games.obstacle(SimpleNamespace(threads=threads, env_kwargs=json.dumps(kwargs)))
+    assert cause in obstacle if cause else obstacle is None

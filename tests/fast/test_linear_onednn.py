@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from rightnet.fast import layers
 from rightnet.fast.kernels import linear_onednn
 
 pytestmark = pytest.mark.skipif(not linear_onednn.works(), reason="this PyTorch has no oneDNN")
@@ -19,7 +20,8 @@ def network(monkeypatch):
 @pytest.mark.parametrize("shape", [(1,), (5,), (3, 1), (3, 7)])
 def test_outputs_and_gradients_equal_torchs_in_float64(network, shape):
     oracle = copy.deepcopy(network).double()
-    assert linear_onednn.convert(network)
+    layers.speed_up(network, compiled=False)
+    assert type(network[0]) is linear_onednn.Linear
     x = torch.randn(*shape, 602)[..., ::2].requires_grad_()
     results = []
     for model, inputs in ((network, x), (oracle, x.double())):
@@ -30,12 +32,18 @@ def test_outputs_and_gradients_equal_torchs_in_float64(network, shape):
 
 def test_only_large_layers_change_and_checkpoints_do_not(network):
     before = copy.deepcopy(network.state_dict())
-    linear_onednn.convert(network)
+    layers.speed_up(network, compiled=False)
     assert [type(layer) is linear_onednn.Linear for layer in network] == [True, False, True, False]
     torch.testing.assert_close(network.state_dict(), before, atol=0, rtol=0)
 
 
 def test_a_wrong_operator_is_never_used(network, monkeypatch):
     monkeypatch.setattr(linear_onednn, "product", lambda x, weight: 2 * x @ weight.T)
-    assert not linear_onednn.convert(network)
+    layers.speed_up(network, compiled=False)
+    assert type(network[0]) is nn.Linear
+
+
+def test_a_patch_of_torchs_layer_is_kept(network, monkeypatch):
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x)
+    layers.speed_up(network, compiled=False)
     assert type(network[0]) is nn.Linear

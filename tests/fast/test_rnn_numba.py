@@ -9,7 +9,7 @@ from torch import nn
 
 from rightnet.fast.kernels import rnn_numba
 
-pytestmark = pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+pytestmark = pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
 
 
 @pytest.fixture(autouse=True)
@@ -18,11 +18,14 @@ def seed():
 
 
 def make_inputs(kind, batch=2, T=9, D=5, H=37, start_rate=0.2):
-    state = {name: torch.randn(batch, H) for name in ("hc" if kind is nn.LSTM else "h")}
-    return kind(D, H, batch_first=True), torch.randn(batch, T, D), state, torch.rand(batch, T) < start_rate
+    state = {name: torch.randn(batch, H) for name in ("hc" if kind is nn.LSTMCell else "h")}
+    return kind(D, H), torch.randn(batch, T, D), state, torch.rand(batch, T) < start_rate
 
 
-def episode_by_episode(rnn, x, state, starts):
+def episode_by_episode(cell, x, state, starts):
+    rnn = (nn.LSTM if "c" in state else nn.GRU)(cell.input_size, cell.hidden_size)
+    for name, weight in cell.named_parameters():
+        setattr(rnn, f"{name}_l0", weight)
     rows, finals = [], []
     for b in range(len(x)):
         carried, pieces = [value[b, None] for value in state.values()], []
@@ -76,7 +79,7 @@ def test_either_output_alone_gives_gradients(kind, scored):
 @pytest.mark.parametrize("scale", [10, 100, 1e30])
 def test_saturated_gates(kind, scale):
     rnn, *inputs = make_inputs(kind)
-    rnn.bias_ih_l0.data[::2] = scale * torch.randn_like(rnn.bias_ih_l0[::2])
+    rnn.bias_ih.data[::2] = scale * torch.randn_like(rnn.bias_ih[::2])
     assert_matches_pytorch(rnn, *inputs)
 
 
@@ -85,7 +88,7 @@ def test_tanh_is_accurate_at_every_magnitude(kind):
     rnn, _, state, starts = make_inputs(kind, batch=4000, T=1, D=1, H=1, start_rate=1)
     for parameter in rnn.parameters():
         nn.init.zeros_(parameter)
-    rnn.weight_ih_l0.data[2], rnn.bias_ih_l0.data[:2] = 1, torch.tensor([200, -200])
+    rnn.weight_ih.data[2], rnn.bias_ih.data[:2] = 1, torch.tensor([200, -200])
     x = torch.cat([torch.logspace(-30, 30, 1000), torch.linspace(0.01, 3, 1000)])
     x = torch.cat([x, -x])
     *_, written = rnn_numba.run(rnn, x.view(-1, 1, 1), state, starts)[1].values()
@@ -129,11 +132,3 @@ def test_wrong_shapes_and_types_are_refused(kind):
     for inputs in (x.double(), state, starts), (x, state, starts.float()):
         with pytest.raises(TypeError, match=r"float32|bool"):
             rnn_numba.run(rnn, *inputs)
-
-
-@pytest.mark.parametrize(
-    "option", [{"num_layers": 2}, {"bidirectional": True}, {"batch_first": False}, {"bias": False}]
-)
-def test_other_networks_are_refused(kind, option):
-    with pytest.raises(ValueError, match="one-layer"):
-        rnn_numba.run(kind(5, 37, **{"batch_first": True} | option), *make_inputs(kind)[1:])

@@ -9,7 +9,6 @@ import torch
 from tiny_runs import read
 
 from rightnet import sac
-from rightnet.fast import networks
 from rightnet.fast.fused import relu_numba, sac_update
 from rightnet.fast.kernels.sparse_products import PANEL, ROWS, TERMS, add_sparse_product
 
@@ -109,7 +108,8 @@ def test_the_helper_changes_no_bit():
 
 def test_a_hook_is_run():
     seen = []
-    after_updates(sac_update.learn, change=lambda agent: agent.critics.register_forward_hook(lambda *_: seen.append(1)))
+    learn = sac_update.stand_in(sac.learn, has_helper=False)
+    after_updates(learn, change=lambda agent: agent.critics.register_forward_hook(lambda *_: seen.append(1)))
     assert len(seen) == 6
 
 
@@ -117,8 +117,9 @@ def test_a_hook_is_run():
 @pytest.mark.parametrize(("flags", "has_helper"), [("", True), ("--threads 1", False), ("--threads 2", None)])
 def test_only_the_default_has_a_helper_and_several_threads_keep_the_lesson(flags, has_helper):
     args, agent = made_up(flags)
-    shortcut = networks.sac_shortcut(agent, args)
-    assert (shortcut and shortcut.keywords["has_helper"]) is has_helper
+    torch.set_num_threads(args.threads or 1)
+    learn = sac.faster(sac.learn, args, agent)
+    assert (None if learn is sac.learn else learn.equal.keywords["has_helper"]) is has_helper
 
 
 @on_x86
@@ -133,6 +134,7 @@ def test_a_run_takes_it_unless_the_lesson_is_edited(monkeypatch):
 
 
 def test_a_wrong_kernel_is_dropped(monkeypatch, capsys):
-    args, agent = made_up()
-    monkeypatch.setattr(sac_update, "each_transposed", lambda weights: tuple(1.01 * x.mT.copy() for x in weights))
-    assert sac_update.pick(agent, args) is None and "failed its start-up check" in capsys.readouterr().err
+    monkeypatch.setattr(sac_update, "each_transposed", lambda weights: tuple(2 * x.mT.copy() for x in weights))
+    ours = after_updates(sac_update.stand_in(sac.learn, has_helper=False))
+    assert "failed its check" in capsys.readouterr().err
+    torch.testing.assert_close(ours, after_updates(sac.learn), atol=0, rtol=0)

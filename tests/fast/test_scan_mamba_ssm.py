@@ -11,13 +11,14 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import scan_cases
 import torch
 
 from rightnet import ppo_mamba
-from rightnet.fast.kernels import checks, scans
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+pytestmark = pytest.mark.long
 EXACT = {"TRITON_F32_DEFAULT": "ieee", "MAMBA_DETERMINISTIC": "1"}
 
 
@@ -49,14 +50,14 @@ def kernel():
 
 
 def kernel_results(inputs):
-    return scans.results(kernel(), inputs, DEVICE, torch.float32)
+    return scan_cases.results(kernel(), inputs, DEVICE, torch.float32)
 
 
 def make_inputs(T, H, P, N, starts):
     """A row for each list of the steps at which episodes start. The state fades slowly, so that its faults show."""
     rows = len(starts)
     shapes = (rows, T, H, P), (rows, T, H), (H,), (rows, T, N), (rows, T, N), (rows, H, N, P)
-    x, delta, A, B, C, h = checks.noise(shapes, seed=0)
+    x, delta, A, B, C, h = scan_cases.noise(shapes, seed=0)
     marks = torch.tensor([[t in steps for t in range(T)] for steps in starts])
     return [x, 0.03 * delta.sigmoid(), -A.sigmoid(), B, C, h, marks]
 
@@ -74,9 +75,9 @@ def make_inputs(T, H, P, N, starts):
 )
 def test_outputs_and_gradients_match_the_definition(call, T, H, P, N, starts):
     inputs = make_inputs(T, H, P, N, starts)
-    expected = scans.results(ppo_mamba.head_scan, inputs, CPU, torch.float64)
-    for name, ours, theirs in zip(scans.RESULTS, call(kernel_results, inputs), expected, strict=True):
-        checks.compare(name, ours, theirs)
+    expected = scan_cases.results(ppo_mamba.head_scan, inputs, CPU, torch.float64)
+    for name, ours, theirs in zip(scan_cases.RESULTS, call(kernel_results, inputs), expected, strict=True):
+        scan_cases.compare(name, ours, theirs)
 
 
 def core_results(with_kernel):
@@ -87,20 +88,20 @@ def core_results(with_kernel):
     state = {name: torch.randn_like(part) for name, part in core.initial_state(2).items()}
     starts = torch.tensor([[t == first for t in range(9)] for first in (0, 5)])
     y, _ = core(torch.randn(2, 9, 16, device=DEVICE), state, starts)
-    return checks.with_gradients([y], list(core.parameters()))
+    return scan_cases.with_gradients([y], list(core.parameters()))
 
 
 def test_a_whole_core_trains_as_on_the_definition(call):
     for ours, theirs in zip(call(core_results, True), call(core_results, False), strict=True):
-        checks.compare("a result", ours, theirs)
+        scan_cases.compare("a result", ours, theirs)
 
 
 def start_up():
-    scans.check(kernel(), ppo_mamba.chunked_scan, "v2", DEVICE)
+    core_results(with_kernel=True)
     return [name for name in sys.modules if name.partition(".")[0] in ("mamba_ssm", "transformers")]
 
 
-def test_it_passes_the_start_up_check_and_leaves_no_half_imported_package(call):
+def test_it_leaves_no_half_imported_package(call):
     assert call(start_up) == []
 
 

@@ -1,10 +1,7 @@
 """The Numba scan against its definition, the plain loop in ppo_mamba.py run in float64."""
 
-import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -148,18 +145,11 @@ def test_wrong_shapes_and_types_are_refused(name):
         scan_numba.selective_scan(**inputs | {name: inputs[name].double()})
 
 
-def test_disk_cache_serves_both_import_names(tmp_path):
-    package = tmp_path / "rightnet"
-    shutil.copytree(Path(scan_numba.__file__).parent, package / "fast", ignore=shutil.ignore_patterns("__pycache__"))
-
-    def cache_hits(module, folder):
-        code = (
-            f"import numpy as np; from {module}.scan_numba import scan_forward; a = np.ones((1, 1, 1), 'float32');"
-            "scan_forward(a, a, a[0], a, a, a, a[0] < 0); print(scan_forward.stats.cache_hits.total())"
-        )
-        env = os.environ | {"PYTHONPATH": str(folder), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-        return int(subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=env))
-
-    assert cache_hits("fast", package) == 0
-    assert cache_hits("rightnet.fast", tmp_path) == 0
-    assert cache_hits("fast", package) == 1
+def test_the_disk_cache_serves_another_process():
+    scan_numba.selective_scan(**make_inputs())
+    code = (
+        "import numpy as np; from rightnet.fast.kernels.scan_numba import scan_forward;"
+        "a = np.ones((1, 1, 1), 'float32');"
+        "scan_forward(a, a, a[0], a, a, a, a[0] < 0); print(scan_forward.stats.cache_hits.total())"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", code])) == 1

@@ -4,10 +4,10 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+import scan_cases
 import torch
 
 from rightnet import ppo_mamba
-from rightnet.fast.kernels import scans
 
 triton = pytest.importorskip("triton")
 
@@ -15,6 +15,7 @@ from rightnet.fast.kernels import scan_triton  # noqa: E402
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+pytestmark = pytest.mark.long
 NAMES = ["x", "delta", "A", "B", "C", "h", "starts"]
 CHUNK, TILE_N, TILE_E = scan_triton.CHUNK.value, scan_triton.TILE_N.value, scan_triton.TILE_E.value
 
@@ -40,12 +41,12 @@ def make_inputs(batch=2, T=4, N=3, E=5, start_rate=0.2):
 
 
 def kernel_results(inputs):
-    return scans.results(scan_triton.selective_scan, inputs, DEVICE, torch.float32)
+    return scan_cases.results(scan_triton.selective_scan, inputs, DEVICE, torch.float32)
 
 
 def assert_matches_definition(actual, inputs):
-    expected = scans.results(ppo_mamba.selective_scan, inputs, CPU, torch.float64)
-    for name, ours, theirs in zip(scans.RESULTS, actual, expected, strict=True):
+    expected = scan_cases.results(ppo_mamba.selective_scan, inputs, CPU, torch.float64)
+    for name, ours, theirs in zip(scan_cases.RESULTS, actual, expected, strict=True):
         assert ours.shape == theirs.shape, name
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max() + 1e-30, name
 

@@ -229,13 +229,13 @@ def test_declines_without_numba(monkeypatch):
     assert accelerate(make_batch(MEMORY)) is None
 
 
-def test_notices_changed_rules(monkeypatch):
+def test_notices_changed_rules(monkeypatch, capsys):
     """As a new release of the task's package would change them, in its own files."""
     vector = make_batch("Hopper-v5")
     monkeypatch.setattr(type(vector.envs[0].unwrapped), "control_cost", lambda self, action: 1.0)
-    monkeypatch.setattr("rightnet.fast.simulators.stock.matches_its_file", lambda kind: True)
-    with pytest.warns(UserWarning, match="differs from .*HopperEnv"):
-        assert accelerate(vector) is None
+    monkeypatch.setattr("rightnet.fast.simulators.shipped.matches_its_file", lambda kind: True)
+    assert accelerate(vector) is None
+    assert "it differs from gymnasium.envs.mujoco.hopper_v5.HopperEnv" in capsys.readouterr().err
 
 
 def test_the_start_up_check_leaves_no_seed_behind():

@@ -57,5 +57,5 @@ def test_they_are_numpys_far_from_zero():
         scaled = statistics_numba.normalise(stats, batch, True, True)
     np.testing.assert_allclose(stats.mean, data.mean(0), rtol=1e-12)
     np.testing.assert_allclose(stats.var, data.var(0), rtol=1e-5)
-    np.testing.assert_allclose(scaled[:, :2], ((batch - data.mean(0)) / (data.std(0) + [0, 0, 1]))[:, :2], atol=1e-4)
+    np.testing.assert_allclose(scaled[:, :2], (batch - data.mean(0))[:, :2] / data.std(0)[:2], atol=1e-4)
     assert not scaled[:, 2].any()

@@ -17,8 +17,6 @@ from minigrid.minigrid_env import MiniGridEnv
 from rightnet import ppo
 from rightnet.fast.simulators.batches import accelerate
 
-pytestmark = pytest.mark.filterwarnings("error:the fast simulator differs")
-
 POLE, HOPPER, GRID = "CartPole-v1", "Hopper-v5", "MiniGrid-DoorKey-5x5-v0"
 
 

@@ -3,6 +3,8 @@ same memory without running the function again. So a stale input, or a number ba
 on a GPU. Each replay draws new random numbers. It knows nothing of streams, memory pools, cuDNN or Triton.
 """
 
+from functools import partial
+
 import pytest
 import torch
 from torch import Tensor
@@ -75,7 +77,7 @@ def gru_cell(from_input, from_hidden, h):
 
 
 def recurrence_as_on_a_gpu(request):
-    return request.kernel(rnn_cuda.run, "the recurrence", lambda rnn, x, *_: x.shape[1] > 1 and not x.is_meta)
+    return request.kernel(rnn_cuda.run, "the recurrence", partial(equals.is_sequence, "cpu"))
 
 
 @pytest.fixture

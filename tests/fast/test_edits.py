@@ -1,0 +1,187 @@
+"""Edits as people make them, which are no change to a function's text, or which should cost no speed."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from tiny_runs import ROOT, TINY, checkpoint, logged, read, same_weights, train
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from rightnet import ppo, ppo_lstm
+from rightnet.fast import stock
+from rightnet.fast.simulators import shipped
+
+RUN = "--total-timesteps=32"
+LOOP = "            schedule = {"  # in `train`, after each update
+
+
+def edited(old, new, script=ppo):
+    source = Path(script.__file__).read_text("utf-8")
+    assert source.count(old) == 1
+    Path("mine.py").write_text(source.replace(old, new), "utf-8")
+    spec = importlib.util.spec_from_file_location("mine", Path("mine.py").resolve())
+    module = sys.modules["mine"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def notes(capsys):
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("note: running without")]
+
+
+def assert_runs_as_alone(script, *flags):
+    train(RUN, *flags, script=script)
+    script.assistant = script.Alone
+    train(RUN, *flags, script=script, folder="alone")
+    torch.testing.assert_close(checkpoint()["agent"], checkpoint("alone")["agent"], atol=2e-5, rtol=0)
+
+
+def test_the_record_of_stock_code_holds_the_scripts_that_have_equals():
+    paths = [*ROOT.glob("ppo*.py"), *ROOT.glob("cores/*.py"), ROOT / "sac.py", ROOT / "dqn_atari.py"]
+    missing = set(stock.record_of(paths).splitlines()) - stock.recorded()
+    assert not missing, "make the same change in fast/ where it has an equal, and run scripts/sync.py --vouch"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (LOOP, f"            print(tags)\n{LOOP}"),
+        ("    eps = args.clip_coef\n", "    eps = args.clip_coef  # a comment\n\n"),
+        ("gain=0.01", "gain=0.1"),
+        ("    history = []\n", "    history = []\n    rollout = rollout._replace(values=rollout.values.sign())\n"),
+    ],
+)
+def test_an_edit_that_nothing_bypasses_keeps_every_fast_path(old, new, capsys):
+    assert_runs_as_alone(edited(old, new))
+    assert notes(capsys) == [] and read("config")["backend"]["network"] == "torch+fused"
+
+
+def test_an_edited_loss_is_named_in_one_line_and_acting_stays_fused(capsys):
+    assert_runs_as_alone(edited("errors.mean() / 2", "errors.mean()"))
+    assert notes(capsys) == ["note: running without the fused update, which is slower: ppo_loss is edited or your own"]
+    assert read("config")["backend"]["network"] == "torch+fused"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("    return layer\n", "    return nn.Sequential(layer)\n"),
+        ("else nn.Tanh()", "else nn.GELU()"),
+        ("self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()", "self.norm = nn.Hardtanh(-9, 9)"),
+    ],
+)
+def test_another_layer_runs_even_if_it_changes_nothing_at_first(old, new, capsys):
+    assert_runs_as_alone(edited(old, new))
+    assert len(notes(capsys)) == 2 and read("config")["backend"]["network"] == "torch"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "agent.critic[0].bias.data += agent.critic[2].weight.grad[0]",
+        "agent.critic.requires_grad_(False)",
+        "agent.actor[1] = nn.Softsign()",
+        "agent.critic[0].bias.data = torch.ones_like(agent.critic[0].bias)",
+        "optimizer.state.clear()",
+        "optimizer.param_groups[0]['weight_decay'] = 0.5",
+        "agent.critic[0].register_forward_hook(lambda _, x, y: y + 1)",
+        "globals()['mask_illegal'] = lambda scores, obs: scores.clamp(max=0)",
+        "args.vf_coef *= 3",
+    ],
+)
+def test_a_change_between_updates_takes_effect_at_once(line):
+    assert_runs_as_alone(edited(LOOP, f"            {line}\n{LOOP}"))
+    train(RUN, script=ppo, folder="stock")
+    assert (checkpoint()["agent"]["critic.0.bias"] - checkpoint("stock")["agent"]["critic.0.bias"]).abs().max() > 5e-5
+
+
+def test_torchs_global_hooks_see_every_call(capsys):
+    steps, layers = [], []
+    with (
+        register_optimizer_step_post_hook(lambda *_: steps.append(None)),
+        torch.nn.modules.module.register_module_forward_hook(lambda layer, *_: layers.append(type(layer))),
+    ):
+        train(RUN, "--max-episode-steps=99")
+    assert len(steps) == 4 * 2
+    assert layers.count(torch.nn.LSTMCell) == 4 * (4 + 1 + 2 * 4)  # acting, the last value and two minibatches
+    assert all("hooks" in line for line in notes(capsys))
+
+
+def test_a_hook_on_the_recurrent_cell_sees_acting_and_training():
+    hook = "self.rnn.register_forward_hook(lambda _, x, y: (y[0] / 2, y[1]))"
+    assert_runs_as_alone(edited("        self.skip = ", f"        {hook}\n        self.skip = ", ppo_lstm))
+    train(RUN, folder="stock")
+    assert read("summary")["max_logprob_drift"] < 1e-6 and not same_weights("run", "stock")
+
+
+def test_an_edit_that_was_imported_runs_after_it_is_undone_on_disk():
+    script = edited("    loss = policy_loss + ", "    loss = 0 * policy_loss + 0 * ")
+    shutil.copy(ppo.__file__, "mine.py")
+    train(RUN, "--ent-coef=0", script=script)
+    assert logged("losses/grad_norm") == [0] * 4
+
+
+def test_under_a_debugger_the_scripts_own_code_runs(capsys):
+    entered = []
+    sys.settrace(lambda frame, *_: entered.append(frame.f_code.co_name))
+    try:
+        train(RUN, script=ppo)
+    finally:
+        sys.settrace(None)
+    assert entered.count("ppo_loss") == 4 * 2
+    (line,) = notes(capsys)
+    assert "a debugger or a tracer is attached" in line
+
+
+@pytest.mark.parametrize("gym_id", ["CartPole-v1", "Hopper-v5", "MiniGrid-DoorKey-5x5-v0", "MiniGrid-MemoryS7-v0"])
+@pytest.mark.parametrize("steps", [0, 23])
+def test_whoever_reaches_into_a_simulator_gets_the_real_environments_in_mid_episode(gym_id, steps, capsys):
+    played = []
+    for backend in ("auto", "python"):
+        envs = ppo.set_up(ppo.Args(gym_id=gym_id, num_envs=3, env_backend=backend, max_episode_steps=17))
+        assert isinstance(envs.vector, gym.vector.SyncVectorEnv) == (backend == "python")
+        envs.reset()
+        shape, results = (3, *(envs.action_space.shape or [1])), []
+        for step in range(steps + 30):
+            if step == steps:
+                envs.vector.set_attr("gravity", [1.0, 20.0, 50.0])
+                assert [env.get_wrapper_attr("gravity") for env in envs.vector.envs] == [1, 20, 50]
+            choices = getattr(envs.action_space, "n", 2)
+            results.append((*envs.step(torch.randint(choices, shape)), envs.obs))
+        played.append((results, envs.ended["charts/episodic_length"]))
+        assert envs.ended.keys() >= ({"charts/x_position"} if gym_id == "Hopper-v5" else set())
+    torch.testing.assert_close(*played, atol=0, rtol=0)
+    assert notes(capsys) == [
+        "note: running without the fast simulator, which is slower: the script reaches into its environments"
+    ]
+
+
+def test_each_pole_can_have_its_own_gravity():
+    line = "for n, env in enumerate(envs.vector.envs): env.unwrapped.gravity = 500.0 * (n + 1)"
+    assert_runs_as_alone(edited("    agent = Agent(args, envs)", f"    {line}\n    agent = Agent(args, envs)"))
+    assert read("config")["backend"]["envs"] == "gymnasium.vector.sync_vector_env"
+    assert np.mean(logged("charts/episodic_length")) < 8  # no pole falls so soon in the usual gravity
+
+
+def test_an_edit_of_gymnasiums_own_file_retires_the_simulator(monkeypatch, capsys):
+    cartpole = sys.modules[type(gym.make("CartPole-v1").unwrapped).__module__]
+    assert shipped.is_as_installed(cartpole.__name__)
+    Path("cartpole.py").write_text(Path(cartpole.__file__).read_text("utf-8") + "\nPENALTY = -10\n", "utf-8")
+    monkeypatch.setattr(cartpole, "__file__", "cartpole.py")
+    assert isinstance(ppo.make_vector_env(ppo.Args()), gym.vector.SyncVectorEnv)
+    (line,) = notes(capsys)
+    assert "cartpole.py is not the file that pip installed" in line
+
+
+def test_a_broken_install_is_an_error():
+    program = "import runpy, sys; sys.modules['msgspec'] = None; del sys.argv[0];"
+    program += "runpy.run_path(sys.argv[0], {}, '__main__')"
+    ended = subprocess.run([sys.executable, "-c", program, ROOT / "ppo.py", *TINY], capture_output=True, text=True)
+    assert ended.returncode == 1 and ended.stderr.startswith("error: rightnet is installed, but broken")
+    assert "msgspec" in ended.stderr and not Path("runs").exists()
