@@ -370,7 +370,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "cc764b35bef5839b"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "065577a1f98d2eab"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1551,6 +1551,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:
@@ -1854,7 +1855,10 @@ class Progress:
     """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
 
     def __init__(self, run: Run, stride: int) -> None:
-        self.run, self.stride, self.step, self.log_now = run, stride, run.meters.global_step, False
+        self.run = run
+        self.stride = stride
+        self.step = run.meters.global_step
+        self.log_now = False
         self.recorded: dict[str, list[Any]] = {}
 
     def record(self, stats: dict[str, Any]) -> None:
@@ -1863,7 +1867,8 @@ class Progress:
 
     def __iter__(self) -> Iterator[int]:
         """The steps that have been taken before each stride."""
-        run, interval = self.run, self.run.args.log_interval
+        run = self.run
+        interval = self.run.args.log_interval
         last = run.args.total_timesteps // self.stride * self.stride
         while (before := self.step) < last:
             yield before
@@ -1875,7 +1880,8 @@ class Progress:
     def log(self) -> None:
         """Like Run.log, this also saves, or stops the run, if that is due."""
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
-        self.recorded, self.log_now = {}, False
+        self.recorded = {}
+        self.log_now = False
         self.run.log(self.step - self.run.meters.global_step, means)
 
 

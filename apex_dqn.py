@@ -627,7 +627,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "d4548a9134f3179c"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "3d82b005d9b31f99"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1798,6 +1798,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:
@@ -2102,9 +2103,13 @@ def pool(known: Saved, before: Saved, after: Saved, args: Any) -> Saved:
 
 def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
     """The sums are known + after - before. They are taken about a point within the data, which spares their digits."""
-    origin, count, first, second = np.array(after["mean"]), 0, 0, 0
+    origin = np.array(after["mean"])
+    count = 0
+    first = 0
+    second = 0
     for state, sign in ((known, 1), (after, 1), (before, -1)):
-        weight, distance = sign * state["count"], state["mean"] - origin
+        weight = sign * state["count"]
+        distance = state["mean"] - origin
         count += weight
         first += weight * distance
         second += weight * (state["var"] + np.square(distance))
@@ -2115,7 +2120,8 @@ def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
 def pool_ranges(known: Saved, before: Saved, after: Saved, num_envs: int) -> Saved:
     """Once the learner's early range has settled, it holds for every actor."""
     ends = np.concatenate([state["ever"] for state in (known, after) if "ever" in state])
-    ever, age = np.array([ends.min(0), ends.max(0)]), known.get("age", 0)
+    ever = np.array([ends.min(0), ends.max(0)])
+    age = known.get("age", 0)
     steps = (after["count"] - before["count"]) // num_envs
     early = ever if age < 1000 else known["early"]
     return {"early": early, "ever": ever, "age": min(age + steps * min(num_envs, 10), 1000)}
@@ -2183,13 +2189,16 @@ class Actors:
     """Keeps each actor --queue-size rollouts ahead during a `with` block, and replaces one that dies."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.closing = args, ExitStack()
+        self.args = args
+        self.closing = ExitStack()
         self.ray: Any = None
         self.source = SOURCE
         self.workers: dict[int, Any] = {}
         self.orders: dict[Any, int] = {}  # rollouts that are ordered and not yet taken, oldest first, with their actors
         self.deaths = [0] * args.num_actors  # of each actor, since its last rollout
-        self.restarts, self.waited, self.received_at = 0, 0.0, 0.0
+        self.restarts = 0
+        self.waited = 0.0
+        self.received_at = 0.0
         self.awaited: dict[int, float] = {}  # the actors that have yet to send a rollout, and when they were asked for
 
     def __enter__(self) -> Actors:
@@ -2203,12 +2212,17 @@ class Actors:
 
     def receive(self, progress: Progress) -> Rollout:
         """The next rollout of any actor. The episodes that ended in it, and its costs, go to the run."""
-        run, report, self.waited = progress.run, None, 0.0
+        run = progress.run
+        report = None
+        self.waited = 0.0
         version = run.meters.updates + run.meters.updating.calls
         weights = convert(run.agent.state_dict(), lambda x: x.cpu().numpy())
         while report is None:
             if run.stop_signal:  # no rollout may ever come
-                progress.log() if progress.step > run.meters.global_step else run.save()
+                if progress.step > run.meters.global_step:
+                    progress.log()
+                else:
+                    run.save()
                 raise SystemExit(128 + run.stop_signal)
             report = (self.fetch if self.ray else self.play_here)(run, weights, version)
         require("error" not in report, report.get("error", ""))
@@ -2216,7 +2230,8 @@ class Actors:
         run.meters.acting.seconds += report["acting"]
         run.meters.acting.calls += self.args.num_steps
         progress.record({"charts/policy_lag": version - report["version"], "charts/actor_restarts": self.restarts})
-        steps, now = self.args.num_envs * self.args.num_steps, time.perf_counter()
+        steps = self.args.num_envs * self.args.num_steps
+        now = time.perf_counter()
         progress.record({"metrics/actor_time_per_step": report["seconds"] / steps})
         if self.received_at:
             progress.record({"metrics/learner_time_per_step": (now - self.received_at - self.waited) / steps})
@@ -2225,7 +2240,8 @@ class Actors:
 
     def take_statistics(self, envs: Envs, report: dict[str, Any]) -> None:
         """Add the report's scores and normalisers to the learner's, which are saved and go out with each order."""
-        known, after = envs.state_dict(), report["envs"]
+        known = envs.state_dict()
+        after = report["envs"]
         if self.ray:  # otherwise there is one actor, and they are its own
             after = pool(known, report["envs_before"], after, self.args)
             excess = report["envs"]["centring"]["offset"] - after["centring"]["offset"]
@@ -2280,7 +2296,8 @@ class Actors:
     def oldest_done(self) -> Any:
         """Ray itself would return any order that is done. Each actor's must be taken in turn, and none left waiting."""
         firsts = {index: order for order, index in reversed(self.orders.items())}
-        due, began = [order for order, index in self.orders.items() if order is firsts[index]], time.perf_counter()
+        due = [order for order, index in self.orders.items() if order is firsts[index]]
+        began = time.perf_counter()
         self.ray.wait(due, timeout=1)
         self.waited += time.perf_counter() - began
         done = self.ray.wait(due, num_returns=len(due), timeout=0)[0]
@@ -2290,7 +2307,8 @@ class Actors:
         """Forget an actor and its orders, so that the next `fetch` starts another."""
         self.ray.kill(self.workers.pop(index))
         self.orders = {order: owner for order, owner in self.orders.items() if owner != index}
-        self.restarts, self.deaths[index] = self.restarts + 1, self.deaths[index] + 1
+        self.restarts = self.restarts + 1
+        self.deaths[index] = self.deaths[index] + 1
         require(
             self.deaths[index] < 3,
             f"actor {index} died three times without a rollout: check that each node has the memory, the packages and "
@@ -2307,13 +2325,16 @@ class Worker:
         envs = set_up(args) if args.num_actors else Envs(args, torch.device("cpu"))
         envs.load_state_dict(saved_envs)
         envs.reset()
-        self.saved_envs, self.has_played = saved_envs, False
+        self.saved_envs = saved_envs
+        self.has_played = False
         self.actor = Actor(Agent(args, envs), envs, index)
         speed_up(self.actor.agent, args)
 
     def play(self, weights: dict[str, Any], version: int, saved_envs: dict[str, Any] | None = None) -> dict[str, Any]:
         """One rollout, with the learner's weights and normalisers."""
-        began, envs, acting = time.perf_counter(), self.actor.envs, Stopwatch(torch.device("cpu"))
+        began = time.perf_counter()
+        envs = self.actor.envs
+        acting = Stopwatch(torch.device("cpu"))
         if saved_envs and self.has_played:  # the first follows on from `reset`
             envs.load_state_dict(saved_envs)
             self.saved_envs = saved_envs
@@ -2376,7 +2397,8 @@ class FeatureStats(RunningStats):
         values: np.ndarray = np.concatenate([batch, self.ever]) if self.age else batch
         self.ever: np.ndarray = np.array([values.min(0), values.max(0)], float)
         if self.age < 1000:
-            self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
+            self.early = self.ever
+            self.age = min(self.age + min(len(batch), 10), 1000)
 
 
 def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
@@ -2386,20 +2408,27 @@ def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
     if not isinstance(stats, FeatureStats):  # --no-rescale-obs
         return x
     early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
-    middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
-    reach = abs(ever - middle).max(0).max(stats.pooled)
-    near = (abs(middle) <= radius + 2) & (radius <= (32 if middle.ndim == 1 else 4))  # MuJoCo's speeds reach 30
+    middle = early.sum(0) / 2
+    radius = (early[1] - early[0]).max(stats.pooled) / 2
+    reach = abs(ever - middle).max(0).max(stats.pooled)  # of all values so far, from the middle
+    widest = 32 if middle.ndim == 1 else 4  # MuJoCo's speeds reach 30
+    near = (abs(middle) <= radius + 2) & (radius <= widest)
     plain = near & (radius > 0.05 * (stats.age / 1000) ** 2)  # at first, any range is narrow
-    limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
-    unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
-    return near * middle + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
+    first_unit = np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1)))
+    limit = np.where(plain, 100, 4)
+    unit = np.maximum(first_unit, reach / limit)  # it grows only to keep later values within the limit
+    scaled = (x - middle) / np.where(unit, unit, 1)
+    return near * middle + scaled.clip(-2 * limit, 2 * limit)
 
 
 class Progress:
     """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
 
     def __init__(self, run: Run, stride: int) -> None:
-        self.run, self.stride, self.step, self.log_now = run, stride, run.meters.global_step, False
+        self.run = run
+        self.stride = stride
+        self.step = run.meters.global_step
+        self.log_now = False
         self.recorded: dict[str, list[Any]] = {}
 
     def record(self, stats: dict[str, Any]) -> None:
@@ -2408,7 +2437,8 @@ class Progress:
 
     def __iter__(self) -> Iterator[int]:
         """The steps that have been taken before each stride."""
-        run, interval = self.run, self.run.args.log_interval
+        run = self.run
+        interval = self.run.args.log_interval
         last = run.args.total_timesteps // self.stride * self.stride
         while (before := self.step) < last:
             yield before
@@ -2420,7 +2450,8 @@ class Progress:
     def log(self) -> None:
         """Like Run.log, this also saves, or stops the run, if that is due."""
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
-        self.recorded, self.log_now = {}, False
+        self.recorded = {}
+        self.log_now = False
         self.run.log(self.step - self.run.meters.global_step, means)
 
 
@@ -2428,7 +2459,8 @@ def reward_corrections(envs: Any) -> tuple[float, float] | None:
     """What `centre`'s last step adds to each reward stored before it, and on top to each that terminated an episode."""
     known = envs.centring
     taken = [known["offset"], known["bonus"]]
-    before, known["taken"] = known.get("taken", [0.0, 0.0]), taken
+    before = known.get("taken", [0.0, 0.0])
+    known["taken"] = taken
     if before == taken or envs.args.norm_reward:  # scaled rewards have no fixed unit
         return None
     return before[0] - taken[0], before[1] - taken[1]
@@ -2438,7 +2470,8 @@ class ReplayFiles:
     """Saves a replay: its small arrays in the checkpoint, and its frames in files that are never changed."""
 
     def __init__(self, replay: Replay, folder: Path) -> None:
-        self.replay, self.folder = replay, folder
+        self.replay = replay
+        self.folder = folder
         self.spans: list[tuple[int, int]] = []  # each file's first frame and the one after its last, counted from 0
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -2457,7 +2490,8 @@ class ReplayFiles:
             return {}
         oldest = max(0, replay.written - replay.size)
         self.spans = [span for span in self.spans if span[1] > oldest]
-        first, most = self.spans[-1][1] if self.spans else oldest, max(1, 2**24 // replay.frames.itemsize)
+        first = self.spans[-1][1] if self.spans else oldest
+        most = max(1, 2**24 // replay.frames.itemsize)
         for start in range(first, replay.written, most):  # 16 MB at a time, so that there is no second copy
             self.folder.mkdir(exist_ok=True)
             self.spans.append((start, min(start + most, replay.written)))

@@ -444,7 +444,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "096061a65096216b"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "a29316da5f70e6ea"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1601,6 +1601,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:
@@ -1976,7 +1977,8 @@ def check_match(dataset: Any, args: Args, envs: Envs) -> None:
             f"{wanted}: give the task and the --env-kwargs that it was made with, or neither",
         )
     if made_for == ours.id and (task := described_task(dataset)):
-        given, unset = ours.kwargs | json.loads(args.env_kwargs), {"render_mode": None}
+        given = ours.kwargs | json.loads(args.env_kwargs)
+        unset = {"render_mode": None}
         if (made_with := task["kwargs"] | unset) != json.loads(json.dumps(given | unset, default=str)):
             print(f"warning: the dataset's task had other --env-kwargs than scoring: {made_with}", file=sys.stderr)
     if wrappers := [wrapper["name"] for wrapper in described_task(dataset).get("additional_wrappers", [])]:
@@ -1997,7 +1999,8 @@ def check_episode(parts: Episode, flag: str, number: int) -> None:
 
 def read_episodes(args: Args, envs: Envs) -> list[Episode]:
     """Each episode's T + 1 observations, as masked vectors, and its T actions, rewards and terminations."""
-    dataset, episodes = open_dataset(args.dataset_id), []
+    dataset = open_dataset(args.dataset_id)
+    episodes = []
     check_match(dataset, args, envs)
     try:
         for episode in dataset.iterate_episodes():
@@ -2016,10 +2019,12 @@ def read_episodes(args: Args, envs: Envs) -> list[Episode]:
 
 def read_transitions(args: Args, envs: Envs) -> tuple[Tensor, float]:
     """The dataset as the agent would have met it, in rows for `draw`, and its mean return. Fixes the normaliser."""
-    episodes, rows = read_episodes(args, envs), []
+    episodes = read_episodes(args, envs)
+    rows = []
     data_return = float(np.mean([episode["reward"].sum() for episode in episodes]))
-    for episode in episodes if args.clip_rewards else ():
-        episode["reward"] = np.sign(episode["reward"])
+    if args.clip_rewards:
+        for episode in episodes:
+            episode["reward"] = np.sign(episode["reward"])
     offset = constant_reward(episodes, args)
     for episode, obs, actions in zip(episodes, seen_in(episodes, args, envs), squashed_actions(episodes, args, envs)):
         columns = (obs[:-1], actions, episode["reward"] - offset, args.gamma * ~episode["terminal"], obs[1:])
@@ -2032,9 +2037,10 @@ def seen_in(episodes: list[Episode], args: Args, envs: Envs) -> Iterator[np.ndar
     observer: Any = envs.observer
     if args.init_from:  # the weights go with the other run's statistics
         assistant().take_normalisers(envs)
-    for episode in episodes if args.norm_obs and not args.init_from else ():
-        observer.stats.update(episode["observation"])
-        observer.last_stats.update(last_steps(episode, args))
+    elif args.norm_obs:
+        for episode in episodes:
+            observer.stats.update(episode["observation"])
+            observer.last_stats.update(last_steps(episode, args))
     observer.frozen = True
     for episode in episodes:
         last = standardise(observer.last_stats, last_steps(episode, args), args.norm_obs)
@@ -2048,16 +2054,20 @@ def last_steps(episode: Episode, args: Args) -> np.ndarray:
     """What --observe-action and --observe-reward show after each of the T steps. Without them it has no columns."""
     steps = len(episode["reward"])
     shown = [np.zeros((steps, 0))]
-    shown += [episode["action"].reshape(steps, -1)] if args.observe_action else []
-    shown += [episode["reward"]] if args.observe_reward else []
+    if args.observe_action:
+        shown.append(episode["action"].reshape(steps, -1))
+    if args.observe_reward:
+        shown.append(episode["reward"])
     return np.column_stack(shown)
 
 
 def squashed_actions(episodes: list[Episode], args: Args, envs: Envs) -> list[np.ndarray]:
     """Each episode's actions, moved from the task's bounds to [-1, 1]."""
-    space, rng = envs.action_space, np.random.default_rng(args.seed)
+    space = envs.action_space
+    rng = np.random.default_rng(args.seed)
     low, high = (bound.ravel().astype(float) for bound in (space.low, space.high))
-    fixed, squashed = low == high, []
+    fixed = low == high
+    squashed = []
     for episode in episodes:
         actions = 2 * (episode["action"].reshape(-1, low.size) - low) / np.where(fixed, 1, high - low) - 1
         # Any number means the same in an entry that has one value. A constant would be cloned with infinite density.
@@ -2126,7 +2136,10 @@ class Progress:
     """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
 
     def __init__(self, run: Run, stride: int) -> None:
-        self.run, self.stride, self.step, self.log_now = run, stride, run.meters.global_step, False
+        self.run = run
+        self.stride = stride
+        self.step = run.meters.global_step
+        self.log_now = False
         self.recorded: dict[str, list[Any]] = {}
 
     def record(self, stats: dict[str, Any]) -> None:
@@ -2135,7 +2148,8 @@ class Progress:
 
     def __iter__(self) -> Iterator[int]:
         """The steps that have been taken before each stride."""
-        run, interval = self.run, self.run.args.log_interval
+        run = self.run
+        interval = self.run.args.log_interval
         last = run.args.total_timesteps // self.stride * self.stride
         while (before := self.step) < last:
             yield before
@@ -2147,7 +2161,8 @@ class Progress:
     def log(self) -> None:
         """Like Run.log, this also saves, or stops the run, if that is due."""
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
-        self.recorded, self.log_now = {}, False
+        self.recorded = {}
+        self.log_now = False
         self.run.log(self.step - self.run.meters.global_step, means)
 
 

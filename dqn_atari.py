@@ -628,7 +628,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "94199c2295de9af1"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "f420a50452cef901"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1798,6 +1798,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:
@@ -2102,7 +2103,8 @@ class FeatureStats(RunningStats):
         values: np.ndarray = np.concatenate([batch, self.ever]) if self.age else batch
         self.ever: np.ndarray = np.array([values.min(0), values.max(0)], float)
         if self.age < 1000:
-            self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
+            self.early = self.ever
+            self.age = min(self.age + min(len(batch), 10), 1000)
 
 
 def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
@@ -2112,20 +2114,25 @@ def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
     if not isinstance(stats, FeatureStats):  # --no-rescale-obs
         return x
     early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
-    middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
-    reach = abs(ever - middle).max(0).max(stats.pooled)
-    near = (abs(middle) <= radius + 2) & (radius <= (32 if middle.ndim == 1 else 4))  # MuJoCo's speeds reach 30
+    middle = early.sum(0) / 2
+    radius = (early[1] - early[0]).max(stats.pooled) / 2
+    reach = abs(ever - middle).max(0).max(stats.pooled)  # of all values so far, from the middle
+    widest = 32 if middle.ndim == 1 else 4  # MuJoCo's speeds reach 30
+    near = (abs(middle) <= radius + 2) & (radius <= widest)
     plain = near & (radius > 0.05 * (stats.age / 1000) ** 2)  # at first, any range is narrow
-    limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
-    unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
-    return near * middle + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
+    first_unit = np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1)))
+    limit = np.where(plain, 100, 4)
+    unit = np.maximum(first_unit, reach / limit)  # it grows only to keep later values within the limit
+    scaled = (x - middle) / np.where(unit, unit, 1)
+    return near * middle + scaled.clip(-2 * limit, 2 * limit)
 
 
 def reward_corrections(envs: Any) -> tuple[float, float] | None:
     """What `centre`'s last step adds to each reward stored before it, and on top to each that terminated an episode."""
     known = envs.centring
     taken = [known["offset"], known["bonus"]]
-    before, known["taken"] = known.get("taken", [0.0, 0.0]), taken
+    before = known.get("taken", [0.0, 0.0])
+    known["taken"] = taken
     if before == taken or envs.args.norm_reward:  # scaled rewards have no fixed unit
         return None
     return before[0] - taken[0], before[1] - taken[1]
@@ -2135,7 +2142,8 @@ class ReplayFiles:
     """Saves a replay: its small arrays in the checkpoint, and its frames in files that are never changed."""
 
     def __init__(self, replay: Replay, folder: Path) -> None:
-        self.replay, self.folder = replay, folder
+        self.replay = replay
+        self.folder = folder
         self.spans: list[tuple[int, int]] = []  # each file's first frame and the one after its last, counted from 0
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -2154,7 +2162,8 @@ class ReplayFiles:
             return {}
         oldest = max(0, replay.written - replay.size)
         self.spans = [span for span in self.spans if span[1] > oldest]
-        first, most = self.spans[-1][1] if self.spans else oldest, max(1, 2**24 // replay.frames.itemsize)
+        first = self.spans[-1][1] if self.spans else oldest
+        most = max(1, 2**24 // replay.frames.itemsize)
         for start in range(first, replay.written, most):  # 16 MB at a time, so that there is no second copy
             self.folder.mkdir(exist_ok=True)
             self.spans.append((start, min(start + most, replay.written)))

@@ -598,7 +598,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "f7571fc760c82ceb"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "6867c1404cd96a21"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1735,6 +1735,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:
@@ -2058,7 +2059,8 @@ class FeatureStats(RunningStats):
         values: np.ndarray = np.concatenate([batch, self.ever]) if self.age else batch
         self.ever: np.ndarray = np.array([values.min(0), values.max(0)], float)
         if self.age < 1000:
-            self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
+            self.early = self.ever
+            self.age = min(self.age + min(len(batch), 10), 1000)
 
 
 def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
@@ -2068,23 +2070,29 @@ def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
     if not isinstance(stats, FeatureStats):  # --no-rescale-obs
         return x
     early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
-    middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
-    reach = abs(ever - middle).max(0).max(stats.pooled)
-    near = (abs(middle) <= radius + 2) & (radius <= (32 if middle.ndim == 1 else 4))  # MuJoCo's speeds reach 30
+    middle = early.sum(0) / 2
+    radius = (early[1] - early[0]).max(stats.pooled) / 2
+    reach = abs(ever - middle).max(0).max(stats.pooled)  # of all values so far, from the middle
+    widest = 32 if middle.ndim == 1 else 4  # MuJoCo's speeds reach 30
+    near = (abs(middle) <= radius + 2) & (radius <= widest)
     plain = near & (radius > 0.05 * (stats.age / 1000) ** 2)  # at first, any range is narrow
-    limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
-    unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
-    return near * middle + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
+    first_unit = np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1)))
+    limit = np.where(plain, 100, 4)
+    unit = np.maximum(first_unit, reach / limit)  # it grows only to keep later values within the limit
+    scaled = (x - middle) / np.where(unit, unit, 1)
+    return near * middle + scaled.clip(-2 * limit, 2 * limit)
 
 
-CONTEXT, TRIALS = 5, 6  # the observations that the model sees before it predicts, and the sequences of a trial
+CONTEXT = 5  # the observations that the model sees before it predicts
+TRIALS = 6  # the sequences that it is tried on
 
 
 @torch.no_grad()
 def try_model(agent: Agent, run: Run, step: int) -> Tensors:
     """How well the model predicts new play from its actions alone, beside two guesses that know no dynamics."""
     batch = play_unseen(agent, run.envs, step)
-    truth, imagined = as_floats(batch.obs), predict(agent, batch, batch.actions[CONTEXT:])
+    truth = as_floats(batch.obs)
+    imagined = predict(agent, batch, batch.actions[CONTEXT:])
     if batch.obs.dtype == torch.uint8:
         save_video(truth, imagined, run, step)
     counts = batch.starts[CONTEXT:].cumsum(0) == 0  # nothing foretells the next episode
@@ -2112,7 +2120,8 @@ def play_unseen(agent: Agent, trained_on: Envs, step: int) -> Steps:
         envs.load_state_dict(trained_on.state_dict())
         envs.shows_true_ends = envs.observer.frozen = True
         envs.reset(2**61 + step)  # a step that no run reaches, and so other episodes
-        replay, state = Replay(envs.args, envs), agent.core.initial_state(1)
+        replay = Replay(envs.args, envs)
+        state = agent.core.initial_state(1)
         while replay.written[0] < TRIALS * length:
             state = play(agent, envs, state, replay, False, Stopwatch(envs.device))
     return replay.read(torch.zeros(TRIALS, dtype=torch.int64), torch.arange(TRIALS) * length, length)
@@ -2124,14 +2133,14 @@ def save_video(truth: Tensor, imagined: Tensor, run: Run, step: int) -> None:
     colours = rows.shape[4] // run.args.frame_stack
     frames = (rows[..., -colours:].transpose(1, 2).flatten(2, 3) + 0.5).clamp(0, 1).mul(255).round().byte().cpu()
     pictures = [Image.fromarray(frame.numpy() if colours == 3 else frame[..., -1].numpy()) for frame in frames]
-    pictures[0].save(buffer := io.BytesIO(), "GIF", save_all=True, append_images=pictures[1:], duration=100, loop=0)
+    buffer = io.BytesIO()
+    pictures[0].save(buffer, "GIF", save_all=True, append_images=pictures[1:], duration=100, loop=0)
     path = run.folder / "videos" / f"open-loop-{step:09d}.gif"
     path.parent.mkdir(exist_ok=True)
     write_atomically(path, buffer.getbuffer())
-    if run.logger.wandb:  # uncommitted, so that W&B's step stays behind the next row's
-        run.logger.wandb.log(
-            {"open_loop": importlib.import_module("wandb").Video(str(path), format="gif")}, commit=False
-        )
+    if run.wandb:  # uncommitted, so that W&B's step stays behind the next row's
+        video = importlib.import_module("wandb").Video(str(path), format="gif")
+        run.wandb.log({"open_loop": video}, commit=False)
 
 
 def prepare_opengl(gym_id: str) -> None:
@@ -2193,7 +2202,10 @@ class Progress:
     """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
 
     def __init__(self, run: Run, stride: int) -> None:
-        self.run, self.stride, self.step, self.log_now = run, stride, run.meters.global_step, False
+        self.run = run
+        self.stride = stride
+        self.step = run.meters.global_step
+        self.log_now = False
         self.recorded: dict[str, list[Any]] = {}
 
     def record(self, stats: dict[str, Any]) -> None:
@@ -2202,7 +2214,8 @@ class Progress:
 
     def __iter__(self) -> Iterator[int]:
         """The steps that have been taken before each stride."""
-        run, interval = self.run, self.run.args.log_interval
+        run = self.run
+        interval = self.run.args.log_interval
         last = run.args.total_timesteps // self.stride * self.stride
         while (before := self.step) < last:
             yield before
@@ -2214,7 +2227,8 @@ class Progress:
     def log(self) -> None:
         """Like Run.log, this also saves, or stops the run, if that is due."""
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
-        self.recorded, self.log_now = {}, False
+        self.recorded = {}
+        self.log_now = False
         self.run.log(self.step - self.run.meters.global_step, means)
 
 
@@ -2222,7 +2236,8 @@ def reward_corrections(envs: Any) -> tuple[float, float] | None:
     """What `centre`'s last step adds to each reward stored before it, and on top to each that terminated an episode."""
     known = envs.centring
     taken = [known["offset"], known["bonus"]]
-    before, known["taken"] = known.get("taken", [0.0, 0.0]), taken
+    before = known.get("taken", [0.0, 0.0])
+    known["taken"] = taken
     if before == taken or envs.args.norm_reward:  # scaled rewards have no fixed unit
         return None
     return before[0] - taken[0], before[1] - taken[1]

@@ -487,7 +487,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "a620afecf7deb95d"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "e1b4c4e3b7242c73"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1685,6 +1685,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:
@@ -1989,9 +1990,13 @@ def pool(known: Saved, before: Saved, after: Saved, args: Any) -> Saved:
 
 def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
     """The sums are known + after - before. They are taken about a point within the data, which spares their digits."""
-    origin, count, first, second = np.array(after["mean"]), 0, 0, 0
+    origin = np.array(after["mean"])
+    count = 0
+    first = 0
+    second = 0
     for state, sign in ((known, 1), (after, 1), (before, -1)):
-        weight, distance = sign * state["count"], state["mean"] - origin
+        weight = sign * state["count"]
+        distance = state["mean"] - origin
         count += weight
         first += weight * distance
         second += weight * (state["var"] + np.square(distance))
@@ -2002,7 +2007,8 @@ def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
 def pool_ranges(known: Saved, before: Saved, after: Saved, num_envs: int) -> Saved:
     """Once the learner's early range has settled, it holds for every actor."""
     ends = np.concatenate([state["ever"] for state in (known, after) if "ever" in state])
-    ever, age = np.array([ends.min(0), ends.max(0)]), known.get("age", 0)
+    ever = np.array([ends.min(0), ends.max(0)])
+    age = known.get("age", 0)
     steps = (after["count"] - before["count"]) // num_envs
     early = ever if age < 1000 else known["early"]
     return {"early": early, "ever": ever, "age": min(age + steps * min(num_envs, 10), 1000)}
@@ -2070,13 +2076,16 @@ class Actors:
     """Keeps each actor --queue-size rollouts ahead during a `with` block, and replaces one that dies."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.closing = args, ExitStack()
+        self.args = args
+        self.closing = ExitStack()
         self.ray: Any = None
         self.source = SOURCE
         self.workers: dict[int, Any] = {}
         self.orders: dict[Any, int] = {}  # rollouts that are ordered and not yet taken, oldest first, with their actors
         self.deaths = [0] * args.num_actors  # of each actor, since its last rollout
-        self.restarts, self.waited, self.received_at = 0, 0.0, 0.0
+        self.restarts = 0
+        self.waited = 0.0
+        self.received_at = 0.0
         self.awaited: dict[int, float] = {}  # the actors that have yet to send a rollout, and when they were asked for
 
     def __enter__(self) -> Actors:
@@ -2090,12 +2099,17 @@ class Actors:
 
     def receive(self, progress: Progress) -> Rollout:
         """The next rollout of any actor. The episodes that ended in it, and its costs, go to the run."""
-        run, report, self.waited = progress.run, None, 0.0
+        run = progress.run
+        report = None
+        self.waited = 0.0
         version = run.meters.updates + run.meters.updating.calls
         weights = convert(run.agent.state_dict(), lambda x: x.cpu().numpy())
         while report is None:
             if run.stop_signal:  # no rollout may ever come
-                progress.log() if progress.step > run.meters.global_step else run.save()
+                if progress.step > run.meters.global_step:
+                    progress.log()
+                else:
+                    run.save()
                 raise SystemExit(128 + run.stop_signal)
             report = (self.fetch if self.ray else self.play_here)(run, weights, version)
         require("error" not in report, report.get("error", ""))
@@ -2103,7 +2117,8 @@ class Actors:
         run.meters.acting.seconds += report["acting"]
         run.meters.acting.calls += self.args.num_steps
         progress.record({"charts/policy_lag": version - report["version"], "charts/actor_restarts": self.restarts})
-        steps, now = self.args.num_envs * self.args.num_steps, time.perf_counter()
+        steps = self.args.num_envs * self.args.num_steps
+        now = time.perf_counter()
         progress.record({"metrics/actor_time_per_step": report["seconds"] / steps})
         if self.received_at:
             progress.record({"metrics/learner_time_per_step": (now - self.received_at - self.waited) / steps})
@@ -2112,7 +2127,8 @@ class Actors:
 
     def take_statistics(self, envs: Envs, report: dict[str, Any]) -> None:
         """Add the report's scores and normalisers to the learner's, which are saved and go out with each order."""
-        known, after = envs.state_dict(), report["envs"]
+        known = envs.state_dict()
+        after = report["envs"]
         if self.ray:  # otherwise there is one actor, and they are its own
             after = pool(known, report["envs_before"], after, self.args)
             excess = report["envs"]["centring"]["offset"] - after["centring"]["offset"]
@@ -2167,7 +2183,8 @@ class Actors:
     def oldest_done(self) -> Any:
         """Ray itself would return any order that is done. Each actor's must be taken in turn, and none left waiting."""
         firsts = {index: order for order, index in reversed(self.orders.items())}
-        due, began = [order for order, index in self.orders.items() if order is firsts[index]], time.perf_counter()
+        due = [order for order, index in self.orders.items() if order is firsts[index]]
+        began = time.perf_counter()
         self.ray.wait(due, timeout=1)
         self.waited += time.perf_counter() - began
         done = self.ray.wait(due, num_returns=len(due), timeout=0)[0]
@@ -2177,7 +2194,8 @@ class Actors:
         """Forget an actor and its orders, so that the next `fetch` starts another."""
         self.ray.kill(self.workers.pop(index))
         self.orders = {order: owner for order, owner in self.orders.items() if owner != index}
-        self.restarts, self.deaths[index] = self.restarts + 1, self.deaths[index] + 1
+        self.restarts = self.restarts + 1
+        self.deaths[index] = self.deaths[index] + 1
         require(
             self.deaths[index] < 3,
             f"actor {index} died three times without a rollout: check that each node has the memory, the packages and "
@@ -2194,13 +2212,16 @@ class Worker:
         envs = set_up(args) if args.num_actors else Envs(args, torch.device("cpu"))
         envs.load_state_dict(saved_envs)
         envs.reset()
-        self.saved_envs, self.has_played = saved_envs, False
+        self.saved_envs = saved_envs
+        self.has_played = False
         self.actor = Actor(Agent(args, envs), envs, index)
         speed_up(self.actor.agent, args)
 
     def play(self, weights: dict[str, Any], version: int, saved_envs: dict[str, Any] | None = None) -> dict[str, Any]:
         """One rollout, with the learner's weights and normalisers."""
-        began, envs, acting = time.perf_counter(), self.actor.envs, Stopwatch(torch.device("cpu"))
+        began = time.perf_counter()
+        envs = self.actor.envs
+        acting = Stopwatch(torch.device("cpu"))
         if saved_envs and self.has_played:  # the first follows on from `reset`
             envs.load_state_dict(saved_envs)
             self.saved_envs = saved_envs
@@ -2257,7 +2278,10 @@ class Progress:
     """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
 
     def __init__(self, run: Run, stride: int) -> None:
-        self.run, self.stride, self.step, self.log_now = run, stride, run.meters.global_step, False
+        self.run = run
+        self.stride = stride
+        self.step = run.meters.global_step
+        self.log_now = False
         self.recorded: dict[str, list[Any]] = {}
 
     def record(self, stats: dict[str, Any]) -> None:
@@ -2266,7 +2290,8 @@ class Progress:
 
     def __iter__(self) -> Iterator[int]:
         """The steps that have been taken before each stride."""
-        run, interval = self.run, self.run.args.log_interval
+        run = self.run
+        interval = self.run.args.log_interval
         last = run.args.total_timesteps // self.stride * self.stride
         while (before := self.step) < last:
             yield before
@@ -2278,7 +2303,8 @@ class Progress:
     def log(self) -> None:
         """Like Run.log, this also saves, or stops the run, if that is due."""
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
-        self.recorded, self.log_now = {}, False
+        self.recorded = {}
+        self.log_now = False
         self.run.log(self.step - self.run.meters.global_step, means)
 
 

@@ -755,7 +755,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "48fc8625534f0c8a"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "acb98157daa2ec9b"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1912,6 +1912,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:

@@ -533,7 +533,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "6189a4af476b73eb"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "864129b336087163"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1732,6 +1732,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:
@@ -2031,7 +2032,9 @@ def check_args(args: Args) -> None:
 
 
 def check_batch(args: Args) -> None:
-    steps, size, count = args.total_timesteps, args.batch_size, args.num_minibatches
+    steps = args.total_timesteps
+    size = args.batch_size
+    count = args.num_minibatches
     require(steps >= size, f"--total-timesteps {steps} is less than one rollout: give at least {size}")
     lone = f"--num-minibatches {count} leaves a single advantage to normalise: use fewer, or --no-norm-adv"
     require(size > count or not args.norm_adv, lone)

@@ -640,7 +640,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "a061882eefcf8f13"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "b126b41582fa7693"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1844,6 +1844,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:
@@ -2132,7 +2133,9 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def check_batch(args: Args) -> None:
-    steps, size, count = args.total_timesteps, args.batch_size, args.num_minibatches
+    steps = args.total_timesteps
+    size = args.batch_size
+    count = args.num_minibatches
     require(steps >= size, f"--total-timesteps {steps} is less than one rollout: give at least {size}")
     lone = f"--num-minibatches {count} leaves a single advantage to normalise: use fewer, or --no-norm-adv"
     require(size > count or not args.norm_adv, lone)
@@ -2181,12 +2184,14 @@ def layout(state: Any) -> Any:
 
 def check_calls(core: Any, form: Any, x: Tensor, starts: Tensor) -> None:
     """What each call must return, and what it must leave alone."""
-    state, size = core.initial_state(3), getattr(core, "output_dim", x.shape[2])
+    state = core.initial_state(3)
+    size = getattr(core, "output_dim", x.shape[2])
     first, fix = layout(state), "initial_state(batch) must give a dict of tensors, each with the environments first"
     is_batch = isinstance(first, dict) and all(shape[:1] == [3] for shape in first.values())
     refuse_if(not is_batch, core, f"has {first} as the state of 3 environments", fix)
     for t, step in enumerate(x.clone().split(1, 1)):
-        given, before = [step, *state.values()], [False] * t
+        given = [step, *state.values()]
+        before = [False] * t
         copies = [part.clone() for part in given]
         y, state = form(core, step, state, starts[:, t, None])
         fix = f"return y with output_dim = {size} features, and a state of the shapes {first}"
@@ -2267,7 +2272,8 @@ def build_core(args: Args, width: int) -> Any:
 def check_args(args: Args) -> None:
     check_ranges(args)
     assistant().check_settings(args)
-    count, envs = args.num_minibatches, args.num_envs
+    count = args.num_minibatches
+    envs = args.num_envs
     fix = f"a minibatch holds whole sequences, so choose a divisor such as {math.gcd(envs, count)}"
     require(envs % count == 0, f"--num-minibatches {count} does not divide --num-envs {envs}: {fix}")
     check_batch(args)

@@ -402,7 +402,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "5bb888fd7d60b35d"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "0bcb2d908d7bd294"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1556,6 +1556,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:
@@ -1875,7 +1876,8 @@ class FeatureStats(RunningStats):
         values: np.ndarray = np.concatenate([batch, self.ever]) if self.age else batch
         self.ever: np.ndarray = np.array([values.min(0), values.max(0)], float)
         if self.age < 1000:
-            self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
+            self.early = self.ever
+            self.age = min(self.age + min(len(batch), 10), 1000)
 
 
 def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
@@ -1885,20 +1887,27 @@ def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
     if not isinstance(stats, FeatureStats):  # --no-rescale-obs
         return x
     early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
-    middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
-    reach = abs(ever - middle).max(0).max(stats.pooled)
-    near = (abs(middle) <= radius + 2) & (radius <= (32 if middle.ndim == 1 else 4))  # MuJoCo's speeds reach 30
+    middle = early.sum(0) / 2
+    radius = (early[1] - early[0]).max(stats.pooled) / 2
+    reach = abs(ever - middle).max(0).max(stats.pooled)  # of all values so far, from the middle
+    widest = 32 if middle.ndim == 1 else 4  # MuJoCo's speeds reach 30
+    near = (abs(middle) <= radius + 2) & (radius <= widest)
     plain = near & (radius > 0.05 * (stats.age / 1000) ** 2)  # at first, any range is narrow
-    limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
-    unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
-    return near * middle + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
+    first_unit = np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1)))
+    limit = np.where(plain, 100, 4)
+    unit = np.maximum(first_unit, reach / limit)  # it grows only to keep later values within the limit
+    scaled = (x - middle) / np.where(unit, unit, 1)
+    return near * middle + scaled.clip(-2 * limit, 2 * limit)
 
 
 class Progress:
     """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
 
     def __init__(self, run: Run, stride: int) -> None:
-        self.run, self.stride, self.step, self.log_now = run, stride, run.meters.global_step, False
+        self.run = run
+        self.stride = stride
+        self.step = run.meters.global_step
+        self.log_now = False
         self.recorded: dict[str, list[Any]] = {}
 
     def record(self, stats: dict[str, Any]) -> None:
@@ -1907,7 +1916,8 @@ class Progress:
 
     def __iter__(self) -> Iterator[int]:
         """The steps that have been taken before each stride."""
-        run, interval = self.run, self.run.args.log_interval
+        run = self.run
+        interval = self.run.args.log_interval
         last = run.args.total_timesteps // self.stride * self.stride
         while (before := self.step) < last:
             yield before
@@ -1919,7 +1929,8 @@ class Progress:
     def log(self) -> None:
         """Like Run.log, this also saves, or stops the run, if that is due."""
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
-        self.recorded, self.log_now = {}, False
+        self.recorded = {}
+        self.log_now = False
         self.run.log(self.step - self.run.meters.global_step, means)
 
 
@@ -1927,7 +1938,8 @@ def reward_corrections(envs: Any) -> tuple[float, float] | None:
     """What `centre`'s last step adds to each reward stored before it, and on top to each that terminated an episode."""
     known = envs.centring
     taken = [known["offset"], known["bonus"]]
-    before, known["taken"] = known.get("taken", [0.0, 0.0]), taken
+    before = known.get("taken", [0.0, 0.0])
+    known["taken"] = taken
     if before == taken or envs.args.norm_reward:  # scaled rewards have no fixed unit
         return None
     return before[0] - taken[0], before[1] - taken[1]

@@ -32,13 +32,16 @@ class Actors:
     """Keeps each actor --queue-size rollouts ahead during a `with` block, and replaces one that dies."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.closing = args, ExitStack()
+        self.args = args
+        self.closing = ExitStack()
         self.ray: Any = None
         self.source = SOURCE
         self.workers: dict[int, Any] = {}
         self.orders: dict[Any, int] = {}  # rollouts that are ordered and not yet taken, oldest first, with their actors
         self.deaths = [0] * args.num_actors  # of each actor, since its last rollout
-        self.restarts, self.waited, self.received_at = 0, 0.0, 0.0
+        self.restarts = 0
+        self.waited = 0.0
+        self.received_at = 0.0
         self.awaited: dict[int, float] = {}  # the actors that have yet to send a rollout, and when they were asked for
 
     def __enter__(self) -> Actors:
@@ -52,12 +55,17 @@ class Actors:
 
     def receive(self, progress: Progress) -> Rollout:
         """The next rollout of any actor. The episodes that ended in it, and its costs, go to the run."""
-        run, report, self.waited = progress.run, None, 0.0
+        run = progress.run
+        report = None
+        self.waited = 0.0
         version = run.meters.updates + run.meters.updating.calls
         weights = convert(run.agent.state_dict(), lambda x: x.cpu().numpy())
         while report is None:
             if run.stop_signal:  # no rollout may ever come
-                progress.log() if progress.step > run.meters.global_step else run.save()
+                if progress.step > run.meters.global_step:
+                    progress.log()
+                else:
+                    run.save()
                 raise SystemExit(128 + run.stop_signal)
             report = (self.fetch if self.ray else self.play_here)(run, weights, version)
         require("error" not in report, report.get("error", ""))
@@ -65,7 +73,8 @@ class Actors:
         run.meters.acting.seconds += report["acting"]
         run.meters.acting.calls += self.args.num_steps
         progress.record({"charts/policy_lag": version - report["version"], "charts/actor_restarts": self.restarts})
-        steps, now = self.args.num_envs * self.args.num_steps, time.perf_counter()
+        steps = self.args.num_envs * self.args.num_steps
+        now = time.perf_counter()
         progress.record({"metrics/actor_time_per_step": report["seconds"] / steps})
         if self.received_at:
             progress.record({"metrics/learner_time_per_step": (now - self.received_at - self.waited) / steps})
@@ -74,7 +83,8 @@ class Actors:
 
     def take_statistics(self, envs: Envs, report: dict[str, Any]) -> None:
         """Add the report's scores and normalisers to the learner's, which are saved and go out with each order."""
-        known, after = envs.state_dict(), report["envs"]
+        known = envs.state_dict()
+        after = report["envs"]
         if self.ray:  # otherwise there is one actor, and they are its own
             after = pool(known, report["envs_before"], after, self.args)
             excess = report["envs"]["centring"]["offset"] - after["centring"]["offset"]
@@ -129,7 +139,8 @@ class Actors:
     def oldest_done(self) -> Any:
         """Ray itself would return any order that is done. Each actor's must be taken in turn, and none left waiting."""
         firsts = {index: order for order, index in reversed(self.orders.items())}
-        due, began = [order for order, index in self.orders.items() if order is firsts[index]], time.perf_counter()
+        due = [order for order, index in self.orders.items() if order is firsts[index]]
+        began = time.perf_counter()
         self.ray.wait(due, timeout=1)
         self.waited += time.perf_counter() - began
         done = self.ray.wait(due, num_returns=len(due), timeout=0)[0]
@@ -139,7 +150,8 @@ class Actors:
         """Forget an actor and its orders, so that the next `fetch` starts another."""
         self.ray.kill(self.workers.pop(index))
         self.orders = {order: owner for order, owner in self.orders.items() if owner != index}
-        self.restarts, self.deaths[index] = self.restarts + 1, self.deaths[index] + 1
+        self.restarts = self.restarts + 1
+        self.deaths[index] = self.deaths[index] + 1
         require(
             self.deaths[index] < 3,
             f"actor {index} died three times without a rollout: check that each node has the memory, the packages and "
@@ -156,13 +168,16 @@ class Worker:
         envs = set_up(args) if args.num_actors else Envs(args, torch.device("cpu"))
         envs.load_state_dict(saved_envs)
         envs.reset()
-        self.saved_envs, self.has_played = saved_envs, False
+        self.saved_envs = saved_envs
+        self.has_played = False
         self.actor = Actor(Agent(args, envs), envs, index)
         speed_up(self.actor.agent, args)
 
     def play(self, weights: dict[str, Any], version: int, saved_envs: dict[str, Any] | None = None) -> dict[str, Any]:
         """One rollout, with the learner's weights and normalisers."""
-        began, envs, acting = time.perf_counter(), self.actor.envs, Stopwatch(torch.device("cpu"))
+        began = time.perf_counter()
+        envs = self.actor.envs
+        acting = Stopwatch(torch.device("cpu"))
         if saved_envs and self.has_played:  # the first follows on from `reset`
             envs.load_state_dict(saved_envs)
             self.saved_envs = saved_envs

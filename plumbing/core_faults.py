@@ -60,12 +60,14 @@ def layout(state: Any) -> Any:
 
 def check_calls(core: Any, form: Any, x: Tensor, starts: Tensor) -> None:
     """What each call must return, and what it must leave alone."""
-    state, size = core.initial_state(3), getattr(core, "output_dim", x.shape[2])
+    state = core.initial_state(3)
+    size = getattr(core, "output_dim", x.shape[2])
     first, fix = layout(state), "initial_state(batch) must give a dict of tensors, each with the environments first"
     is_batch = isinstance(first, dict) and all(shape[:1] == [3] for shape in first.values())
     refuse_if(not is_batch, core, f"has {first} as the state of 3 environments", fix)
     for t, step in enumerate(x.clone().split(1, 1)):
-        given, before = [step, *state.values()], [False] * t
+        given = [step, *state.values()]
+        before = [False] * t
         copies = [part.clone() for part in given]
         y, state = form(core, step, state, starts[:, t, None])
         fix = f"return y with output_dim = {size} features, and a state of the shapes {first}"

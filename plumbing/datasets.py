@@ -86,7 +86,8 @@ def check_match(dataset: Any, args: Args, envs: Envs) -> None:
             f"{wanted}: give the task and the --env-kwargs that it was made with, or neither",
         )
     if made_for == ours.id and (task := described_task(dataset)):
-        given, unset = ours.kwargs | json.loads(args.env_kwargs), {"render_mode": None}
+        given = ours.kwargs | json.loads(args.env_kwargs)
+        unset = {"render_mode": None}
         if (made_with := task["kwargs"] | unset) != json.loads(json.dumps(given | unset, default=str)):
             print(f"warning: the dataset's task had other --env-kwargs than scoring: {made_with}", file=sys.stderr)
     if wrappers := [wrapper["name"] for wrapper in described_task(dataset).get("additional_wrappers", [])]:
@@ -107,7 +108,8 @@ def check_episode(parts: Episode, flag: str, number: int) -> None:
 
 def read_episodes(args: Args, envs: Envs) -> list[Episode]:
     """Each episode's T + 1 observations, as masked vectors, and its T actions, rewards and terminations."""
-    dataset, episodes = open_dataset(args.dataset_id), []
+    dataset = open_dataset(args.dataset_id)
+    episodes = []
     check_match(dataset, args, envs)
     try:
         for episode in dataset.iterate_episodes():
@@ -126,10 +128,12 @@ def read_episodes(args: Args, envs: Envs) -> list[Episode]:
 
 def read_transitions(args: Args, envs: Envs) -> tuple[Tensor, float]:
     """The dataset as the agent would have met it, in rows for `draw`, and its mean return. Fixes the normaliser."""
-    episodes, rows = read_episodes(args, envs), []
+    episodes = read_episodes(args, envs)
+    rows = []
     data_return = float(np.mean([episode["reward"].sum() for episode in episodes]))
-    for episode in episodes if args.clip_rewards else ():
-        episode["reward"] = np.sign(episode["reward"])
+    if args.clip_rewards:
+        for episode in episodes:
+            episode["reward"] = np.sign(episode["reward"])
     offset = constant_reward(episodes, args)
     for episode, obs, actions in zip(episodes, seen_in(episodes, args, envs), squashed_actions(episodes, args, envs)):
         columns = (obs[:-1], actions, episode["reward"] - offset, args.gamma * ~episode["terminal"], obs[1:])
@@ -142,9 +146,10 @@ def seen_in(episodes: list[Episode], args: Args, envs: Envs) -> Iterator[np.ndar
     observer: Any = envs.observer
     if args.init_from:  # the weights go with the other run's statistics
         assistant().take_normalisers(envs)
-    for episode in episodes if args.norm_obs and not args.init_from else ():
-        observer.stats.update(episode["observation"])
-        observer.last_stats.update(last_steps(episode, args))
+    elif args.norm_obs:
+        for episode in episodes:
+            observer.stats.update(episode["observation"])
+            observer.last_stats.update(last_steps(episode, args))
     observer.frozen = True
     for episode in episodes:
         last = standardise(observer.last_stats, last_steps(episode, args), args.norm_obs)
@@ -158,16 +163,20 @@ def last_steps(episode: Episode, args: Args) -> np.ndarray:
     """What --observe-action and --observe-reward show after each of the T steps. Without them it has no columns."""
     steps = len(episode["reward"])
     shown = [np.zeros((steps, 0))]
-    shown += [episode["action"].reshape(steps, -1)] if args.observe_action else []
-    shown += [episode["reward"]] if args.observe_reward else []
+    if args.observe_action:
+        shown.append(episode["action"].reshape(steps, -1))
+    if args.observe_reward:
+        shown.append(episode["reward"])
     return np.column_stack(shown)
 
 
 def squashed_actions(episodes: list[Episode], args: Args, envs: Envs) -> list[np.ndarray]:
     """Each episode's actions, moved from the task's bounds to [-1, 1]."""
-    space, rng = envs.action_space, np.random.default_rng(args.seed)
+    space = envs.action_space
+    rng = np.random.default_rng(args.seed)
     low, high = (bound.ravel().astype(float) for bound in (space.low, space.high))
-    fixed, squashed = low == high, []
+    fixed = low == high
+    squashed = []
     for episode in episodes:
         actions = 2 * (episode["action"].reshape(-1, low.size) - low) / np.where(fixed, 1, high - low) - 1
         # Any number means the same in an entry that has one value. A constant would be cloned with infinite density.

@@ -18,7 +18,8 @@ class FeatureStats(RunningStats):
         values: np.ndarray = np.concatenate([batch, self.ever]) if self.age else batch
         self.ever: np.ndarray = np.array([values.min(0), values.max(0)], float)
         if self.age < 1000:
-            self.early, self.age = self.ever, min(self.age + min(len(batch), 10), 1000)
+            self.early = self.ever
+            self.age = min(self.age + min(len(batch), 10), 1000)
 
 
 def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
@@ -28,10 +29,14 @@ def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
     if not isinstance(stats, FeatureStats):  # --no-rescale-obs
         return x
     early, ever = (stats.early, stats.ever) if stats.age else np.zeros((2, 2, *stats.mean.shape))
-    middle, radius = early.sum(0) / 2, (early[1] - early[0]).max(stats.pooled) / 2
-    reach = abs(ever - middle).max(0).max(stats.pooled)
-    near = (abs(middle) <= radius + 2) & (radius <= (32 if middle.ndim == 1 else 4))  # MuJoCo's speeds reach 30
+    middle = early.sum(0) / 2
+    radius = (early[1] - early[0]).max(stats.pooled) / 2
+    reach = abs(ever - middle).max(0).max(stats.pooled)  # of all values so far, from the middle
+    widest = 32 if middle.ndim == 1 else 4  # MuJoCo's speeds reach 30
+    near = (abs(middle) <= radius + 2) & (radius <= widest)
     plain = near & (radius > 0.05 * (stats.age / 1000) ** 2)  # at first, any range is narrow
-    limit = np.where(plain, 100, 4)  # the unit grows only to keep later values within this
-    unit = np.maximum(np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1))), reach / limit)
-    return near * middle + ((x - middle) / np.where(unit, unit, 1)).clip(-2 * limit, 2 * limit)
+    first_unit = np.where(plain, 1, np.where(radius, radius, np.minimum(reach, 1)))
+    limit = np.where(plain, 100, 4)
+    unit = np.maximum(first_unit, reach / limit)  # it grows only to keep later values within the limit
+    scaled = (x - middle) / np.where(unit, unit, 1)
+    return near * middle + scaled.clip(-2 * limit, 2 * limit)

@@ -18,14 +18,16 @@ from .files import write_atomically
 SCRIPTS = ("dreamer",)
 
 
-CONTEXT, TRIALS = 5, 6  # the observations that the model sees before it predicts, and the sequences of a trial
+CONTEXT = 5  # the observations that the model sees before it predicts
+TRIALS = 6  # the sequences that it is tried on
 
 
 @torch.no_grad()
 def try_model(agent: Agent, run: Run, step: int) -> Tensors:
     """How well the model predicts new play from its actions alone, beside two guesses that know no dynamics."""
     batch = play_unseen(agent, run.envs, step)
-    truth, imagined = as_floats(batch.obs), predict(agent, batch, batch.actions[CONTEXT:])
+    truth = as_floats(batch.obs)
+    imagined = predict(agent, batch, batch.actions[CONTEXT:])
     if batch.obs.dtype == torch.uint8:
         save_video(truth, imagined, run, step)
     counts = batch.starts[CONTEXT:].cumsum(0) == 0  # nothing foretells the next episode
@@ -53,7 +55,8 @@ def play_unseen(agent: Agent, trained_on: Envs, step: int) -> Steps:
         envs.load_state_dict(trained_on.state_dict())
         envs.shows_true_ends = envs.observer.frozen = True
         envs.reset(2**61 + step)  # a step that no run reaches, and so other episodes
-        replay, state = Replay(envs.args, envs), agent.core.initial_state(1)
+        replay = Replay(envs.args, envs)
+        state = agent.core.initial_state(1)
         while replay.written[0] < TRIALS * length:
             state = play(agent, envs, state, replay, False, Stopwatch(envs.device))
     return replay.read(torch.zeros(TRIALS, dtype=torch.int64), torch.arange(TRIALS) * length, length)
@@ -65,11 +68,11 @@ def save_video(truth: Tensor, imagined: Tensor, run: Run, step: int) -> None:
     colours = rows.shape[4] // run.args.frame_stack
     frames = (rows[..., -colours:].transpose(1, 2).flatten(2, 3) + 0.5).clamp(0, 1).mul(255).round().byte().cpu()
     pictures = [Image.fromarray(frame.numpy() if colours == 3 else frame[..., -1].numpy()) for frame in frames]
-    pictures[0].save(buffer := io.BytesIO(), "GIF", save_all=True, append_images=pictures[1:], duration=100, loop=0)
+    buffer = io.BytesIO()
+    pictures[0].save(buffer, "GIF", save_all=True, append_images=pictures[1:], duration=100, loop=0)
     path = run.folder / "videos" / f"open-loop-{step:09d}.gif"
     path.parent.mkdir(exist_ok=True)
     write_atomically(path, buffer.getbuffer())
-    if run.logger.wandb:  # uncommitted, so that W&B's step stays behind the next row's
-        run.logger.wandb.log(
-            {"open_loop": importlib.import_module("wandb").Video(str(path), format="gif")}, commit=False
-        )
+    if run.wandb:  # uncommitted, so that W&B's step stays behind the next row's
+        video = importlib.import_module("wandb").Video(str(path), format="gif")
+        run.wandb.log({"open_loop": video}, commit=False)

@@ -29,9 +29,13 @@ def pool(known: Saved, before: Saved, after: Saved, args: Any) -> Saved:
 
 def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
     """The sums are known + after - before. They are taken about a point within the data, which spares their digits."""
-    origin, count, first, second = np.array(after["mean"]), 0, 0, 0
+    origin = np.array(after["mean"])
+    count = 0
+    first = 0
+    second = 0
     for state, sign in ((known, 1), (after, 1), (before, -1)):
-        weight, distance = sign * state["count"], state["mean"] - origin
+        weight = sign * state["count"]
+        distance = state["mean"] - origin
         count += weight
         first += weight * distance
         second += weight * (state["var"] + np.square(distance))
@@ -42,7 +46,8 @@ def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
 def pool_ranges(known: Saved, before: Saved, after: Saved, num_envs: int) -> Saved:
     """Once the learner's early range has settled, it holds for every actor."""
     ends = np.concatenate([state["ever"] for state in (known, after) if "ever" in state])
-    ever, age = np.array([ends.min(0), ends.max(0)]), known.get("age", 0)
+    ever = np.array([ends.min(0), ends.max(0)])
+    age = known.get("age", 0)
     steps = (after["count"] - before["count"]) // num_envs
     early = ever if age < 1000 else known["early"]
     return {"early": early, "ever": ever, "age": min(age + steps * min(num_envs, 10), 1000)}

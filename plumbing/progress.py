@@ -12,7 +12,10 @@ class Progress:
     """Walks through the run's budget, `stride` steps at a time, and logs the mean of what was recorded on the way."""
 
     def __init__(self, run: Run, stride: int) -> None:
-        self.run, self.stride, self.step, self.log_now = run, stride, run.meters.global_step, False
+        self.run = run
+        self.stride = stride
+        self.step = run.meters.global_step
+        self.log_now = False
         self.recorded: dict[str, list[Any]] = {}
 
     def record(self, stats: dict[str, Any]) -> None:
@@ -21,7 +24,8 @@ class Progress:
 
     def __iter__(self) -> Iterator[int]:
         """The steps that have been taken before each stride."""
-        run, interval = self.run, self.run.args.log_interval
+        run = self.run
+        interval = self.run.args.log_interval
         last = run.args.total_timesteps // self.stride * self.stride
         while (before := self.step) < last:
             yield before
@@ -33,5 +37,6 @@ class Progress:
     def log(self) -> None:
         """Like Run.log, this also saves, or stops the run, if that is due."""
         means = {tag: sum(values) / len(values) for tag, values in self.recorded.items()}
-        self.recorded, self.log_now = {}, False
+        self.recorded = {}
+        self.log_now = False
         self.run.log(self.step - self.run.meters.global_step, means)

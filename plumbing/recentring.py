@@ -11,7 +11,8 @@ def reward_corrections(envs: Any) -> tuple[float, float] | None:
     """What `centre`'s last step adds to each reward stored before it, and on top to each that terminated an episode."""
     known = envs.centring
     taken = [known["offset"], known["bonus"]]
-    before, known["taken"] = known.get("taken", [0.0, 0.0]), taken
+    before = known.get("taken", [0.0, 0.0])
+    known["taken"] = taken
     if before == taken or envs.args.norm_reward:  # scaled rewards have no fixed unit
         return None
     return before[0] - taken[0], before[1] - taken[1]

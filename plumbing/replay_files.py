@@ -25,7 +25,8 @@ class ReplayFiles:
     """Saves a replay: its small arrays in the checkpoint, and its frames in files that are never changed."""
 
     def __init__(self, replay: Replay, folder: Path) -> None:
-        self.replay, self.folder = replay, folder
+        self.replay = replay
+        self.folder = folder
         self.spans: list[tuple[int, int]] = []  # each file's first frame and the one after its last, counted from 0
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -44,7 +45,8 @@ class ReplayFiles:
             return {}
         oldest = max(0, replay.written - replay.size)
         self.spans = [span for span in self.spans if span[1] > oldest]
-        first, most = self.spans[-1][1] if self.spans else oldest, max(1, 2**24 // replay.frames.itemsize)
+        first = self.spans[-1][1] if self.spans else oldest
+        most = max(1, 2**24 // replay.frames.itemsize)
         for start in range(first, replay.written, most):  # 16 MB at a time, so that there is no second copy
             self.folder.mkdir(exist_ok=True)
             self.spans.append((start, min(start + most, replay.written)))

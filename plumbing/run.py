@@ -60,6 +60,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
     def __enter__(self) -> Run:

@@ -4,7 +4,6 @@ import importlib
 import re
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import cast
 
 from .protocols import Script
@@ -16,10 +15,6 @@ def find_scripts() -> dict[str, Path]:
     """The root's files that have a `main`, by name. None is imported, as that takes seconds."""
     paths = sorted(ROOT.glob("[!._]*.py"))
     return {path.stem: path for path in paths if re.search(rb"^def main\(", path.read_bytes(), re.MULTILINE)}
-
-
-def import_file(path: Path) -> ModuleType:
-    return importlib.import_module(".".join(["rightnet", *path.relative_to(ROOT).with_suffix("").parts]))
 
 
 @cache

@@ -49,7 +49,8 @@ def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
 
 
 def accompany(refusal: Refusal, run: Any, closing: ExitStack) -> None:
-    run.wandb = track(run, closing) if run.args.track else None
+    if run.args.track:
+        run.wandb = track(run, closing)
     describe_task(run)
     run.envs.voice.steps = run.meters.global_step  # so that a refusal of the task can name the run's step
     run.envs.voice.counts_run = plays_to_learn(run.args)

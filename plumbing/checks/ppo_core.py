@@ -21,7 +21,8 @@ SCRIPTS = ("ppo_core",)
 def check_args(args: Args) -> None:
     check_ranges(args)
     assistant().check_settings(args)
-    count, envs = args.num_minibatches, args.num_envs
+    count = args.num_minibatches
+    envs = args.num_envs
     fix = f"a minibatch holds whole sequences, so choose a divisor such as {math.gcd(envs, count)}"
     require(envs % count == 0, f"--num-minibatches {count} does not divide --num-envs {envs}: {fix}")
     check_batch(args)
