@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install lint test test-quick test-gpu
+.PHONY: demo install lint test test-quick test-long test-gpu
 
 demo: install
 	$(BIN)/python ppo_mamba.py --gym-id CartPole-v1 --masked-indices 1,3 --device cpu
@@ -17,9 +17,13 @@ lint: .venv/installed-dev
 	$(BIN)/python scripts/sync.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not long"
 
-# The first case of each test that tests/slow.txt does not list.
+# What `make test` leaves out: learning runs, Ray, installs and Triton's interpreter.
+test-long: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m long
+
+# The first case of each test of `make test`.
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --durations 5
 

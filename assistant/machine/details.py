@@ -8,6 +8,7 @@ import re
 import subprocess
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -20,13 +21,8 @@ from rightnet.stored.task_digest import task_digest
 
 def add_details(config: Json, args: ScriptArgs, script: Path) -> None:
     """The packages' versions, the commit, the processor's name and the machines of earlier starts."""
-    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            config["versions"][package] = importlib.metadata.version(package)
-    with suppress(OSError):
-        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        described = subprocess.run(git, cwd=script.parent, capture_output=True, text=True)
-        config["git_commit"] = described.stdout.strip() or None
+    config["versions"] |= package_versions()
+    config["git_commit"] = commit_in(script.parent)
     with suppress(OSError, IndexError):
         config["hardware"]["cpu"] = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     if digest := core_digest(args):
@@ -39,6 +35,23 @@ def add_details(config: Json, args: ScriptArgs, script: Path) -> None:
             machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
             machine["source"] = before.get("source")
             config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
+
+
+@cache  # a process keeps the code that it began with
+def package_versions() -> dict[str, str]:
+    versions = {}
+    for package in ("torch", "numpy", "gymnasium", "ale-py", "mujoco", "minigrid", "numba", "rightnet"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+@cache
+def commit_in(folder: Path) -> str | None:
+    with suppress(OSError):
+        git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(git, cwd=folder, capture_output=True, text=True).stdout.strip() or None
+    return None
 
 
 def record_edits(config: Json, folder: Path, has_trained: bool) -> None:

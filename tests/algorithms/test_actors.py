@@ -12,6 +12,7 @@ from rightnet import impala
 
 @needs_isolation
 @pytest.mark.parametrize("where", ["local", "cluster"])
+@pytest.mark.long
 def test_a_lost_actor_is_replaced_and_nothing_outlives_the_run(where):
     run_isolated(SUPPORT / "actors_scenario.py", where)
     steps = logged("global_step")

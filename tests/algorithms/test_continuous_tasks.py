@@ -134,9 +134,8 @@ def test_an_entry_with_one_value_is_like_a_dial_that_does_nothing(script):
     assert fixed == like(idle, 0.5 if script in (cql, mbmpo) else 1e-3)  # their data holds other numbers in that entry
 
 
-@pytest.mark.parametrize("flag", ["--no-rescale-actions", "--legacy-envs"])
-def test_a_squashed_policy_spans_the_range_without_rescaling_too(flag):
-    args = sac.parse_args(["--gym-id", "Dial-v0", "--env-kwargs", '{"low": 16, "high": 26}', flag])
+def test_a_squashed_policy_spans_the_range_without_rescaling_too():
+    args = sac.parse_args(["--gym-id", "Dial-v0", "--env-kwargs", '{"low": 16, "high": 26}', "--no-rescale-actions"])
     agent = sac.Agent(args, sac.Envs(args, CPU))
     assert agent.stretch(torch.tensor([[-1], [0.2], [1]])).flatten().tolist() == pytest.approx([16, 22, 26])
 
@@ -280,7 +279,7 @@ def test_a_dataset_shows_the_last_action_and_reward_as_play_does(flags):
     stored, envs = dataset_rows("--num-envs", "1", *flags.split(), low=16, high=26, wage=3)
     size = envs.shapes["vector"][0]
     envs.reset()
-    envs.observe(envs.vector.reset(seed=0)[0], np.array([True]))
+    envs.obs = envs.observer(envs.vector.reset(seed=0)[0], np.array([True]))
     assert size == (8 if "action" in flags else 3) and envs.obs["vector"][0, -1] == 0
     for row in stored[:4]:
         torch.testing.assert_close(row[:size], envs.obs["vector"][0])

@@ -18,7 +18,7 @@ import torch
 from platforms import needs_memory_size, needs_peak_memory
 from replay_games import Game
 from tiny_dqn import TINY, spy, train
-from tiny_runs import ROOT, checkpoint, logged, read, rows, same_weights, spawn
+from tiny_runs import ALONE, ROOT, checkpoint, logged, read, rows, same_weights, spawn
 
 from rightnet import dqn_atari as dqn
 
@@ -313,10 +313,10 @@ def test_a_seed_fixes_the_weights(flags):
 
 def test_the_script_trains_alone_in_an_empty_folder():
     shutil.copy(ROOT / "dqn_atari.py", ".")
-    process = spawn("--rainbow", "--run-dir=run", program=[sys.executable, "-E", "dqn_atari.py", *TINY])
+    process = spawn("--rainbow", program=[sys.executable, "-c", ALONE, "dqn_atari.py", "CartPole-v1", *TINY])
     _, errors = process.communicate()
     assert process.returncode == 0, errors
-    assert read("summary")["status"] == "finished" and logged("losses/td_loss")
+    assert read("summary", "0")["status"] == "finished" and logged("losses/td_loss", "0")
 
 
 # ----------------------------------------------------- Settings -----------------------------------------------------

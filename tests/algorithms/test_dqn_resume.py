@@ -14,23 +14,22 @@ import torch
 from platforms import needs_signals
 from replay_games import make
 from tiny_dqn import TINY, spy, train
-from tiny_runs import ROOT, checkpoint, contents, logged, read, same_weights, spawn
+from tiny_runs import checkpoint, contents, logged, read, same_weights, spawn
 
 from rightnet import dqn_atari as dqn
 
 # The replay wraps four times, with every kind of slot in it, and is saved at every eighth step from 16 on.
 BUSY = ["--rainbow", "--frame-stack=2", "--max-episode-steps=11", "--total-timesteps=96", "--save-interval=2"]
-KILLED = f"""
-import os, signal, sys
-sys.path.insert(0, {str(ROOT)!r})
-import dqn_atari
+KILLED = """
+import os, signal
 from pathlib import Path
+from rightnet import dqn_atari
 
 def kill_at(owner, name, due):
     function = getattr(owner, name)
     setattr(owner, name, lambda *args: os.kill(os.getpid(), signal.SIGKILL) if due(*args) else function(*args))
 
-{{}}
+{}
 dqn_atari.main()
 """
 

@@ -169,8 +169,10 @@ def test_every_sequence_is_drawn_but_none_across_the_write_head(monkeypatch, ste
 
 def test_the_open_loop_errors_and_that_the_model_is_not_shown_the_future(monkeypatch):
     gym_id = register(monkeypatch, Clock, length=999)
-    _, envs, agent = set_up(f"--gym-id {gym_id} --action-repeat 1 --legacy-envs")  # which shows the clock in its units
-    run, seen = dreamer.Run(envs.args, envs, agent, ""), []
+    _, envs, agent = set_up(
+        f"--gym-id {gym_id} --action-repeat 1 --no-rescale-obs"
+    )  # which shows the clock in its units
+    run, seen = dreamer.Run(envs.args, envs, agent), []
     agent.model.register_forward_pre_hook(lambda _, x: seen.append(x[0].obs[:, 1, 0].tolist()))
     tags = dreamer.try_model(agent, run, 0)
     times = np.arange(42).reshape(6, 7)
@@ -189,7 +191,7 @@ def test_the_open_loop_error_is_that_of_the_priors_means_under_the_actions_taken
             h, prior = transition(agent.core, h, z, batch.actions[t, sequence])
             errors.append(agent.model.decoder(torch.cat([h, z := prior.loc])) - batch.obs[t, sequence])
     monkeypatch.setattr(dreamer, "play_unseen", lambda *_: batch)
-    tags = dreamer.try_model(agent, dreamer.Run(envs.args, envs, agent, ""), 0)
+    tags = dreamer.try_model(agent, dreamer.Run(envs.args, envs, agent), 0)
     torch.testing.assert_close(tags["charts/open_loop_error"], torch.cat(errors).square().mean())
 
 
@@ -209,7 +211,7 @@ def test_the_wrong_actions_are_those_of_the_sequence_before(fixed_noise):
 
 def test_evaluate_gives_the_errors_by_steps_ahead(monkeypatch, capsys):
     gym_id = register(monkeypatch, Clock, length=999)
-    flags = "--action-repeat 1 --legacy-envs --total-timesteps 8 --max-episode-steps 40 --run-dir run"
+    flags = "--action-repeat 1 --no-rescale-obs --total-timesteps 8 --max-episode-steps 40 --run-dir run"
     dreamer.main(f"--gym-id {gym_id} {TINY} {flags}".split())
     words = ["run", "--episodes", "1", "--open-loop", "--open-loop-trials", "2"]
     result = evaluate.evaluate(evaluate.make_parser().parse_args(words))["open_loop"]
@@ -232,7 +234,7 @@ def test_the_video_shows_truth_imagination_and_difference():
     _, envs, agent = set_up()
     truth, imagined = torch.full((2, 6, 64, 64, 3), 0.5), torch.full((2, 6, 64, 64, 3), -0.5)
     truth[1, 5] = -0.5
-    with dreamer.Run(envs.args, envs, agent, "") as run:
+    with dreamer.Run(envs.args, envs, agent) as run:
         dreamer.save_video(truth, imagined, run, 7)
     with Image.open(run.folder / "videos/open-loop-000000007.gif") as video:
         video.seek(1)
@@ -258,9 +260,11 @@ def test_a_control_task_is_seen_in_pixels_with_no_display(monkeypatch):
 
 
 @needs("dm_control")
-def test_a_control_task_without_a_renderer_has_its_state_and_says_so():
+def test_a_control_task_without_a_renderer_has_its_state_and_says_so(monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+
     def error(*flags):
-        program = ["env", "MUJOCO_GL=disable", sys.executable, ROOT / "dreamer.py", *f"{TINY} {SHORT}".split()]
+        program = [sys.executable, ROOT / "dreamer.py", *f"{TINY} {SHORT}".split()]
         return spawn("--gym-id", "dm_control/cartpole-swingup-v0", *flags, program=program).communicate()[1]
 
     assert "give --obs-type state" in error() and "Traceback" not in error("--obs-type", "state")
@@ -274,6 +278,7 @@ def test_any_task_that_draws_itself_has_pixels(monkeypatch):
         assert envs.shapes == {"image0": (64, 64, 6)} and len(envs.obs["image0"][..., 3:].unique()) > 2
 
 
+@pytest.mark.long
 def test_it_finds_its_way_home_in_imagination(monkeypatch):
     flags = "--action-repeat 1 --total-timesteps 1400 --learning-starts 600 --train-frequency 2 --horizon 10"
     flags += " --deter-dim 32 --stoch-dim 4 --hidden-dim 32 --batch-size 12 --batch-length 11 --kl-scale 0.01"

@@ -57,11 +57,11 @@ def test_a_faint_cue_is_learned_beside_a_large_wage(script, flags):
     assert [policy.act(np.array([48.1 + 1e-4 * cue]), greedy=True) for cue in (0, 1)] == [0, 1]
 
 
-def test_cartpole_is_played_as_it_was_before_units_were_looked_at():
+def test_cartpole_is_played_in_its_own_units():
     flags = f"{SMALL} --gym-id CartPole-v1 --total-timesteps 1500 --learning-starts 1200 --batch-size 32"
-    for folder, more in (("run", ""), ("legacy", "--legacy-envs")):
+    for folder, more in (("run", ""), ("raw", "--no-rescale-obs")):
         dqn_atari.main(f"{flags} {more} --run-dir {folder}".split())
-    assert logged("losses/td_loss") == logged("losses/td_loss", "legacy") != []
+    assert logged("losses/td_loss") == logged("losses/td_loss", "raw") != []
 
 
 @pytest.mark.parametrize(("script", "flags"), [(a2c, ""), (impala, "--num-actors 0 --num-steps 5")])

@@ -7,6 +7,8 @@ from toy_envs import Counter, Homing, register
 from rightnet import a2c, apex_dqn, cql, dqn_atari, impala, sac
 from rightnet.tools.play import collect
 
+pytestmark = pytest.mark.long
+
 
 def final_return(script, gym_id, steps, *flags):
     args = script.parse_args(["--gym-id", gym_id, "--total-timesteps", str(steps), "--device", "cpu", *flags])

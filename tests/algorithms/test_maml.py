@@ -164,6 +164,7 @@ def test_observations_keep_their_scale_within_an_update(monkeypatch, flags):
     assert len(set(origins)) == 3  # between updates, the statistics do take in what was seen
 
 
+@pytest.mark.long
 def test_it_learns_to_adapt_to_held_out_goals(capsys):
     maml.main(["--total-timesteps=3e5", "--learning-rate=2e-3", "--device=cpu", "--run-dir=run"])
     capsys.readouterr()

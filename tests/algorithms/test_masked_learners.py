@@ -8,7 +8,7 @@ import pytest
 import torch
 from core_cases import randomise
 from tiny_dqn import spy
-from tiny_runs import logged
+from tiny_runs import logged, lone_copy
 
 from rightnet import a2c, apex_dqn, dqn_atari, impala
 from rightnet.assistant.playing.policy import load_policy
@@ -127,7 +127,7 @@ def test_apexs_errors_and_targets_are_those_of_the_best_legal_action(monkeypatch
 
 
 def test_an_empty_mask_at_a_time_limit_leaves_apexs_errors_small(monkeypatch):
-    monkeypatch.setattr(apex_dqn, "diagnose", lambda *_: None)  # as in a lone copy, where the mask arrives as it is
+    lone_copy(monkeypatch, apex_dqn)  # in which the mask arrives as it is
     _, envs, agent = prepare(apex_dqn, '--num-steps 4 --env-kwargs {"ending":"truncated"}')
     rollout = apex_dqn.Actor(agent, envs, 0).play(apex_dqn.Stopwatch(CPU))
     assert not rollout.final_frames[3]["mask"].any() and rollout.errors.max() < 20

@@ -134,6 +134,7 @@ def test_real_steps_are_taken_by_each_models_adapted_policy(monkeypatch):
     assert checkpoint()["data"]["inputs"][6:, 3].tolist() == [-2, 2] * 3
 
 
+@pytest.mark.long
 def test_it_finds_its_way_home_in_imagination(monkeypatch):
     flags = "--num-envs 10 --trial-envs 10 --imagined-envs 30 --meta-steps 15 --inner-steps 2"
     flags += " --model-epochs 30 --model-hidden-dim 32"

@@ -196,6 +196,6 @@ def test_a_fault_in_a_constructor_is_not_blamed_on_its_arguments(monkeypatch):
 
 
 def test_a_refusal_is_all_that_the_process_prints(tmp_path):
-    process = spawn("--gym-id", "LunarLander-v2")
+    process = spawn("--gym-id", "LunarLander-v2", fresh=True)
     message = "error: --gym-id LunarLander-v2 is not registered: did you mean LunarLander-v3?\n"
     assert process.communicate() == ("", message) and process.returncode == 1 and not any(tmp_path.iterdir())

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from tiny_runs import ROOT, TINY, checkpoint, contents, faulty, logged, plotted, read, resume, spawn, train
+from tiny_runs import TINY, checkpoint, contents, faulty, logged, plotted, read, resume, spawn, train
 from toy_envs import Counter, register
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
@@ -31,8 +31,8 @@ def spawn_waiting(update, *flags):
 
 def spawn_after(code, *flags):
     """A real process that runs `code`, and then the script with these flags."""
-    script = f"import os, resource, signal, sys, ppo_lstm\n{code}\nppo_lstm.main()"
-    return spawn(*flags, program=[sys.executable, "-B", "-c", f"import sys; sys.path.append({str(ROOT)!r})\n{script}"])
+    script = f"import os, resource, signal\nfrom rightnet import ppo_lstm\n{code}\nppo_lstm.main()"
+    return spawn(*flags, program=[sys.executable, "-B", "-c", script])
 
 
 def test_sigterm_saves_and_prints_a_command_that_resumes_from_anywhere():

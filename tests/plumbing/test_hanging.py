@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from tiny_runs import ROOT, SUPPORT, TINY, checkpoint, read, train
+from tiny_runs import TINY, checkpoint, read, spawn, train
 
 from rightnet import ppo, ppo_lstm
 from rightnet.assistant.runs import deadline
@@ -120,19 +120,31 @@ def test_the_process_outside_spares_a_run_that_is_saving():
     assert read("summary", ".") == {"status": "interrupted", "global_step": 8}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and calls libc")
+WITH_A_SHORT_DEADLINE = """
+from rightnet import ppo
+from rightnet.assistant.runs import deadline
+deadline.SECONDS = 2.0
+ppo.main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it calls libc")
 def test_a_task_that_no_exception_can_reach_ends_too():
     cases = {way: hanging(way=way) for way in ("swallow", "thread")}
     cases |= {way: hanging(way=way, stop=None) for way in ("c", "gil")}  # these have another process send the signal
     cases["close"] = hanging(way="swallow", where="close")
-    commands = json.dumps({name: [*TINY, *flags] for name, flags in cases.items()})
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    output = subprocess.check_output([sys.executable, SUPPORT / "hanging.py", commands], env=environment, timeout=200)
-    assert json.loads(output) == dict.fromkeys(cases, 143) | {"gil": -signal.SIGKILL}
+    program = [sys.executable, "-c", WITH_A_SHORT_DEADLINE, *TINY]
+    runs = {name: spawn(*flags, "--run-dir", name, program=program) for name, flags in cases.items()}
+    try:
+        errors = {name: run.communicate(timeout=90)[1] for name, run in runs.items()}
+    finally:
+        for run in runs.values():
+            run.kill()
+    assert {name: run.returncode for name, run in runs.items()} == dict.fromkeys(cases, 143) | {"gil": -signal.SIGKILL}
     for name in cases:
         step = 24 if name == "close" else 16
         assert (read("summary", name)["status"], read("summary", name)["global_step"]) == ("interrupted", step)
         assert checkpoint(name)["meters"]["global_step"] == step
-    assert "blocked Python" in Path("gil.log").read_text()
+    assert "blocked Python" in errors["gil"]
     ppo.main(["--resume", "gil", "--total-timesteps", "24"])
     assert read("summary", "gil")["status"] == "finished"

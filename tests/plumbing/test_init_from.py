@@ -67,7 +67,7 @@ def test_another_task_gets_its_own_scale_of_rewards_and_soon_of_observations():
             r"vector.weight has the shape \[8, 4\] there, but has the shape \[6, 4\] .*--hidden-dim 8",
         ),
         (["--gym-id=Acrobot-v1"], r"\[8, 4\] there, but has the shape \[8, 6\] here.*spaces of CartPole-v1"),
-        (["--num-layers=2"], "above.0.rnn.weight_ih_l0 is absent there.*--num-layers 1"),
+        (["--num-layers=2"], "above.0.rnn.weight_ih is absent there.*--num-layers 1"),
         (["--init-from=nowhere"], "nowhere holds no checkpoint.pt"),
         (["--init-from=first/config.json"], "damaged or not rightnet's"),
         (["--run-dir=first/inner"], "inside the one that --init-from names"),
@@ -83,7 +83,7 @@ def test_a_misfit_is_named_and_leaves_no_folder(flags, message):
 
 def test_another_script_is_named_and_so_is_a_flag_that_changes_the_weights_meaning(capsys):
     train("--no-norm-obs", folder="first")
-    with pytest.raises(SystemExit, match=r"core.rnn.weight_ih_l0 has the shape .* is absent here.*use ppo_lstm.py"):
+    with pytest.raises(SystemExit, match=r"core.rnn.weight_ih has the shape .* is absent here.*use ppo_lstm.py"):
         train("--init-from=first", script=ppo)
     train("--init-from=first")
     assert "had --norm-obs False, so here its weights compute another policy" in capsys.readouterr().err

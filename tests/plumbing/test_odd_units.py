@@ -4,13 +4,18 @@ import json
 
 import numpy as np
 import pytest
+import torch
+from gymnasium.spaces import Box
+from quizzes import Quiz
+from toy_envs import register
 
+from rightnet import dqn_atari
 from rightnet.plumbing.odd_units import FeatureStats, standardise
 
 
-def settled(*ends, pooled=(), exact=True):
+def settled(*ends, pooled=()):
     """Statistics that have seen 1,000 observations, in turn from these."""
-    stats = FeatureStats(np.shape(ends[0]), exact, pooled)
+    stats = FeatureStats(np.shape(ends[0]), pooled)
     for _ in range(100):
         stats.update(np.array(ends)[np.arange(10) % len(ends)])
     return stats
@@ -67,7 +72,7 @@ def test_a_constant_entry_keeps_its_value_and_stays_bounded_when_it_moves(consta
 
 
 def test_a_task_that_starts_within_a_narrow_range_is_raw_from_its_first_step():
-    stats = FeatureStats((1,), exact=True)
+    stats = FeatureStats((1,))
     for step in range(200):
         assert shown(stats, [1.25 - 0.002 * step], learn=True) == pytest.approx([1.25 - 0.002 * step], abs=1e-12)
 
@@ -79,19 +84,31 @@ def test_the_pixels_of_a_large_image_share_a_unit():
 
 def test_a_board_in_bytes_gives_floats_from_the_start():
     board = np.eye(2, dtype=np.uint8)[..., None]
-    for stats in (FeatureStats(board.shape, exact=True), settled(board, 1 - board)):
+    for stats in (FeatureStats(board.shape), settled(board, 1 - board)):
         x = standardise(stats, board[None], False)
         assert x.dtype.kind == "f" and x.ravel().tolist() == [1, 0, 0, 1]
 
 
-def test_norm_obs_and_legacy_runs_keep_their_meaning():
+def test_norm_obs_keeps_its_meaning():
     x = np.array([[3030.0]])
     assert standardise(settled([3000.0], [3000.0], [3000.0], [3000.0], [3050.0]), x, True) == pytest.approx(1)
-    assert standardise(settled([3000.0], [3020.0], exact=False), x, False) is x
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("", {-1, 1}), ("--no-rescale-obs", {3000, 3020}), ("--no-rescale-obs --norm-obs", {-1, 1})],
+)
+def test_no_rescale_obs_shows_odd_units_as_they_are(monkeypatch, flags, expected):
+    gym_id = register(monkeypatch, Quiz, space=Box(0, 4000, (1,)), encode=lambda answer, rng: [3000 + 20 * answer])
+    envs = dqn_atari.set_up(dqn_atari.parse_args(["--gym-id", gym_id, "--num-envs=20", "--no-cuda", *flags.split()]))
+    envs.reset()
+    for _ in range(20):
+        envs.step(torch.zeros(20, 1, dtype=torch.long))
+    assert set(envs.obs["vector"].round().flatten().tolist()) == expected
 
 
 def test_it_goes_on_alike_after_saving():
-    stats, restored = FeatureStats((1,), exact=True), FeatureStats((1,), exact=True)
+    stats, restored = FeatureStats((1,)), FeatureStats((1,))
     for _ in range(99):
         stats.update(np.linspace(100, 120, 16)[:, None])
     restored.load_state_dict(json.loads(json.dumps(stats.state_dict())))

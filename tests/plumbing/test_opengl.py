@@ -1,6 +1,6 @@
 """DeepMind Control with no display, on machines with OSMesa, with EGL alone and with neither.
 
-Each run is a process of its own: a process chooses its OpenGL library once, and the fault to fear is a crash. Mesa
+Each run that draws is a fresh process: a process chooses its OpenGL library once, and the fault to fear is a crash. Mesa
 and Triton each bring an LLVM. If torch imports Triton after Mesa is loaded, the process dies of a segmentation fault.
 """
 
@@ -38,9 +38,10 @@ def headless(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def dream(*flags, hidden=""):
+def dream(*flags, hidden="", fresh=True):
     """The exit status, the output and the errors of a tiny run of dreamer.py."""
-    process = spawn(*FLAGS.split(), *flags, program=[sys.executable, "-c", HIDING, hidden, ROOT / "dreamer.py"])
+    program = [sys.executable, "-c", HIDING, hidden, ROOT / "dreamer.py"]
+    process = spawn(*FLAGS.split(), *flags, program=program, fresh=fresh)
     out, err = process.communicate()
     return process.returncode, out, err
 
@@ -74,7 +75,8 @@ def test_the_library_that_the_user_names_is_used(backend, monkeypatch):
 
 
 def test_with_neither_pixels_are_refused_in_one_line(tmp_path):
-    status, _, err = dream("--gym-id", "dm_control/cartpole-swingup-v0", hidden="OSMesa EGL")  # MuJoCo warns of cheetah
+    task = "dm_control/cartpole-swingup-v0"  # MuJoCo warns of cheetah
+    status, _, err = dream("--gym-id", task, hidden="OSMesa EGL", fresh=False)
     assert status == 1
     assert len(err.splitlines()) == 1, err
     assert "--obs-type state" in err and "libosmesa6" in err
@@ -82,4 +84,4 @@ def test_with_neither_pixels_are_refused_in_one_line(tmp_path):
 
 
 def test_with_neither_the_state_still_trains():
-    assert_trained(dream("--obs-type", "state", hidden="OSMesa EGL"), "disable")
+    assert_trained(dream("--obs-type", "state", hidden="OSMesa EGL", fresh=False), "disable")

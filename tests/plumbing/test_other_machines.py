@@ -1,11 +1,11 @@
 """What Windows and an old GPU would do, acted out here."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import forking
 import pytest
 import torch
 from tiny_runs import ROOT
@@ -19,7 +19,7 @@ from rightnet.stored import files
 def test_help_goes_into_a_pipe_that_lacks_greek(program):
     file, *words = program.split()
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
-    done = subprocess.run([sys.executable, ROOT / file, *words, "--help"], env=environment, capture_output=True)
+    done = forking.run([sys.executable, ROOT / file, *words, "--help"], env=environment, capture_output=True)
     assert done.returncode == 0 and "γ" in done.stdout.decode()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_runs import ROOT, checkpoint, contents, faulty, logged, plotted, read, resume, same_weights, spawn, train
+from tiny_runs import checkpoint, contents, faulty, logged, plotted, read, resume, same_weights, spawn, train
 
 from rightnet import ppo, ppo_lstm
 
@@ -98,7 +98,7 @@ def test_what_is_not_this_scripts_checkpoint_is_refused():
         resume()
     for saved, message in [
         (good["agent"], "not rightnet's"),
-        (good | {"format_version": 2}, "format 2, newer than 1"),
+        (good | {"format_version": 3}, "format 3, newer than 2"),
         (good | {"args": good["args"] | {"dropout": 0.1}}, r"lacks \(dropout\)"),
     ]:
         torch.save(saved, path)
@@ -125,8 +125,7 @@ def test_checkpoints_come_at_the_interval_and_within_five_minutes(monkeypatch, m
 
 
 ACT = """
-import sys, numpy as np, torch
-sys.path.append(sys.argv[1])
+import numpy as np, torch
 from rightnet import ppo_lstm as script
 saved = torch.load("run/checkpoint.pt", weights_only=True)
 args = script.saved_args(saved)
@@ -146,5 +145,5 @@ def test_a_new_process_acts_alike_on_the_same_raw_observation(monkeypatch):
     agent, starts = runs[0].agent, torch.ones(2, dtype=bool)
     obs = runs[0].envs.observer(torch.full((2, 11), 0.1, dtype=float).numpy(), starts.numpy(), keep=False)
     action, _ = agent.act(obs, agent.core.initial_state(2), starts, greedy=True)
-    out, err = spawn(program=[sys.executable, "-c", ACT, ROOT]).communicate()
+    out, err = spawn(program=[sys.executable, "-c", ACT]).communicate()
     assert json.loads(out or "null") == pytest.approx(action[0].tolist()), err

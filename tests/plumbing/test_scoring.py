@@ -1,15 +1,13 @@
 """--eval-interval, and the best weights."""
 
 import json
-import shutil
-import sys
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
 import tiny_dqn
 import torch
-from tiny_runs import ROOT, TINY, checkpoint, logged, plotted, resume, rows, same_weights, spawn, train
+from tiny_runs import TINY, checkpoint, logged, plotted, resume, rows, same_weights, train
 from toy_envs import Counter, Homing, register
 
 from rightnet import cql, dqn_atari, maml, ppo
@@ -119,11 +117,3 @@ def test_cqls_own_scores_choose_its_best():
     cql.main([*flags.split(), "--dataset-id=random-v0"])
     assert [*scored().values()] == logged("charts/episodic_return") and len(scored()) == 3
     assert torch.load("run/best.pt")["score"]["eval/episodic_return"] == max(scored().values())
-
-
-@pytest.mark.parametrize("flag", ["--eval-interval=8", "--init-from=other", "--capture-video"])
-def test_a_lone_copy_refuses_what_it_cannot_do(flag):
-    shutil.copy(ROOT / "ppo.py", ".")
-    alone = "import runpy, sys; sys.modules['rightnet'] = None; runpy.run_path('ppo.py', run_name='__main__')"
-    _, errors = spawn(*TINY, flag, program=[sys.executable, "-c", alone]).communicate()
-    assert flag.partition("=")[0] in errors and "rightnet's other folders" in errors and not Path("runs").exists()

@@ -167,11 +167,6 @@ def test_the_entry_of_a_multidiscrete_is_named_with_the_step_of_the_run(monkeypa
     assert "(step 6 of the run): obs[1, 0] is 14, outside the range 10 to 13" in str(caught.value)
 
 
-def test_a_run_of_the_first_release_goes_on_with_what_it_could_bear(monkeypatch):
-    task = showing(spaces.MultiDiscrete([3, 2]), np.array([0, 0]), np.array([3, 0]), 3)
-    assert play(*flags_for(monkeypatch, task), "--legacy-envs").episodes == 4
-
-
 def test_a_counter_may_leave_its_range_only_where_nobody_looks(monkeypatch):
     counter = quirky(observation_space=spaces.Discrete(5), show=lambda self: self.t)
     assert play(*flags_for(monkeypatch, counter, max_episode_steps=5)).episodes == 4

@@ -72,9 +72,31 @@ def test_only_a_picture_stays_in_bytes_and_a_resume_keeps_the_choice(monkeypatch
     assert ("image0_stats" in checkpoint()["envs"]) == (first == 1)
 
 
+@pytest.mark.parametrize(("dtype", "shown"), [(np.uint8, torch.uint8), (np.float64, torch.float32)])
+def test_no_rescale_obs_leaves_a_faint_image_as_it_is_unless_norm_images_is_given(monkeypatch, dtype, shown):
+    space = Box(0, 255, (8, 8, 1), dtype)
+    task = ["--gym-id", register(monkeypatch, Quiz, space=space, encode=patch(space.shape, 200, 1))]
+    image = make_envs(*task, "--no-rescale-obs").obs["image0"]
+    assert image.dtype == shown and image.unique().tolist() == [200, 201]
+    for flags in ([], ["--no-rescale-obs", "--norm-images"]):
+        assert make_envs(*task, *flags).obs["image0"].abs().max() <= 10
+
+
+def test_no_rescale_obs_is_kept_by_a_resume_and_named_by_init_from(monkeypatch, capsys):
+    space = Box(0, 255, (8, 8, 1), np.uint8)
+    task = ["--gym-id", register(monkeypatch, Quiz, space=space, encode=patch(space.shape, 200, 1))]
+    train(*task, "--no-rescale-obs")
+    resume("--total-timesteps", 24)
+    assert read("summary")["global_step"] == 24 and "image0_stats" not in checkpoint()["envs"]
+    with pytest.raises(SystemExit, match="--rescale-obs True contradicts"):
+        resume("--rescale-obs")
+    train(*task, "--init-from=run", folder="next")
+    assert "had --rescale-obs False, so here its weights compute another policy" in capsys.readouterr().err
+
+
 def test_the_statistics_are_numpys_from_the_first_batch_on():
     data = 1e5 + 1e-5 * np.random.default_rng(0).normal(size=(60, 2))
-    stats = RunningStats((2,), exact=True)
+    stats = RunningStats((2,))
     for end in range(3, 61, 3):
         stats.update(data[end - 3 : end])
         np.testing.assert_allclose(stats.var, (data[:end] - 1e5).var(0), rtol=1e-4)
@@ -82,7 +104,7 @@ def test_the_statistics_are_numpys_from_the_first_batch_on():
 
 
 def test_a_constant_entry_shows_zero_and_stays_bounded_when_it_moves():
-    stats = RunningStats((1,), exact=True)
+    stats = RunningStats((1,))
     stats.update(np.full((9999, 1), 0.1))
     assert stats.scale(np.array([0.1, 7e9]) - stats.mean).tolist() == [0, 0]
     stats.update(np.array([[7e9]]))
@@ -101,9 +123,8 @@ def test_an_open_range_is_never_stretched():
     assert [x.tolist() for x in action_units(space)] == [[0, 0, 6, -6, 0], [1] * 5]
 
 
-@pytest.mark.parametrize("flag", ["--no-rescale-actions", "--legacy-envs"])
-def test_actions_can_be_sent_as_they_are(monkeypatch, flag):
-    envs = make_envs("--gym-id", register(monkeypatch, Dial, low=[16], high=[26]), flag)
+def test_actions_can_be_sent_as_they_are(monkeypatch):
+    envs = make_envs("--gym-id", register(monkeypatch, Dial, low=[16], high=[26]), "--no-rescale-actions")
     envs.vector.envs[0].unwrapped.mark = lambda action: action[0]
     envs.step(torch.tensor([[18.0], [18.0]]))
     assert envs.score[0] == 18

@@ -22,6 +22,8 @@ from rightnet.assistant.workers import generators
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
+forked = pytest.mark.usefixtures("forked_children")
+
 
 def noisy(workers, **kwargs):
     task = ["--gym-id", "worker_tasks:Noisy-v0", "--env-kwargs", json.dumps(kwargs), "--num-envs=4"]
@@ -46,6 +48,7 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@forked
 def test_the_result_is_the_same_for_any_number_of_workers(capsys):
     train(*noisy(3, drags=True), folder="three")
     assert len(pids()) == 3 and os.getpid() not in pids()
@@ -63,12 +66,14 @@ def test_the_result_is_the_same_for_any_number_of_workers(capsys):
 @pytest.mark.parametrize(
     "task", ["MiniGrid-MemoryS7-v0 --minigrid-obs pixels", "Hopper-v5 --total-timesteps 128"], ids=lambda x: x[:8]
 )
+@forked
 def test_a_suite_s_task_is_the_same_in_workers(task):
     train("--gym-id", *task.split(), folder="here")
     train("--gym-id", *task.split(), "--env-workers=1", folder="there")
     assert same_weights("here", "there")
 
 
+@forked
 def test_maml_sets_its_tasks_in_the_workers():
     flags = "--gym-id PointGoal-v0 --num-tasks 2 --num-envs 2 --max-episode-steps 5 --total-timesteps 80"
     maml.main([*flags.split(), "--run-dir=here"])
@@ -97,6 +102,7 @@ def test_each_environment_has_streams_of_its_own_and_leaves_the_process_s_alone(
 
 
 @pytest.mark.parametrize(("fault", "kind", "words"), [("raises", KeyError, "valve"), ("awkward", RuntimeError, "pump")])
+@forked
 def test_an_exception_keeps_its_traceback(fault, kind, words):
     with pytest.raises(kind, match=words) as caught:
         train(*noisy(1, fault=fault, at=14))
@@ -105,6 +111,7 @@ def test_an_exception_keeps_its_traceback(fault, kind, words):
     assert read("summary")["status"] == "failed" and not multiprocessing.active_children()
 
 
+@forked
 def test_a_mistake_is_explained_as_without_workers():
     messages = set()
     for workers in (0, 1):
@@ -123,6 +130,7 @@ def test_a_mistake_is_explained_as_without_workers():
         (["--env-workers=-1"], "--env-workers -1 is out of range"),
     ],
 )
+@forked
 def test_what_cannot_be_built_is_refused(flags, message):
     with pytest.raises(SystemExit, match=message):
         train(*flags)
@@ -134,6 +142,7 @@ def test_a_script_with_actors_names_its_own_flag():
         impala.main(["--num-actors=0", "--env-workers=2"])
 
 
+@forked
 def test_a_dead_worker_fails_the_run_and_its_checkpoint_goes_on():
     with pytest.raises(SystemExit, match=r"environment worker 0 died \(exit status 3\)"):
         train(*noisy(2, fault="dies", at=18))
@@ -151,6 +160,7 @@ def test_a_task_registered_at_run_time_is_sent_and_a_change_that_is_not_is_named
     assert "differ from this process's: worker_tasks.PAY, worker_tasks.WIND" in capsys.readouterr().err
 
 
+@forked
 def test_what_constructors_share_is_kept_by_one_worker_and_named_for_two(monkeypatch, capsys):
     for workers in (0, 1, 2):
         monkeypatch.setattr(worker_tasks, "LEVELS", np.random.default_rng(0))

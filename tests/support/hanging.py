@@ -1,4 +1,4 @@
-"""A task that hangs in many ways, and a launcher that plays it under a short deadline.
+"""A task that hangs in many ways.
 
 The task sends the stop signal itself, just as it begins to hang, so that no test depends on when a signal arrives.
 """
@@ -7,7 +7,6 @@ import ctypes
 import multiprocessing
 import os
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -90,38 +89,3 @@ class Hanging(gym.Env):
 
 
 gym.register("Hanging-v0", Hanging)
-
-
-def launch(commands):
-    """Runs each command in a fork of this process, which saves importing torch for each. Prints the statuses."""
-    import json
-
-    import torch
-
-    from rightnet import ppo
-    from rightnet.assistant.runs import deadline
-
-    deadline.SECONDS = 2.0
-    torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports much
-    children = {}
-    for name, flags in json.loads(commands).items():
-        children[name] = multiprocessing.get_context("fork").Process(target=logged_run, args=(ppo, name, flags))
-        children[name].start()
-    patience = time.monotonic() + 90
-    for child in children.values():
-        child.join(max(0, patience - time.monotonic()))
-    print(json.dumps({name: child.exitcode for name, child in children.items()}))
-    for child in children.values():
-        child.kill()
-
-
-def logged_run(script, name, flags):
-    with open(f"{name}.log", "w") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    script.main([*flags, "--run-dir", name])
-
-
-if __name__ == "__main__":
-    sys.modules["hanging"] = sys.modules[__name__]
-    launch(sys.argv[1])

@@ -58,7 +58,7 @@ class Game:
     """Plays puppets through Envs into a replay, and keeps by itself what that replay should hold."""
 
     def __init__(self, parts=("vector",), **settings):
-        untouched = {"norm_obs": False, "norm_reward": False, "legacy_envs": True}  # so the agent sees these frames
+        untouched = {"norm_obs": False, "norm_reward": False, "rescale_obs": False, "centre_rewards": False}
         self.args = dqn.Args("Puppet-v0", gamma=0.9, **untouched, **settings)
         self.args.env_kwargs = json.dumps({"parts": parts})
         self.envs = dqn.Envs(self.args, CPU)

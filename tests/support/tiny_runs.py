@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forking
 import torch
 from start_up import python_path
 
@@ -21,9 +22,11 @@ TINY = shlex.split(
     "--device cpu --threads 1"
 )
 TASKS = ["ALE/Breakout-v5", "Hopper-v5", "MiniGrid-MemoryS11-v0", "CartPole-v1"]
-# Runs a script as __main__ once for each task, in a process that can find no installed rightnet.
+# Runs a script as __main__ once for each task, in a process that has not imported rightnet and cannot.
 ALONE = """
 import runpy, sys
+for name in [name for name in sys.modules if name.partition(".")[0] == "rightnet"]:
+    del sys.modules[name]
 sys.modules["rightnet"] = None
 script, tasks, *flags = sys.argv[1:]
 for number, task in enumerate(tasks.split()):
@@ -47,17 +50,23 @@ def resume(*flags, folder="run"):
     ppo_lstm.main(["--resume", folder, *map(str, flags)])
 
 
+def lone_copy(monkeypatch, script=ppo_lstm):
+    """From now on, the script finds no rightnet."""
+    monkeypatch.setattr(script, "assistant", script.Alone)
+
+
 def faulty(fault, update):
     """The flags for a run of six updates that saves after every other one, and meets `fault` during `update`."""
     kwargs = json.dumps({"fault": fault, "at": 4 * update - 2})
     return ["--gym-id", "toy_envs:Faulty-v0", "--env-kwargs", kwargs, "--total-timesteps=48", "--save-interval=2"]
 
 
-def spawn(*flags, program=(sys.executable, ROOT / "ppo_lstm.py", *TINY, "--run-dir", "run"), **options):
-    """Start a real process, by default a tiny run, which can import the toy environments."""
+def spawn(*flags, program=(sys.executable, ROOT / "ppo_lstm.py", *TINY, "--run-dir", "run"), fresh=False, **options):
+    """Start a process, by default a tiny run, which can import the toy environments. Unless `fresh`, it is a fork."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     environment = os.environ | {"PYTHONPATH": python_path(SUPPORT)}
-    return subprocess.Popen([*program, *flags], env=environment, text=True, **pipes | options)
+    start = forking.FreshPopen if fresh else forking.Popen
+    return start([*program, *flags], env=environment, text=True, **pipes | options)
 
 
 def read(name, folder="run"):

@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import pytest
 from tiny_runs import ROOT, read
 
 from rightnet import ppo
 from rightnet.tools.play import evaluate
 
 
+@pytest.mark.long
 def test_the_auction_is_played_as_the_page_says(monkeypatch, capsys):
     page = (ROOT / "docs" / "environments.md").read_text(encoding="utf-8")
     task, commands, start_up_line = re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)[:3]
