@@ -24,6 +24,7 @@ BELOW = {
     "tools.advise": ["tools.sweep"],
     "tools.speed": ["assistant"],
     "tools.sync": ["assistant"],
+    "tools.conformance": ["stored"],
     "scripts": ["tools.advise", "tools.deploy", "tools.speed", "tools.sync"],
 }
 
@@ -80,4 +81,5 @@ def test_a_script_and_a_core_import_nothing_of_rightnet():
 
 
 def test_there_is_no_cycle():
-    TopologicalSorter(imports()).prepare()  # its error names the cycle
+    """But through plumbing/lesson.py. It stands in for a script, whose two halves call each other."""
+    TopologicalSorter(imports() | {"plumbing.lesson": set()}).prepare()  # its error names the cycle

@@ -169,9 +169,7 @@ def test_every_sequence_is_drawn_but_none_across_the_write_head(monkeypatch, ste
 
 def test_the_open_loop_errors_and_that_the_model_is_not_shown_the_future(monkeypatch):
     gym_id = register(monkeypatch, Clock, length=999)
-    _, envs, agent = set_up(
-        f"--gym-id {gym_id} --action-repeat 1 --no-rescale-obs"
-    )  # which shows the clock in its units
+    _, envs, agent = set_up(f"--gym-id {gym_id} --action-repeat 1 --no-rescale-obs")
     run, seen = dreamer.Run(envs.args, envs, agent), []
     agent.model.register_forward_pre_hook(lambda _, x: seen.append(x[0].obs[:, 1, 0].tolist()))
     tags = dreamer.try_model(agent, run, 0)

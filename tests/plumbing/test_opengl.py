@@ -1,7 +1,7 @@
 """DeepMind Control with no display, on machines with OSMesa, with EGL alone and with neither.
 
-Each run that draws is a fresh process: a process chooses its OpenGL library once, and the fault to fear is a crash. Mesa
-and Triton each bring an LLVM. If torch imports Triton after Mesa is loaded, the process dies of a segmentation fault.
+Each run that draws is a fresh process: a process chooses its OpenGL library once, and the fault to fear is a crash.
+Mesa and Triton each bring an LLVM. If torch imports Triton after Mesa is loaded, the process has a segmentation fault.
 """
 
 import sys
