@@ -78,9 +78,9 @@ def stand_in_datasets(name):
 
 
 @cache
-def variants_of(name):
+def variants_of(name, *options):
     """As the sweep reads the words that the shell hands it."""
-    options, words = sweep.parse_options(sweep_words(BASELINES / f"{name}.sh"))
+    options, words = sweep.parse_options(sweep_words(BASELINES / f"{name}.sh", *options))
     return [resolve(task, name) for task in read_tasks(options, split_flags(words)) for name in task.architectures]
 
 
@@ -90,7 +90,10 @@ def test_every_script_is_covered():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_tasks_and_budgets(name, stand_in_datasets):
-    variants = variants_of(name)
+    if name == "popgym":  # its 42 tasks have the same flags, so one of them stands for all with each architecture
+        variants = variants_of(name, "--archs", "gru") + variants_of(name, "--gym-id", "popgym-BattleshipEasy-v0")
+    else:
+        variants = variants_of(name)
     wanted = BUDGETS[name] or {gym_id: 1.5e7 for gym_id in gym.registry if gym_id.startswith("popgym-")}
     assert {variant.task: variant.args.total_timesteps for variant in variants} == wanted
     for variant in variants:
@@ -126,6 +129,7 @@ def test_a_tiny_run_ends_in_a_report(name, stand_in_datasets, monkeypatch):
         run_shell(BASELINES / f"{name}.sh", *words)
     else:
         monkeypatch.setattr(LocalPool, "start", train_here)
+        monkeypatch.setattr(sweep, "LOOK_BACK_SECONDS", 1)
         assert sweep.main(sweep_words(BASELINES / f"{name}.sh", *words)) == 0
     assert [row["total_timesteps"] for row in results("my runs")] == ["32"] * rows
     assert {row["architecture"] for row in results("my runs")} <= KNOWN.keys()
