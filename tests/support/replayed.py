@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rightnet.fast import equals, layers
+from rightnet.fast import equals, layers, tracing
 from rightnet.fast.gpu import graphs, rnn_cuda
 from rightnet.stored.architectures import ARCHITECTURES, NEWER_CORES
 from rightnet.stored.catalogue import load_script
@@ -85,6 +85,7 @@ def stand_in(monkeypatch):
     """Runs capture through the stand-in, and leave out the CPU's own kernels, as they would on a GPU."""
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(tracing, "LIBRARIES", tracing.LIBRARIES | {__name__})  # for the cells below
     monkeypatch.setattr(equals, "can_fuse", lambda request: False)
     monkeypatch.setattr(layers, "faster_kind", lambda layer: (None, None))
     for role in ("selective_scan", "chunked_scan", "causal_conv", "gated_output", "banded_attention", "gated_update"):
