@@ -83,7 +83,8 @@ def assert_every_mutation_runs(case, skipped=(), backend=("fused", "sparse")):
     for number, name in enumerate(names):
         folder = f"run{number}"
         assert run(case, folder, name.__eq__)[name] == expected[name], name
-        assert not torch.equal(checkpoint(folder)["rng"]["cpu"], checkpoint("stock")["rng"]["cpu"]), name
+        is_same = torch.equal(checkpoint(folder)["rng"]["cpu"], checkpoint("stock")["rng"]["cpu"])
+        assert not is_same or name.startswith("Task."), name  # a task may have generators of its own
     return names
 
 

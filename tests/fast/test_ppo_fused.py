@@ -14,7 +14,8 @@ RUN = "--num-envs 4 --num-steps 19 --total-timesteps 228 --update-epochs 2 --hid
 
 
 def without_fast(script, monkeypatch):
-    monkeypatch.setattr(script, "assistant", script.Alone)
+    monkeypatch.setattr(script, "faster", lambda function, *_: function)
+    monkeypatch.setattr(script, "speed_up", lambda *_: None)
 
 
 def assert_trains_as_the_lesson(name, flags, monkeypatch, capsys):
