@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -33,7 +35,17 @@ MORE = {
     "lstm": ["--num-layers=2"],
     "mamba2": ["--num-layers=2"],
 }
-OTHER_CORES = ["example", "mingru", "lru", "deltanet", "mamba3", "own_cores:Unusual", "own_cores:Sequences"]
+CORES = ["mamba", "mamba2", "lstm", "gru", "trxl", "gtrxl", "example", "mingru", "lru", "deltanet", "mamba3"]
+CORES += ["own_cores:Unusual", "own_cores:Sequences"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_table_of_operations():
+    """The exporter would build the same table for each export, in a fifth of its time."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with patch.object(ONNXRegistry, "from_torchlib", cache(ONNXRegistry.from_torchlib)):
+        yield
 
 
 def compare(session, feed_of=lambda obs, info, reward: {"obs": obs}, tolerance=2e-4, **loading):
@@ -63,7 +75,7 @@ def with_reward(obs, info, reward):
     return {"obs": obs, "reward": np.float32(reward)}
 
 
-@pytest.mark.parametrize("name", ["mamba", *(name for name in ARCHITECTURES if name != "mamba"), *OTHER_CORES])
+@pytest.mark.parametrize("name", CORES)
 def test_each_core_acts_as_it_does_in_torch(name, monkeypatch):
     script, flags = ARCHITECTURES.get(name, (ppo_core, [f"--core={name}"]))
     train("--gym-id", register(monkeypatch, Noise), "--masked-indices=1", *flags, *MORE.get(name, []), script=script)
