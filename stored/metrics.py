@@ -10,6 +10,7 @@ import numpy as np
 
 CURVE_POINTS = 100
 RECENT_EPISODES = 100
+DAMAGE = (ValueError, RecursionError, msgspec.DecodeError)
 
 Return = Annotated[float, msgspec.Meta(ge=-1e100, le=1e100)]  # so that its square is finite
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e100)]
@@ -61,21 +62,27 @@ class Metrics(msgspec.Struct, omit_defaults=True):
         return msgspec.json.Encoder().encode_lines(rows)
 
 
+def read_lines(text: bytes) -> list[Row | None]:
+    """None stands for a damaged line."""
+    decoder = msgspec.json.Decoder(Row)
+    with suppress(*DAMAGE):
+        return [*decoder.decode_lines(text)]  # all at once is faster
+    lines: list[Row | None] = []
+    for line in filter(bytes.strip, text.splitlines()):
+        try:
+            lines.append(decoder.decode(line))
+        except DAMAGE:
+            lines.append(None)
+    return lines
+
+
 def read_metrics(text: bytes, last_step: int) -> Metrics:
     """A damaged line is passed over. Raises ValueError if the rest is not the whole of a run to `last_step`."""
-    decoder = msgspec.json.Decoder(Row)
-    rows: list[Row] = []
-    damaged_lines = 0
-    ends_in_damage = False
-    for line in filter(bytes.strip, text.splitlines()):
-        ends_in_damage = True
-        with suppress(ValueError, RecursionError, msgspec.DecodeError):
-            rows.append(decoder.decode(line))
-            ends_in_damage = False
-        damaged_lines += ends_in_damage
-
+    lines = read_lines(text)
+    rows = [row for row in lines if row is not None]
+    damaged_lines = len(lines) - len(rows)
     steps = [0, *(row.global_step for row in rows)]
-    lost_steps = np.diff(steps).max(initial=0) if ends_in_damage else 0
+    lost_steps = np.diff(steps).max(initial=0) if lines[-1:] == [None] else 0
     points = np.array([(r.global_step, r.seconds, r.episodic_return) for r in rows if r.episodic_return is not None])
     if not len(points) or steps[-1] + lost_steps < last_step:
         raise ValueError("lacks some of the run")

@@ -192,8 +192,9 @@ def decode(path: Path, kind: type[T]) -> T:
 
 def read_json(path: Path) -> Json:
     """Nothing, if the file is absent or damaged."""
-    with suppress(Unusable):
-        return decode(path, dict[str, Any])
+    with suppress(OSError, ValueError, RecursionError):
+        if isinstance(contents := json.loads(path.read_bytes()), dict):
+            return contents
     return {}
 
 
