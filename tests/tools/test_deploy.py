@@ -44,7 +44,7 @@ def one_table_of_operations():
     """The exporter would build the same table for each export, in a fifth of its time."""
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-    with patch.object(ONNXRegistry, "from_torchlib", cache(ONNXRegistry.from_torchlib)):
+    with patch.object(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib))):
         yield
 
 
