@@ -271,7 +271,7 @@ def test_an_agent_that_magnifies_rounding_is_still_written(monkeypatch):
     train("--gym-id", register(monkeypatch, Long), "--hidden-dim=32")
     stir()
     saved = checkpoint()
-    saved["agent"]["core.rnn.weight_hh_l0"] *= 10  # which makes it chaotic
+    saved["agent"]["core.rnn.weight_hh"] *= 10  # which makes it chaotic
     torch.save(saved, "run/checkpoint.pt")
     session, policy = export(), load_policy("run")
     state, gaps = blank_state(session), []
