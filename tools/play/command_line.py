@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 from rightnet.assistant.playing.policy import SavedRun, read_run
 from rightnet.stored.usage import UsageError
@@ -23,7 +24,7 @@ def add_code_flags(parser: argparse.ArgumentParser) -> None:
     add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
 
 
-def open_run(options: argparse.Namespace, *more: str, **changes: object) -> SavedRun:
+def open_run(options: argparse.Namespace, *more: str, **changes: Any) -> SavedRun:
     """`more` names further options that replace the run's settings."""
     given = {name: getattr(options, name) for name in ("gym_id", "env_kwargs", "core", *more)}
     return read_run(options.run_dir, options.script, **given | changes)

@@ -41,8 +41,8 @@ class LookBack(msgspec.Struct):
 
     def means(self) -> dict[int | None, Estimate]:
         """By the steps allowed. The last key, None, is for no limit."""
-        limited = {window.steps: student_mean(window.returns) for window in self.windows}
-        return {**limited, None: student_mean(self.unlimited)}
+        returns = [*((window.steps, window.returns) for window in self.windows), (None, self.unlimited)]
+        return {steps: student_mean(own) for steps, own in returns}
 
     def shortfall(self, window: Window) -> Estimate:
         return student_mean(np.subtract(self.unlimited, window.returns))
