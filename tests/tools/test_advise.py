@@ -17,7 +17,9 @@ from rightnet import ppo
 from rightnet.tools.advise import check as advise_check
 from rightnet.tools.advise import clock as advise_clock
 from rightnet.tools.advise import command as advise
+from rightnet.tools.advise import report as advise_report
 from rightnet.tools.advise import survey as advise_survey
+from rightnet.tools.report.command import publish
 from rightnet.tools.sweep import queue as sweep_queue
 
 KNOWN = "rightnet.envs.known_answers:Known"
@@ -97,6 +99,8 @@ class Machine:
         for module in (advise, advise_clock, sweep_queue):
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(advise, "open_pool", lambda *_: self)
+        seen = advise_survey.Survey(3e-5, 2048, 9, 9, False, 0.5, 0.011, 1.0, True, False)  # the T-maze, at a set speed
+        monkeypatch.setattr(advise, "survey", lambda *_: seen)
 
     def sleep(self, seconds):
         self.now += 5 * seconds
@@ -148,18 +152,21 @@ def test_it_keeps_to_its_time_tunes_equally_and_reports_fresh_seeds(monkeypatch,
 def test_it_goes_on_after_a_stop_and_more_minutes_add_to_it(monkeypatch):
     machine = Machine(monkeypatch)
     machine.stop_at = 150
+    monkeypatch.setattr(advise_report, "publish", lambda *_, **__: None)  # it takes seconds, so only the end has one
     with pytest.raises(SystemExit, match="130"):
         machine.advise(5)
     machine.advise(5)
     assert 0.8 * 300 <= machine.now <= 300
     assert len({job.folder for job in machine.started}) == len(machine.started)  # nothing was trained twice
 
-    before, seeds, count = contents("runs/TMaze-v0"), int(results()[0]["seeds"]), len(machine.started)
+    before, count = contents("runs/TMaze-v0"), len(machine.started)
+    seeds = sum("/ppo-1-" in folder for folder in read("advice", "runs/report")["finals"])
     machine.advise(5)
     assert len(machine.started) == count
+    monkeypatch.setattr(advise_report, "publish", publish)
     machine.advise(10)
     assert 0.8 * 600 <= machine.now <= 600
-    assert contents("runs/TMaze-v0").items() > before.items() and int(results()[0]["seeds"]) > seeds
+    assert contents("runs/TMaze-v0").items() > before.items() and int(results()[0]["seeds"]) > seeds >= 4
 
 
 def test_too_little_time_gives_an_open_answer_and_a_time_that_may_do(monkeypatch):
