@@ -16,7 +16,7 @@ from pathlib import Path
 from rightnet.envs.known_answers import ANSWERS
 from rightnet.stored.catalogue import ROOT
 from rightnet.stored.protocols import Json
-from rightnet.tools.sweep.jobs import read_json
+from rightnet.stored.runs import read_json
 from rightnet.tools.sweep.options import positive, seed
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from rightnet.stored.runs import read_json
 from rightnet.stored.usage import require
-from rightnet.tools.sweep.jobs import Job, Variant, latest_step, read_json
+from rightnet.tools.sweep.jobs import Job, Variant, latest_step
 from rightnet.tools.sweep.queue import Pool, Queue, StatusLine
 
 # A step's cost beside the GRU's, until the architecture has been timed on this task. From the benchmark on CartPole.

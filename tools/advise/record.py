@@ -8,11 +8,11 @@ from pathlib import Path
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.migrations import migrate_advice
 from rightnet.stored.protocols import Json
-from rightnet.stored.runs import Run
+from rightnet.stored.runs import Run, read_json
 from rightnet.stored.settings import digest
 from rightnet.stored.usage import require
 from rightnet.tools.report.advice import LEAST_SEEDS
-from rightnet.tools.sweep.jobs import read_json, write_json
+from rightnet.tools.sweep.jobs import write_json
 from rightnet.tools.sweep.queue import say
 
 from .stages import Field, Results, Stage, runs_in

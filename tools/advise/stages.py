@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from rightnet.stored.architectures import has_core
 from rightnet.stored.protocols import Json
-from rightnet.stored.runs import TUNING_FOLDER, Run, Unusable, read_run
+from rightnet.stored.runs import TUNING_FOLDER, Run, Unusable, read_json, read_run
 from rightnet.stored.usage import UsageError
 from rightnet.tools.report.document import listed, number
-from rightnet.tools.sweep.jobs import Job, Variant, find_job, read_json, write_json
+from rightnet.tools.sweep.jobs import Job, Variant, find_job, write_json
 from rightnet.tools.sweep.queue import say
 
 from .clock import TimedQueue, makespan, most_that_fits

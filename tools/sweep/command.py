@@ -16,12 +16,13 @@ from pathlib import Path
 import filelock
 
 from rightnet.stored.protocols import CoreArgs
+from rightnet.stored.runs import read_json
 from rightnet.stored.usage import UsageError
 from rightnet.tools.play.look_back import measure_best
 from rightnet.tools.report.command import publish
 
 from .flags import as_words, shell_command
-from .jobs import Job, Variant, find_job, read_json, write_json
+from .jobs import Job, Variant, find_job, write_json
 from .local import LocalPool
 from .options import parse_options
 from .plan import plan

@@ -16,6 +16,7 @@ from rightnet.stored.architectures import KNOWN, architecture_of
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.migrations import migrate_config
 from rightnet.stored.protocols import Json, Script, ScriptArgs
+from rightnet.stored.runs import read_json
 from rightnet.stored.settings import MOVABLE, Settings, differing, digest, settings_of, slug, spell, task_name
 from rightnet.stored.sources import Lineage, TaskSource, recorded_lineage, recorded_source, source_of
 from rightnet.stored.task_digest import task_digest
@@ -191,14 +192,6 @@ def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
             "elsewhere, or choose another --out"
         )
     return True
-
-
-def read_json(path: Path) -> Json:
-    """Nothing, if the file is absent or damaged."""
-    with suppress(OSError, ValueError):
-        if isinstance(contents := json.loads(path.read_bytes()), dict):
-            return contents
-    return {}
 
 
 def write_json(path: Path, contents: Json) -> None:

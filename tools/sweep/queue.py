@@ -17,9 +17,10 @@ from tqdm import tqdm
 
 from rightnet.assistant.processes import describe_exit, handling_stops
 from rightnet.stored.architectures import KNOWN
+from rightnet.stored.runs import read_json
 from rightnet.stored.sources import stored_script
 
-from .jobs import Job, edit_since, lineage_of, read_json
+from .jobs import Job, edit_since, lineage_of
 
 
 class Worker(Protocol):
