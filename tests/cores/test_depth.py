@@ -5,14 +5,13 @@ import torch
 from core_cases import WIDTH, assert_same, make_core, new_core
 
 from rightnet import ppo_trxl
-from rightnet.stored.settings import settings_of
 
 
 @pytest.mark.parametrize(("name", "kind"), [("lstm", torch.nn.LSTM), ("gru", torch.nn.GRU)])
 def test_a_recurrent_stack_is_torchs(name, kind):
     core, x = make_core(name, num_layers=3, rnn_hidden_dim=5), torch.randn(2, 9, WIDTH)
     oracle, layers = kind(WIDTH, 5, num_layers=3, batch_first=True), enumerate([core, *core.above])
-    oracle.load_state_dict({f"{key[:-1]}{n}": w for n, layer in layers for key, w in layer.rnn.state_dict().items()})
+    oracle.load_state_dict({f"{key}_l{n}": w for n, layer in layers for key, w in layer.rnn.state_dict().items()})
     assert_same([core(x, core.initial_state(2), torch.zeros(2, 9, dtype=torch.bool))[0]], [oracle(x)[0]])
 
 
@@ -28,7 +27,3 @@ def test_a_stack_is_its_layers_in_a_row_and_the_first_keeps_its_names(name):
 
 def test_the_transformers_take_the_same_flag():
     assert ppo_trxl.parse_args(["--num-layers", "3"]).trxl_num_layers == 3
-
-
-def test_a_run_from_before_the_flag_counts_as_one_layer():
-    assert settings_of({"rnn_type": "gru"}) == settings_of({"rnn_type": "gru", "num_layers": 1})

@@ -1,6 +1,7 @@
 """Edits as people make them, which are no change to a function's text, or which should cost no speed."""
 
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,7 @@ def notes(capsys):
 
 def assert_runs_as_alone(script, *flags):
     train(RUN, *flags, script=script)
+    script.__spec__.loader.exec_module(script)  # afresh, as the first run may have changed it
     script.assistant = script.Alone
     train(RUN, *flags, script=script, folder="alone")
     torch.testing.assert_close(checkpoint()["agent"], checkpoint("alone")["agent"], atol=2e-5, rtol=0)
@@ -98,7 +100,8 @@ def test_another_layer_runs_even_if_it_changes_nothing_at_first(old, new, capsys
 def test_a_change_between_updates_takes_effect_at_once(line):
     assert_runs_as_alone(edited(LOOP, f"            {line}\n{LOOP}"))
     train(RUN, script=ppo, folder="stock")
-    assert (checkpoint()["agent"]["critic.0.bias"] - checkpoint("stock")["agent"]["critic.0.bias"]).abs().max() > 5e-5
+    ours, stock = checkpoint()["agent"], checkpoint("stock")["agent"]
+    assert max((ours[name] - stock[name]).abs().max() for name in ours) > 1e-4
 
 
 def test_torchs_global_hooks_see_every_call(capsys):
@@ -180,8 +183,8 @@ def test_an_edit_of_gymnasiums_own_file_retires_the_simulator(monkeypatch, capsy
 
 
 def test_a_broken_install_is_an_error():
-    program = "import runpy, sys; sys.modules['msgspec'] = None; del sys.argv[0];"
-    program += "runpy.run_path(sys.argv[0], {}, '__main__')"
-    ended = subprocess.run([sys.executable, "-c", program, ROOT / "ppo.py", *TINY], capture_output=True, text=True)
+    Path("msgspec.py").write_text("raise ModuleNotFoundError('No module named msgspec')")
+    command = [sys.executable, ROOT / "ppo.py", *TINY]
+    ended = subprocess.run(command, env=os.environ | {"PYTHONPATH": "."}, capture_output=True, text=True)
     assert ended.returncode == 1 and ended.stderr.startswith("error: rightnet is installed, but broken")
     assert "msgspec" in ended.stderr and not Path("runs").exists()

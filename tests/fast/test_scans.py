@@ -92,6 +92,7 @@ def test_a_broken_install_is_not_taken_for_a_missing_one(monkeypatch, capsys, tm
     (tmp_path / "numba.py").write_text("import its_absent_extension")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "numba")
-    monkeypatch.delitem(sys.modules, "rightnet.fast.kernels.scan_numba")
+    for name in ("scan_numba", "numba_common"):
+        monkeypatch.delitem(sys.modules, f"rightnet.fast.kernels.{name}")
     assert pick("auto") == (None, "torch")
     assert "its_absent_extension" in capsys.readouterr().err
