@@ -151,8 +151,11 @@ def begun_in(root: Path, gym_id: str) -> Iterator[Begun]:
 
 def is_of_other_code(folder: Path, script: Script) -> bool:
     """Whether an edit lies between the script and the run in the folder. An upgrade is none."""
-    made_by, now = recorded_source(read_json(folder / "config.json"), folder / "config.json"), source_of(script)
-    return made_by is not None and made_by.digest != now.digest and (made_by.edited or now.edited)
+    made_by = recorded_source(read_json(folder / "config.json"), folder / "config.json")
+    if made_by is None:  # as for most of advise's seeds, and the script's digest is slow to take
+        return False
+    now = source_of(script)
+    return made_by.digest != now.digest and (made_by.edited or now.edited)
 
 
 def lineage_of(folder: Path) -> Lineage:
