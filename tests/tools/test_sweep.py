@@ -17,7 +17,7 @@ from tiny_runs import contents, logged, read
 from rightnet.tools.sweep import command as sweep
 from rightnet.tools.sweep.local import LocalPool
 
-pytestmark = needs_signals
+pytestmark = [needs_signals, pytest.mark.usefixtures("forked_children")]
 
 
 @pytest.fixture(autouse=True)

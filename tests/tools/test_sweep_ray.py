@@ -2,6 +2,7 @@
 
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from isolation import needs_isolation, run_isolated
@@ -27,6 +28,18 @@ def test_a_sweep_survives_the_loss_of_a_node():
         assert str(Path.cwd()) not in log  # the nodes never saw the driver's folder
     assert starts().count(0) == 2  # no run began anew
     assert len(starts()) == 5
+
+
+def test_a_run_must_fit_on_one_living_node():
+    nodes = [{"Resources": x, "Alive": True} for x in ({"CPU": 8}, {"CPU": 3, "GPU": 1}, {"CPU": 8, "GPU": 1})]
+    ray = SimpleNamespace(remote=lambda host: host, nodes=lambda: [*nodes, {"Resources": {"CPU": 64}, "Alive": False}])
+
+    def capacity(cpus, gpus):
+        return sweep_ray.RayPool(ray, [], 1, SimpleNamespace(jobs=0, cpus_per_run=cpus, gpus_per_run=gpus)).capacity()
+
+    assert (capacity(2, 0), capacity(2, 0.5)) == (4 + 1 + 4, 0 + 1 + 2)
+    with pytest.raises(UsageError, match="no node has --cpus-per-run 9"):
+        capacity(9, 0)
 
 
 def test_a_snapshot_replaces_the_folders_files():
