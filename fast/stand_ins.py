@@ -64,7 +64,7 @@ class Kernel(StandIn):
         sources = [*tree_leaves(sample), *(weight for module in modules for weight in module.parameters())]
         sources = [x for x in sources if isinstance(x, Tensor) and x.requires_grad]
         if torch.is_grad_enabled() and sources:
-            total = sum((x * torch.randn(x.shape).to(x)).sum() for x in outputs)
+            total = torch.stack([(x * torch.randn(x.shape).to(x)).sum() for x in outputs]).sum()
             gradients = torch.autograd.grad(total, sources, materialize_grads=True)
             results += [("a gradient", x) for x in gradients]
         return results

@@ -58,7 +58,7 @@ def functions_in(parent: ast.Module | ast.ClassDef, prefix: str = "") -> Iterato
 
 def digest(name: str, node: ast.FunctionDef, lines: list[str]) -> str:
     """Of the text, since Python's versions print one tree differently. Comments and blank lines do not count."""
-    first = min(part.lineno for part in (node, *node.decorator_list))
+    first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
     code = (re.sub(r"(^|  )#.*", "", line).rstrip() for line in lines[first - 1 : node.end_lineno])
     text = "\n".join(filter(None, code))
     return f"{name} {hashlib.sha256(text.encode()).hexdigest()[:12]}"

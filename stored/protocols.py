@@ -189,6 +189,7 @@ class TrainingRun(Protocol):
 
     folder: Path
     stop_signal: int
+    wandb: Any  # its run, under --track
     agent: nn.Module
     envs: Own
     meters: Own
