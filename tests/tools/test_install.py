@@ -81,7 +81,7 @@ def plant_users_packages():
 def test_the_wheel_holds_all_the_code_under_one_name(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     paths = [*ROOT.glob("*.py"), *(path for name in PACKAGES for path in ROOT.glob(f"{name}/**/*.py"))]
-    paths += [ROOT / "tools/report/published.csv", ROOT / "tools/report/report.css"]
+    paths += [ROOT / "tools/report/published.csv", ROOT / "tools/report/report.css", ROOT / "fast/stock.txt"]
     assert held == {f"rightnet/{path.relative_to(ROOT).as_posix()}" for path in paths}
 
 
