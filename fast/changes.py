@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .tracing import Called
 
@@ -22,19 +24,28 @@ class Watch:
         self.weights = [weight for module in self.modules for weight in module.parameters(recurse=False)]
         self.hooks = hook_tables(self.modules, self.optimizers)
         self.bindings = [binding_of(called) for called in calls if not called.layer]
+        # These two are live views, so that `look` has no loop of Python's over the modules.
+        self.attributes = [vars(x) for x in (*self.modules, *self.optimizers)]
+        self.members = [table.values() for x in self.modules for table in (x._modules, x._parameters)]
         self.seen = self.look()
 
     def look(self) -> list[Any]:
+        states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
         return [
-            [(len(vars(x)), x.training, *x._modules.values(), *map(id, x._parameters.values())) for x in self.modules],
-            [(x.data_ptr(), x.requires_grad) for x in self.weights],
-            [x["exp_avg"].data_ptr() for each in self.optimizers for x in each.state.values() if "exp_avg" in x],
-            [(len(vars(each)), *map(id, each.param_groups)) for each in self.optimizers],
-            [namespace.get(name) for namespace, name in self.bindings],
+            *map(len, self.attributes),  # one more may hide a method
+            *map(attrgetter("training"), self.modules),
+            *map(id, chain.from_iterable(self.members)),
+            *map(Tensor.data_ptr, self.weights),
+            *map(attrgetter("requires_grad"), self.weights),
+            *[state["exp_avg"].data_ptr() for state in states if "exp_avg" in state],
+            *[id(group) for optimizer in self.optimizers for group in optimizer.param_groups],
+            *[namespace.get(name) for namespace, name in self.bindings],
         ]
 
     def has_hooks(self) -> bool:
-        return any(self.hooks) or any(x._backward_hooks or x._post_accumulate_grad_hooks for x in self.weights)
+        on_gradients = map(attrgetter("_backward_hooks"), self.weights)
+        after_gradients = map(attrgetter("_post_accumulate_grad_hooks"), self.weights)
+        return any(self.hooks) or any(on_gradients) or any(after_gradients)
 
     def sees_change(self, parts: list[Any]) -> bool:
         return parts != self.parts or self.has_hooks() or self.look() != self.seen

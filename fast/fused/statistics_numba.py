@@ -49,19 +49,19 @@ def observed(x: Array, mean: Array, var: Array, count: float) -> tuple[Array, Ar
 
 
 @kernel
-def shaped(reward: Array, done: Array, discounted: Array, gamma: float, *stats: float) -> tuple[Array, float, float]:
+def shaped(reward: Array, done: Array, discounted: Array, gamma: float, mean: float, var: float, count: float) -> Any:
     """The rewards over the deviation of the discounted returns, which move on a step; and their new statistics."""
     for i in range(len(reward)):
         discounted[i] = gamma * discounted[i] + reward[i]
-    mean, var = merge(np.full(1, stats[0]), np.full(1, stats[1]), stats[2], discounted.reshape(-1, 1))
+    means, variances = merge(np.full(1, mean), np.full(1, var), count, discounted.reshape(-1, 1))
     for i in range(len(reward)):
         discounted[i] = 0 if done[i] else discounted[i]
-    return scale(reward.reshape(-1, 1), var, abs(mean[0]) / 8).ravel(), mean[0], var[0]
+    return scale(reward.reshape(-1, 1), variances, abs(means[0]) / 8).ravel(), means[0], variances[0]
 
 
 def normalise(stats: Any, x: Array, learn: bool, wanted: bool) -> Array | None:
     """None leaves the call to the plumbing, which also says where an entry is not finite."""
-    if not (x.dtype == float and x.ndim == 2 and x.shape[1:] == stats.mean.shape):
+    if not (x.dtype.char == "d" and x.ndim == 2 and x.shape[1:] == stats.mean.shape):
         return None
     result, mean, var, is_finite = observed(x, stats.mean, stats.var, float(stats.count))
     if not is_finite:
@@ -72,7 +72,7 @@ def normalise(stats: Any, x: Array, learn: bool, wanted: bool) -> Array | None:
 
 
 def scale_rewards(stats: Any, discounted: Array, reward: Array, done: Array, gamma: float) -> Array | None:
-    if not (reward.dtype == float and reward.shape == done.shape == discounted.shape):
+    if not (reward.dtype.char == "d" and reward.shape == done.shape == discounted.shape):
         return None
     known = float(stats.mean), float(stats.var), float(stats.count)
     result, mean, var = shaped(reward, done, discounted, float(gamma), *known)
