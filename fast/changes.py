@@ -24,6 +24,7 @@ class Watch:
         self.weights = [weight for module in self.modules for weight in module.parameters(recurse=False)]
         self.hooks = hook_tables(self.modules, self.optimizers)
         self.bindings = [binding_of(called) for called in calls if not called.layer]
+        self.bindings += [(vars(x), name) for x in self.modules for name, part in vars(x).items() if callable(part)]
         # These two are live views, so that `look` has no loop of Python's over the modules.
         self.attributes = [vars(x) for x in (*self.modules, *self.optimizers)]
         self.members = [table.values() for x in self.modules for table in (x._modules, x._parameters)]

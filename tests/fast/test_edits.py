@@ -104,6 +104,12 @@ def test_a_change_between_updates_takes_effect_at_once(line):
     assert max((ours[name] - stock[name]).abs().max() for name in ours) > 1e-4
 
 
+def test_a_recurrence_that_is_swapped_between_updates_acts_and_trains():
+    swap = "agent.core.run_steps = lambda rnn, x, *rest: run_steps(rnn, -x, *rest)"
+    assert_runs_as_alone(edited(LOOP, f"            {swap}\n{LOOP}", ppo_lstm))
+    assert read("summary")["max_logprob_drift"] < 1e-6
+
+
 def test_torchs_global_hooks_see_every_call(capsys):
     steps, layers = [], []
     with (
