@@ -10,6 +10,7 @@ import sys
 import forking
 import pytest
 import torch
+from parsing import remember_parses
 from start_up import python_path
 
 from rightnet.fast import ledger
@@ -18,6 +19,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["PYTHONPATH"] = python_path(*filter(None, [os.environ.get("PYTHONPATH")]))
 torch.set_num_threads(1)
 gc.set_threshold(100_000)  # as child_site/sitecustomize.py does for the processes that tests begin
+remember_parses()
 
 # A shell starts its background jobs with Ctrl-C ignored. Every child process would inherit that, and the tests that
 # press Ctrl-C would wait in vain. A handler is not inherited, so with one the children start as from a terminal.

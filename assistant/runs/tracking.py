@@ -35,7 +35,11 @@ def track(run: Any, closing: ExitStack) -> Any:
         dir=run.folder.resolve(),
         resume="allow",
     )
-    closing.push(lambda kind, *_: mirror.finish(exit_code=int(kind is not None)))
+
+    def finish(kind: Any, *_: Any) -> None:  # anything true that it returned would hide the error from the summary
+        mirror.finish(exit_code=int(kind is not None))
+
+    closing.push(finish)
     mirror.config.update(asdict(run.args), allow_val_change=True)
     run.listeners.append(lambda row: mirror.log(row, step=row["global_step"], commit=True))
     return mirror

@@ -16,7 +16,7 @@ from rightnet import a2c, apex_dqn, cql, dreamer, impala, maml, mbmpo, sac
 from rightnet.tools.play import evaluate
 
 
-@pytest.fixture(params=FLAGS, ids=lambda script: script.__name__)
+@pytest.fixture(params=FLAGS, ids=lambda script: script.SCRIPT.stem)
 def script(request):
     return prepared(request.param)
 
@@ -48,7 +48,7 @@ def test_a_run_resumes_and_is_evaluated(script, capsys):
     evaluate.main(["run", "--episodes", "2", "--json"])
     result = json.loads(capsys.readouterr().out)
     lengths = [first["args"]["max_episode_steps"]] * 2
-    assert (result["script"], result["global_step"], result["lengths"]) == (script.__name__, 64, lengths)
+    assert (result["script"], result["global_step"], result["lengths"]) == (script.SCRIPT.stem, 64, lengths)
 
 
 @pytest.mark.parametrize("script", [sac, apex_dqn, dreamer], ids=["sac", "apex", "dreamer"])

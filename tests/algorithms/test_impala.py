@@ -31,7 +31,7 @@ def test_the_gradient_is_the_papers(rnn_type, clips):
     learner, total, all_ratios = randomise(impala.Agent(args, actor.envs)), 0, []
     batch = batch._replace(logprobs=batch.logprobs + torch.randn(3, 9))  # as if the actor were far behind
     for b in range(args.num_envs):
-        state, policies, values = impala.take(batch.state, torch.tensor([b])), [], []
+        state, policies, values = {name: x[[b]] for name, x in batch.state.items()}, [], []
         for t in range(args.num_steps + 1):
             logits, value, state = learner.step({"vector": batch.obs["vector"][[b], t]}, state, batch.starts[[b], t])
             policies.append(torch.distributions.Categorical(logits=logits[0]))

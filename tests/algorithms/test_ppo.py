@@ -349,10 +349,10 @@ def test_every_parameter_and_the_entropy_weight_anneal_during_a_run(tmp_path, na
     script, seen = ARCHITECTURES[name][0], []
     update = script.update
 
-    def watch(agent, optimizer, rollout, ent_coef, args):
+    def watch(agent, optimizer, rollout, ent_coef, *rest):
         rates = {parameter: group["lr"] for group in optimizer.param_groups for parameter in group["params"]}
         seen.append({key: rates[parameter] for key, parameter in agent.named_parameters()} | {"entropy": ent_coef})
-        return update(agent, optimizer, rollout, ent_coef, args)
+        return update(agent, optimizer, rollout, ent_coef, *rest)
 
     with mock.patch.object(script, "update", watch):
         rows = train(name, tmp_path, 2, learning_rate=0.004, ent_coef=0.03, final_ent_coef=0.01, **settings)

@@ -8,10 +8,11 @@ import pytest
 import tiny_dqn
 import torch
 from gymnasium import spaces
-from tiny_runs import TINY, checkpoint, contents, read, resume, same_weights, train
+from tiny_runs import ROOT, TINY, checkpoint, contents, read, resume, same_weights, train
 from toy_envs import Shaped, register
 
 from rightnet import cql, dqn_atari, ppo, sac
+from rightnet.stored.migrations import migrate_config
 from rightnet.stored.settings import settings_of
 from rightnet.tools.play import collect
 
@@ -162,5 +163,8 @@ def test_images_that_are_standardised_in_only_one_of_the_runs_are_refused(script
 
 
 def test_a_report_keeps_such_runs_apart_and_older_ones_as_they_were():
-    assert settings_of({"init_from": None, "eval_interval": 5, "eval_episodes": 3}) == settings_of({})
-    assert settings_of({"init_from": "first"}) != settings_of({})
+    config = read("config", ROOT / "tests/fixtures/format-1/lstm")
+    assert "init_from" not in config["args"]
+    older = migrate_config(config)["args"]
+    assert settings_of(older | {"init_from": None, "eval_interval": 5, "eval_episodes": 3}) == settings_of(older)
+    assert settings_of(older | {"init_from": "first"}) != settings_of(older)

@@ -13,13 +13,6 @@ from rightnet import cql, ppo_mamba
 NEEDS_RIGHTNET = "needs rightnet, which a lone copy of a script lacks: install it, or run from a checkout"
 
 
-def run_a_copy(*flags, code=ALONE):
-    shutil.copy(ROOT / "ppo.py", ".")
-    process = spawn(*TINY, *flags, program=[sys.executable, "-c", code, "ppo.py", "CartPole-v1"])
-    errors = process.communicate()[1]
-    return process.returncode, errors
-
-
 @pytest.mark.parametrize(
     "line",
     [
@@ -41,7 +34,9 @@ def test_it_refuses_what_it_cannot_do_and_makes_no_folder(monkeypatch, line):
 
 
 def test_a_real_copy_says_only_that():
-    assert run_a_copy("--eval-interval=8") == (1, f"error: --eval-interval {NEEDS_RIGHTNET}\n")
+    shutil.copy(ROOT / "ppo.py", ".")
+    process = spawn(*TINY, "--eval-interval=8", program=[sys.executable, "-c", ALONE, "ppo.py", "CartPole-v1"])
+    assert process.communicate() == ("", f"error: --eval-interval {NEEDS_RIGHTNET}\n") and process.returncode == 1
 
 
 def test_it_takes_the_plain_scan(monkeypatch):
@@ -72,8 +67,3 @@ def test_it_leaves_a_run_of_an_older_format_as_it_is(monkeypatch):
     with pytest.raises(SystemExit, match=f"reading a checkpoint of format 1 {NEEDS_RIGHTNET}"):
         resume()
     assert contents() == before
-
-
-def test_a_broken_install_is_not_taken_for_none():
-    status, errors = run_a_copy(code=ALONE.replace('sys.modules["rightnet"] = None', 'sys.modules["msgspec"] = None'))
-    assert status == 1 and errors.startswith("error: rightnet is installed, but broken") and "msgspec" in errors

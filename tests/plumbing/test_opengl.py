@@ -1,7 +1,8 @@
 """DeepMind Control with no display, on machines with OSMesa, with EGL alone and with neither.
 
-Each run that draws is a fresh process: a process chooses its OpenGL library once, and the fault to fear is a crash.
-Mesa and Triton each bring an LLVM. If torch imports Triton after Mesa is loaded, the process has a segmentation fault.
+Each run is a process of its own: a process chooses its OpenGL library once, and the fault to fear is a crash. Mesa
+and Triton each bring an LLVM. If torch imports Triton after Mesa is loaded, the process dies of a segmentation fault.
+A fork has Triton already, so each library, and each way of choosing one, is tried once in a fresh process.
 """
 
 import sys
@@ -9,7 +10,7 @@ import sys
 import pytest
 from platforms import needs
 from renderers import need_renderer
-from tiny_runs import ROOT, logged, read, spawn
+from tiny_runs import FORGET_RIGHTNET, ROOT, logged, read, spawn
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="elsewhere MuJoCo needs no choice of library"),
@@ -22,7 +23,7 @@ FLAGS = """
 --buffer-size 100 --open-loop-steps 2 --device cpu --threads 1 --run-dir run
 """
 # Runs a script that cannot find the hidden libraries, and then prints the backend that it chose.
-HIDING = """
+HIDING = f"""{FORGET_RIGHTNET}
 import ctypes.util, os, runpy, sys
 hidden, *sys.argv = sys.argv[1:]
 find_library = ctypes.util.find_library
@@ -38,7 +39,7 @@ def headless(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def dream(*flags, hidden="", fresh=True):
+def dream(*flags, hidden="", fresh=False):
     """The exit status, the output and the errors of a tiny run of dreamer.py."""
     program = [sys.executable, "-c", HIDING, hidden, ROOT / "dreamer.py"]
     process = spawn(*FLAGS.split(), *flags, program=program, fresh=fresh)
@@ -62,7 +63,7 @@ def assert_saw_moving_pixels():
 @pytest.mark.parametrize("backend, hidden", [("osmesa", "EGL"), ("egl", "OSMesa")], ids=["osmesa", "egl"])
 def test_the_only_library_is_chosen(backend, hidden):
     need_renderer(backend)
-    assert_trained(dream(hidden=hidden), backend)
+    assert_trained(dream(hidden=hidden, fresh=backend == "osmesa"), backend)
     assert_saw_moving_pixels()
 
 
@@ -70,13 +71,13 @@ def test_the_only_library_is_chosen(backend, hidden):
 def test_the_library_that_the_user_names_is_used(backend, monkeypatch):
     need_renderer(backend)
     monkeypatch.setenv("MUJOCO_GL", backend)
-    assert_trained(dream(), backend)
+    assert_trained(dream(fresh=backend == "egl"), backend)
     assert_saw_moving_pixels()
 
 
 def test_with_neither_pixels_are_refused_in_one_line(tmp_path):
     task = "dm_control/cartpole-swingup-v0"  # MuJoCo warns of cheetah
-    status, _, err = dream("--gym-id", task, hidden="OSMesa EGL", fresh=False)
+    status, _, err = dream("--gym-id", task, hidden="OSMesa EGL")
     assert status == 1
     assert len(err.splitlines()) == 1, err
     assert "--obs-type state" in err and "libosmesa6" in err
@@ -84,4 +85,4 @@ def test_with_neither_pixels_are_refused_in_one_line(tmp_path):
 
 
 def test_with_neither_the_state_still_trains():
-    assert_trained(dream("--obs-type", "state", hidden="OSMesa EGL", fresh=False), "disable")
+    assert_trained(dream("--obs-type", "state", hidden="OSMesa EGL"), "disable")

@@ -33,7 +33,7 @@ def test_the_files_of_a_run():
     assert names == {"config", "metrics", "summary", "checkpoint", "events", "ppo_lstm"}
 
     config = read("config", folder)
-    assert (config["format_version"], config["script"], config["device"]) == (1, "ppo_lstm", "cpu")
+    assert (config["format_version"], config["script"], config["device"]) == (2, "ppo_lstm", "cpu")
     assert config["args"]["seed"] == 7 and config["args"]["gamma"] == 0.99
     assert config["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert config["backend"] == {"network": "numba+fused", "envs": "gymnasium.vector.sync_vector_env"}
@@ -154,8 +154,13 @@ def test_timing_on_cuda_counts_the_devices_work_and_waits_only_when_read(monkeyp
 def test_drift_is_warned_of_once(monkeypatch, capsys):
     train(folder="exact")
     assert "warning" not in capsys.readouterr().err
-    step = ppo_lstm.Core.step
-    monkeypatch.setattr(ppo_lstm.Core, "step", lambda *inputs: {k: v + 50 for k, v in step(*inputs).items()})
+    forward = ppo_lstm.Core.forward
+
+    def otherwise_when_acting(core, x, state, starts):
+        y, state = forward(core, x, state, starts)
+        return y + 50 * (x.shape[1] == 1), state
+
+    monkeypatch.setattr(ppo_lstm.Core, "forward", otherwise_when_acting)
     train()
     assert capsys.readouterr().err.count("warning: logprob_drift") == 1
 

@@ -33,10 +33,11 @@ def test_a_script_trains_alone_beside_a_users_envs_package(name):
     script = Path(shutil.copy(ARCHITECTURES[name][0].__file__, ".")).name
     Path("envs").mkdir()
     Path("envs/__init__.py").write_text("raise RuntimeError('this package is not for rightnet to import')")
-    tasks = " ".join([*TASKS, "TMaze-v0"])
+    usual = TASKS if name == "lstm" else TASKS[-1:]  # the scripts have the same plumbing and the same encoder
+    tasks = " ".join([*usual, "TMaze-v0"])
     _, err = spawn(*TINY, *SHORT_EPISODES, program=[sys.executable, "-c", ALONE, script, tasks]).communicate()
     assert err.endswith("rightnet's own tasks need its envs/ folder\n"), err
-    for number in range(len(TASKS)):
+    for number in range(len(usual)):
         assert_trained(str(number))
         assert read("config", str(number))["backend"]["network"] == "torch"
 

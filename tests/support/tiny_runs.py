@@ -22,11 +22,15 @@ TINY = shlex.split(
     "--device cpu --threads 1"
 )
 TASKS = ["ALE/Breakout-v5", "Hopper-v5", "MiniGrid-MemoryS11-v0", "CartPole-v1"]
-# Runs a script as __main__ once for each task, in a process that has not imported rightnet and cannot.
-ALONE = """
-import runpy, sys
+# Takes a fork back to before it imported rightnet.
+FORGET_RIGHTNET = """
+import sys
 for name in [name for name in sys.modules if name.partition(".")[0] == "rightnet"]:
     del sys.modules[name]
+"""
+# Runs a script as __main__ once for each task, in a process that can find no rightnet.
+ALONE = f"""{FORGET_RIGHTNET}
+import runpy
 sys.modules["rightnet"] = None
 script, tasks, *flags = sys.argv[1:]
 for number, task in enumerate(tasks.split()):
