@@ -6,6 +6,7 @@ import hashlib
 import re
 import shlex
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from .files import write_atomically
 from .settings import SCRIPT, SOURCE, STOCK_DIGEST
 
 
+@cache
 def source_digest(text: str) -> str:
     """A fingerprint of a script's code, without its comments, its blank lines and its STOCK_DIGEST."""
     lines = re.sub(r"^STOCK_DIGEST = .*|(^|  )#.*", "", text, flags=re.MULTILINE).splitlines()
