@@ -23,7 +23,7 @@ test: .venv/installed-dev
 test-long: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m long
 
-# The first case of each test of `make test`.
+# A sample: the first case of each file's first five tests.
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --durations 5
 

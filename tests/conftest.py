@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 
 import forking
 import pytest
@@ -14,6 +15,8 @@ from parsing import remember_parses
 from start_up import python_path
 
 from rightnet.fast import ledger
+
+QUICK_TESTS_PER_FILE = 5
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["PYTHONPATH"] = python_path(*filter(None, [os.environ.get("PYTHONPATH")]))
@@ -28,14 +31,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses by the marks
 def pytest_collection_modifyitems(items):
-    """`make test-quick` runs the first case of each test that is not long."""
-    seen = set()
+    """`make test-quick` runs the first case of each file's first few tests that are not long."""
+    chosen = defaultdict(set)  # the tests' names, by file
     for item in items:
-        test = item.nodeid.partition("[")[0]
-        if test in seen or item.get_closest_marker("long"):
+        names = chosen[item.path]
+        if item.originalname in names or len(names) == QUICK_TESTS_PER_FILE or item.get_closest_marker("long"):
             item.add_marker("slow")
         else:
-            seen.add(test)
+            names.add(item.originalname)
 
 
 def pytest_collection_finish():
