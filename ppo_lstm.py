@@ -625,7 +625,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "3e82f2b926167195"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "c61c0cdf2f4c557b"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1337,6 +1337,7 @@ def make_batch(args: Args, spec: EnvSpec, suite: str, render_mode: str | None) -
 
 
 def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
+    """One environment. Atari's own ids never come here: `make_atari` builds their whole batch, in C++."""
     if suite in SUITES and (make := SUITES[suite].make):
         return make(args, spec, kwargs)
     return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
@@ -1411,7 +1412,7 @@ class Envs:
 
         # All the statistics that a checkpoint holds.
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats, **self.observer.image_stats}
-        if self.observer.last.size:
+        if self.observer.last.size:  # the last action or reward is shown
             self.normalisers["last"] = self.observer.last_stats
 
         self.episodes = 0  # that have ended
@@ -1474,13 +1475,15 @@ class Envs:
     def book_reward(self, reward: np.ndarray, terminated: np.ndarray, over: np.ndarray, done: np.ndarray) -> np.ndarray:
         """Add a step's raw rewards to the scores, and return those that the agent learns from."""
         learned = reward
-        if self.centres and len(self.centring["lengths"]) < 2:
+        lengths_vary = len(self.centring["lengths"]) > 1
+        if self.centres and not lengths_vary:
             lengths = (self.length + 1) * terminated
             learned = centre(reward, terminated, lengths[over], self.centring, self.args)
         self.keep_score(reward, over, done)
         return self.shape_reward(learned, done)
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        """What is changed here reaches the agent alone, and not the scores."""
         if self.args.clip_rewards:
             reward = np.sign(reward)
         if self.args.norm_reward:
@@ -1665,6 +1668,7 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.calls = 0
+        self.began: Any = None  # while it is within a block
         self.seconds = 0.0  # without the blocks in `unread`
         self.unread: list[tuple[Any, Any]] = []  # CUDA's events at the two ends of each block
 
@@ -1686,6 +1690,7 @@ class Stopwatch:
             self.unread.append((self.began, self.now()))
         else:
             self.seconds += self.now() - self.began
+        self.began = None
 
     def read(self) -> float:
         """The seconds so far, once the device has caught up."""
@@ -1830,6 +1835,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.gappy_tags: set[str] = set()  # those that have been warned of
         self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
@@ -1847,7 +1853,7 @@ class Run:
             store_source(self.folder)
             self.write_config()
             self.logger = Logger(self.args, self.folder, step, closing)
-            closing.push(self.conclude)
+            closing.push(self.conclude)  # from here on, any ending is summarised
 
             self.logger.say(f"{self.folder}: training on {self.envs.device} from step {step:,}")
             assistant().accompany(self, closing)
@@ -1881,8 +1887,7 @@ class Run:
 
     def log(self, steps: int, stats: dict[str, Any]) -> None:
         """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
-        tags = {tag: float(value) for tag, value in stats.items()}
-        self.check_tags(tags)
+        tags = self.checked({tag: float(value) for tag, value in stats.items()})
         is_due = self.save_is_due()
         seconds = time.perf_counter() - self.logged_at
         self.logged_at += seconds
@@ -1902,23 +1907,30 @@ class Run:
         if self.stop_signal:
             raise SystemExit(128 + self.stop_signal)
 
-    def check_tags(self, tags: dict[str, float]) -> None:
-        broken = [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]
-        require(not broken, f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
+    def checked(self, tags: dict[str, float]) -> dict[str, float]:
+        """The finite tags. A loss that is not ends the run."""
+        broken = [tag for tag, value in tags.items() if not math.isfinite(value)]
+        if any(tag.startswith("losses/") for tag in broken):
+            values = ", ".join(f"{tag} = {tags[tag]}" for tag in broken)
+            raise UsageError(f"the update gave a non-finite loss ({values}): lower --learning-rate")
+        for tag in sorted(set(broken) - self.gappy_tags):
+            tqdm.write(f"warning: {tag} is {tags[tag]}, and is left out of the rows where it is not finite", sys.stderr)
+            self.gappy_tags.add(tag)
         drift = tags.get("losses/logprob_drift", 0)
         has_warned = self.meters.peaks.get("losses/logprob_drift", 0) > 1e-3
         if drift > 1e-3 and not has_warned:
             tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
+        return {tag: value for tag, value in tags.items() if tag not in broken}
 
     def recent_return(self) -> float | None:
         return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
 
     def save_is_due(self) -> bool:
         """Whether --save-interval has run out, or the next log would come nearly five minutes after the last save."""
-        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
-        since_log = time.perf_counter() - self.logged_at
-        next_log = time.monotonic() + since_log
-        return self.args.save_model and (updates >= self.args.save_interval or next_log > self.saved_at + 270)
+        unsaved_updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
+        next_log = time.perf_counter() - self.logged_at  # in seconds from now, if it takes as long as this one
+        is_overdue = time.monotonic() - self.saved_at + next_log > 4.5 * 60
+        return self.args.save_model and (unsaved_updates >= self.args.save_interval or is_overdue)
 
     def save(self) -> None:
         self.saved_at = time.monotonic()
@@ -1941,7 +1953,7 @@ class Run:
             part.load_state_dict(checkpoint[name])
         self.run_id = checkpoint["run_id"]
         restore_generators(checkpoint["rng"], self.envs.device)
-        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # the extension may be a slip
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # a longer run may be a typing error
             keep_copy(self.folder, f"before-{self.meters.global_step}")
 
     def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:

@@ -1,8 +1,10 @@
 """Which faster paths the run under way is taking, and the one line that it says of each that it declines."""
 
 import sys
+import time
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from tqdm import tqdm
@@ -21,11 +23,26 @@ class Always:
 
 offers: defaultdict[str, list[Offer]] = defaultdict(list)  # by label
 said: set[str] = set()
+clocks: list[Callable[[float], None]] = []  # each is told the seconds that were no training
 
 
 def begin_run() -> None:
     offers.clear()
     said.clear()
+    clocks.clear()
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """For what is no training. Loading a kernel, for example, would make a short run look several times as slow."""
+    stopped, began = clocks.copy(), time.perf_counter()
+    clocks.clear()  # so that a block within this one is not counted again
+    try:
+        yield
+    finally:
+        clocks.extend(stopped)
+        for clock in stopped:
+            clock(time.perf_counter() - began)
 
 
 def decline(name: str, cause: str) -> None:

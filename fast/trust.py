@@ -66,7 +66,7 @@ class Trust:
     def examining(self, parts: list[Any], calls: tracing.Calls) -> Iterator[None]:
         """Any error in this block declines the path. `calls` are those that the plain code made."""
         try:
-            with tracing.traced(wanted=False):
+            with ledger.off_the_clock(), tracing.traced(wanted=False):
                 yield
             self.watch = Watch(parts, calls)
         except Declined as cause:

@@ -58,7 +58,7 @@ class Envs:
 
         # All the statistics that a checkpoint holds.
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats, **self.observer.image_stats}
-        if self.observer.last.size:
+        if self.observer.last.size:  # the last action or reward is shown
             self.normalisers["last"] = self.observer.last_stats
 
         self.episodes = 0  # that have ended
@@ -121,13 +121,15 @@ class Envs:
     def book_reward(self, reward: np.ndarray, terminated: np.ndarray, over: np.ndarray, done: np.ndarray) -> np.ndarray:
         """Add a step's raw rewards to the scores, and return those that the agent learns from."""
         learned = reward
-        if self.centres and len(self.centring["lengths"]) < 2:
+        lengths_vary = len(self.centring["lengths"]) > 1
+        if self.centres and not lengths_vary:
             lengths = (self.length + 1) * terminated
             learned = centre(reward, terminated, lengths[over], self.centring, self.args)
         self.keep_score(reward, over, done)
         return self.shape_reward(learned, done)
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        """What is changed here reaches the agent alone, and not the scores."""
         if self.args.clip_rewards:
             reward = np.sign(reward)
         if self.args.norm_reward:

@@ -18,6 +18,7 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.calls = 0
+        self.began: Any = None  # while it is within a block
         self.seconds = 0.0  # without the blocks in `unread`
         self.unread: list[tuple[Any, Any]] = []  # CUDA's events at the two ends of each block
 
@@ -39,6 +40,7 @@ class Stopwatch:
             self.unread.append((self.began, self.now()))
         else:
             self.seconds += self.now() - self.began
+        self.began = None
 
     def read(self) -> float:
         """The seconds so far, once the device has caught up."""

@@ -27,7 +27,6 @@ from tqdm import tqdm
 
 from .devices import usable_cores
 from .envs import Envs
-from .errors import require
 from .files import claim_folder, load_checkpoint, write_atomically, write_json
 from .lesson import Args
 from .logger import Logger
@@ -60,6 +59,7 @@ class Run:
         self.saved_step = -1  # that of the last checkpoint
         self.annotators: list[Callable[[dict[str, Any]], None]] = []  # each may add to a row before it is written
         self.listeners: list[Callable[[dict[str, Any]], None]] = []  # each is shown the row afterwards
+        self.gappy_tags: set[str] = set()  # those that have been warned of
         self.wandb: Any = None  # W&B's run, under --track
         assistant().prepare(self)
 
@@ -77,7 +77,7 @@ class Run:
             store_source(self.folder)
             self.write_config()
             self.logger = Logger(self.args, self.folder, step, closing)
-            closing.push(self.conclude)
+            closing.push(self.conclude)  # from here on, any ending is summarised
 
             self.logger.say(f"{self.folder}: training on {self.envs.device} from step {step:,}")
             assistant().accompany(self, closing)
@@ -111,8 +111,7 @@ class Run:
 
     def log(self, steps: int, stats: dict[str, Any]) -> None:
         """Record the last `steps` steps and what was learned from them; save or stop if that is due."""
-        tags = {tag: float(value) for tag, value in stats.items()}
-        self.check_tags(tags)
+        tags = self.checked({tag: float(value) for tag, value in stats.items()})
         is_due = self.save_is_due()
         seconds = time.perf_counter() - self.logged_at
         self.logged_at += seconds
@@ -132,23 +131,30 @@ class Run:
         if self.stop_signal:
             raise SystemExit(128 + self.stop_signal)
 
-    def check_tags(self, tags: dict[str, float]) -> None:
-        broken = [f"{tag} = {value}" for tag, value in tags.items() if not math.isfinite(value)]
-        require(not broken, f"the update gave a non-finite loss ({', '.join(broken)}): lower --learning-rate")
+    def checked(self, tags: dict[str, float]) -> dict[str, float]:
+        """The finite tags. A loss that is not ends the run."""
+        broken = [tag for tag, value in tags.items() if not math.isfinite(value)]
+        if any(tag.startswith("losses/") for tag in broken):
+            values = ", ".join(f"{tag} = {tags[tag]}" for tag in broken)
+            raise UsageError(f"the update gave a non-finite loss ({values}): lower --learning-rate")
+        for tag in sorted(set(broken) - self.gappy_tags):
+            tqdm.write(f"warning: {tag} is {tags[tag]}, and is left out of the rows where it is not finite", sys.stderr)
+            self.gappy_tags.add(tag)
         drift = tags.get("losses/logprob_drift", 0)
         has_warned = self.meters.peaks.get("losses/logprob_drift", 0) > 1e-3
         if drift > 1e-3 and not has_warned:
             tqdm.write(f"warning: logprob_drift is {drift:.2g}: training and acting differ in their policy", sys.stderr)
+        return {tag: value for tag, value in tags.items() if tag not in broken}
 
     def recent_return(self) -> float | None:
         return float(np.mean(self.envs.recent_returns)) if self.envs.recent_returns else None
 
     def save_is_due(self) -> bool:
         """Whether --save-interval has run out, or the next log would come nearly five minutes after the last save."""
-        updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
-        since_log = time.perf_counter() - self.logged_at
-        next_log = time.monotonic() + since_log
-        return self.args.save_model and (updates >= self.args.save_interval or next_log > self.saved_at + 270)
+        unsaved_updates = self.meters.updates % self.args.save_interval + self.meters.updating.calls
+        next_log = time.perf_counter() - self.logged_at  # in seconds from now, if it takes as long as this one
+        is_overdue = time.monotonic() - self.saved_at + next_log > 4.5 * 60
+        return self.args.save_model and (unsaved_updates >= self.args.save_interval or is_overdue)
 
     def save(self) -> None:
         self.saved_at = time.monotonic()
@@ -171,7 +177,7 @@ class Run:
             part.load_state_dict(checkpoint[name])
         self.run_id = checkpoint["run_id"]
         restore_generators(checkpoint["rng"], self.envs.device)
-        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # the extension may be a slip
+        if self.args.total_timesteps > checkpoint["args"]["total_timesteps"]:  # a longer run may be a typing error
             keep_copy(self.folder, f"before-{self.meters.global_step}")
 
     def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:

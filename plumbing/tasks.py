@@ -63,6 +63,7 @@ def make_batch(args: Args, spec: EnvSpec, suite: str, render_mode: str | None) -
 
 
 def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> gym.Env:
+    """One environment. Atari's own ids never come here: `make_atari` builds their whole batch, in C++."""
     if suite in SUITES and (make := SUITES[suite].make):
         return make(args, spec, kwargs)
     return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)

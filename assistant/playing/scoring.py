@@ -6,7 +6,6 @@ A copy of the agent plays on the CPU, in environments of its own, so the trainin
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,6 +16,7 @@ import torch
 
 from rightnet.assistant.tasks.checked import warn
 from rightnet.assistant.tasks.notices import plays_to_learn, say
+from rightnet.fast.ledger import off_the_clock
 from rightnet.stored.best import BEST, load_best, save_best
 from rightnet.stored.protocols import Json, MetaLearner
 from rightnet.stored.settings import portable
@@ -44,14 +44,13 @@ class Scorer:
         if not run.args.save_model and plays_to_learn(run.args):
             say(f"Note: with --no-save-model the scores are logged, but no {BEST} is kept.")
 
+    @off_the_clock()
     def annotate(self, row: Json) -> None:
-        began = time.perf_counter()
         tags = self.score_if_due() if plays_to_learn(self.run.args) else own_score(row)
         if tags and tags["eval/episodic_return"] >= self.best_return:  # of equals, the later has learned more
             self.best_return, self.best_step = tags["eval/episodic_return"], row["global_step"]
             if self.run.args.save_model:
                 save_best(self.script, self.run, tags)
-        self.run.logged_at += time.perf_counter() - began  # scoring is not training time
         if tags:
             row |= tags | {"eval/best_return": self.best_return}
 

@@ -45,18 +45,16 @@ class Recorder:
         except UsageError as error:
             raise script.UsageError(f"--capture-video: {error}") from None
 
-    def record_if_due(self, run: TrainingRun) -> float:
-        """Film at the first log after a start or a resume, and in each new part. Returns the seconds spent."""
+    def record_if_due(self, run: TrainingRun) -> None:
+        """Film at the first log after a start or a resume, and in each new part."""
         step = run.meters.global_step
         part = PARTS * step // self.args.total_timesteps
         if part == self.part:
-            return 0.0
-        began = time.perf_counter()
+            return
         if self.part is None:
             drop_films_from(run.folder, step)
         self.part = part
         self.record(run)
-        return time.perf_counter() - began
 
     def record(self, run: TrainingRun) -> None:
         """Film the agent as it is now, unless this step has its film."""

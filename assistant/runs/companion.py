@@ -55,6 +55,8 @@ def accompany(refusal: Refusal, run: Any, closing: ExitStack) -> None:
     run.envs.voice.steps = run.meters.global_step  # so that a refusal of the task can name the run's step
     run.envs.voice.counts_run = plays_to_learn(run.args)
     run.annotators.append(partial(note_paths, run))
+    ledger.clocks[:] = [partial(discount, run)]
+    closing.callback(ledger.clocks.clear)
     give_notices(run, closing)
     watch_memory(refusal, run, closing)
     step_apart(run)
@@ -81,6 +83,16 @@ def note_paths(run: Any, row: Json) -> None:
         run.write_config()
 
 
+def discount(run: Any, seconds: float) -> None:
+    """Take these seconds off every clock of the run's that is running."""
+    if hasattr(run, "logged_at"):
+        run.logged_at += seconds
+    for stopwatch in (run.meters.acting, run.meters.updating):
+        if stopwatch.began is not None:
+            stopwatch.seconds -= seconds
+
+
 def film_if_due(run: Any, row: Json) -> None:
     if not run.stop_signal:
-        run.logged_at += run.recorder.record_if_due(run)  # filming is not training time
+        with ledger.off_the_clock():
+            run.recorder.record_if_due(run)

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rightnet import ppo, ppo_lstm
 from rightnet.fast import stock
+from rightnet.fast.fused import ppo_update
 from rightnet.fast.simulators import shipped
 
 RUN = "--total-timesteps=32"
@@ -108,6 +109,27 @@ def test_a_recurrence_that_is_swapped_between_updates_acts_and_trains():
     swap = "agent.core.run_steps = lambda rnn, x, *rest: run_steps(rnn, -x, *rest)"
     assert_runs_as_alone(edited(LOOP, f"            {swap}\n{LOOP}", ppo_lstm))
     assert read("summary")["max_logprob_drift"] < 1e-6
+
+
+def test_a_metric_of_ones_own_may_have_gaps(capsys):
+    script = edited(LOOP, f"            tags['charts/mine'] = run.meters.updates % 2 or math.nan\n{LOOP}")
+    train(RUN, script=script)
+    assert logged("charts/mine") == [1, 1] and capsys.readouterr().err.count("charts/mine is nan") == 1
+
+
+def test_loading_a_fast_path_is_no_training_time(monkeypatch):
+    """The clock stands still, but for an hour in which the fused update is prepared."""
+    now, prepare = [0.0], ppo_update.FusedStep.prepare
+
+    def tick():
+        now[0] += 1e-6
+        return now[0]
+
+    monkeypatch.setattr("time.perf_counter", tick)
+    monkeypatch.setattr(ppo_update.FusedStep, "prepare", lambda *x: prepare(*x) or now.insert(0, now[0] + 3600))
+    train(RUN, script=ppo)
+    assert now[0] > 3600 and 0 < read("summary")["train_seconds"] < 1
+    assert 0 < logged("metrics/training_time_per_update")[0] < 1
 
 
 def test_torchs_global_hooks_see_every_call(capsys):
