@@ -27,6 +27,7 @@ from tqdm import tqdm
 
 from .devices import usable_cores
 from .envs import Envs
+from .errors import UsageError
 from .files import claim_folder, load_checkpoint, write_atomically, write_json
 from .lesson import Args
 from .logger import Logger
