@@ -26,9 +26,9 @@ LOOP = "            schedule = {"  # in `train`, after each update
 def edited(old, new, script=ppo):
     source = Path(script.__file__).read_text("utf-8")
     assert source.count(old) == 1
-    Path("mine.py").write_text(source.replace(old, new), "utf-8")
-    spec = importlib.util.spec_from_file_location("mine", Path("mine.py").resolve())
-    module = sys.modules["mine"] = importlib.util.module_from_spec(spec)
+    Path("my_copy.py").write_text(source.replace(old, new), "utf-8")
+    spec = importlib.util.spec_from_file_location("my_copy", Path("my_copy.py").resolve())
+    module = sys.modules["my_copy"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
@@ -153,7 +153,7 @@ def test_a_hook_on_the_recurrent_cell_sees_acting_and_training():
 
 def test_an_edit_that_was_imported_runs_after_it_is_undone_on_disk():
     script = edited("    loss = policy_loss + ", "    loss = 0 * policy_loss + 0 * ")
-    shutil.copy(ppo.__file__, "mine.py")
+    shutil.copy(ppo.__file__, "my_copy.py")
     train(RUN, "--ent-coef=0", script=script)
     assert logged("losses/grad_norm") == [0] * 4
 

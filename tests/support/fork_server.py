@@ -96,7 +96,7 @@ def run_as_main(words, libraries):
         home = os.path.dirname(main.__file__)
         code = compile(Path(main.__file__).read_bytes(), main.__file__, "exec")
     named = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    sys.path[:] = [*([] if "-P" in options else [home]), *map(os.path.abspath, named), *libraries]
+    sys.path[:] = [*([] if "-P" in options else [home]), *dict.fromkeys(map(os.path.abspath, named)), *libraries]
     importlib.invalidate_caches()
     exec(code, vars(main))
 
