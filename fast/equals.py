@@ -4,6 +4,7 @@ Each offer takes the script's function, its settings and, for a rollout or an up
 the function itself. The kernels are imported only here, and only when they are wanted, as Numba is slow to load.
 """
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -53,13 +54,21 @@ def faster(role: str, request: Request) -> Function:
     try:
         equal = OFFERS[role](request)
     except ImportError as error:
-        if not str(error.name).startswith(("numba", "llvmlite")) and "Numba" not in str(error):
+        if has_numba():  # so it is rightnet's own install that is broken
             raise
         ledger.decline("the CPU's kernels", f"Numba cannot be imported ({error}): pip install numba")
         equal = request.plain
     if getattr(request.args, "compile", False) and (isinstance(equal, Kernel) or role in LOOPS):
         return torch.compiler.disable(equal)
     return equal
+
+
+def has_numba() -> bool:
+    try:
+        importlib.import_module("numba")
+    except ImportError:
+        return False
+    return True
 
 
 def is_real(x: Tensor, device: str = "cpu") -> bool:
