@@ -90,7 +90,8 @@ class Policy:
     """
 
     def __init__(self, run: SavedRun) -> None:
-        self._script, self.args = run.script, replace(run.args, num_envs=1)
+        self._script = run.script
+        self.args = replace(run.args, num_envs=1)
         with translated_errors(run.script), own_generators(self.args.seed):
             check_gpu(UsageError, device := run.script.pick_device(self.args))
             envs = run.script.Envs(self.args, device)
@@ -99,7 +100,9 @@ class Policy:
                 self._envs = envs if isinstance(envs, FaithfulEnvs) else None
                 self._mask = take_over_masks(self._envs) if self._envs else None
         self.agent = self._player.agent
-        self._observer, self._action_space, self._device = envs.observer, envs.action_space, envs.device
+        self._observer = envs.observer
+        self._action_space = envs.action_space
+        self._device = envs.device
         self._counts_lives = envs.atari and self.args.episodic_life
         self._discrete = DiscreteParts(envs.observer.space) if self._envs else None
         self.reset()
@@ -339,8 +342,11 @@ class SingleEnv(gym.Env):
     """A batch of one environment, as an ordinary environment."""
 
     def __init__(self, vector: gym.vector.VectorEnv) -> None:
-        self.vector, self.metadata, self.render_mode = vector, dict(vector.metadata), vector.render_mode
-        self.observation_space, self.action_space = vector.single_observation_space, vector.single_action_space
+        self.vector = vector
+        self.metadata = dict(vector.metadata)
+        self.render_mode = vector.render_mode
+        self.observation_space = vector.single_observation_space
+        self.action_space = vector.single_action_space
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[SpaceValue, Info]:
         super().reset(seed=seed)
@@ -368,7 +374,8 @@ class ColourTwin(gym.Wrapper):
 
     def __init__(self, env: gym.Env, twin: gym.Env, fps: float) -> None:
         super().__init__(env)
-        self.twin, self.screen = twin, None
+        self.twin = twin
+        self.screen = None
         env.metadata, env.render_mode = {"render_modes": ["rgb_array"], "render_fps": fps}, "rgb_array"
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[SpaceValue, Info]:

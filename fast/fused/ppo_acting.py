@@ -29,7 +29,8 @@ class OwnPlayer:
     """Runs any core's own code."""
 
     def __init__(self, core: Any, state: Tensors, steps: int) -> None:
-        self.core, self.first = core, state
+        self.core = core
+        self.first = state
 
     def step(self, x: Array, state: Tensors, starts: Array) -> tuple[Array, Tensors]:
         y, state = self.core(torch.from_numpy(x[:, None]), state, torch.from_numpy(starts[:, None]))
