@@ -460,7 +460,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "60f9884f2a813685"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "5b1525264a86b52e"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1396,6 +1396,11 @@ def cut_metrics(path: Path, step: int) -> list[dict[str, Any]]:
     return rows
 
 
+def show_return(score: float) -> str:
+    """Two decimals, or three digits of a return that those would hide or drown."""
+    return f"{score:.2f}" if score == 0 or 0.1 <= abs(score) < 1e6 else f"{score:.3g}"
+
+
 def as_event(row: dict[str, Any], began: float) -> Event:
     """A row of metrics as TensorBoard stores it."""
     event = Event(step=row["global_step"], wall_time=began + row["metrics/train_seconds"])
@@ -1440,7 +1445,7 @@ class Logger:
 
     def show_progress(self, step: int, speed: float, recent_return: float | None) -> None:
         """A bar on a terminal, and elsewhere a line every ten seconds."""
-        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
+        score = "return -" if recent_return is None else f"return {show_return(recent_return)}"
         if not self.bar.disable:
             self.bar.set_description_str(score, refresh=False)
             self.bar.update(step - self.bar.n)
@@ -1757,7 +1762,7 @@ class Run:
             self.summary["error"] = f"{type(error).__name__}: {error}"
 
         self.logger.bar.close()
-        ending = "" if score is None else f", final return {score:.2f}"
+        ending = "" if score is None else f", final return {show_return(score)}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{ending}")
         if error and self.saved_step >= 0:
             program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]

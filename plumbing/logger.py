@@ -32,6 +32,11 @@ def cut_metrics(path: Path, step: int) -> list[dict[str, Any]]:
     return rows
 
 
+def show_return(score: float) -> str:
+    """Two decimals, or three digits of a return that those would hide or drown."""
+    return f"{score:.2f}" if score == 0 or 0.1 <= abs(score) < 1e6 else f"{score:.3g}"
+
+
 def as_event(row: dict[str, Any], began: float) -> Event:
     """A row of metrics as TensorBoard stores it."""
     event = Event(step=row["global_step"], wall_time=began + row["metrics/train_seconds"])
@@ -76,7 +81,7 @@ class Logger:
 
     def show_progress(self, step: int, speed: float, recent_return: float | None) -> None:
         """A bar on a terminal, and elsewhere a line every ten seconds."""
-        score = "return -" if recent_return is None else f"return {recent_return:.2f}"
+        score = "return -" if recent_return is None else f"return {show_return(recent_return)}"
         if not self.bar.disable:
             self.bar.set_description_str(score, refresh=False)
             self.bar.update(step - self.bar.n)

@@ -30,7 +30,7 @@ from .envs import Envs
 from .errors import UsageError
 from .files import claim_folder, load_checkpoint, write_atomically, write_json
 from .lesson import Args
-from .logger import Logger
+from .logger import Logger, show_return
 from .meters import Meters
 from .seam import assistant
 from .settings import FORMAT_VERSION, SCRIPT
@@ -194,7 +194,7 @@ class Run:
             self.summary["error"] = f"{type(error).__name__}: {error}"
 
         self.logger.bar.close()
-        ending = "" if score is None else f", final return {score:.2f}"
+        ending = "" if score is None else f", final return {show_return(score)}"
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{ending}")
         if error and self.saved_step >= 0:
             program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
