@@ -343,11 +343,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import asdict, fields
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 from types import ModuleType
-from typing import Literal
+from typing import ClassVar, Literal
 
 import filelock
 import numpy as np
@@ -370,7 +370,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "62487af9da263dd2"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "ce7a412571565419"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -523,6 +523,9 @@ NEEDS_RIGHTNET = "needs rightnet, which a lone copy of a script lacks: install i
 
 class Alone:
     """All that a script asks of rightnet, and what a lone copy does instead. assistant/seam.py has the other side."""
+
+    # What each task has changed in this process. Its module is imported only once, so all scripts must know.
+    choices_of_tasks: ClassVar[dict[str, dict[str, Any]]] = {}
 
     def faster(self, function: Any, args: Any = None, agent: Any = None) -> Any:
         return function
@@ -837,41 +840,6 @@ def check_finite(batch: np.ndarray, what: str) -> None:
         raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
 
 
-def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, known: Any, args: Args) -> np.ndarray:
-    """Subtract a constant that dwarfs the rewards' spread, if all episodes so far have been equally long.
-
-    `lengths` are those of the episodes that this step ends, or 0 at a time limit. `known` is `Envs.centring`.
-    """
-    known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
-    every_step = np.ones_like(terminated)
-    for constant, sample, rows in (("offset", "rewards", every_step), ("bonus", "ends", terminated)):
-        if len(known[sample]) < 1000 and rows.any():
-            known[sample] = known[sample] + reward[rows].tolist()
-            known[constant] = constant_part(known[sample], args)
-        if len(known["lengths"]) > 1:  # then it is the pay for living long, or for finishing
-            known[constant] = 0.0
-        reward = reward - known[constant] * rows
-    return reward
-
-
-def constant_part(rewards: list[float], args: Args) -> float:
-    """Their mean if that is large, and otherwise 0."""
-    mean = float(np.mean(rewards))
-    spread = np.std(np.subtract(rewards, rewards[0]))
-    matters = abs(mean) > 2 or (args.norm_reward and spread > 0)
-    return mean if len(rewards) > 1 and abs(mean) > 5 * spread and matters else 0.0
-
-
-def scale_rewards(
-    stats: RunningStats, discounted: np.ndarray, reward: np.ndarray, done: np.ndarray, gamma: float
-) -> np.ndarray:
-    """Divide by the deviation of the discounted returns. Those are kept in `discounted`, and move on a step."""
-    discounted[:] = gamma * discounted + reward
-    stats.update(discounted)
-    discounted[done] = 0
-    return stats.scale(reward, least=abs(stats.mean) / 8).astype(np.float32)
-
-
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """Shows the cells in view or their picture, without the direction and the mission."""
     flags: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
@@ -922,6 +890,103 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     return gym.wrappers.TransformObservation(game, lambda obs: obs | {"screen": obs["screen"][::2, ::2]}, space)
 
 
+def working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been deleted
+        return None
+
+
+def move_to(directory: str | None) -> None:
+    with suppress(OSError):
+        os.chdir(directory or ".")
+
+
+def default_device() -> torch.device | None:
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else None
+
+
+# What a task may change for the whole process: how each is read, and how it is set.
+PROCESS_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+    "directory": (working_directory, move_to),
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "device": (default_device, torch.set_default_device),
+    "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "determinism": (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+}
+USUAL_DEFAULTS = {"dtype": torch.float32, "device": None, "gradients": True}
+
+
+def change_process(wanted: dict[str, Any]) -> dict[str, Any]:
+    """Apply these settings. Returns the earlier values of those that were otherwise."""
+    earlier = {}
+    for name, value in wanted.items():
+        read, write = PROCESS_SETTINGS[name]
+        if (found := read()) != value:
+            earlier[name] = found
+            write(value)
+    return earlier
+
+
+def seed_torch(seed: int) -> None:
+    """The CPU's generator ignores the highest bit. No task sets that, so `Surroundings` can tell its seed from ours."""
+    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed | 2**63)
+
+
+class Surroundings:
+    """Calls a task in the directory and with the defaults of torch that it has chosen, and then puts the caller's back.
+
+    `shared` holds the choices of the task's module and its environments. Only a directory is an environment's own.
+    """
+
+    is_inside = False
+
+    def __init__(self, shared: dict[str, Any], is_environment: bool = True) -> None:
+        self.shared = shared
+        self.own = {} if is_environment else shared
+
+    def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if Surroundings.is_inside:
+            return function(*arguments, **keywords)
+        ours = {name: read() for name, (read, _) in PROCESS_SETTINGS.items()}
+        generators = (torch.default_generator, *torch.cuda.default_generators)
+        states = [(generator, generator.initial_seed(), generator.get_state()) for generator in generators]
+        try:
+            Surroundings.is_inside = True
+            change_process(self.shared | self.own)
+            return function(*arguments, **keywords)
+        finally:
+            Surroundings.is_inside = False
+            self.remember(ours, change_process(ours))
+            for generator, seed, state in states:
+                if generator.initial_seed() != seed:  # or the agent would draw the same noise after each reset
+                    generator.set_state(state)
+
+    def remember(self, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+        theirs.pop("threads", None)  # they are too slow to start and stop at each step
+        for name in (*theirs, *self.shared, *self.own):
+            chosen = self.own if name == "directory" else self.shared
+            chosen[name] = theirs.get(name, ours[name])
+
+
+def in_one_call(step: Callable[[Any], Any], environments: list[Surroundings]) -> Callable[[Any], Any]:
+    """A batch's `step`, which pays for one `call` instead of one each, until they have directories of their own."""
+
+    def step_all(actions: Any) -> Any:
+        first, *others = environments
+        if any(each.own for each in environments):
+            return step(actions)
+        result = first.call(step, actions)
+        for other in others if first.own else ():  # any of them may be the one that moved
+            other.own |= first.own
+        return result
+
+    return step_all
+
+
 class Suite(NamedTuple):
     mark: str  # the classes that its tasks descend from, or their namespace
     prefix: str | tuple[str, ...] = ""  # what their ids begin with, where that tells which packages to import
@@ -949,9 +1014,8 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
         with assistant().finding(gym_id):
             prepare_opengl(gym_id)
             if module:
-                import_users_module(module)
-            spec = find_registration(name)
-            creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+                search_here_first()
+            spec, creator = Surroundings(choices_of(gym_id), is_environment=False).call(import_task, module, name)
     except gym.error.UnregisteredEnv:
         fix = "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
         raise UsageError(f"--gym-id {gym_id} is not registered: {fix}") from None
@@ -960,10 +1024,21 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     return spec, suite_of(spec, creator)
 
 
-def import_users_module(name: str) -> Any:
-    """The working directory is searched first."""
+def choices_of(gym_id: str) -> dict[str, Any]:
+    """For the task's `Surroundings`."""
+    return assistant().choices_of_tasks.setdefault(gym_id.partition(":")[0], {})
+
+
+def search_here_first() -> None:
+    """For a module of the user's."""
     sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
-    return importlib.import_module(name)
+
+
+def import_task(module: str, name: str) -> tuple[EnvSpec, Any]:
+    if module:
+        importlib.import_module(module)
+    spec = find_registration(name)
+    return spec, load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
 
 
 def find_registration(name: str) -> EnvSpec:
@@ -988,6 +1063,41 @@ def suite_of(spec: EnvSpec, creator: Any) -> str:
     if suite == "atari" and (is_variant or creator.__module__ != "ale_py.env"):  # ALE's batch cannot play those
         return "other"
     return suite
+
+
+def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, known: Any, args: Args) -> np.ndarray:
+    """Subtract a constant that dwarfs the rewards' spread, if all episodes so far have been equally long.
+
+    `lengths` are those of the episodes that this step ends, or 0 at a time limit. `known` is `Envs.centring`.
+    """
+    known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
+    every_step = np.ones_like(terminated)
+    for constant, sample, rows in (("offset", "rewards", every_step), ("bonus", "ends", terminated)):
+        if len(known[sample]) < 1000 and rows.any():
+            known[sample] = known[sample] + reward[rows].tolist()
+            known[constant] = constant_part(known[sample], args)
+        if len(known["lengths"]) > 1:  # then it is the pay for living long, or for finishing
+            known[constant] = 0.0
+        reward = reward - known[constant] * rows
+    return reward
+
+
+def constant_part(rewards: list[float], args: Args) -> float:
+    """Their mean if that is large, and otherwise 0."""
+    mean = float(np.mean(rewards))
+    spread = np.std(np.subtract(rewards, rewards[0]))
+    matters = abs(mean) > 2 or (args.norm_reward and spread > 0)
+    return mean if len(rewards) > 1 and abs(mean) > 5 * spread and matters else 0.0
+
+
+def scale_rewards(
+    stats: RunningStats, discounted: np.ndarray, reward: np.ndarray, done: np.ndarray, gamma: float
+) -> np.ndarray:
+    """Divide by the deviation of the discounted returns. Those are kept in `discounted`, and move on a step."""
+    discounted[:] = gamma * discounted + reward
+    stats.update(discounted)
+    discounted[done] = 0
+    return stats.scale(reward, least=abs(stats.mean) / 8).astype(np.float32)
 
 
 def is_stock_game(spec: EnvSpec) -> bool:
@@ -1027,13 +1137,30 @@ def make_games(game: str, num_envs: int, **settings: Any) -> Any:
 class Task(gym.Wrapper):
     """One environment of a batch. It keeps its latest `info`, as batching those fails if they vary in shape."""
 
+    def __init__(self, env: gym.Env, surroundings: Surroundings | None = None) -> None:
+        super().__init__(env)
+        self.surroundings = surroundings or Surroundings({})
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self.obs, self.info = self.env.reset(seed=seed, options=options or None)
+        if seed is not None:
+            seed_spaces(self.env, seed)
+        self.obs, self.info = self.surroundings.call(self.env.reset, seed=seed, options=options or None)
         return self.obs, self.info
 
     def step(self, action: Any) -> Any:
-        self.obs, reward, terminated, truncated, self.info = self.env.step(action)
+        self.obs, reward, terminated, truncated, self.info = self.surroundings.call(self.env.step, action)
         return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
+
+    def render(self) -> Any:
+        return self.surroundings.call(self.env.render)
+
+    def close(self) -> None:
+        self.surroundings.call(self.env.close)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        value = super().get_wrapper_attr(name)
+        has_chosen = self.surroundings.shared or self.surroundings.own
+        return partial(self.surroundings.call, value) if has_chosen and callable(value) else value
 
     def legal(self) -> Any:
         """The mask for the next action, or None."""
@@ -1044,6 +1171,20 @@ class Task(gym.Wrapper):
             return None
         masks = self.get_wrapper_attr("action_masks")
         return masks() if callable(masks) else masks
+
+
+def spaces_of(env: Any) -> list[gym.Space]:
+    """Those of an environment and of each of its wrappers, from the inside out."""
+    inner = spaces_of(env.env) if isinstance(env, gym.Wrapper) else []
+    held = [*inner, env.observation_space, env.action_space, *vars(type(env)).values(), *vars(env).values()]
+    return list({id(x): x for x in held if isinstance(x, gym.Space)}.values())
+
+
+def seed_spaces(env: gym.Env, seed: int) -> None:
+    """A task may draw from its spaces, which Gymnasium leaves unseeded."""
+    seeds = np.random.default_rng([seed, 1])
+    for space in spaces_of(env):
+        space.seed(int(seeds.integers(2**31)))
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
@@ -1062,11 +1203,14 @@ def make_batch(args: Args, spec: EnvSpec, suite: str, render_mode: str | None) -
     drawing = {"render_mode": render_mode} if render_mode else {}
 
     def make_task() -> Task:
-        return Task(make(args, spec, suite, json.loads(args.env_kwargs) | drawing))
+        surroundings = Surroundings(choices_of(args.gym_id))
+        env = surroundings.call(make, args, spec, suite, json.loads(args.env_kwargs) | drawing)
+        return Task(env, surroundings)
 
     never = gym.vector.AutoresetMode.DISABLED
     vector: Any = gym.vector.SyncVectorEnv([make_task] * args.num_envs, copy=False, autoreset_mode=never)
     vector._add_info = lambda *_: {}  # each Task keeps its own
+    vector.step = in_one_call(vector.step, [task.surroundings for task in vector.envs])
     return vector
 
 
@@ -1108,6 +1252,7 @@ class Envs:
     def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
         self.args = args
         self.device = device
+        self.callers_defaults: dict[str, Any] = {}  # of torch, which a run puts back as it ends
         self.deliver_to = device  # where observations and rewards are wanted
         self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
 
@@ -1256,14 +1401,17 @@ class Envs:
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
-    torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
+    found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
+    choices_of(args.gym_id).update(found)
+    seed_torch(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
+    envs.callers_defaults = found
     assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
     convolves_here = "image0" in envs.shapes and envs.device.type == "cpu"
     usual_threads = min(8, usable_cores()) if convolves_here else 1
     torch.set_num_threads(args.threads or usual_threads)
-    torch.manual_seed(args.seed)
+    seed_torch(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
     return envs
@@ -1568,6 +1716,7 @@ class Run:
 
     def __enter__(self) -> Run:
         with ExitStack() as closing:  # it undoes, in reverse, all that is begun here
+            closing.callback(change_process, self.envs.callers_defaults)
             closing.callback(self.envs.vector.close)
             closing.enter_context(claim_folder(self.folder, self.args))
             self.take_signals(closing)

@@ -80,7 +80,10 @@ class Installed(Alone):
             raise
 
     def guard(self, envs: Any) -> None:
-        guard.guard(self.refusal, envs)
+        with ExitStack() as if_refused:
+            if_refused.callback(envs.vector.close)
+            guard.guard(self.refusal, envs)
+            if_refused.pop_all()
 
     def settle_device(self, envs: Any) -> None:
         devices.settle_device(self.refusal, envs)

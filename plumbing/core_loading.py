@@ -10,7 +10,7 @@ from typing import Any
 from rightnet.ppo_core import Args, Example
 
 from .errors import UsageError, require
-from .registry import import_users_module
+from .registry import search_here_first
 from .seam import Alone, assistant
 
 SCRIPTS = ("ppo_core",)
@@ -29,8 +29,9 @@ def find_core(name: str) -> Any:
     others = "LSTM, GRU, the transformers, Mamba and Mamba-2 have scripts of their own"
     require(bool(re.fullmatch(r"\w[\w.-]*(?<!\.py):\w+", name)), f"--core {name} is unknown: {choices}. {others}")
     module, _, kind = name.partition(":")
+    search_here_first()
     try:
-        found = import_users_module(module)
+        found = importlib.import_module(module)
     except ImportError as error:
         fix = "run from the folder that holds it, and install what it needs"
         raise UsageError(f"--core {name} cannot be loaded ({error}): {fix}") from None

@@ -15,9 +15,11 @@ from .actions import action_units, to_env_actions
 from .devices import pick_device, usable_cores
 from .lesson import Args, Tensors
 from .observations import Observer, check_finite
+from .registry import choices_of
 from .rewards import centre, scale_rewards
 from .seam import assistant, faster
 from .statistics import RunningStats
+from .surroundings import USUAL_DEFAULTS, change_process, seed_torch
 from .tasks import make_vector_env
 from .tensors import to_device
 
@@ -32,6 +34,7 @@ class Envs:
     def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
         self.args = args
         self.device = device
+        self.callers_defaults: dict[str, Any] = {}  # of torch, which a run puts back as it ends
         self.deliver_to = device  # where observations and rewards are wanted
         self.shows_true_ends = False  # whether `step` gives the last observation of an episode that terminates, too
 
@@ -180,14 +183,17 @@ class Envs:
 
 def set_up(args: Args) -> Envs:
     """Make the environments, and set torch up for the run."""
-    torch.manual_seed(args.seed)  # for the environments' constructors, and again below for the network
+    found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
+    choices_of(args.gym_id).update(found)
+    seed_torch(args.seed)  # for the environments' constructors, and again below for the network
     envs = Envs(args, pick_device(args))
+    envs.callers_defaults = found
     assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
     convolves_here = "image0" in envs.shapes and envs.device.type == "cpu"
     usual_threads = min(8, usable_cores()) if convolves_here else 1
     torch.set_num_threads(args.threads or usual_threads)
-    torch.manual_seed(args.seed)
+    seed_torch(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.allow_tf32 = False  # its rounding would set acting and training apart
     return envs

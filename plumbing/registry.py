@@ -16,6 +16,7 @@ from .seam import assistant
 from .suites.minigrid import make_minigrid
 from .suites.mujoco import prepare_opengl
 from .suites.vizdoom import make_doom
+from .surroundings import Surroundings
 
 
 class Suite(NamedTuple):
@@ -45,9 +46,8 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
         with assistant().finding(gym_id):
             prepare_opengl(gym_id)
             if module:
-                import_users_module(module)
-            spec = find_registration(name)
-            creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+                search_here_first()
+            spec, creator = Surroundings(choices_of(gym_id), is_environment=False).call(import_task, module, name)
     except gym.error.UnregisteredEnv:
         fix = "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
         raise UsageError(f"--gym-id {gym_id} is not registered: {fix}") from None
@@ -56,10 +56,21 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     return spec, suite_of(spec, creator)
 
 
-def import_users_module(name: str) -> Any:
-    """The working directory is searched first."""
+def choices_of(gym_id: str) -> dict[str, Any]:
+    """For the task's `Surroundings`."""
+    return assistant().choices_of_tasks.setdefault(gym_id.partition(":")[0], {})
+
+
+def search_here_first() -> None:
+    """For a module of the user's."""
     sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
-    return importlib.import_module(name)
+
+
+def import_task(module: str, name: str) -> tuple[EnvSpec, Any]:
+    if module:
+        importlib.import_module(module)
+    spec = find_registration(name)
+    return spec, load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
 
 
 def find_registration(name: str) -> EnvSpec:

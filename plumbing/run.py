@@ -35,6 +35,7 @@ from .meters import Meters
 from .seam import assistant
 from .settings import FORMAT_VERSION, SCRIPT
 from .source import check_source, describe_source, store_source
+from .surroundings import change_process
 
 
 class Run:
@@ -66,6 +67,7 @@ class Run:
 
     def __enter__(self) -> Run:
         with ExitStack() as closing:  # it undoes, in reverse, all that is begun here
+            closing.callback(change_process, self.envs.callers_defaults)
             closing.callback(self.envs.vector.close)
             closing.enter_context(claim_folder(self.folder, self.args))
             self.take_signals(closing)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from .errors import UsageError, require
 from .settings import SCRIPT
@@ -19,6 +19,9 @@ NEEDS_RIGHTNET = "needs rightnet, which a lone copy of a script lacks: install i
 
 class Alone:
     """All that a script asks of rightnet, and what a lone copy does instead. assistant/seam.py has the other side."""
+
+    # What each task has changed in this process. Its module is imported only once, so all scripts must know.
+    choices_of_tasks: ClassVar[dict[str, dict[str, Any]]] = {}
 
     def faster(self, function: Any, args: Any = None, agent: Any = None) -> Any:
         return function

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import random
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -11,21 +12,39 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from .lesson import Args
-from .registry import SUITES, find_task
+from .registry import SUITES, choices_of, find_task
 from .seam import assistant, faster
 from .suites.atari import is_stock_game, make_atari
+from .surroundings import Surroundings, in_one_call
 
 
 class Task(gym.Wrapper):
     """One environment of a batch. It keeps its latest `info`, as batching those fails if they vary in shape."""
 
+    def __init__(self, env: gym.Env, surroundings: Surroundings | None = None) -> None:
+        super().__init__(env)
+        self.surroundings = surroundings or Surroundings({})
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self.obs, self.info = self.env.reset(seed=seed, options=options or None)
+        if seed is not None:
+            seed_spaces(self.env, seed)
+        self.obs, self.info = self.surroundings.call(self.env.reset, seed=seed, options=options or None)
         return self.obs, self.info
 
     def step(self, action: Any) -> Any:
-        self.obs, reward, terminated, truncated, self.info = self.env.step(action)
+        self.obs, reward, terminated, truncated, self.info = self.surroundings.call(self.env.step, action)
         return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
+
+    def render(self) -> Any:
+        return self.surroundings.call(self.env.render)
+
+    def close(self) -> None:
+        self.surroundings.call(self.env.close)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        value = super().get_wrapper_attr(name)
+        has_chosen = self.surroundings.shared or self.surroundings.own
+        return partial(self.surroundings.call, value) if has_chosen and callable(value) else value
 
     def legal(self) -> Any:
         """The mask for the next action, or None."""
@@ -36,6 +55,20 @@ class Task(gym.Wrapper):
             return None
         masks = self.get_wrapper_attr("action_masks")
         return masks() if callable(masks) else masks
+
+
+def spaces_of(env: Any) -> list[gym.Space]:
+    """Those of an environment and of each of its wrappers, from the inside out."""
+    inner = spaces_of(env.env) if isinstance(env, gym.Wrapper) else []
+    held = [*inner, env.observation_space, env.action_space, *vars(type(env)).values(), *vars(env).values()]
+    return list({id(x): x for x in held if isinstance(x, gym.Space)}.values())
+
+
+def seed_spaces(env: gym.Env, seed: int) -> None:
+    """A task may draw from its spaces, which Gymnasium leaves unseeded."""
+    seeds = np.random.default_rng([seed, 1])
+    for space in spaces_of(env):
+        space.seed(int(seeds.integers(2**31)))
 
 
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
@@ -54,11 +87,14 @@ def make_batch(args: Args, spec: EnvSpec, suite: str, render_mode: str | None) -
     drawing = {"render_mode": render_mode} if render_mode else {}
 
     def make_task() -> Task:
-        return Task(make(args, spec, suite, json.loads(args.env_kwargs) | drawing))
+        surroundings = Surroundings(choices_of(args.gym_id))
+        env = surroundings.call(make, args, spec, suite, json.loads(args.env_kwargs) | drawing)
+        return Task(env, surroundings)
 
     never = gym.vector.AutoresetMode.DISABLED
     vector: Any = gym.vector.SyncVectorEnv([make_task] * args.num_envs, copy=False, autoreset_mode=never)
     vector._add_info = lambda *_: {}  # each Task keeps its own
+    vector.step = in_one_call(vector.step, [task.surroundings for task in vector.envs])
     return vector
 
 

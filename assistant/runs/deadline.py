@@ -59,6 +59,7 @@ class Deadline:
 
     def __init__(self, run: Any) -> None:
         self.run, self.ended = run, threading.Event()
+        self.folder = run.folder.absolute()
         self.stop_signal = 0
         self.is_announced = self.is_overdue = self.is_saving = False
         self.call: FrameType | None = None  # the call into the task that is being timed
@@ -149,6 +150,7 @@ class Deadline:
     def exit(self) -> None:
         status = 128 + self.stop_signal
         try:
+            self.run.folder = self.folder  # the task may hang in a directory of its own
             if not hasattr(self.run, "summary"):
                 self.run.conclude(SystemExit, SystemExit(status), None)
         finally:

@@ -16,6 +16,7 @@ import gymnasium as gym
 from gymnasium import spaces
 
 from rightnet.fast.simulators.python_batch import lean_step
+from rightnet.plumbing.surroundings import in_one_call
 from rightnet.stored.protocols import Refusal
 
 from .api_checks import inside, python_envs
@@ -75,7 +76,7 @@ class CheckedBatch:
         self.envs, self.voice, vector = envs, envs.voice, envs.vector
         self.plain_reset, self.plain_step = vector.reset, vector.step
         if envs.args.env_backend == "auto":
-            self.plain_step = lean_step(vector)
+            self.plain_step = in_one_call(lean_step(vector), [task.surroundings for task in vector.envs])
         self.tasks, self.space = vector.envs, vector.single_observation_space
         self.discrete = DiscreteParts(self.space)
         self.measures = Measures(envs)

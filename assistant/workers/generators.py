@@ -1,7 +1,8 @@
 """Gives each environment its own copy of the global random generators: NumPy's, Python's and torch's.
 
 Many tasks call `np.random.normal()` or `random.choice()`. On a shared generator, what one environment draws depends on
-which others drew before it in the same process, so the number of workers would change the run.
+which others drew before it in the same process, so the number of workers would change the run. The same holds for
+the generator of a space that the environments share, as they do an attribute of their class.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+from rightnet.plumbing.tasks import spaces_of
 
 WATCHED_STEPS = 100
 States = tuple[Any, bytes, Any, torch.Tensor]  # NumPy's generator, Python's words and spare normal, and torch's state
@@ -67,6 +70,13 @@ def keeping_shared(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def parts_of(space: gym.Space) -> list[gym.Space]:
+    """The space, and all those within it."""
+    inner = getattr(space, "spaces", ())
+    inner = inner.values() if isinstance(inner, dict) else inner
+    return [space, *(part for each in inner for part in parts_of(each))]
+
+
 class OwnGenerators(gym.Wrapper):
     """Puts its generators in place for each call, and leaves them there: call it through `keeping_shared`."""
 
@@ -74,13 +84,17 @@ class OwnGenerators(gym.Wrapper):
         super().__init__(env)
         self.python, self.words = pythons_generator()
         self.steps_with_torch, self.seeded_torch_state = True, torch.get_rng_state()
+        self.spaces = [part for space in spaces_of(env) for part in parts_of(space)]
         self.take_back()  # until a reset seeds them
 
     def put_in_place(self) -> None:
         set_states((self.numpy_state, self.python_state, self.spare_normal, self.torch_state))
+        for space, generator in self.space_generators:
+            space._np_random = generator
 
     def take_back(self) -> None:
         self.numpy_state, self.python_state, self.spare_normal, self.torch_state = get_states()
+        self.space_generators = [(space, space._np_random) for space in self.spaces]
 
     def get_wrapper_attr(self, name: str) -> Any:
         value = super().get_wrapper_attr(name)
@@ -108,6 +122,8 @@ class OwnGenerators(gym.Wrapper):
         """`put_in_place` and `take_back` are written out, since calls would double the cost."""
         set_bit_generator(self.numpy_state)
         self.words[:], self.python.gauss_next = self.python_state, self.spare_normal
+        for space, generator in self.space_generators:
+            space._np_random = generator
         if self.steps_with_torch:
             torch.default_generator.set_state(self.torch_state)
         result = self.env.step(action)

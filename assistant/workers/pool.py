@@ -59,7 +59,7 @@ class Worker:
         self.has_answered = False
 
     def send(self, requests: list[Any], dumps: Callable[[Any], bytes] = pickle.dumps) -> None:
-        message = dumps((torch.is_inference_mode_enabled(), torch.is_grad_enabled(), requests))
+        message = dumps((torch.is_inference_mode_enabled(), torch.is_grad_enabled(), torch.get_num_threads(), requests))
         self.awaited |= {index for index, *_ in requests}
         with suppress(OSError):  # `fetch` will find it dead
             self.connection.send_bytes(message)
@@ -159,7 +159,7 @@ class Pool:
     def step_together(self, vector: Any) -> None:
         """Until now the environments have answered one at a time."""
         for index in range(self.count):
-            self.call(index, "separate", torch.get_num_threads())
+            self.call(index, "separate")
         self.is_apart = True
         plain_step, plain_reset = vector.step, vector.reset
 

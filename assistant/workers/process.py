@@ -1,7 +1,7 @@
 """A worker: it holds some of a run's environments, and does to them what it is sent.
 
-A message to it holds torch's modes and a list of requests, (environment's number, name of a method of `Host`,
-arguments). It answers each in turn with (number, value, failure). It closes its environments and ends when the
+A message to it holds torch's modes, its threads and a list of requests, (environment's number, name of a method of
+`Host`, arguments). It answers each in turn with (number, value, failure). It closes its environments and ends when the
 connection closes.
 """
 
@@ -24,6 +24,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -31,11 +32,12 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import cloudpickle
-import gymnasium as gym
 import torch
 
 from rightnet.assistant.tasks.api_checks import explain_failure
 from rightnet.assistant.tasks.loading import show_mujoco_warnings_once
+from rightnet.plumbing.surroundings import Surroundings, change_process
+from rightnet.plumbing.tasks import seed_spaces
 
 from .fingerprint import fingerprint
 from .generators import OwnGenerators, keeping_shared, set_shared_states, shared_states
@@ -56,6 +58,8 @@ class Host:
 
     def __init__(self) -> None:
         self.envs: dict[int, Any] = {}
+        self.choices: dict[str, Any] = {}
+        self.surroundings: dict[int, Surroundings] = defaultdict(lambda: Surroundings(self.choices))
 
     def load(self, index: int, gym_id: str, recipe: bytes) -> dict[str, str]:
         """Once, so that the environments here share what they would in the run's process. Gives the fingerprint."""
@@ -72,11 +76,12 @@ class Host:
         env = self.envs[index] = self.make(kwargs)
         return {name: getattr(env, name) for name in ("observation_space", "action_space", "metadata", "render_mode")}
 
-    def separate(self, index: int, threads: int) -> None:
-        torch.set_num_threads(threads)  # as the task would have in the run's own process
+    def separate(self, index: int) -> None:
         self.envs[index] = OwnGenerators(self.envs[index])
 
     def reset(self, index: int, seed: int | None, options: dict[str, Any] | None) -> Any:
+        if seed is not None:
+            seed_spaces(self.envs[index], seed)
         return self.envs[index].reset(seed=seed, options=options)
 
     def step(self, index: int, action: Any) -> Any:
@@ -90,9 +95,17 @@ class Host:
         set_shared_states(states)
         return getattr(self, name)(index, *arguments), shared_states()
 
+    def close(self) -> None:
+        with ExitStack() as closing:  # each is closed, whichever fails
+            for index, env in self.envs.items():
+                closing.callback(self.surroundings[index].call, env.close)
+
     def reply_to(self, index: int, name: str, arguments: tuple[Any, ...]) -> bytes:
         try:
-            return pack(index, getattr(self, name)(index, *arguments))
+            surroundings = (
+                Surroundings(self.choices, is_environment=False) if name == "load" else self.surroundings[index]
+            )
+            return pack(index, surroundings.call(getattr(self, name), index, *arguments))
         except Exception as error:
             method = arguments[1] if name == "share" else name
             explanation = explain_failure(error, self.envs[index], method) if method in ("reset", "step") else None
@@ -178,17 +191,12 @@ def serve(connection: Connection) -> None:
     end_with_the_run()
     host = Host()
     with ExitStack() as closing, suppress(EOFError, ConnectionError):
-        closing.callback(close_all, host.envs)
+        closing.callback(host.close)
         while True:
             message = connection.recv_bytes()
             die_with_the_run(SIGKILL)
-            is_inference, has_grad, requests = pickle.loads(message)
+            is_inference, has_grad, threads, requests = pickle.loads(message)
+            change_process({"threads": threads})
             with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):  # as the run would call the task
                 keeping_shared(host.answer)(requests, connection)
             die_with_the_run(0)
-
-
-def close_all(envs: dict[int, gym.Env]) -> None:
-    with ExitStack() as closing:  # each is closed, whichever fails
-        for env in envs.values():
-            closing.callback(env.close)
