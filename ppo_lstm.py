@@ -32,7 +32,6 @@ from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]  # an observation's parts, or a core's state, with environments first
@@ -296,11 +295,35 @@ class Gaussian(nn.Module):
         return logprob, entropy
 
 
-def make_distribution(space: gym.Space, log_std: float | None = None) -> Categorical | Gaussian:
-    if isinstance(space, spaces.Box):
-        return Gaussian(math.prod(space.shape), log_std or 0.0)
-    _, options = discrete_range(space)
-    return Categorical(options.tolist())
+class Mixed(nn.Module):
+    """The policy over a Tuple or Dict of both kinds. They are independent, so their logs add up."""
+
+    def __init__(self, numbers: Gaussian, choices: Categorical) -> None:
+        super().__init__()
+        self.numbers = numbers
+        self.choices = choices
+        self.size = numbers.size + choices.size
+
+    def sample(self, policy: Tensor, greedy: bool = False) -> Tensor:
+        n = self.numbers.size
+        numbers = self.numbers.sample(policy[..., :n], greedy)
+        choices = self.choices.sample(policy[..., n:], greedy)
+        return torch.cat([numbers, choices.to(numbers)], -1)
+
+    def logprob_and_entropy(self, policy: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        n = self.numbers.size
+        numbers = self.numbers.logprob_and_entropy(policy[..., :n], actions[..., :n])
+        choices = self.choices.logprob_and_entropy(policy[..., n:], actions[..., n:].long())
+        return numbers[0] + choices[0], numbers[1] + choices[1]
+
+
+def make_distribution(space: gym.Space, log_std: float | None = None) -> Categorical | Gaussian | Mixed:
+    size = count_numbers(space)  # in its Boxes
+    options = count_options(space)  # of each choice in its discrete parts
+    if not size:
+        return Categorical(options)
+    numbers = Gaussian(size, log_std or 0.0)
+    return Mixed(numbers, Categorical(options)) if options else numbers
 
 
 def make_head(inputs: int, width: int, activation: nn.Module, outputs: int, gain: float) -> nn.Module:
@@ -595,11 +618,13 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import asdict, fields
 from datetime import datetime
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 from types import ModuleType
@@ -608,7 +633,9 @@ from typing import ClassVar
 import filelock
 import numpy as np
 import tyro
+from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector.utils import iterate
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
@@ -626,7 +653,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "38e05aba5c6ca1cf"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "98ffd652f7a52f96"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -709,6 +736,80 @@ class Args(Settings, PPOArgs):
 
 
 # ------------------------------------------ Environments ------------------------------------------
+IS_SQUASHED = False  # whether this script's policy cannot leave [-1, 1]
+NO_BOUND = 1e30  # many tasks write the largest float where they mean none
+WIDE = 50  # bounds further apart than twice this may only stand in for "none"
+BEND = 3  # sinh(3) is 10
+
+
+class Ranges:
+    """The bounds of the entries of some Boxes, as flat arrays."""
+
+    def __init__(self, boxes: list[spaces.Box]) -> None:
+        low = np.concatenate([[], *(box.low.ravel() for box in boxes)])
+        high = np.concatenate([[], *(box.high.ravel() for box in boxes)])
+        self.low = low.clip(-NO_BOUND, NO_BOUND)
+        self.high = high.clip(-NO_BOUND, NO_BOUND)
+        self.radius = (self.high - self.low) / 2
+        self.is_open = np.concatenate([np.zeros(0, bool), *(lacks_a_bound(box).ravel() for box in boxes)])
+        self.least = np.clip(0, self.low, self.high)  # the value that is nearest to zero
+        self.is_wide = (self.radius > WIDE) & (abs(self.least) <= 1) & ~self.is_open
+
+
+def lacks_a_bound(box: spaces.Box) -> np.ndarray:
+    """For each entry. A Box of integers holds inf as its type's largest number, which some tasks write themselves."""
+    is_open = ~(box.bounded_below & box.bounded_above)
+    extent = np.maximum(-box.low.astype(float), box.high.astype(float))
+    if box.dtype.kind == "f":
+        return is_open | (extent >= NO_BOUND)
+    return is_open | np.isin(extent, (2**31 - 1, 2**31, 2**32 - 1)) | (extent >= 2.0**63)
+
+
+def action_units(ranges: Ranges, reach: Any = None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """For each entry, the middle and half the width of what [-1, 1] stands for, and whether the map to that is bent.
+
+    `reach` limits the half widths, and by default only the open entries', to 1. A part of a range lies as near to zero
+    as it can. A squashed policy could never leave that part, so its map bends, to go ten times as far.
+    """
+    if reach is None:
+        reach = np.where(ranges.is_open, 1, np.inf)
+    is_endless = np.maximum(-ranges.low, ranges.high) == NO_BOUND
+    radius = np.minimum(ranges.radius, np.where(is_endless & np.isinf(reach), 1, reach))
+    is_part = radius < ranges.radius
+    near_zero = np.clip(0, ranges.low + radius, ranges.high - radius)
+    middle = np.where(is_part, near_zero, (ranges.high + ranges.low) / 2)
+    return middle, radius, is_part if IS_SQUASHED and is_part.any() else None
+
+
+def in_task_units(numbers: np.ndarray, units: tuple[Any, ...]) -> np.ndarray:
+    middle, radius, is_bent = units
+    if is_bent is not None:
+        numbers = np.where(is_bent, np.sinh(BEND * numbers.astype(float)), numbers)
+    return middle + radius * numbers
+
+
+def action_parts(space: Any) -> list[Any]:
+    """The innermost spaces of a Tuple or a Dict, or else the space itself."""
+    if not isinstance(space, (spaces.Tuple, spaces.Dict)):
+        return [space]
+    parts = space.values() if isinstance(space, spaces.Dict) else space
+    return [inner for part in parts for inner in action_parts(part)]
+
+
+def boxes_of(space: Any) -> list[spaces.Box]:
+    return [part for part in action_parts(space) if isinstance(part, spaces.Box)]
+
+
+def count_numbers(space: Any) -> int:
+    return sum(box.low.size for box in boxes_of(space))
+
+
+def count_options(space: Any) -> list[int]:
+    """For each choice in the space's discrete parts."""
+    discrete = [part for part in action_parts(space) if not isinstance(part, spaces.Box)]
+    return [count for part in discrete for count in discrete_range(part)[1].tolist()]
+
+
 def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The first value and the number of values of each choice in a Discrete, MultiDiscrete or MultiBinary space."""
     if isinstance(space, spaces.MultiBinary):
@@ -717,27 +818,37 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.ravel(space.start).astype(int), np.ravel(options).astype(int)
 
 
-def action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """The middle and half the width of each entry's range. An open range counts as 2 wide, as near 0 as it can be."""
-    low = np.clip(space.low.astype(float), -1e30, 1e30)
-    high = np.clip(space.high.astype(float), -1e30, 1e30)
-    is_open = np.maximum(-low, high) == 1e30
-    middle = np.where(is_open, np.clip(0, low + 1, high - 1), (high + low) / 2)
-    radius = np.where(is_open, 1, (high - low) / 2)
-    return middle, radius
+def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, ...] = (0, 1, None)) -> Any:
+    """The policy's actions as a batch of tasks takes them. `units` are those of `action_units`."""
+    batch = actions.cpu().numpy().reshape(len(actions), -1)
+    if isinstance(space, spaces.Box):
+        return as_part(space, in_task_units(batch, units))
+    if not isinstance(space, (spaces.Tuple, spaces.Dict)):
+        return as_part(space, batch)
+    numbers, choices = np.split(batch, [count_numbers(space)], axis=1)
+    return assemble(space, iter(in_task_units(numbers, units).T), iter(choices.astype(int).T))
 
 
-def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, Any] = (0, 1)) -> np.ndarray:
-    """The policy's actions as the task takes them. `units` are those of `action_units`."""
-    batch = actions.cpu().numpy().reshape(len(actions), *space.shape)
+def assemble(space: Any, numbers: Iterator[np.ndarray], choices: Iterator[np.ndarray]) -> Any:
+    """Deal the columns of a batch out to the parts of a space."""
+    if isinstance(space, spaces.Dict):
+        return {key: assemble(part, numbers, choices) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(part, numbers, choices) for part in space)
+    columns = numbers if isinstance(space, spaces.Box) else choices
+    return as_part(space, np.column_stack([next(columns) for _ in range(math.prod(space.shape))]))
+
+
+def as_part(space: Any, batch: np.ndarray) -> np.ndarray:
+    """[B, entries] → values of a space that has no parts."""
+    batch = batch.reshape(len(batch), *space.shape)
     if not isinstance(space, spaces.Box):
         return (batch + getattr(space, "start", 0)).astype(space.dtype)
     require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
-    middle, radius = units
-    batch = middle + radius * batch
-    if space.dtype.kind != "f":
-        batch = batch.round()
-    return batch.clip(space.low, space.high).astype(space.dtype)
+    if space.dtype.kind == "f":
+        return batch.clip(space.low, space.high).astype(space.dtype)
+    highest = np.minimum(space.high, np.nextafter(2.0**63, 0))  # as a float, the largest int64 rounds up and overflows
+    return batch.round().clip(space.low, highest).astype(space.dtype)
 
 
 def usable_cores() -> int:
@@ -767,14 +878,36 @@ def in_bfloat16(wanted: bool = True) -> torch.autocast:
 
 
 def legal_actions(space: gym.Space, masks: list[Any]) -> np.ndarray:
-    """Each environment's mask, laid out as the policy's logits are: [B, choices × most options]. None allows all."""
-    _, options = discrete_range(space)
-    exists = np.ravel(np.arange(options.max()) < options[:, None])
-    legal = np.tile(exists, (len(masks), 1))
+    """Each environment's mask, laid out as the policy's outputs are: [B, numbers + choices × most options].
+
+    None allows all. So does a choice with nothing legal, which some tasks have where any action ends the episode.
+    """
+    options = np.array(count_options(space))
+    exists = np.arange(options.max()) < options[:, None]
+    legal = np.tile(exists, (len(masks), 1, 1))
     for row, mask in zip(legal, masks):
         if mask is not None:
-            row[exists] = np.hstack(mask) if isinstance(mask, (tuple, list)) else np.ravel(mask)
-    return legal
+            row[exists] = flat_mask(space, mask)
+    legal |= exists & ~legal.any(-1, keepdims=True)
+    numbers = np.ones((len(masks), count_numbers(space)), bool)
+    return np.hstack([numbers, legal.reshape(len(masks), -1)])
+
+
+def flat_mask(space: gym.Space, mask: Any) -> np.ndarray:
+    """An entry for each option of each choice. A Tuple's or a Dict's mask may have its parts, with None for a Box."""
+    if mask is None or isinstance(space, spaces.Box):
+        return np.ones(sum(count_options(space)), bool)
+    if type(mask) is np.ndarray:
+        return mask.ravel()
+    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
+        return np.hstack([flat_mask(part, mask.get(key)) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple) and has_parts_of(space, mask):
+        return np.hstack([flat_mask(part, own) for part, own in zip(space, mask)])
+    return np.hstack(mask) if isinstance(mask, (tuple, list)) else np.ravel(mask)
+
+
+def has_parts_of(space: spaces.Tuple, mask: Any) -> bool:
+    return isinstance(mask, (tuple, list)) and len(mask) == len(space) and not np.isscalar(mask[0])
 
 
 def mask_illegal(scores: Tensor, obs: Tensors) -> Tensor:
@@ -944,12 +1077,13 @@ class Observer:
         self.args = args
         self.space = vector.single_observation_space
         self.actions = vector.single_action_space
+        self.batched_actions = vector.action_space
         self.frozen = False  # whether the statistics stay as they are, as for a trained agent
         self.normalise = faster(normalise, args)
 
         is_python = isinstance(vector, gym.vector.SyncVectorEnv)
         first = vector.reset(seed=0)[0] if is_python else vector.observation_space.sample()
-        can_mask = is_python and args.action_mask and not isinstance(self.actions, spaces.Box)
+        can_mask = is_python and args.action_mask and count_options(self.actions)
         self.maskers = vector.envs if can_mask and vector.envs[0].legal() is not None else []
 
         parts = split_observations(self.space, first, args.gym_id)
@@ -977,13 +1111,13 @@ class Observer:
         contrast = getattr(self.space, "contrast", 64)
         return bool(is_large(image) and image.dtype == np.uint8 and np.ptp(image) >= contrast)
 
-    def remember(self, actions: np.ndarray, reward: np.ndarray) -> None:
+    def remember(self, actions: Any, reward: np.ndarray) -> None:
         """Keep the action and the reward, if the next observation is to show them."""
         if not self.last.size:
             return
         columns: list[Any] = []
         if self.args.observe_action:
-            columns.append([spaces.flatten(self.actions, action) for action in actions])
+            columns.append([spaces.flatten(self.actions, action) for action in iterate(self.batched_actions, actions)])
         if self.args.observe_reward:
             columns.append(reward)
         self.last = np.column_stack(columns)
@@ -1107,6 +1241,20 @@ def check_finite(batch: np.ndarray, what: str) -> None:
         raise UsageError(f"environment {where[0]} returned a non-finite {what}: {batch[*where]}{entry}")
 
 
+class LongEnough(gym.Wrapper):
+    """For a task that works its own limit out anew at each reset, as BabyAI's do."""
+
+    def __init__(self, env: gym.Env, steps: int) -> None:
+        super().__init__(env)
+        self.steps = steps
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        result = self.env.reset(seed=seed, options=options)
+        task: Any = self.unwrapped
+        task.max_steps = max(task.max_steps, self.steps)
+        return result
+
+
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """Shows the cells in view or their picture, without the direction and the mission."""
     flags: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
@@ -1114,6 +1262,8 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     env: Any = gym.make(spec, **given | kwargs)
     # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
+    if args.max_episode_steps and hasattr(env.unwrapped, "fixed_max_steps"):
+        env = LongEnough(env, args.max_episode_steps)
 
     space = env.observation_space
     view = env.unwrapped.agent_view_size
@@ -1148,6 +1298,8 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
     kwargs = {"doom_config_path": os.devnull} | kwargs
+    if args.max_episode_steps:
+        kwargs = {"episode_timeout": 0} | kwargs  # the scenario's own limit gives way
     if spec.additional_wrappers or spec.max_episode_steps or doom.keys() & spec.kwargs:
         return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
     game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)
@@ -1382,10 +1534,14 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     sticky = args.sticky_actions
     if sticky is None:
         sticky = registered.get("repeat_action_probability", 0.25)
+    frames = 108_000  # ALE's limit counts these, and not steps
+    skip = kwargs.get("frameskip", 4)
+    if args.max_episode_steps and isinstance(skip, int):  # ALE refuses any other
+        frames = min(args.max_episode_steps * skip, 2**31 - 1)
     settings: dict[str, Any] = {
         "repeat_action_probability": sticky,
         "full_action_space": registered.get("full_action_space", False),
-        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
+        "max_num_frames_per_episode": frames,
         "noop_max": args.noop_max,
         "num_threads": min(args.num_envs, args.threads or usable_cores()),
         # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.
@@ -1485,6 +1641,8 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
     """One environment. Atari's own ids never come here: `make_atari` builds their whole batch, in C++."""
     if suite in SUITES and (make := SUITES[suite].make):
         return make(args, spec, kwargs)
+    if args.max_episode_steps and "max_num_frames_per_episode" in spec.kwargs:
+        kwargs = {"max_num_frames_per_episode": None} | kwargs  # an Atari game's own limit gives way
     return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
 
 
@@ -1538,8 +1696,8 @@ class Envs:
         self.vector = make_vector_env(args, render_mode)  # the raw environments
         self.atari = hasattr(self.vector, "ale")
         self.action_space = self.vector.single_action_space
-        rescales = args.rescale_actions and isinstance(self.action_space, spaces.Box)
-        self.units = action_units(self.action_space) if rescales else (0, 1)
+        self.ranges = Ranges(boxes_of(self.action_space))
+        self.set_reach(None)
         assistant().guard(self)
 
         self.observer = Observer(args, self.vector)
@@ -1565,6 +1723,11 @@ class Envs:
         self.recent_returns = deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
 
+    def set_reach(self, reach: Any) -> None:
+        """How far the agent's ±1 goes in each entry of a Box action. None until a run has chosen."""
+        self.reach = reach
+        self.units = action_units(self.ranges, reach) if self.args.rescale_actions else (0, 1, None)
+
     def reset(self, step: int = 0) -> None:
         """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
         count = self.args.num_envs
@@ -1587,7 +1750,8 @@ class Envs:
         The last is None if none was cut off.
         """
         taken = to_env_actions(self.action_space, actions, self.units)
-        raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change its actions
+        given = deepcopy(taken) if self.args.observe_action else taken  # a task may change its actions
+        raw, reward, terminated, truncated, info = self.vector.step(given)
         check_finite(reward, "reward")
         self.observer.remember(taken, np.sign(reward) if self.args.clip_rewards else reward)
 
@@ -1667,12 +1831,14 @@ class Envs:
             "episodes": self.episodes,
             "recent_returns": list(self.recent_returns),
             "centring": dict(self.centring),
+            "reach": self.reach,
             "masked": bool(self.observer.maskers),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, stats in self.normalisers.items():
             stats.load_state_dict(saved[f"{name}_stats"])
+        self.set_reach(saved.get("reach"))
         self.episodes = saved["episodes"]
         self.recent_returns = deque(saved["recent_returns"], maxlen=100)
         self.centring |= saved.get("centring", {})
@@ -1933,6 +2099,79 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     return peaks
 
 
+TRIAL_STEPS = 512  # at each scale, over all environments
+FAR_WORSE = 6  # deviations of the reward. Commands that are ten times too large lose 9 to 40, and fitting ones 1 to 4
+
+
+def choose_reach(envs: Envs) -> None:
+    """For a new run. Entries with ranges of one order of magnitude are tried together, while the others rest."""
+    ranges = envs.ranges
+    in_doubt = ranges.is_wide | (ranges.is_open & IS_SQUASHED)  # any other policy can move as far as it needs
+    if envs.reach is not None or not envs.args.rescale_actions or not in_doubt.any():
+        return
+    reach = np.where(ranges.is_open, 1, np.inf)
+    resting = np.where(in_doubt, 0.01, reach)
+    widest = np.where(ranges.is_open, 1e7, ranges.radius)
+    for magnitude in np.unique(np.log10(widest[in_doubt]).round()):
+        group = in_doubt & (np.log10(widest.clip(1)).round() == magnitude)
+        if scale := fitting_scale(envs, group, resting, widest[group].max()):
+            reach[group] = max(1, scale)
+    envs.ended.clear()
+    envs.set_reach(reach.tolist())
+
+
+def fitting_scale(envs: Envs, group: np.ndarray, resting: np.ndarray, widest: float) -> float | None:
+    """Play at 0.01, 0.1, 1 and so on, until the next scale is clearly too large. None if none ever is."""
+    scales = [10.0**power for power in range(-2, math.ceil(math.log10(widest / 3)))] + [widest]
+    before = play_at_random(envs, np.where(group, scales[0], resting))
+    changes: list[float] = []
+    for scale, larger in pairwise(scales):
+        after = play_at_random(envs, np.where(group, larger, resting))
+        if is_far_worse(after, before, int(group.sum())):
+            return scale if changes else None  # where every action only costs, no scale stands out
+        changes.append(abs(usual(after) - usual(before)).mean())
+        if changes[-1] < max(changes) / 5:  # the size has ceased to matter, as when the task clips its commands
+            return scales[np.argmax(changes)]
+        before = after
+    return None
+
+
+def is_far_worse(after: np.ndarray, before: np.ndarray, entries: int) -> bool:
+    """The loss from too large commands grows with their number, and the deviation with its root."""
+    if not np.isfinite(after).all():
+        return True
+    deviation = usual(before).std()
+    finds_more = after.max() > before.max() + deviation
+    loss = usual(before).mean() - usual(after).mean()
+    return bool(loss > FAR_WORSE * math.sqrt(entries) * deviation > 0 and not finds_more)
+
+
+def usual(rewards: np.ndarray) -> np.ndarray:
+    return rewards.clip(*np.quantile(rewards, (0.02, 0.98)))
+
+
+def play_at_random(envs: Envs, reach: np.ndarray) -> np.ndarray:
+    """The rewards. The episodes and the draws are the same at each call, so that only the reach differs."""
+    count, space = envs.args.num_envs, envs.action_space
+    middle, radius, _ = action_units(envs.ranges, reach)
+    choices = len(count_options(space))
+    rng = np.random.default_rng(envs.args.seed)
+    envs.vector.reset(seed=rng.integers(2**31, size=count).tolist())
+    rewards = []
+    for _ in range(max(10, TRIAL_STEPS // count)):
+        actions = rng.uniform(-1, 1, (count, len(reach)))
+        if choices:
+            masks = [task.legal() for task in envs.observer.maskers] or [None] * count
+            legal = legal_actions(space, masks)[:, len(reach) :].reshape(count, choices, -1)
+            actions = np.hstack([actions, (legal + rng.random(legal.shape)).argmax(-1)])
+        taken = to_env_actions(space, torch.from_numpy(actions), (middle, radius, None))
+        _, reward, terminated, truncated, _ = envs.vector.step(taken)
+        rewards.append(reward.copy())
+        if (over := terminated | truncated).any():
+            envs.vector.reset(options={"reset_mask": over})
+    return np.concatenate(rewards)
+
+
 @cache
 def source_digest(text: str) -> str:
     """A fingerprint of a script's code, without its comments, its blank lines and its STOCK_DIGEST."""
@@ -2001,6 +2240,8 @@ class Run:
             self.take_signals(closing)
             if self.args.resume:
                 self.restore(assistant().checkpoint_to_resume(self) or load_checkpoint(self.folder))
+            else:
+                choose_reach(self.envs)
             step = self.meters.global_step
 
             (self.folder / "summary.json").unlink(missing_ok=True)

@@ -188,6 +188,9 @@ def ppo_step(request: Request) -> Function:
         return Graphed(request.plain)
     if not can_fuse(request) or request.args.hidden_dim > WIDEST:
         return request.plain
+    if hasattr(request.agent.distribution, "choices"):
+        ledger.decline("the fused update", "the actions are both discrete and continuous")
+        return request.plain
     from .fused import ppo_update
 
     return ppo_update.FusedStep(request.plain)

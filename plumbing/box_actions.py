@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
+
+from .errors import require
 
 SCRIPTS = ("sac", "cql", "dreamer")
 
-
-def has_bounds(space: gym.Space) -> bool:
-    """Whether this is a Box with finite bounds. Many tasks write the largest float where they mean no bound."""
-    return isinstance(space, spaces.Box) and bool(np.all(space.low > -1e30) and np.all(space.high < 1e30))
+IS_SQUASHED = True
 
 
 def bounds_for_step(envs: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -21,4 +18,6 @@ def bounds_for_step(envs: Any) -> tuple[np.ndarray, np.ndarray]:
     space = envs.action_space
     if envs.args.rescale_actions:
         return -np.ones(space.shape), np.ones(space.shape)
+    problem = f"--no-rescale-actions would spread the policy over {space}, which has no end"
+    require(bool(envs.ranges.radius.max() < 1e29), f"{problem}: drop the flag")
     return space.low, space.high

@@ -18,6 +18,7 @@ from torch import Tensor
 from rightnet.cql import Args, Batch, Envs
 
 from .errors import UsageError, require
+from .logged_actions import squashed_actions
 from .observations import split_observations
 from .registry import find_task
 from .seam import assistant
@@ -168,23 +169,6 @@ def last_steps(episode: Episode, args: Args) -> np.ndarray:
     if args.observe_reward:
         shown.append(episode["reward"])
     return np.column_stack(shown)
-
-
-def squashed_actions(episodes: list[Episode], args: Args, envs: Envs) -> list[np.ndarray]:
-    """Each episode's actions, moved from the task's bounds to [-1, 1]."""
-    space = envs.action_space
-    rng = np.random.default_rng(args.seed)
-    low, high = (bound.ravel().astype(float) for bound in (space.low, space.high))
-    fixed = low == high
-    squashed = []
-    for episode in episodes:
-        actions = 2 * (episode["action"].reshape(-1, low.size) - low) / np.where(fixed, 1, high - low) - 1
-        # Any number means the same in an entry that has one value. A constant would be cloned with infinite density.
-        actions[:, fixed] = rng.uniform(-1, 1, actions[:, fixed].shape)
-        squashed.append(actions)
-    if any(abs(actions).max() > 1.001 for actions in squashed):
-        print(f"warning: the dataset has actions beyond {space}, which are clipped", file=sys.stderr)
-    return [actions.clip(-1, 1) for actions in squashed]
 
 
 def constant_reward(episodes: list[Episode], args: Args) -> float:

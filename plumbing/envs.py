@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import random
 from collections import deque
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
-from .actions import action_units, to_env_actions
+from .action_units import Ranges, action_units
+from .actions import boxes_of, to_env_actions
 from .devices import pick_device, usable_cores
 from .lesson import Args, Tensors
 from .observations import Observer, check_finite
@@ -41,8 +42,8 @@ class Envs:
         self.vector = make_vector_env(args, render_mode)  # the raw environments
         self.atari = hasattr(self.vector, "ale")
         self.action_space = self.vector.single_action_space
-        rescales = args.rescale_actions and isinstance(self.action_space, spaces.Box)
-        self.units = action_units(self.action_space) if rescales else (0, 1)
+        self.ranges = Ranges(boxes_of(self.action_space))
+        self.set_reach(None)
         assistant().guard(self)
 
         self.observer = Observer(args, self.vector)
@@ -68,6 +69,11 @@ class Envs:
         self.recent_returns = deque[float](maxlen=100)
         self.ended: dict[str, list[float]] = {}  # by tag, the totals of what has ended since the last log
 
+    def set_reach(self, reach: Any) -> None:
+        """How far the agent's ±1 goes in each entry of a Box action. None until a run has chosen."""
+        self.reach = reach
+        self.units = action_units(self.ranges, reach) if self.args.rescale_actions else (0, 1, None)
+
     def reset(self, step: int = 0) -> None:
         """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
         count = self.args.num_envs
@@ -90,7 +96,8 @@ class Envs:
         The last is None if none was cut off.
         """
         taken = to_env_actions(self.action_space, actions, self.units)
-        raw, reward, terminated, truncated, info = self.vector.step(taken.copy())  # a task may change its actions
+        given = deepcopy(taken) if self.args.observe_action else taken  # a task may change its actions
+        raw, reward, terminated, truncated, info = self.vector.step(given)
         check_finite(reward, "reward")
         self.observer.remember(taken, np.sign(reward) if self.args.clip_rewards else reward)
 
@@ -170,12 +177,14 @@ class Envs:
             "episodes": self.episodes,
             "recent_returns": list(self.recent_returns),
             "centring": dict(self.centring),
+            "reach": self.reach,
             "masked": bool(self.observer.maskers),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, stats in self.normalisers.items():
             stats.load_state_dict(saved[f"{name}_stats"])
+        self.set_reach(saved.get("reach"))
         self.episodes = saved["episodes"]
         self.recent_returns = deque(saved["recent_returns"], maxlen=100)
         self.centring |= saved.get("centring", {})

@@ -9,8 +9,9 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.vector.utils import iterate
 
-from .actions import discrete_range
+from .actions import count_options, discrete_range
 from .errors import UsageError, require
 from .lesson import Args, Tensors
 from .masks import legal_actions
@@ -28,12 +29,13 @@ class Observer:
         self.args = args
         self.space = vector.single_observation_space
         self.actions = vector.single_action_space
+        self.batched_actions = vector.action_space
         self.frozen = False  # whether the statistics stay as they are, as for a trained agent
         self.normalise = faster(normalise, args)
 
         is_python = isinstance(vector, gym.vector.SyncVectorEnv)
         first = vector.reset(seed=0)[0] if is_python else vector.observation_space.sample()
-        can_mask = is_python and args.action_mask and not isinstance(self.actions, spaces.Box)
+        can_mask = is_python and args.action_mask and count_options(self.actions)
         self.maskers = vector.envs if can_mask and vector.envs[0].legal() is not None else []
 
         parts = split_observations(self.space, first, args.gym_id)
@@ -61,13 +63,13 @@ class Observer:
         contrast = getattr(self.space, "contrast", 64)
         return bool(is_large(image) and image.dtype == np.uint8 and np.ptp(image) >= contrast)
 
-    def remember(self, actions: np.ndarray, reward: np.ndarray) -> None:
+    def remember(self, actions: Any, reward: np.ndarray) -> None:
         """Keep the action and the reward, if the next observation is to show them."""
         if not self.last.size:
             return
         columns: list[Any] = []
         if self.args.observe_action:
-            columns.append([spaces.flatten(self.actions, action) for action in actions])
+            columns.append([spaces.flatten(self.actions, action) for action in iterate(self.batched_actions, actions)])
         if self.args.observe_reward:
             columns.append(reward)
         self.last = np.column_stack(columns)

@@ -32,6 +32,7 @@ from .files import claim_folder, load_checkpoint, write_atomically, write_json
 from .lesson import Args
 from .logger import Logger, show_return
 from .meters import Meters
+from .reach import choose_reach
 from .seam import assistant
 from .settings import FORMAT_VERSION, SCRIPT
 from .source import check_source, describe_source, store_source
@@ -73,6 +74,8 @@ class Run:
             self.take_signals(closing)
             if self.args.resume:
                 self.restore(assistant().checkpoint_to_resume(self) or load_checkpoint(self.folder))
+            else:
+                choose_reach(self.envs)
             step = self.meters.global_step
 
             (self.folder / "summary.json").unlink(missing_ok=True)

@@ -102,4 +102,6 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
     """One environment. Atari's own ids never come here: `make_atari` builds their whole batch, in C++."""
     if suite in SUITES and (make := SUITES[suite].make):
         return make(args, spec, kwargs)
+    if args.max_episode_steps and "max_num_frames_per_episode" in spec.kwargs:
+        kwargs = {"max_num_frames_per_episode": None} | kwargs  # an Atari game's own limit gives way
     return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)

@@ -10,6 +10,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from rightnet.plumbing.actions import assemble, boxes_of, count_options
+from rightnet.plumbing.masks import flat_mask
 from rightnet.stored.protocols import FaithfulEnvs, Info, SpaceValue, StateDict, Task
 from rightnet.stored.usage import UsageError, require
 
@@ -32,7 +34,7 @@ def renew_stacks(envs: FaithfulEnvs) -> None:
 def expect_masks(envs: FaithfulEnvs) -> None:
     """Make room for the masks that the run had, though the first observation came with none."""
     vector = envs.vector.unwrapped
-    if not isinstance(vector, gym.vector.SyncVectorEnv) or isinstance(envs.action_space, spaces.Box):
+    if not isinstance(vector, gym.vector.SyncVectorEnv) or not count_options(envs.action_space):
         return
     envs.observer.maskers = vector.envs
     for task in envs.observer.maskers:
@@ -59,34 +61,35 @@ def follow_images(envs: FaithfulEnvs, saved: StateDict) -> None:
         renew_stacks(envs)
 
 
-def numbers_of_options(space: Any) -> np.ndarray:
-    if isinstance(space, spaces.MultiBinary):
-        return np.full(np.prod(space.shape), 2)
-    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-
-
 def split_mask(space: gym.Space, mask: Any) -> list[np.ndarray]:
-    """For each choice in an action, which of its options are legal. A mask of None allows all."""
-    options = numbers_of_options(space)
-    if mask is None:
-        return [np.ones(number, bool) for number in options]
-    flat = np.hstack([np.ravel(part) for part in mask]) if isinstance(mask, (tuple, list)) and mask else np.ravel(mask)
+    """For each choice in an action, which of its options are legal. None allows all, as does an empty choice."""
+    options = np.array(count_options(space))
+    if isinstance(mask, (tuple, list)) and not isinstance(space, spaces.Tuple):
+        mask = np.hstack([np.ravel(part) for part in mask]) if mask else np.zeros(0)
+    flat = flat_mask(space, mask)
     require(
         flat.size == options.sum() and flat.dtype.kind in "biuf",
         f"the action mask has {flat.size} entries of type {flat.dtype}, but {space} has {options.sum()} options: "
         "give one boolean for each",
     )
     choices = np.split(flat.astype(bool), options.cumsum()[:-1])
-    require(all(map(np.any, choices)), "the action mask allows nothing: allow an action, or end the episode there")
-    return choices
+    return [legal if legal.any() else ~legal for legal in choices]
 
 
 def sample_legal(space: Any, mask: Any) -> SpaceValue:
     """Like `space.sample()`, among the actions that the mask allows."""
-    if mask is None or isinstance(space, spaces.Box):
+    if mask is None or not count_options(space):
         return space.sample()
-    picks = [space.np_random.choice(np.flatnonzero(legal)) for legal in split_mask(space, mask)]
-    return (np.reshape(picks, space.shape) + getattr(space, "start", 0)).astype(space.dtype)
+    picks = [space.np_random.choice(np.flatnonzero(legal), 1) for legal in split_mask(space, mask)]
+    numbers = [x for box in boxes_of(space) for x in box.sample().reshape(-1, 1)]
+    return first_of(assemble(space, iter(numbers), iter(picks)))
+
+
+def first_of(batch: SpaceValue) -> SpaceValue:
+    """A copy of the first action in a batch."""
+    if isinstance(batch, dict):
+        return {key: first_of(part) for key, part in batch.items()}
+    return tuple(map(first_of, batch)) if isinstance(batch, tuple) else batch.copy()[0]
 
 
 class GivenMask:

@@ -49,7 +49,7 @@ from rightnet.stored.sources import check_default_script, check_named_script, ho
 from rightnet.stored.usage import UsageError, translated_errors
 
 from .generators import own_generators
-from .inputs import MaskInInfo, as_reward, follow_run, take_over_masks
+from .inputs import MaskInInfo, as_reward, first_of, follow_run, take_over_masks
 
 __all__ = ["Policy", "UsageError", "load_policy"]
 
@@ -109,7 +109,7 @@ class Policy:
 
     def reset(self) -> None:
         """Forget the past. Call this whenever the environment is reset."""
-        self._last_actions: np.ndarray | None = None
+        self._last_actions: SpaceValue | None = None
         self._lives = 0
 
     def act(
@@ -140,7 +140,7 @@ class Policy:
         units = [self._envs.units] if self._envs else []
         with translated_errors(self._script):
             self._last_actions = self._script.to_env_actions(self._action_space, actions, *units)
-        return self._last_actions.copy()[0]
+        return first_of(self._last_actions)
 
     def make_env(self, render_mode: str | None = None) -> gym.Env:
         """A new environment, set up as in training. Its rewards are raw, and an Atari episode is a whole game."""
@@ -353,7 +353,12 @@ class SingleEnv(gym.Env):
         return self.unbatch(*self.vector.reset(seed=seed, options=options))
 
     def step(self, action: SpaceValue) -> tuple[SpaceValue, float, bool, bool, Info]:
-        obs, reward, terminated, truncated, info = self.vector.step(np.array([action], self.action_space.dtype))
+        space = self.action_space
+        if isinstance(space, (gym.spaces.Tuple, gym.spaces.Dict)):
+            actions = concatenate(space, [action], create_empty_array(space, 1))
+        else:
+            actions = np.array([action], space.dtype)
+        obs, reward, terminated, truncated, info = self.vector.step(actions)
         obs, info = self.unbatch(obs, info)
         return obs, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
 

@@ -28,6 +28,7 @@ MEANINGFUL = (
     "rescale_obs",
 )
 FIRST_VALUES = {"log_alpha": "alpha", "distribution.log_std": "init_log_std"}  # weights, and the flags that start them
+FIRST_VALUES |= {"distribution.numbers.log_std": "init_log_std"}
 SHAPING = (
     *("_dim", "num_layers", "layer_norm", "d_state", "d_conv", "expand"),
     *("rnn_type", "gating", "mamba_version", "num_atoms"),
@@ -137,6 +138,8 @@ def load_normalisers(refusal: Refusal, envs: Any, source: Source) -> None:
     is_same_task = source.is_of_the_task(args) and source.has_the_code_of_the_task(args)
     pays_alike = is_same_task and not source.contrasts(args, ("gamma", "clip_rewards", "centre_rewards"))
     match_images(refusal, envs, source)
+    if np.size(saved.get("reach")) in (1, envs.ranges.low.size):  # or the agent does not fit, which is said elsewhere
+        envs.set_reach(saved.get("reach") or np.where(envs.ranges.is_open, 1, np.inf).tolist())
     for name, stats in envs.normalisers.items():
         theirs = saved.get(f"{name}_stats", {"mean": []})
         if (shape := np.shape(theirs["mean"])) != stats.mean.shape:

@@ -46,6 +46,7 @@ class Checked(gym.Wrapper):
         self.index, self.voice, self.final_infos = index, voice, final_infos
         self.steps, self.over, self.terminated, self.has_raised = 0, False, False, False
         self.on_unused_mask: Any = None  # called if an info has a mask that nothing reads
+        self.unless_it_ends: Exception | None = None  # raised if the next step does not end the episode
 
     def mistake(self, fault: str) -> Exception:
         """The refusal of a fault, with where it happened."""
@@ -59,6 +60,7 @@ class Checked(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.steps, self.over, self.terminated, self.has_raised = 0, False, False, False
+        self.unless_it_ends = None
         try:
             result = self.env.reset(seed=seed, options=options)
         except Exception as error:
@@ -79,6 +81,8 @@ class Checked(gym.Wrapper):
         except Exception as error:
             self.has_raised = True
             self.refuse(explain_failure(error, self.env, "step"))
+            if self.unless_it_ends:
+                raise self.unless_it_ends from error
             raise
         try:
             obs, reward, terminated, truncated, info = result
@@ -92,6 +96,8 @@ class Checked(gym.Wrapper):
             self.refuse(fault_in_info(info, "step"))
         if terminated or truncated:
             self.over, self.terminated, self.final_infos[self.index] = True, bool(terminated), info
+        elif self.unless_it_ends:
+            raise self.unless_it_ends
         elif type(info) is not dict or "action_mask" in info:
             self.look_for_mask(info)
         return result

@@ -13,7 +13,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import gymnasium as gym
-from gymnasium import spaces
 
 from rightnet.fast.simulators.python_batch import lean_step
 from rightnet.plumbing.surroundings import in_one_call
@@ -23,16 +22,17 @@ from .api_checks import inside, python_envs
 from .checked import Checked, Voice
 from .mask_checks import guard_masks
 from .measures import Measures
-from .observation_checks import DiscreteParts, fault_in_observation
+from .observation_checks import ARRAYS, DiscreteParts, fault_in_observation, parts_of
 
 
 def guard(refusal: Refusal, envs: Any) -> None:
     """Set the checks up. They are kept as `envs.voice`, which knows the run's step, and inside `envs.vector`."""
     args, vector = envs.args, envs.vector
-    if not isinstance(envs.action_space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
+    parts = [part for _, part in parts_of(envs.action_space)]
+    if not parts or not all(isinstance(part, ARRAYS) and 0 not in (part.shape or ()) for part in parts):
         raise refusal(
             f"--gym-id {args.gym_id} acts in {envs.action_space}: wrap it to take Discrete, MultiDiscrete, "
-            "MultiBinary or Box actions"
+            "MultiBinary or Box actions, or a Tuple or Dict of those"
         )
     envs.voice = Voice(refusal, args.gym_id)
     refuse_shared_instance(envs.voice, python_envs(vector))

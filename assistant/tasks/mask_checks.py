@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+
+from rightnet.plumbing.actions import count_options
+from rightnet.plumbing.masks import flat_mask
 
 from .api_checks import inside, layers
 from .checked import Checked, Voice
@@ -19,7 +22,7 @@ IN_INFO, IN_OBSERVATION, BY_METHOD = 'info["action_mask"]', 'obs["action_mask"]'
 
 
 def guard_masks(tasks: list[Any], space: gym.Space, voice: Voice) -> None:
-    if isinstance(space, spaces.Box):
+    if not count_options(space):
         warn_of_any_mask(tasks, voice)
         return
 
@@ -93,10 +96,7 @@ class Layout:
 
     def __init__(self, space: Any) -> None:
         self.space = space
-        if isinstance(space, spaces.MultiBinary):
-            self.options = [2] * math.prod(space.shape)
-        else:
-            self.options = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        self.options = count_options(space)
         self.size = sum(self.options)
         self.firsts = np.cumsum(self.options) - self.options
         self.choices = [slice(first, first + n) for first, n in zip(self.firsts.tolist(), self.options)]
@@ -126,6 +126,10 @@ class Layout:
 
     def join(self, mask: Any) -> np.ndarray:
         """One array from a list, a tensor, or Gymnasium's tuple with an array for each choice."""
+        if isinstance(self.space, spaces.Dict) and isinstance(mask, Mapping) and mask.keys() - self.space.keys():
+            raise ValueError(f"has the keys {[*mask]}, not {[*self.space]}: {self.wanted()}")
+        if isinstance(self.space, (spaces.Tuple, spaces.Dict)):
+            return flat_mask(self.space, mask)
         if not isinstance(mask, (tuple, list)) or not len(mask) or not hasattr(mask[0], "__len__"):
             return np.ravel(mask)
         pieces = pieces_of(mask)
@@ -194,14 +198,13 @@ class CheckedMask:
                 return self.layout.everything
             raise self.mistake(str(fault)) from None
         choice = self.layout.empty_choice(flat)
-        if choice is None:
-            return flat
-        if self.checked.over:  # the episode was cut off, and its last observation is still valued
-            return self.layout.everything
-        which = f" for choice {choice} of {self.layout.space}" if len(self.layout.options) > 1 else ""
-        raise self.mistake(
-            f"allows nothing{which}: end the episode when no action is legal, or keep one legal, such as a pass"
-        )
+        if choice is not None and not self.checked.over:  # any option is taken, which is right if it is the last
+            which = f" for choice {choice} of {self.layout.space}" if len(self.layout.options) > 1 else ""
+            self.checked.unless_it_ends = self.mistake(
+                f"allows nothing{which}, and the next step does not end the episode: end it when no action is legal, "
+                "or keep one legal, such as a pass"
+            )
+        return flat
 
     def mistake(self, fault: str) -> Exception:
         return self.checked.mistake(f"the action mask from {source_of_mask(self.task)} {fault}, {OR_IGNORE}")

@@ -9,6 +9,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 
+from rightnet.plumbing.action_units import Ranges, in_task_units
+from rightnet.plumbing.actions import boxes_of, count_options
+
 from .api_checks import inside, python_envs
 from .mask_checks import IN_INFO, source_of_mask
 from .observation_checks import name_of, parts_of
@@ -121,13 +124,27 @@ def describe_additions(envs: Any, args: Any) -> list[str]:
 
 def describe_actions(envs: Any) -> str:
     space = envs.action_space
-    if not isinstance(space, spaces.Box):
-        return f"actions {' '.join(str(space).split())}, {describe_mask(envs)}"
-    middle, half = np.broadcast_arrays(*envs.units)
-    actions, bounds = f"actions {kind_of(space)}", describe_ranges(space.low, space.high)
+    clauses = [f"actions {kind_of(space) if isinstance(space, spaces.Box) else ' '.join(str(space).split())}"]
+    if boxes := boxes_of(space):
+        clauses[0] += f" {describe_numbers(envs, boxes)}"
+    return ", ".join([*clauses, describe_mask(envs)] if count_options(space) else clauses)
+
+
+def describe_numbers(envs: Any, boxes: list[spaces.Box]) -> str:
+    """What the agent's ±1 means."""
+    low = np.concatenate([box.low.ravel() for box in boxes], dtype=float)
+    high = np.concatenate([box.high.ravel() for box in boxes], dtype=float)
+    ranges = Ranges(boxes)
+    middle, half, *bends = envs.units  # a script of the user's may know no bends
+    middle, half, is_bent = np.ravel(middle), np.ravel(half), bends[0] if bends else None
+    bounds = describe_ranges(low, high)
+    if envs.args.rescale_actions and (half < ranges.radius).any():
+        ends = (in_task_units(end * np.ones_like(low), (middle, half, is_bent)).clip(low, high) for end in (-1, 1))
+        finely = "" if is_bent is None else ", finest near zero"
+        return f"within {bounds}, of which the agent's [-1, 1] is {describe_ranges(*ends)}{finely}"
     if not middle.any() and (half == 1).all():
-        return f"{actions} within {bounds}, not rescaled"
-    return f"{actions} rescaled from [-1, 1] to {describe_ranges(middle - half, middle + half)}"
+        return f"within {bounds}, not rescaled"
+    return f"rescaled from [-1, 1] to {describe_ranges(middle - half, middle + half)}"
 
 
 def describe_ranges(low: np.ndarray, high: np.ndarray) -> str:

@@ -27,10 +27,14 @@ def make_atari(args: Args, registered: dict[str, Any], kwargs: dict[str, Any]) -
     sticky = args.sticky_actions
     if sticky is None:
         sticky = registered.get("repeat_action_probability", 0.25)
+    frames = 108_000  # ALE's limit counts these, and not steps
+    skip = kwargs.get("frameskip", 4)
+    if args.max_episode_steps and isinstance(skip, int):  # ALE refuses any other
+        frames = min(args.max_episode_steps * skip, 2**31 - 1)
     settings: dict[str, Any] = {
         "repeat_action_probability": sticky,
         "full_action_space": registered.get("full_action_space", False),
-        "max_num_frames_per_episode": min(4 * (args.max_episode_steps or 27_000), 2**31 - 1),
+        "max_num_frames_per_episode": frames,
         "noop_max": args.noop_max,
         "num_threads": min(args.num_envs, args.threads or usable_cores()),
         # Envs stacks, clips and counts lives itself. ALE would hide the raw score, and restart the game at a lost life.

@@ -13,6 +13,20 @@ from gymnasium.envs.registration import EnvSpec
 from ..lesson import Args
 
 
+class LongEnough(gym.Wrapper):
+    """For a task that works its own limit out anew at each reset, as BabyAI's do."""
+
+    def __init__(self, env: gym.Env, steps: int) -> None:
+        super().__init__(env)
+        self.steps = steps
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        result = self.env.reset(seed=seed, options=options)
+        task: Any = self.unwrapped
+        task.max_steps = max(task.max_steps, self.steps)
+        return result
+
+
 def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """Shows the cells in view or their picture, without the direction and the mission."""
     flags: dict[str, Any] = {"agent_view_size": args.agent_view_size, "max_episode_steps": args.max_episode_steps}
@@ -20,6 +34,8 @@ def make_minigrid(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     env: Any = gym.make(spec, **given | kwargs)
     # MiniGrid's rewards depend on a limit of its own, so move that only where it would end an episode too soon.
     env.unwrapped.max_steps = max(env.unwrapped.max_steps, args.max_episode_steps or 0)
+    if args.max_episode_steps and hasattr(env.unwrapped, "fixed_max_steps"):
+        env = LongEnough(env, args.max_episode_steps)
 
     space = env.observation_space
     view = env.unwrapped.agent_view_size

@@ -17,6 +17,8 @@ def make_doom(args: Args, spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     """4 tics a step, on a small grey screen of which every other row and column is kept."""
     doom: dict[str, Any] = {"frame_skip": 4, "screen_resolution": "RES_160X120", "screen_format": "GRAY8"}
     kwargs = {"doom_config_path": os.devnull} | kwargs
+    if args.max_episode_steps:
+        kwargs = {"episode_timeout": 0} | kwargs  # the scenario's own limit gives way
     if spec.additional_wrappers or spec.max_episode_steps or doom.keys() & spec.kwargs:
         return gym.make(spec, args.max_episode_steps, **kwargs)  # the user's own registration, as it is
     game: Any = gym.make(spec, args.max_episode_steps, **doom | kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -59,6 +60,8 @@ def migrate_checkpoint(checkpoint: StateDict) -> StateDict:
     migrated = migrate_config(checkpoint)
     if is_format_1(checkpoint) and has_legacy_envs(checkpoint["args"]) and isinstance(checkpoint.get("envs"), dict):
         migrated["envs"] = {name: migrate_statistics(name, saved) for name, saved in checkpoint["envs"].items()}
+    if is_format_1(checkpoint) and isinstance(checkpoint.get("envs"), dict):
+        migrated["envs"] = migrated["envs"] | {"reach": math.inf}  # every finite bound of an action was taken as meant
     if is_format_1(checkpoint) and "rnn_type" in checkpoint["args"] and isinstance(checkpoint.get("agent"), dict):
         migrated["agent"] = {as_in_a_cell(name): weight for name, weight in checkpoint["agent"].items()}
     return migrated

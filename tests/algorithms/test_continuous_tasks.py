@@ -141,8 +141,8 @@ def test_a_squashed_policy_spans_the_range_without_rescaling_too():
 
 
 def test_the_largest_float_is_no_bound():
-    with pytest.raises(SystemExit, match="not in a Box with finite bounds"):
-        train(sac, high=float(np.finfo(np.float32).max))
+    with pytest.raises(SystemExit, match="has no end: drop the flag"):
+        train(sac, "--no-rescale-actions", high=float(np.finfo(np.float32).max))
 
 
 # ---- Observations

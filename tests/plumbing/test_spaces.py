@@ -127,7 +127,7 @@ def test_actions(task, space, chosen, received):
     [
         ({"observations": Text(5)}, "observes Text"),
         ({"observations": Dict(x=Discrete(2), y=Sequence(Discrete(2)))}, "observes Sequence"),
-        ({"actions": Tuple([Discrete(2), Box(0, 1)])}, "acts in Tuple"),
+        ({"actions": Tuple([Discrete(2), Text(5)])}, "acts in Tuple"),
     ],
 )
 def test_unsupported_spaces_are_refused(task, tmp_path, spaces, message):

@@ -9,7 +9,7 @@ from tiny_runs import checkpoint, logged, make_envs, read, resume, train
 from toy_envs import Counter, register
 
 from rightnet import ppo
-from rightnet.plumbing.actions import action_units
+from rightnet.plumbing.action_units import Ranges, action_units
 from rightnet.plumbing.lesson import Args
 from rightnet.plumbing.rewards import centre
 from rightnet.plumbing.statistics import RunningStats
@@ -120,7 +120,7 @@ def test_actions_of_any_range_give_the_run_of_their_twin(learn, low, high):
 
 def test_an_open_range_is_never_stretched():
     space = Box(np.float32([-100, -np.inf, 5, -np.inf, -3e38]), np.float32([np.inf, 100, np.inf, -5, 3e38]))
-    assert [x.tolist() for x in action_units(space)] == [[0, 0, 6, -6, 0], [1] * 5]
+    assert [x.tolist() for x in action_units(Ranges([space]))[:2]] == [[0, 0, 6, -6, 0], [1] * 5]
 
 
 def test_actions_can_be_sent_as_they_are(monkeypatch):

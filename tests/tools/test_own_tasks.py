@@ -128,8 +128,7 @@ def test_a_loaded_policy_takes_a_mask_and_misses_one(monkeypatch):
     for info in (None, {}):
         with pytest.raises(UsageError, match="action_mask="):
             policy.act(obs, info)
-    with pytest.raises(UsageError, match="allows nothing"):
-        policy.act(obs, action_mask=np.zeros(5))
+    assert policy.act(obs, action_mask=np.zeros(5), greedy=True) == policy.act(obs, action_mask=np.ones(5), greedy=True)
     with pytest.raises(UsageError, match=r"has 1 entries.* 5 options"):
         policy.act(obs, action_mask=[1])
 

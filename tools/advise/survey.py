@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
 from rightnet.assistant.playing.episodes import UNREACHED_STEP, Episode, Referee
 from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.tasks.notices import time_limit
+from rightnet.plumbing.actions import count_numbers, count_options
 from rightnet.stored.metrics import RECENT_EPISODES
 from rightnet.stored.protocols import Script, ScriptArgs
 from rightnet.stored.runs import Run
@@ -65,11 +65,14 @@ class Survey(NamedTuple):
 def random_actions(script: Any, envs: Any) -> torch.Tensor:
     """In the agent's units, and legal."""
     space, count = envs.action_space, envs.args.num_envs
-    if isinstance(space, spaces.Box):
-        return 2 * torch.rand(count, *space.shape) - 1
+    numbers = 2 * torch.rand(count, count_numbers(space)) - 1
+    choices = len(count_options(space))
+    if not choices:
+        return numbers
     legal = envs.obs["mask"] if "mask" in envs.obs else torch.from_numpy(script.legal_actions(space, [None] * count))
-    choices = len(script.discrete_range(space)[1])
-    return (torch.rand(legal.shape) + legal).view(count, choices, -1).argmax(-1)
+    legal = legal[:, numbers.shape[1] :].reshape(count, choices, -1)
+    picks = (torch.rand(legal.shape) + legal).argmax(-1)
+    return torch.cat([numbers, picks], 1) if numbers.numel() else picks
 
 
 def fair_sample(referee: Referee) -> list[Episode]:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
-from rightnet.assistant.playing.inputs import split_mask
+from rightnet.assistant.playing.inputs import first_of, split_mask
 from rightnet.assistant.playing.policy import Policy
 from rightnet.stored.usage import require
 
+from .actions import nested
 from .graph import Step
+from .inputs import leaves_of
 
 SECONDS = 20  # after which the check ends, even within an episode
 MOST_STEPS = 2000  # of an episode
@@ -38,7 +39,7 @@ class Checked(NamedTuple):
 
 class Turn(NamedTuple):
     feed: Feed
-    action: np.ndarray  # the file's
+    action: list[np.ndarray]  # the file's, a batch of one for each part
     is_alike: bool
     may_be_a_tie: bool  # between discrete actions
     seconds: float
@@ -53,15 +54,19 @@ def feed_for(step: Step, obs: Any, info: dict[str, Any], reward: float, state: n
     return {name: x[None].copy() for name, x in arrays.items()} | {"state": state}
 
 
-def are_alike(step: Step, first: np.ndarray, second: np.ndarray) -> bool:
-    space = step.task.env.action_space
-    if not isinstance(space, spaces.Box) or np.dtype(space.dtype).kind != "f":
-        return np.array_equal(first, second)
-    slack = TOLERANCE * step.script.action_units(space)[1] + 2 * np.spacing(abs(first))
-    return bool(np.all(abs(first - second) <= slack))
+def differing(step: Step, first: list[np.ndarray], second: list[np.ndarray]) -> list[np.ndarray]:
+    """Those parts of the first action that the second has otherwise."""
+    found = []
+    for ours, theirs, scale in zip(first, second, step.task_actions.scales, strict=True):
+        if ours.dtype.kind == "f":
+            is_alike = np.all(abs(ours - theirs) <= TOLERANCE * scale + 2 * np.spacing(abs(ours)))
+        else:
+            is_alike = np.all(ours == theirs)
+        found += [] if is_alike else [ours]
+    return found
 
 
-def align(step: Step, policy: Policy, action: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, bool]:
+def align(step: Step, policy: Policy, action: Any, state: np.ndarray) -> tuple[np.ndarray, bool]:
     """Give both the same last action and memory, as a loop through either can double a rounding error every few steps.
 
     Returns the file's new state, and whether the two memories were alike.
@@ -87,14 +92,16 @@ def play(step: Step, policy: Policy, session: Any, seed: int) -> Iterator[Turn]:
         if state is blank and policy._player.state:  # a transformer only hides its old memory, and the file clears it
             policy._player.state = step.agent.core.initial_state(1)
         began = time.perf_counter()
-        exported, state = session.run(None, feed)
+        *exported, state = session.run(None, feed)
         seconds = time.perf_counter() - began
         action = policy.act(obs, info, greedy=True, reward=reward)
-        state, remembers_alike = align(step, policy, exported, state)
-        is_alike = remembers_alike and are_alike(step, action, exported[0])
-        may_be_a_tie = remembers_alike and action.dtype.kind != "f"
+        batch = nested(env.action_space, iter(exported))
+        state, remembers_alike = align(step, policy, batch, state)
+        odd = differing(step, [leaf.of(action) for leaf in leaves_of(env.action_space)], exported)
+        is_alike = remembers_alike and not odd
+        may_be_a_tie = remembers_alike and all(part.dtype.kind != "f" for part in odd)
         yield Turn(feed, exported, is_alike, may_be_a_tie, seconds)
-        obs, paid, terminated, truncated, info = env.step(exported[0].copy())
+        obs, paid, terminated, truncated, info = env.step(first_of(batch))
         if terminated or truncated or not is_alike:
             return
         reward = float(paid)
@@ -125,5 +132,6 @@ def check(step: Step, policy: Policy, session: Any, episodes: int) -> Checked:
 
 def check_batch(step: Step, session: Any, turns: list[Turn]) -> None:
     feed = {name: np.concatenate([turn.feed[name] for turn in turns]) for name in step.inputs}
-    alike = [are_alike(step, turn.action[0], action) for turn, action in zip(turns, session.run(None, feed)[0])]
+    *parts, _ = session.run(None, feed)
+    alike = [not differing(step, turn.action, [part[row] for part in parts]) for row, turn in enumerate(turns)]
     require(np.mean(alike) > 0.8, "the exported network mixes the rows of a batch, so nothing was written")

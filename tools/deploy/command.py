@@ -103,9 +103,11 @@ def deploy(options: argparse.Namespace) -> str:
             program = example(step, loading_arguments(options), options.out)
         write(run.script, options.out, model)
     inputs = [describe_input(name, *kind) for name, kind in step.inputs.items()]
+    names = step.task_actions.names
     lines = [
         f"{options.out}: {len(model) / 1000:,.0f} kB, with the weights of step {run.step:,}.",
         f"Its inputs are {', '.join(inputs)}.",
+        *[f"Its outputs are {', '.join(names)} and next_state."] * (names != ["action"]),
         checked.describe(),
         f"One step takes {1e6 * checked.step_seconds:,.0f} µs on one thread.",
         *step.task.outside(),

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
+
+from gymnasium import spaces
+
+from rightnet.plumbing.actions import count_options
+from rightnet.plumbing.masks import has_parts_of
 
 from .graph import Step
 from .inputs import Leaf
@@ -49,6 +55,30 @@ def reading(leaf: Leaf, task: RawTask) -> str:
     return f"{leaf.name!r}: np.array([{part}], {leaf.space.dtype.name!r})"
 
 
+def writing(space: Any, numbers: Iterator[int]) -> str:
+    """A Tuple or Dict action, from the file's outputs."""
+    if isinstance(space, spaces.Dict):
+        return "{" + ", ".join(f"{key!r}: {writing(part, numbers)}" for key, part in space.items()) + "}"
+    if isinstance(space, spaces.Tuple):
+        return "(" + ", ".join(writing(part, numbers) for part in space) + "," * (len(space) == 1) + ")"
+    return f"parts[{next(numbers)}][0]"
+
+
+def pieces_of_mask(space: Any, mask: Any, source: str) -> list[str]:
+    """For a mask that has the parts of a Tuple or Dict action, an expression for each of its arrays."""
+    if not count_options(space):
+        return []
+    if mask is None:
+        return [f"[1] * {sum(count_options(space))}"]
+    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
+        parts = [(part, mask.get(key), key) for key, part in space.items()]
+    elif isinstance(space, spaces.Tuple) and has_parts_of(space, mask):
+        parts = [(part, mask[key], key) for key, part in enumerate(space)]
+    else:
+        return [f"np.hstack({source})"]
+    return [piece for part, own, key in parts for piece in pieces_of_mask(part, own, f"{source}[{key!r}]")]
+
+
 def reading_mask(task: RawTask, size: int) -> str:
     """From where the task has it."""
     inner = task.inner
@@ -58,8 +88,11 @@ def reading_mask(task: RawTask, size: int) -> str:
         source = 'info.get("action_mask")' if task.has_lacked_mask else 'info["action_mask"]'
     else:
         source = MASK_METHOD + "()" * callable(inner.get_wrapper_attr("action_masks"))
-    source = f"[1] * {size} if {source} is None else {source}" if task.has_lacked_mask else source
-    return f"'action_mask': np.hstack({source})[None] != 0"
+    mask, arrays = type(inner).legal(inner), source
+    if isinstance(inner.action_space, (spaces.Tuple, spaces.Dict)) and mask is not None:
+        arrays = f"[{', '.join(pieces_of_mask(inner.action_space, mask, source))}]"
+    arrays = f"[1] * {size} if {source} is None else {arrays}" if task.has_lacked_mask else arrays
+    return f"'action_mask': np.hstack({arrays})[None] != 0"
 
 
 def example(step: Step, loading: dict[str, Any], path: Path) -> str:
@@ -69,6 +102,9 @@ def example(step: Step, loading: dict[str, Any], path: Path) -> str:
     entries = [reading(leaf, task) for leaf in task.leaves]
     entries += [reading_mask(task, step.inputs["action_mask"][1][0])] if step.has_mask and not task.mask_leaf() else []
     entries += ["'reward': np.float32(np.ravel(reward))"] if "reward" in step.inputs else []
+    space = task.env.action_space
+    is_nested = isinstance(space, (spaces.Tuple, spaces.Dict))
+    outputs, action = ("*parts", writing(space, count())) if is_nested else ("action", "action[0]")
     lines = [
         "import gymnasium as gym, numpy as np, onnxruntime",
         *["from rightnet.scripts.policy import load_policy  # for the task"] * bool(task.is_drawn or task.added),
@@ -78,9 +114,9 @@ def example(step: Step, loading: dict[str, Any], path: Path) -> str:
         *[PRESSING_FIRE] * task.is_ale,
         f"state = np.zeros((1, {step.inputs['state'][1][0]}), np.float32)  # at the start of every episode",
         "while not done:",
-        f"    action, state = policy.run(None, {{{', '.join(entries)}, 'state': state}})",
+        f"    {outputs}, state = policy.run(None, {{{', '.join(entries)}, 'state': state}})",
         *["    lives = info['lives']"] * task.counts_lives,
-        "    obs, reward, terminated, truncated, info = env.step(action[0])",
+        f"    obs, reward, terminated, truncated, info = env.step({action})",
         *["    state *= info['lives'] >= lives  # the agent forgets at each lost life"] * task.counts_lives,
         "    score, done = score + reward, terminated or truncated",
         "print(score)",

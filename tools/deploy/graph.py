@@ -14,9 +14,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rightnet.plumbing.actions import count_numbers, count_options
+from rightnet.plumbing.masks import legal_actions
 from rightnet.stored.protocols import Tensors, has_memory
 
-from .inputs import AsVector, Frames, Scale, flatten
+from .actions import ShownAction, TaskActions
+from .inputs import Frames, Scale, flatten
 from .task import RawTask
 
 
@@ -37,26 +40,6 @@ class Layout:
             x = torch.complex(x[:, ::2], x[:, 1::2]) if dtype.is_complex else x
             parts[name] = x.reshape(state.shape[0], *shape).to(dtype)
         return parts
-
-
-class TaskActions(nn.Module):
-    """The agent's actions → the task's, as `to_env_actions` makes them."""
-
-    def __init__(self, space: Any, units: tuple[Any, Any]) -> None:
-        super().__init__()
-        self.space, self.dtype = space, torch.from_numpy(np.zeros(0, space.dtype)).dtype
-        numbers = (*units, space.low, space.high) if isinstance(space, spaces.Box) else [getattr(space, "start", 0)]
-        for index, x in enumerate(numbers):
-            self.register_buffer(str(index), torch.tensor(np.array(x, float if isinstance(space, spaces.Box) else int)))
-
-    def forward(self, actions: Tensor) -> Tensor:
-        actions = actions.reshape(-1, *self.space.shape)
-        if not isinstance(self.space, spaces.Box):
-            return (actions + self.get_buffer("0")).to(self.dtype)
-        middle, half_width, low, high = self.buffers()
-        actions = middle + half_width * actions.double()
-        actions = actions if self.dtype.is_floating_point else actions.round()
-        return torch.minimum(torch.maximum(actions, low), high).to(self.dtype)
 
 
 class Step(nn.Module):
@@ -84,7 +67,9 @@ class Step(nn.Module):
         size = spaces.flatdim(observer.actions) * self.args.observe_action
         normaliser = self.script, observer.last_stats, self.args.norm_obs
         if self.args.observe_action:
-            self.show_action = nn.Sequential(AsVector(self.script, observer.actions), Scale(*normaliser, slice(size)))
+            self.show_action = nn.Sequential(
+                ShownAction(self.script, observer.actions), Scale(*normaliser, slice(size))
+            )
         if self.args.observe_reward:
             self.show_reward = Scale(*normaliser, slice(size, None))
         return size
@@ -104,12 +89,14 @@ class Step(nn.Module):
         self.inputs["state"] = np.dtype(np.float32), tuple(self.blank.shape)
 
     def prepare_mask(self, space: Any) -> None:
-        is_option = self.script.legal_actions(space, [None])[0]
+        self.numbers, self.choices = count_numbers(space), len(count_options(space))
+        is_option = legal_actions(space, [None])[0, self.numbers :]
         self.register_buffer("is_option", torch.tensor(is_option))
         self.register_buffer("option", torch.tensor(is_option.cumsum() - 1))
         self.inputs.setdefault("action_mask", (np.dtype(bool), (int(is_option.sum()),)))  # it may be a key already
 
-    def forward(self, *arrays: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, *arrays: Tensor) -> tuple[Tensor, ...]:
+        """Each part of the action, and then the next state."""
         given = dict(zip(self.inputs, arrays))
         has_begun = given["state"][:, :1] != 0
         state = self.layout.unpack(torch.where(has_begun, given["state"], self.blank))
@@ -118,10 +105,10 @@ class Step(nn.Module):
             for name, frame in obs.items():
                 obs[name] = torch.cat([state[f"earlier.{name}"], frame], -1)
                 state[f"earlier.{name}"] = obs[name][..., frame.shape[-1] :]
-        action = self.task_actions(self.act(obs, state, never(has_begun[:, 0])))
+        parts = self.task_actions(self.act(obs, state, never(has_begun[:, 0])))
         if self.args.observe_action:
-            state["action"] = self.show_action(action)
-        return action, self.layout.pack(state | {"begun": torch.ones_like(state["begun"])})
+            state["action"] = self.show_action(parts)
+        return *parts, self.layout.pack(state | {"begun": torch.ones_like(state["begun"])})
 
     def observe(self, given: Tensors, state: Tensors, has_begun: Tensor) -> Tensors:
         obs: Tensors = self.frames(self.task.show(given))
@@ -131,8 +118,15 @@ class Step(nn.Module):
             vector.append(torch.where(has_begun, self.show_reward(reward[:, None]), 0))
         obs |= {"vector": torch.cat(vector, 1)} if vector else {}
         if self.has_mask:
-            obs["mask"] = flatten(given["action_mask"]).bool().index_select(1, self.option) & self.is_option
+            obs["mask"] = self.legal(flatten(given["action_mask"]).bool())
         return obs
+
+    def legal(self, mask: Tensor) -> Tensor:
+        """As `legal_actions` lays it out."""
+        legal = (mask.index_select(1, self.option) & self.is_option).unflatten(1, (self.choices, -1))
+        is_empty = legal.float().sum(2, keepdim=True) == 0
+        legal = (legal | (is_empty & self.is_option.view(self.choices, -1))).flatten(1)
+        return torch.cat([mask.new_ones(mask.shape[0], self.numbers), legal], 1) if self.numbers else legal
 
     def act(self, obs: Tensors, state: Tensors, starts: Tensor) -> Tensor:
         """The greedy action. The core's part of `state` is replaced; the reset has been done."""

@@ -23,7 +23,6 @@ from rightnet.stored.usage import UsageError
 from .graph import Step
 
 OPSET = 20
-OUTPUTS = ["action", "next_state"]
 # What each of these makes of a tensor of zeros is all zeros too.
 KEEP_ZEROS = {"__getitem__", "any", "bool", "contiguous", "cpu", "flatten", "float", "long", "reshape", "squeeze"}
 KEEP_ZEROS |= {"count_nonzero", "max", "sum", "to", "transpose", "unbind", "unsqueeze", "view"}
@@ -83,7 +82,7 @@ class Exported(torch.nn.Module):
         super().__init__()
         self.step = step
 
-    def forward(self, arrays: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def forward(self, arrays: list[Tensor]) -> tuple[Tensor, ...]:
         with OneStep():
             return self.step(*arrays)
 
@@ -91,10 +90,11 @@ class Exported(torch.nn.Module):
 def to_onnx(step: Step, metadata: dict[str, str]) -> bytes:
     examples = [torch.from_numpy(np.zeros((3, *shape), dtype)) for dtype, shape in step.inputs.values()]
     shapes = ([{0: torch.export.Dim("batch", min=1)}] * len(examples),)
+    outputs = [*step.task_actions.names, "next_state"]
     try:
         with torch.no_grad(), any_batch_size(step), quietly():
             program = torch.export.export(Exported(step).eval(), (examples,), dynamic_shapes=shapes, strict=False)
-            options: dict[str, Any] = {"output_names": OUTPUTS, "opset_version": OPSET}
+            options: dict[str, Any] = {"output_names": outputs, "opset_version": OPSET}
             result: Any = torch.onnx.export(program, dynamic_shapes=shapes, dynamo=True, **options)
     except Exception as error:  # each stage of the exporter fails in a way of its own
         raise UsageError(

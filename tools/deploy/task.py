@@ -19,7 +19,10 @@ from rightnet.stored.sources import source_of
 from .inputs import Leaf, leaves_of
 
 GAME_KEYWORDS = ("repeat_action_probability", "max_num_frames_per_episode", "full_action_space")
-SUITE_KEYWORDS = {"minigrid": ("agent_view_size",), "vizdoom": ("frame_skip", "screen_resolution", "screen_format")}
+SUITE_KEYWORDS = {
+    "minigrid": ("agent_view_size",),
+    "vizdoom": ("frame_skip", "screen_resolution", "screen_format", "episode_timeout"),
+}
 
 
 class RawTask:
@@ -114,7 +117,7 @@ class RawTask:
     def keywords(self) -> dict[str, Any]:
         """For gym.make, to get the task as it was in training."""
         if self.is_ale:
-            frames = self.args.max_episode_steps and 4 * self.args.max_episode_steps
+            frames = self.args.max_episode_steps and self.preprocessing()["frame_skip"] * self.args.max_episode_steps
             game = {"repeat_action_probability": self.args.sticky_actions, "max_num_frames_per_episode": frames}
             game |= {name: x for name, x in json.loads(self.args.env_kwargs).items() if name in GAME_KEYWORDS}
             return {"frameskip": 1} | {name: x for name, x in game.items() if x is not None}

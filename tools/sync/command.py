@@ -33,7 +33,7 @@ COMMON = [
     ((*PPO, "dqn_atari.py", "a2c.py", *RAY), "orthogonal"),
     ((*PPO, "dqn_atari.py", "a2c.py", *RAY, *META), "descend"),
     ((*PPO, "a2c.py", *REPLAYS), "ConvNet"),
-    ((*PPO, "a2c.py", "impala.py"), "Categorical Gaussian make_distribution make_head"),
+    ((*PPO, "a2c.py", "impala.py"), "Categorical Gaussian Mixed make_distribution make_head"),
     (("a2c.py", "impala.py"), "Encoder"),
     ((*PPO, "a2c.py"), "estimate_advantages"),
     (PPO, "PPOSettings PRESETS RoundedConvNet Encoder ppo_loss minibatches update summarise_update"),
