@@ -24,9 +24,12 @@ Shapes: M tasks, E episodes each, T steps, N = E × T, O entries of an observati
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
+
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # idle threads soon sleep; torch reads this as it loads
 
 import gymnasium as gym
 import numpy as np
@@ -421,7 +424,6 @@ import hashlib
 import importlib
 import io
 import json
-import os
 import platform
 import random
 import re
@@ -462,7 +464,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "ab30a89946d7728f"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "9459e86d430f4563"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -661,7 +663,24 @@ def as_part(space: Any, batch: np.ndarray) -> np.ndarray:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min([cores, *cpu_quotas()]))
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """In cores, those of the process's control group, such as a container, and of the groups above it."""
+    groups = [Path()]
+    with suppress(OSError):
+        for name in re.findall(r"^\d+:(?:|.*\bcpu\b.*?):/(.*)", (root / "proc/self/cgroup").read_text(), re.MULTILINE):
+            groups += [Path(name), *Path(name).parents]
+    for group in groups:
+        version_2 = [group / "cpu.max"]
+        version_1 = ["cpu" / group / "cpu.cfs_quota_us", "cpu" / group / "cpu.cfs_period_us"]
+        for files in (version_2, version_1):
+            with suppress(OSError, ValueError):  # without a quota, it reads "max" or -1
+                quota, period = " ".join((root / "sys/fs/cgroup" / file).read_text() for file in files).split()
+                if int(quota) > 0:
+                    yield int(quota) / int(period)
 
 
 def pick_device(args: Any) -> torch.device:

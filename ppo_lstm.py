@@ -25,10 +25,13 @@ Shapes: B environments, T steps, D features, H recurrent units.
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
+
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # idle threads soon sleep; torch reads this as it loads
 
 import gymnasium as gym
 import torch
@@ -609,7 +612,6 @@ import hashlib
 import importlib
 import io
 import json
-import os
 import platform
 import random
 import re
@@ -653,7 +655,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "98ffd652f7a52f96"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "675451c86d9ce062"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -852,7 +854,24 @@ def as_part(space: Any, batch: np.ndarray) -> np.ndarray:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min([cores, *cpu_quotas()]))
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """In cores, those of the process's control group, such as a container, and of the groups above it."""
+    groups = [Path()]
+    with suppress(OSError):
+        for name in re.findall(r"^\d+:(?:|.*\bcpu\b.*?):/(.*)", (root / "proc/self/cgroup").read_text(), re.MULTILINE):
+            groups += [Path(name), *Path(name).parents]
+    for group in groups:
+        version_2 = [group / "cpu.max"]
+        version_1 = ["cpu" / group / "cpu.cfs_quota_us", "cpu" / group / "cpu.cfs_period_us"]
+        for files in (version_2, version_1):
+            with suppress(OSError, ValueError):  # without a quota, it reads "max" or -1
+                quota, period = " ".join((root / "sys/fs/cgroup" / file).read_text() for file in files).split()
+                if int(quota) > 0:
+                    yield int(quota) / int(period)
 
 
 def pick_device(args: Any) -> torch.device:
