@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from . import ledger
-from .kernels import deconv, linear_onednn
+from .kernels import conv_shards, deconv, linear_onednn
 
 
 def speed_up(network: nn.Module, compiled: bool) -> None:
@@ -37,6 +37,8 @@ def faster_kind(layer: Any) -> tuple[Any, str | None]:
         return None, None
     if type(layer) is nn.Linear and linear_onednn.suits(layer):
         return linear_onednn.Linear, "onednn"
+    if type(layer) is nn.Conv2d and conv_shards.suits(layer):
+        return conv_shards.Conv2d, None
     if type(layer) is nn.ConvTranspose2d and deconv.fits(layer):
         return deconv.ConvTranspose2d, "deconv"
     if type(layer) is nn.Tanh and linear_onednn.pays_here():

@@ -5,16 +5,14 @@ PyTorch's own threads would spin and slow every other run. The result is the sam
 """
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from functools import cache, partial
-from queue import SimpleQueue
-from threading import Thread
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rightnet.fast.helper import Helper
 from rightnet.fast.kernels.numba_common import Array
 from rightnet.fast.kernels.products import array
 from rightnet.fast.stand_ins import Function, Stepping
@@ -24,28 +22,6 @@ from .relu_numba import Layers, Network, transposed
 from .sac_numba import actor_gradients, critic_gradients
 
 T = TypeVar("T")
-
-
-class Helper:
-    """A daemon thread, unlike a ThreadPoolExecutor's, which the guard against hung tasks would take for the task's."""
-
-    def __init__(self) -> None:
-        self.jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
-        Thread(target=self.serve, name="rightnet-helper", daemon=True).start()
-
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        self.jobs.put((future, job))
-        return future
-
-    def serve(self) -> None:
-        while True:
-            future, job = self.jobs.get()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except Exception as error:  # it is raised again in the thread that waits
-                    future.set_exception(error)
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -49,7 +50,9 @@ def carry_out(order: Json) -> Record:
         folder = Path(name)
         shutil.copy(Path(__file__).with_name("tasks.py"), folder / "speed_tasks.py")
         (folder / "order.json").write_text(json.dumps(order | {"launched": time.monotonic()}))
-        child = processes.Child(CHILD, [], folder / "log", python, cwd=folder)
+        load_script("ppo")  # which sets this variable. A peer keeps OpenMP's default.
+        variables = {name: x for name, x in os.environ.items() if name != "GOMP_SPINCOUNT" or not order["peer"]}
+        child = processes.Child(CHILD, [], folder / "log", python, cwd=folder, env=variables)
         try:
             status = child.process.wait()
         finally:
