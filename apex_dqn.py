@@ -79,7 +79,7 @@ class Settings(ActorSettings):
     huber: bool = True  # Huber's loss, for clipped rewards; --no-huber takes half the squared error
     max_grad_norm: float = 40.0  # clip the gradient to this norm; 0 turns clipping off
     hidden_dim: Count = 512  # the width of the fully connected layers
-    norm_obs: bool = False  # standardise the observation vector by its running statistics
+    rescale_rewards: bool = True  # learn from rewards in units of their usual size
     norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
     save_replay: bool = True  # keep the replay's frames in the run folder, for a resumed run
 
@@ -89,7 +89,7 @@ class Settings(ActorSettings):
         return Args(**settings)
 
 
-ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True}
+ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True, "rescale_rewards": False}
 VECTORS: dict[str, Any] = {  # for every other suite
     "total_timesteps": 300_000,
     "learning_rate": 4e-3,
@@ -231,7 +231,7 @@ def n_step_returns(rewards: Tensor, discounts: Tensor, values: Tensor, n: int) -
 class Actor:
     """Plays in its own environments, with its own ε and whatever weights the learner last sent."""
 
-    def __init__(self, agent: Agent, envs: Envs, index: int) -> None:
+    def __init__(self, agent: Agent, envs: RawEnvs, index: int) -> None:
         self.agent = agent
         self.envs = envs
         self.index = index
@@ -240,31 +240,34 @@ class Actor:
         count = max(1, envs.args.num_actors)
         self.is_scored = index >= count - math.ceil(count / 3)  # only the greediest third is scored
 
+    def q_values(self, raw: Tensors) -> Tensor:
+        return self.agent(self.envs.scaled_obs(raw))
+
     def newest(self, obs: Tensors) -> Tensors:
         return {name: x.chunk(self.envs.args.frame_stack, -1)[-1] for name, x in obs.items()}
 
     @torch.no_grad()
     def play(self, acting: Stopwatch) -> Rollout:
         """Play --num-steps steps in every environment, and work out each transition's error."""
-        agent, envs, args = self.agent, self.envs, self.envs.args
+        envs, args = self.envs, self.envs.args
         first_obs = envs.obs
         steps = []
         frames = []
         final_frames = {}
         for t in range(args.num_steps):
             with acting:
-                q = agent(envs.obs)
+                q = self.q_values(envs.obs)
                 action = explore(q, self.epsilon, envs.obs)
             value = best_value(q, envs.obs)
             reward, done, cut_off, final_obs = envs.step(action)
-            worth = reward
+            worth = torch.from_numpy(envs.scaled_rewards(reward, done & ~cut_off))
             if final_obs is not None:  # a time limit is no true end: add the value of what was next
-                worth = reward + args.gamma * cut_off * best_value(agent(final_obs), final_obs)
+                worth += args.gamma * cut_off * best_value(self.q_values(final_obs), final_obs)
                 final_frames[t] = self.newest(final_obs)
             steps.append((q, value, action, reward, worth, done, cut_off))
             frames.append(self.newest(envs.obs))
         q, values, actions, rewards, worths, dones, cuts = map(torch.stack, zip(*steps))
-        last_value = best_value(agent(envs.obs), envs.obs)
+        last_value = best_value(self.q_values(envs.obs), envs.obs)
         values = torch.cat([values, last_value[None]])  # [T + 1, B]
         returns = n_step_returns(worths, args.gamma * ~dones, values, args.n_step)
         taken = q.take_along_dim(actions[..., None], 2)[..., 0]
@@ -306,10 +309,13 @@ class Replay:
     A slot holds one frame, and what the agent did on seeing it. It links to the slots before and
     after it in its episode. Walking back rebuilds a stack of frames, and walking on gives an n-step
     return. A link that leads nowhere points to an extra slot, `nowhere`, whose frame is blank.
+
+    Frames and rewards are stored raw, and scaled as they are drawn. So none has an outdated scale.
     """
 
-    def __init__(self, args: Args, envs: Envs) -> None:
+    def __init__(self, args: Args, envs: RawEnvs) -> None:
         self.args = args
+        self.envs = envs
         self.device = envs.device
         # The oldest slots are never drawn, since the start of their stacks may be overwritten.
         # A stack reaches K - 1 steps back, and each step fills up to 2 B slots.
@@ -323,10 +329,11 @@ class Replay:
         frame = np.dtype(fields)
         check_memory(args, frame.itemsize)
         self.frames = np.zeros(self.size + 1, frame)
+        self.frames[self.nowhere] = envs.observer.blank_frame()
         self.previous = np.full(self.size + 1, self.nowhere, np.int32)
         self.next = np.full(self.size + 1, self.nowhere, np.int32)
         self.actions = np.zeros(self.size + 1, np.int32)
-        self.rewards = np.zeros(self.size + 1, np.float32)
+        self.rewards = np.zeros(self.size + 1)
         self.terminal = np.zeros(self.size + 1, bool)
         self.written = 0  # frames so far
         self.steps = 0  # transitions so far
@@ -386,7 +393,8 @@ class Replay:
         ahead = slots
         for _ in range(self.args.n_step):
             acted = self.acted(ahead)
-            rewards += acted * discounts * self.rewards[ahead]
+            reward = self.envs.scaled_rewards(self.rewards[ahead], self.terminal[ahead])
+            rewards += acted * discounts * reward
             discounts[acted] *= self.args.gamma * ~self.terminal[ahead[acted]]
             ahead = np.where(acted, self.next[ahead], ahead)
         actions = self.actions[slots].astype(int)
@@ -394,13 +402,13 @@ class Replay:
         return Batch(obs=self.stack(slots), next_obs=self.stack(ahead), **self.send(numbers))
 
     def stack(self, slots: np.ndarray) -> Tensors:
-        """The observations that the agent had in these slots."""
+        """The network's inputs for these slots."""
         chain = [slots]
         for _ in range(self.args.frame_stack - 1):
             chain.insert(0, self.previous[chain[0]])
         names: Any = self.frames.dtype.names
         frames = {name: self.frames[name][np.array(chain)] for name in names}  # [K, B, ...]
-        return self.send({name: np.concatenate(x, -1) for name, x in frames.items()})
+        return self.envs.scaled_obs({name: np.concatenate(x, -1) for name, x in frames.items()})
 
     def send(self, arrays: dict[str, np.ndarray]) -> Tensors:
         return to_device({name: torch.from_numpy(x) for name, x in arrays.items()}, self.device)
@@ -439,7 +447,7 @@ class SumTree:
 class PrioritizedReplay(Replay):
     """Takes in many actors' rollouts, and draws transitions by their errors."""
 
-    def __init__(self, args: Args, envs: Envs) -> None:
+    def __init__(self, args: Args, envs: RawEnvs) -> None:
         super().__init__(args, envs)
         self.tree = SumTree(self.size)
         # For each actor's last rollout: its number, `written` at its start, and its last slots.
@@ -542,7 +550,7 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> 
 def train(args: Args) -> dict[str, Any]:
     """Run Ape-X, and return the run's summary."""
     check_args(args)
-    envs = set_up(args)  # these only lend their shapes, and keep the actors' scores
+    envs = set_up(args, RawEnvs)  # these never step: they keep the actors' scales and scores
     agent = Agent(args, envs).to(envs.device)
     target = copy.deepcopy(agent).requires_grad_(False)
     speed_up(target, args)
@@ -558,10 +566,7 @@ def train(args: Args) -> dict[str, Any]:
         for step in progress:
             rate = learning_rate(step, args)
             optimizer.param_groups[0]["lr"] = rate
-            rollout = actors.receive(progress)
-            if shift := reward_corrections(envs):  # the rewards' constant part is now known better
-                replay.rewards += shift[0] + shift[1] * replay.terminal
-            replay.extend(rollout)
+            replay.extend(actors.receive(progress))
             after = step + stride
             if replay.steps > args.learning_starts:
                 updates_due = after // args.train_frequency - step // args.train_frequency

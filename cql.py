@@ -60,6 +60,7 @@ class SACSettings:
     target_entropy: Signed | None = None  # the entropy that α steers towards; by default -A
     hidden_dim: Count = 256  # the width of the actor and the critics
     num_layers: Count = 2  # their hidden layers
+    rescale_rewards: bool = True  # learn from rewards in units of their usual size; not for a fixed α
     norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
     log_interval: Count = 1000  # steps between rows of metrics
     save_interval: Count = 25_000  # updates between checkpoints; also one every five minutes
@@ -83,7 +84,8 @@ class Settings(SACSettings):
 
     def defaults(self: Any, suite: str) -> Args:
         """The settings that this command line starts from."""
-        return Args(**task_settings(self)) if self.dataset_id else Args()
+        settings = task_settings(self) if self.dataset_id else {}
+        return Args(**settings, rescale_rewards=self.autotune)
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "q-lr": "learning-rate"}
@@ -194,18 +196,10 @@ class Batch(NamedTuple):
     discounts: Tensor  # γ, or 0 if the episode terminated; a time limit is no termination
     next_obs: Tensor
 
-    def as_rows(self) -> Tensor:
-        """[B, 2 O + A + 2], from which one call draws a batch."""
-        return torch.column_stack(self)
 
-
-def draw(rows: Tensor, count: int, obs_size: int) -> Batch:
-    """Random rows of Batch.as_rows."""
-    drawn = rows.index_select(0, torch.randint(len(rows), (count,), device=rows.device))
-    action_size = rows.shape[1] - 2 * obs_size - 2
-    widths = [obs_size, action_size, 1, 1, obs_size]
-    obs, actions, rewards, discounts, next_obs = drawn.split(widths, 1)
-    return Batch(obs, actions, rewards[:, 0], discounts[:, 0], next_obs)
+def draw(data: Batch, count: int) -> Batch:
+    rows = torch.randint(len(data.obs), (count,), device=data.obs.device)
+    return Batch(*(take(x, rows) for x in data))
 
 
 @torch.no_grad()
@@ -322,7 +316,6 @@ def learn(
     args: Args,
 ) -> Tensors:
     """One update. Returns its diagnostics."""
-    """One update. Returns its diagnostics."""
     stats: Tensors = {}
     if args.bc_iters < args.total_timesteps:  # plain cloning has no use for the critics
         alpha = agent.log_alpha.detach().exp() if args.backup_entropy else 0.0
@@ -376,13 +369,13 @@ def train(args: Args) -> dict[str, Any]:
     optimizers = make_optimizers(agent, args)
     optimizers["critic_optimizer"].param_groups[0]["params"].append(weight.log_factor)
     check_episodes_end(args)
-    rows, data_return = read_transitions(args, envs)
+    data, data_return = read_transitions(args, envs)
     speed_up(agent, args)
     with Run(args, envs, agent, target=target, weight=weight, **optimizers) as run:
         progress = Progress(run, 1)
         for step in progress:
             with run.meters.updating:
-                batch = draw(rows, args.batch_size, envs.shapes["vector"][0])
+                batch = draw(data, args.batch_size)
                 progress.record(learn(agent, target, weight, optimizers, batch, step, args))
             tags = {
                 "charts/learning_rate": args.learning_rate,

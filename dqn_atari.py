@@ -70,13 +70,14 @@ class Settings:
     huber: bool = True  # Huber's loss, for clipped rewards; --no-huber takes half the squared error
     max_grad_norm: float = 10.0  # clip the gradient to this norm; 0 turns clipping off
     hidden_dim: Count = 512  # the width of the fully connected layers
+    rescale_rewards: bool = True  # learn from rewards in units of their usual size
 
     rainbow: bool = False  # make all six improvements, and the paper's settings, the defaults
     double: bool = False  # double Q-learning
     dueling: bool = False  # separate streams for the state's value and the actions' advantages
     num_atoms: Count = 1  # above 1, learn a distribution over this many returns (also --n-atoms)
-    v_min: Signed = -10.0  # the lowest of those returns
-    v_max: Signed = 10.0  # the highest
+    v_min: Signed | None = None  # the lowest of those returns; by default -100 usual rewards
+    v_max: Signed | None = None  # the highest; by default 100. Either turns --rescale-rewards off
     n_step: Count = 1  # real rewards in a target
     prioritized: bool = False  # prioritised replay
     priority_alpha: Fraction = 0.5  # draw a transition in proportion to its error to this power
@@ -89,10 +90,18 @@ class Settings:
     save_interval: Count = 25_000  # updates between checkpoints; also one every five minutes
     save_replay: bool = True  # keep the replay's frames in the run folder, for a resumed run
 
+    @property
+    def support(self) -> tuple[float, float]:
+        return -100 if self.v_min is None else self.v_min, 100 if self.v_max is None else self.v_max
+
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        settings: dict[str, Any] = {"norm_obs": False, "norm_reward": False}
+        settings: dict[str, Any] = {"norm_reward": False}
         settings |= ATARI if suite == "atari" else VECTORS
+        if suite == "atari":
+            settings |= {"v_min": -10.0, "v_max": 10.0}
+        if (self.v_min, self.v_max) != (None, None):  # they are in the task's own units
+            settings["rescale_rewards"] = False
         if self.rainbow:
             settings |= RAINBOW
         if self.rainbow and suite == "atari":
@@ -102,7 +111,7 @@ class Settings:
         return Args(**settings)
 
 
-ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True}
+ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True, "rescale_rewards": False}
 VECTORS: dict[str, Any] = {  # for every other suite
     "total_timesteps": 150_000,
     "num_envs": 8,
@@ -117,8 +126,6 @@ VECTORS: dict[str, Any] = {  # for every other suite
     "target_network_frequency": 500,
     "exploration_steps": 20_000,
     "hidden_dim": 128,
-    "v_min": -100.0,
-    "v_max": 100.0,
 }
 RAINBOW = {"double": True, "dueling": True, "num_atoms": 51, "n_step": 3, "prioritized": True, "noisy": True}
 RAINBOW_ON_ATARI = {  # table 1 of the paper, which counts 4 frames to a step
@@ -191,7 +198,7 @@ class Agent(nn.Module):
 
         self.actions = stream(self.num_actions * args.num_atoms)
         self.value = stream(args.num_atoms) if args.dueling else None
-        atoms = torch.linspace(args.v_min, args.v_max, args.num_atoms)
+        atoms = torch.linspace(*args.support, args.num_atoms)
         self.register_buffer("atoms", atoms, persistent=False)
 
     def forward(self, obs: Tensors) -> Tensor:
@@ -264,10 +271,13 @@ class Replay:
     A slot holds one frame, and what the agent did on seeing it. It links to the slots before and
     after it in its episode. Walking back rebuilds a stack of frames, and walking on gives an n-step
     return. A link that leads nowhere points to an extra slot, `nowhere`, whose frame is blank.
+
+    Frames and rewards are stored raw, and scaled as they are drawn. So none has an outdated scale.
     """
 
-    def __init__(self, args: Args, envs: Envs) -> None:
+    def __init__(self, args: Args, envs: RawEnvs) -> None:
         self.args = args
+        self.envs = envs
         self.device = envs.device
         # The oldest slots are never drawn, since the start of their stacks may be overwritten.
         # A stack reaches K - 1 steps back, and each step fills up to 2 B slots.
@@ -281,10 +291,11 @@ class Replay:
         frame = np.dtype(fields)
         check_memory(args, frame.itemsize)
         self.frames = np.zeros(self.size + 1, frame)
+        self.frames[self.nowhere] = envs.observer.blank_frame()
         self.previous = np.full(self.size + 1, self.nowhere, np.int32)
         self.next = np.full(self.size + 1, self.nowhere, np.int32)
         self.actions = np.zeros(self.size + 1, np.int32)
-        self.rewards = np.zeros(self.size + 1, np.float32)
+        self.rewards = np.zeros(self.size + 1)
         self.terminal = np.zeros(self.size + 1, bool)
         self.written = 0  # frames so far
         self.steps = 0  # transitions so far
@@ -344,7 +355,8 @@ class Replay:
         ahead = slots
         for _ in range(self.args.n_step):
             acted = self.acted(ahead)
-            rewards += acted * discounts * self.rewards[ahead]
+            reward = self.envs.scaled_rewards(self.rewards[ahead], self.terminal[ahead])
+            rewards += acted * discounts * reward
             discounts[acted] *= self.args.gamma * ~self.terminal[ahead[acted]]
             ahead = np.where(acted, self.next[ahead], ahead)
         actions = self.actions[slots].astype(int)
@@ -352,13 +364,13 @@ class Replay:
         return Batch(obs=self.stack(slots), next_obs=self.stack(ahead), **self.send(numbers))
 
     def stack(self, slots: np.ndarray) -> Tensors:
-        """The observations that the agent had in these slots."""
+        """The network's inputs for these slots."""
         chain = [slots]
         for _ in range(self.args.frame_stack - 1):
             chain.insert(0, self.previous[chain[0]])
         names: Any = self.frames.dtype.names
         frames = {name: self.frames[name][np.array(chain)] for name in names}  # [K, B, ...]
-        return self.send({name: np.concatenate(x, -1) for name, x in frames.items()})
+        return self.envs.scaled_obs({name: np.concatenate(x, -1) for name, x in frames.items()})
 
     def send(self, arrays: dict[str, np.ndarray]) -> Tensors:
         return to_device({name: torch.from_numpy(x) for name, x in arrays.items()}, self.device)
@@ -397,7 +409,7 @@ class SumTree:
 class PrioritizedReplay(Replay):
     """Draws a transition in proportion to its last error to the power α."""
 
-    def __init__(self, args: Args, envs: Envs) -> None:
+    def __init__(self, args: Args, envs: RawEnvs) -> None:
         super().__init__(args, envs)
         self.tree = SumTree(self.size)
         self.highest = 1.0  # the highest priority so far, which each new transition gets
@@ -522,7 +534,7 @@ def linear(start: float, end: float, progress: float) -> float:
 
 
 @torch.no_grad()
-def play(explore: Callable[..., Tensor], envs: Envs, replay: Replay, args: Args, step: int, meters: Meters) -> float:
+def play(explore: Callable[..., Tensor], envs: RawEnvs, replay: Replay, args: Args, step: int, meters: Meters) -> float:
     """Step every environment once, into the replay. Returns ε."""
     if step < args.learning_starts:
         epsilon = 1.0
@@ -530,10 +542,8 @@ def play(explore: Callable[..., Tensor], envs: Envs, replay: Replay, args: Args,
     else:
         epsilon = linear(args.start_e, args.end_e, step / args.exploration_steps)
         with meters.acting:
-            actions = explore(to_device(envs.obs, envs.device), epsilon).cpu()
+            actions = explore(envs.scaled_obs(envs.obs), epsilon).cpu()
     result = envs.step(actions)
-    if shift := reward_corrections(envs):  # the rewards' constant part is now known better
-        replay.rewards += shift[0] + shift[1] * replay.terminal
     replay.add(actions, result, envs.obs)
     return epsilon
 
@@ -546,8 +556,7 @@ def times_due(period: int, step: int, args: Args) -> int:
 def train(args: Args) -> dict[str, Any]:
     """Run DQN, and return the run's summary. `Run` logs, saves and resumes."""
     check_args(args)
-    envs = set_up(args)
-    envs.deliver_to = torch.device("cpu")  # the replay lives there
+    envs = set_up(args, RawEnvs)
     agent = Agent(args, envs).to(envs.device)
     target = copy.deepcopy(agent).requires_grad_(False)
     speed_up(target, args)

@@ -67,7 +67,8 @@ class Settings:
     actor_lr: float = 8e-5  # its rate for the actor
     critic_lr: float = 8e-5  # its rate for the critic
     max_grad_norm: float = 100.0  # clip each of the three gradients to this norm; 0 turns that off
-    reward_scale: float = 1.0  # multiplies the learned rewards; the defaults suit a size near 1
+    rescale_rewards: bool = True  # learn from rewards in units of their usual size
+    reward_scale: float = 1.0  # multiplies the learned rewards; giving it turns --rescale-rewards off
     gamma: Fraction = 0.99  # the discount γ
     return_lambda: Fraction = 0.95  # λ
     ent_coef: float = 0.0  # the weight of a bonus for the actor's entropy; the paper has none
@@ -78,7 +79,6 @@ class Settings:
     hidden_dim: Count = 300  # the width of the actor, the critic and the other MLPs
     num_layers: Count = 3  # their hidden layers
     cnn_depth: Count = 32  # the channels of the first convolution; each later one doubles them
-    norm_obs: bool = False  # standardise the observation vector by its running statistics
     norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
     open_loop_interval: Count = 25_000  # steps between trials of the model; also one at the end
     open_loop_steps: Count = 45  # the agent's steps that a trial predicts
@@ -92,8 +92,7 @@ class Settings:
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
         settings = {} if self.sees_pixels(suite) else dict(VECTORS)
-        if suite != "dm_control":
-            settings["reward_scale"] = 0.1
+        settings["rescale_rewards"] = suite != "dm_control" and self.reward_scale == 1  # its rewards are 0 to 1
         return Args(**settings)
 
 
@@ -349,14 +348,14 @@ class Steps(NamedTuple):
 
 
 class Replay:
-    """A ring of Steps for each environment, on the host. `starts` parts its episodes."""
+    """A ring of raw Steps for each environment, on the host. `starts` parts its episodes."""
 
-    def __init__(self, args: Args, envs: Envs) -> None:
+    def __init__(self, args: Args, envs: RawEnvs) -> None:
         self.args = args
-        self.device = envs.device
+        self.envs = envs
         self.size = args.buffer_size // args.num_envs
         self.written = torch.zeros(args.num_envs, dtype=torch.int64)
-        obs = next(iter(envs.observer.stacks.values()))
+        self.part, obs = next(iter(envs.observer.stacks.items()))
         copies = 3 if args.save_replay else 1  # a save holds two more
         check_memory(args, obs[0].nbytes * copies)
         example = first_steps(torch.from_numpy(obs), math.prod(envs.action_space.shape))
@@ -370,15 +369,13 @@ class Replay:
             ring[self.written[envs] % self.size, envs] = x.cpu()[envs]
         self.written[envs] += 1
 
-    def correct_rewards(self, each: float, at_an_end: float) -> None:
-        """Add `each` to every reward, and `at_an_end` as well where the episode terminated."""
-        _, _, rewards, continues, starts = (ring[: int(self.written.max())] for ring in self.rings)
-        rewards += torch.where(starts, 0, each + at_an_end * (continues == 0))
-
     def read(self, envs: Tensor, firsts: Tensor, length: int) -> Steps:
-        """Sequences [T, B, ...] that begin with those environments' steps of these numbers."""
+        """Scaled sequences [T, B, ...] that begin with those environments' steps of these numbers."""
         slots = (firsts + torch.arange(length)[:, None]) % self.size
-        return Steps(*(ring[slots, envs].to(self.device) for ring in self.rings))
+        raw = Steps(*(ring[slots, envs] for ring in self.rings))
+        obs = self.envs.scaled_obs({self.part: raw.obs})[self.part]
+        rewards = torch.from_numpy(self.envs.scaled_rewards(raw.rewards, raw.continues == 0)) * ~raw.starts
+        return Steps(*(x.to(self.envs.device) for x in raw._replace(obs=obs, rewards=rewards)))
 
     def sample(self) -> Steps:
         """Draw B sequences. None of them crosses from the newest step to the oldest."""
@@ -411,24 +408,22 @@ def first_steps(obs: Tensor, actions: int) -> Steps:
     return Steps(
         obs,
         actions=torch.zeros(count, actions),
-        rewards=torch.zeros(count),
+        rewards=torch.zeros(count, dtype=torch.float64),
         continues=torch.ones(count),
         starts=torch.ones(count, dtype=torch.bool),
     )
 
 
 @torch.no_grad()
-def play(agent: Agent, envs: Envs, state: Tensors, replay: Replay, at_random: bool, acting: Stopwatch) -> Tensors:
+def play(agent: Agent, envs: RawEnvs, state: Tensors, replay: Replay, at_random: bool, acting: Stopwatch) -> Tensors:
     """Step every environment once, into the replay. Returns the agent's next state."""
     (obs,) = envs.obs.values()
     replay.add(first_steps(obs, len(agent.low)), wanted=envs.starts)
     with acting:
-        state = agent.think(envs.obs, state, envs.starts)
+        state = agent.think(envs.scaled_obs(envs.obs), state, envs.starts.to(envs.device))
     noisy = state["action"] + envs.args.exploration_noise * torch.randn_like(state["action"])
     action = noisy.uniform_(-1, 1) if at_random else noisy.clamp(-1, 1)
     rewards, done, cut_off, final_obs = envs.step(agent.stretch(action))
-    if corrections := reward_corrections(envs):  # their constant part is now known better
-        replay.correct_rewards(*corrections)
     (next_obs,) = (final_obs or envs.obs).values()  # after an end, envs.obs is the next episode's
     continues = (cut_off | ~done).float()
     steps = Steps(next_obs, action, rewards, continues, starts=torch.zeros_like(done))
@@ -523,7 +518,7 @@ def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer
 def train(args: Args) -> dict[str, Any]:
     """Run Dreamer, and return the run's summary."""
     check_args(args)
-    envs = set_up(args)
+    envs = set_up(args, RawEnvs)
     envs.shows_true_ends = True
     agent = Agent(args, envs).to(envs.device)
     optimizers = make_optimizers(agent, args)

@@ -56,6 +56,7 @@ class SACSettings:
     target_entropy: Signed | None = None  # the entropy that α steers towards; by default -A
     hidden_dim: Count = 256  # the width of the actor and the critics
     num_layers: Count = 2  # their hidden layers
+    rescale_rewards: bool = True  # learn from rewards in units of their usual size; not for a fixed α
     norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
     log_interval: Count = 1000  # steps between rows of metrics
     save_interval: Count = 25_000  # updates between checkpoints; also one every five minutes
@@ -71,14 +72,15 @@ class Settings(SACSettings):
     buffer_size: Count = 1_000_000  # transitions in the replay
     learning_starts: int = 1000  # steps of random play before the first update
     train_frequency: Count = 1  # steps for each update
-    norm_obs: bool = False  # standardise the observation vector by its running statistics
+    float64_replay: bool = True  # store float64 observations whole, which takes twice the memory
     save_replay: bool = True  # keep the replay in the checkpoint, for a resumed run
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
+        settings: dict[str, Any] = {"rescale_rewards": self.autotune}  # a fixed α is a price in the task's units
         if suite == "mujoco":
-            return Args(total_timesteps=1_000_000, learning_starts=10_000)
-        return Args()
+            settings |= {"total_timesteps": 1_000_000, "learning_starts": 10_000, "float64_replay": False}
+        return Args(**settings)
 
 
 ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "q-lr": "learning-rate"}
@@ -189,57 +191,53 @@ class Batch(NamedTuple):
     discounts: Tensor  # γ, or 0 if the episode terminated; a time limit is no termination
     next_obs: Tensor
 
-    def as_rows(self) -> Tensor:
-        """[B, 2 O + A + 2], from which one call draws a batch."""
-        return torch.column_stack(self)
-
-
-def draw(rows: Tensor, count: int, obs_size: int) -> Batch:
-    """Random rows of Batch.as_rows."""
-    drawn = rows.index_select(0, torch.randint(len(rows), (count,), device=rows.device))
-    action_size = rows.shape[1] - 2 * obs_size - 2
-    widths = [obs_size, action_size, 1, 1, obs_size]
-    obs, actions, rewards, discounts, next_obs = drawn.split(widths, 1)
-    return Batch(obs, actions, rewards[:, 0], discounts[:, 0], next_obs)
-
 
 class Replay:
-    """A ring of the latest transitions."""
+    """A ring of the latest transitions. They are stored raw, and scaled as they are drawn."""
 
-    def __init__(self, args: Args, envs: Envs) -> None:
+    def __init__(self, args: Args, envs: RawEnvs) -> None:
         self.args = args
-        self.obs_size = envs.shapes.get("vector", (0,))[0]
+        self.envs = envs
         self.written = 0  # transitions so far
-        width = 2 * self.obs_size + math.prod(envs.action_space.shape) + 2
+        obs = torch.from_numpy(envs.observer.stacks["vector"][0])
+        example = {
+            "obs": obs,
+            "actions": torch.zeros(math.prod(envs.action_space.shape)),
+            "rewards": torch.zeros((), dtype=torch.float64),
+            "terminated": torch.tensor(False),
+            "next_obs": obs,
+        }
         copies = 3 if args.save_replay else 1  # a save holds two more
-        check_memory(args, 4 * width * copies)
-        try:
-            self.rows = torch.empty(args.buffer_size, width, device=envs.device)
-        except torch.OutOfMemoryError:
-            problem = f"--buffer-size {args.buffer_size} does not fit on {envs.device}"
-            raise UsageError(f"{problem}: give less") from None
+        check_memory(args, copies * sum(x.nbytes for x in example.values()))
+        self.rings = {name: x.new_empty(args.buffer_size, *x.shape) for name, x in example.items()}
 
-    def add(self, batch: Batch) -> None:
-        numbers = torch.arange(self.written, self.written + len(batch.obs), device=self.rows.device)
-        self.rows[numbers % len(self.rows)] = batch.as_rows()
-        self.written += len(numbers)
-
-    def correct_rewards(self, each: float, at_an_end: float) -> None:
-        """Add `each` to every reward, and `at_an_end` as well where the episode terminated."""
-        rewards, discounts = self.rows[: self.written, -self.obs_size - 2 : -self.obs_size].T
-        rewards += each + at_an_end * (discounts == 0)
+    def add(self, transitions: Tensors) -> None:
+        count = len(transitions["obs"])
+        slots = torch.arange(self.written, self.written + count) % self.args.buffer_size
+        for name, x in transitions.items():
+            self.rings[name][slots] = x
+        self.written += count
 
     def sample(self) -> Batch:
-        return draw(self.rows[: self.written], self.args.batch_size, self.obs_size)
+        slots = torch.randint(min(self.written, self.args.buffer_size), (self.args.batch_size,))
+        raw = take(self.rings, slots)
+        obs, next_obs = (self.envs.scaled_obs({"vector": raw[name]})["vector"] for name in ("obs", "next_obs"))
+        numbers = {
+            "actions": raw["actions"],
+            "rewards": torch.from_numpy(self.envs.scaled_rewards(raw["rewards"], raw["terminated"])),
+            "discounts": self.args.gamma * ~raw["terminated"],
+        }
+        return Batch(obs=obs, next_obs=next_obs, **to_device(numbers, self.envs.device))
 
     def state_dict(self) -> dict[str, Any]:
         written = self.written if self.args.save_replay else 0
-        return {"rows": self.rows[:written].to("cpu", copy=True), "written": written}
+        return {"rings": {name: ring[:written].clone() for name, ring in self.rings.items()}, "written": written}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """If no replay was saved, the run fills an empty one for --learning-starts steps."""
         self.written = saved["written"]
-        self.rows[: self.written] = saved["rows"]
+        for name, x in saved["rings"].items():
+            self.rings[name][: len(x)] = x
 
 
 # -------------------------------------------- Learning --------------------------------------------
@@ -311,27 +309,27 @@ def learn(agent: Agent, target: Critics, optimizers: dict[str, Any], batch: Batc
 
 
 @torch.no_grad()
-def play(agent: Agent, envs: Envs, args: Args, step: int, meters: Meters) -> Batch:
-    """Step every environment once."""
+def play(agent: Agent, envs: RawEnvs, args: Args, step: int, meters: Meters) -> Tensors:
+    """Step every environment once. Returns the raw transitions."""
     obs = envs.obs["vector"]
     if step < args.learning_starts:
-        actions = obs.new_empty(len(obs), len(agent.low)).uniform_(-1, 1)
+        actions = agent.low.new_empty(len(obs), len(agent.low)).uniform_(-1, 1)
     else:
         with meters.acting:
-            mean, log_std = agent.actor(obs)
+            mean, log_std = agent.actor(envs.scaled_obs(envs.obs)["vector"])
             actions = (mean + log_std.exp() * torch.randn_like(mean)).tanh()
     rewards, done, cut_off, final_obs = envs.step(agent.stretch(actions))
     next_obs = envs.obs["vector"]
     if final_obs is not None:  # where a time limit struck, envs.obs is already the next episode's
         next_obs = torch.where(cut_off[:, None], final_obs["vector"], next_obs)
     terminated = done & ~cut_off
-    return Batch(obs, actions, rewards, args.gamma * ~terminated, next_obs)
+    return {"obs": obs, "actions": actions.cpu(), "rewards": rewards, "terminated": terminated, "next_obs": next_obs}
 
 
 def train(args: Args) -> dict[str, Any]:
     """Run SAC, and return the run's summary."""
     check_args(args)
-    envs = set_up(args)
+    envs = set_up(args, RawEnvs)
     agent = Agent(args, envs).to(envs.device)
     target = copy.deepcopy(agent.critics).requires_grad_(False)
     optimizers = make_optimizers(agent, args)
@@ -341,10 +339,7 @@ def train(args: Args) -> dict[str, Any]:
     with Run(args, envs, agent, target=target, replay=replay, **optimizers) as run:
         progress = Progress(run, args.num_envs)
         for step in progress:
-            batch = play(agent, envs, args, step, run.meters)
-            if corrections := reward_corrections(envs):  # their constant part is now known better
-                replay.correct_rewards(*corrections)
-            replay.add(batch)
+            replay.add(play(agent, envs, args, step, run.meters))
             if replay.written > args.learning_starts:
                 after = step + args.num_envs
                 updates_due = after // args.train_frequency - step // args.train_frequency

@@ -24,6 +24,7 @@ from .ray_cluster import running_ray
 from .seam import speed_up
 from .settings import SCRIPT
 from .source import SOURCE
+from .statistics import RobustStats
 
 SCRIPTS = ("impala", "apex_dqn")
 
@@ -83,16 +84,10 @@ class Actors:
 
     def take_statistics(self, envs: Envs, report: dict[str, Any]) -> None:
         """Add the report's scores and normalisers to the learner's, which are saved and go out with each order."""
-        known = envs.state_dict()
-        after = report["envs"]
-        if self.ray:  # otherwise there is one actor, and they are its own
-            after = pool(known, report["envs_before"], after, self.args)
-            excess = report["envs"]["centring"]["offset"] - after["centring"]["offset"]
-            if excess and not self.args.norm_reward:  # the order went out before the learner's offset had settled
-                report["rollout"]["rewards"] = report["rollout"]["rewards"] + excess
+        pool(envs, report)
         returns = report["ended"].get("charts/episodic_return", [])
-        scores = {"episodes": envs.episodes + len(returns), "recent_returns": [*envs.recent_returns, *returns]}
-        envs.load_state_dict(after | scores)
+        envs.episodes += len(returns)
+        envs.recent_returns.extend(returns)
         for tag, totals in report["ended"].items():
             envs.ended.setdefault(tag, []).extend(totals)
 
@@ -165,8 +160,12 @@ class Worker:
 
     def __init__(self, settings: dict[str, Any], index: int, saved_envs: dict[str, Any]) -> None:
         args = Args(**settings)
-        envs = set_up(args) if args.num_actors else Envs(args, torch.device("cpu"))
+        kind = globals().get("RawEnvs", Envs)  # a script with a replay has the first
+        envs = set_up(args, kind) if args.num_actors else kind(args, torch.device("cpu"))
         envs.load_state_dict(saved_envs)
+        self.holders = {name: stats for name, stats in envs.normalisers.items() if isinstance(stats, RobustStats)}
+        for stats in self.holders.values():
+            stats.block = math.inf  # the learner counts the rows
         envs.reset()
         self.saved_envs = saved_envs
         self.has_played = False
@@ -190,6 +189,7 @@ class Worker:
         report = {"rollout": rollout, "version": version, "ended": envs.ended, "envs": envs.state_dict()}
         envs.ended = {}
         report["envs_before"] = self.saved_envs
+        report["held"] = {name: stats.release() for name, stats in self.holders.items()}
         return report | {"acting": acting.seconds, "seconds": time.perf_counter() - began}
 
 

@@ -13,14 +13,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
 
 from rightnet.cql import Args, Batch, Envs
 
 from .errors import UsageError, require
 from .logged_actions import squashed_actions
-from .observations import split_observations
 from .registry import find_task
+from .rewards import Ceiling, mean_and_spread
 from .seam import assistant
 from .statistics import standardise
 
@@ -67,6 +66,13 @@ def task_settings(args: Args) -> dict[str, Any]:
     return {"gym_id": args.gym_id, "env_kwargs": json.dumps(kwargs), "max_episode_steps": limit}
 
 
+def in_float32(space: Any) -> Any:
+    """Logs are often float64 or whole numbers where their task is not."""
+    if not isinstance(space, spaces.Box):
+        return space
+    return spaces.Box(space.low.clip(-1e30).astype(np.float32), space.high.clip(max=1e30).astype(np.float32))
+
+
 def check_match(dataset: Any, args: Args, envs: Envs) -> None:
     def layout(space: Any) -> Any:
         if isinstance(space, (spaces.Dict, spaces.Tuple)):
@@ -79,7 +85,7 @@ def check_match(dataset: Any, args: Args, envs: Envs) -> None:
     for what, theirs, wanted in (
         ("is for", gym.envs.registration.parse_env_id(made_for)[1], ours.name),
         ("observes", layout(dataset.observation_space), layout(envs.observer.space)),
-        ("acts in", dataset.action_space, envs.action_space),
+        ("acts in", in_float32(dataset.action_space), in_float32(envs.action_space)),
     ):
         require(
             theirs == wanted,
@@ -95,15 +101,16 @@ def check_match(dataset: Any, args: Args, envs: Envs) -> None:
         print(f"warning: the dataset's task had {', '.join(wrappers)}, and scoring does without", file=sys.stderr)
 
 
-def check_episode(parts: Episode, flag: str, number: int) -> None:
+def check_episode(parts: Episode, flag: str, number: int, allows_inf: bool) -> None:
     lengths = {name: len(x) for name, x in parts.items()}
     require(
         {length - (name == "observation") for name, length in lengths.items()} == {max(1, lengths["reward"])},
         f"{flag} has the lengths {lengths} in episode {number}: it needs T + 1 observations, and T ≥ 1 of the rest",
     )
     for name, x in parts.items():
-        if not np.isfinite(x).all():
-            step = np.argwhere(~np.isfinite(x))[0, 0]
+        is_broken = np.isnan(x) if allows_inf and name == "observation" else ~np.isfinite(x)
+        if is_broken.any():
+            step = np.argwhere(is_broken)[0, 0]
             raise UsageError(f"{flag} has a non-finite {name} in episode {number}, at step {step}: mend or drop that")
 
 
@@ -114,12 +121,14 @@ def read_episodes(args: Args, envs: Envs) -> list[Episode]:
     check_match(dataset, args, envs)
     try:
         for episode in dataset.iterate_episodes():
-            obs = split_observations(envs.observer.space, episode.observations, args.gym_id, float)["vector"]
+            obs = envs.observer.split(episode.observations)["vector"]
             obs[:, args.masked_indices] = 0
             terminal = np.asarray(episode.terminations, bool)
             rewards = np.asarray(episode.rewards, float).ravel()
             parts = {"observation": obs, "action": episode.actions, "reward": rewards, "terminal": terminal}
-            check_episode(parts, f"--dataset-id {args.dataset_id}", episode.id)
+            check_episode(
+                parts, f"--dataset-id {args.dataset_id}", episode.id, envs.observer.allows_inf and args.norm_obs
+            )
             episodes.append(parts)
     except (OSError, KeyError) as error:
         raise UsageError(f"--dataset-id {args.dataset_id} is damaged ({error}): fetch or collect it again") from None
@@ -127,19 +136,22 @@ def read_episodes(args: Args, envs: Envs) -> list[Episode]:
     return episodes
 
 
-def read_transitions(args: Args, envs: Envs) -> tuple[Tensor, float]:
-    """The dataset as the agent would have met it, in rows for `draw`, and its mean return. Fixes the normaliser."""
+def read_transitions(args: Args, envs: Envs) -> tuple[Batch, float]:
+    """The dataset as the agent would have met it, and its mean return. Fixes the normaliser."""
     episodes = read_episodes(args, envs)
-    rows = []
     data_return = float(np.mean([episode["reward"].sum() for episode in episodes]))
     if args.clip_rewards:
         for episode in episodes:
             episode["reward"] = np.sign(episode["reward"])
-    offset = constant_reward(episodes, args)
-    for episode, obs, actions in zip(episodes, seen_in(episodes, args, envs), squashed_actions(episodes, args, envs)):
-        columns = (obs[:-1], actions, episode["reward"] - offset, args.gamma * ~episode["terminal"], obs[1:])
-        rows.append(Batch(*(torch.as_tensor(x, dtype=torch.float32) for x in columns)).as_rows())
-    return torch.cat(rows).to(envs.device), data_return
+    seen = [obs.astype(np.float32) for obs in seen_in(episodes, args, envs)]
+    columns = (
+        np.concatenate([obs[:-1] for obs in seen]),
+        np.concatenate(squashed_actions(episodes, args, envs)),
+        learned_rewards(episodes, args),
+        args.gamma * ~np.concatenate([episode["terminal"] for episode in episodes]),
+        np.concatenate([obs[1:] for obs in seen]),
+    )
+    return Batch(*(torch.as_tensor(x, dtype=torch.float32).to(envs.device) for x in columns)), data_return
 
 
 def seen_in(episodes: list[Episode], args: Args, envs: Envs) -> Iterator[np.ndarray]:
@@ -148,9 +160,8 @@ def seen_in(episodes: list[Episode], args: Args, envs: Envs) -> Iterator[np.ndar
     if args.init_from:  # the weights go with the other run's statistics
         assistant().take_normalisers(envs)
     elif args.norm_obs:
-        for episode in episodes:
-            observer.stats.update(episode["observation"])
-            observer.last_stats.update(last_steps(episode, args))
+        observer.stats.update(np.concatenate([episode["observation"] for episode in episodes]))
+        observer.last_stats.update(np.concatenate([last_steps(episode, args) for episode in episodes]))
     observer.frozen = True
     for episode in episodes:
         last = standardise(observer.last_stats, last_steps(episode, args), args.norm_obs)
@@ -171,14 +182,24 @@ def last_steps(episode: Episode, args: Args) -> np.ndarray:
     return np.column_stack(shown)
 
 
-def constant_reward(episodes: list[Episode], args: Args) -> float:
-    """The mean reward, if it dwarfs their spread and no episode's end depends on the actions; otherwise 0."""
-    if not args.centre_rewards:
-        return 0.0
+def learned_rewards(episodes: list[Episode], args: Args) -> np.ndarray:
+    """All the rewards, without their constant part, and in the unit that a replay's would have: Σ r² / Σ |r|."""
     rewards = np.concatenate([episode["reward"] for episode in episodes])
+    rewards = rewards - constant_reward(rewards, episodes, args)
+    capped = Ceiling().cap(rewards)
+    if not args.rescale_rewards or not capped.any():
+        return rewards
+    unit = np.square(capped).sum() / abs(capped).sum()
+    return np.clip(rewards / unit, -100, 100)
+
+
+def constant_reward(rewards: np.ndarray, episodes: list[Episode], args: Args) -> float:
+    """The mean reward, if it dwarfs their spread and no episode's end depends on the actions; otherwise 0."""
     ends = [len(episode["reward"]) for episode in episodes if episode["terminal"].any()]
     outlasts = [len(episode["reward"]) - episode["terminal"].any() >= min(ends, default=np.inf) for episode in episodes]
-    if any(outlasts) or abs(rewards.mean()) <= max(10, 5 * rewards.std()):
+    mean, spread = mean_and_spread(rewards)
+    matters = spread > 0 if args.rescale_rewards else abs(mean) > 10
+    if not args.centre_rewards or any(outlasts) or abs(mean) <= 5 * spread or not matters:
         return 0.0
-    print(f"The dataset's rewards are learned without their constant part, {rewards.mean():.6g}.", file=sys.stderr)
-    return float(rewards.mean())
+    print(f"The dataset's rewards are learned without their constant part, {mean:.6g}.", file=sys.stderr)
+    return mean

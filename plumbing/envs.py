@@ -17,7 +17,7 @@ from .devices import pick_device, usable_cores
 from .lesson import Args, Tensors
 from .observations import Observer, check_finite
 from .registry import choices_of
-from .rewards import centre, scale_rewards
+from .rewards import Ceiling, centre, in_deviations, scale_rewards
 from .seam import assistant, faster
 from .statistics import RunningStats
 from .surroundings import USUAL_DEFAULTS, change_process, seed_torch
@@ -31,6 +31,8 @@ class Envs:
     An environment whose episode ends is reset within the same step, so `obs` is always one to act on. `starts` marks
     those that begin an episode. The agent learns from shaped rewards, while the scores add up the raw ones.
     """
+
+    observer_kind = Observer
 
     def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
         self.args = args
@@ -46,10 +48,11 @@ class Envs:
         self.set_reach(None)
         assistant().guard(self)
 
-        self.observer = Observer(args, self.vector)
+        self.observer = self.observer_kind(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
 
         self.return_stats = RunningStats(())
+        self.ceiling = Ceiling()
         self.scale_rewards = faster(scale_rewards, args)
         self.centres = args.centre_rewards and not args.clip_rewards
         self.centring: dict[str, Any] = {
@@ -130,21 +133,27 @@ class Envs:
 
     def book_reward(self, reward: np.ndarray, terminated: np.ndarray, over: np.ndarray, done: np.ndarray) -> np.ndarray:
         """Add a step's raw rewards to the scores, and return those that the agent learns from."""
-        learned = reward
-        lengths_vary = len(self.centring["lengths"]) > 1
-        if self.centres and not lengths_vary:
-            lengths = (self.length + 1) * terminated
-            learned = centre(reward, terminated, lengths[over], self.centring, self.args)
+        lengths = None  # of the episodes that end, as `centre` takes them
+        if self.centres and len(self.centring["lengths"]) < 2:
+            lengths = ((self.length + 1) * terminated)[over]
         self.keep_score(reward, over, done)
-        return self.shape_reward(learned, done)
+        return self.scale_reward(self.shape_reward(reward, done), terminated, lengths, done)
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
-        """What is changed here reaches the agent alone, and not the scores."""
-        if self.args.clip_rewards:
-            reward = np.sign(reward)
-        if self.args.norm_reward:
-            return self.scale_rewards(self.return_stats, self.discounted, reward, done, self.args.gamma)
-        return reward.astype(np.float32)
+        """What is changed here reaches the agent alone, and not the scores. It is still in the task's units."""
+        return np.sign(reward) if self.args.clip_rewards else reward
+
+    def scale_reward(self, reward: np.ndarray, terminated: np.ndarray, lengths: Any, done: np.ndarray) -> np.ndarray:
+        if lengths is not None:
+            reward = centre(reward, terminated, lengths, self.centring, self.args)
+        if not self.args.norm_reward:
+            return reward.astype(np.float32)
+        capped = self.ceiling.cap(reward)
+        if self.ceiling.came_late:  # a mishap has set the scale, so begin again
+            self.return_stats.count = 0
+            self.discounted[:] = 0
+        scaled = self.scale_rewards(self.return_stats, self.discounted, capped, done, self.args.gamma)
+        return scaled if capped is reward else in_deviations(self.return_stats, reward)
 
     def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
         """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
@@ -178,6 +187,7 @@ class Envs:
             "recent_returns": list(self.recent_returns),
             "centring": dict(self.centring),
             "reach": self.reach,
+            "ceiling": self.ceiling.state_dict(),
             "masked": bool(self.observer.maskers),
         }
 
@@ -188,14 +198,16 @@ class Envs:
         self.episodes = saved["episodes"]
         self.recent_returns = deque(saved["recent_returns"], maxlen=100)
         self.centring |= saved.get("centring", {})
+        if "ceiling" in saved:
+            self.ceiling.load_state_dict(saved["ceiling"])
 
 
-def set_up(args: Args) -> Envs:
-    """Make the environments, and set torch up for the run."""
+def set_up(args: Args, kind: Any = None) -> Any:
+    """Make the environments, an `Envs` or another `kind` of it, and set torch up for the run."""
     found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
     choices_of(args.gym_id).update(found)
     seed_torch(args.seed)  # for the environments' constructors, and again below for the network
-    envs = Envs(args, pick_device(args))
+    envs = (kind or Envs)(args, pick_device(args))
     envs.callers_defaults = found
     assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from rightnet.dreamer import Agent, Envs, Replay, Run, Steps, Stopwatch, Tensors, as_floats, play
+from rightnet.dreamer import Agent, Envs, RawEnvs, Replay, Run, Steps, Stopwatch, Tensors, as_floats, play
 
 from .files import write_atomically
 
@@ -50,7 +50,7 @@ def guesses_of(truth: Tensor, imagined: Tensor) -> Tensors:
 def play_unseen(agent: Agent, trained_on: Envs, step: int) -> Steps:
     """Sequences that follow one another in an environment of their own. Nothing is learned from them."""
     length = CONTEXT + trained_on.args.open_loop_steps
-    envs = Envs(replace(trained_on.args, num_envs=1, buffer_size=TRIALS * length + 1), trained_on.device)
+    envs = RawEnvs(replace(trained_on.args, num_envs=1, buffer_size=TRIALS * length + 1), trained_on.device)
     with closing(envs.vector):
         envs.load_state_dict(trained_on.state_dict())
         envs.shows_true_ends = envs.observer.frozen = True

@@ -1,6 +1,6 @@
 """Pools what several actors learn about a task's units, so that all of them scale it alike.
 
-Each function takes three saved states: the learner's `known`, and an actor's `before` and `after` a rollout.
+`known` is a saved state of the learner's. `before` and `after` are an actor's, round one rollout.
 """
 
 from __future__ import annotations
@@ -15,16 +15,29 @@ SCRIPTS = ("impala", "apex_dqn")
 Saved = dict[str, Any]  # a state_dict
 
 
-def pool(known: Saved, before: Saved, after: Saved, args: Any) -> Saved:
-    """The learner's Envs.state_dict, with what that rollout has added."""
-    pooled = known | {"centring": pool_centring(known["centring"], before["centring"], after["centring"], args)}
-    for name in known:
-        if name.endswith("_stats") and after[name]["count"] > before[name]["count"]:
-            states = known[name], before[name], after[name]
-            pooled[name] = pool_moments(*states)
-            if "ever" in after[name]:  # only Ape-X keeps ranges
-                pooled[name] |= pool_ranges(*states, args.num_envs)
-    return pooled
+def pool(envs: Any, report: dict[str, Any]) -> None:
+    """Add what an actor's report tells of the units to the learner's environments."""
+    before, after = report["envs_before"], report["envs"]
+    for name, stats in envs.normalisers.items():
+        key = f"{name}_stats"
+        if name in report["held"]:  # it takes the rows themselves to tell outliers
+            for batch in report["held"][name]:
+                stats.update(batch)
+        elif after[key]["count"] > before[key]["count"]:
+            stats.load_state_dict(pool_moments(stats.state_dict(), before[key], after[key]))
+    envs.ceiling.largest = np.maximum(envs.ceiling.largest, after["ceiling"]["largest"])
+    envs.ceiling.count += after["ceiling"]["count"] - before["ceiling"]["count"]
+
+    rollout = report["rollout"]
+    if hasattr(envs, "note_rewards"):  # the rollout's rewards are raw
+        terminated = rollout["dones"] & ~rollout["cut_off"]
+        lengths = np.array(after["centring"]["lengths"]) if envs.centres else None
+        envs.note_rewards(rollout["rewards"].ravel(), terminated.ravel(), lengths)
+        return
+    envs.centring = pool_centring(envs.centring, before["centring"], after["centring"], envs.args)
+    excess = after["centring"]["offset"] - envs.centring["offset"]
+    if excess and not envs.args.norm_reward:  # the order went out before the learner's offset had settled
+        rollout["rewards"] = rollout["rewards"] + excess
 
 
 def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
@@ -41,16 +54,6 @@ def pool_moments(known: Saved, before: Saved, after: Saved) -> Saved:
         second += weight * (state["var"] + np.square(distance))
     shift = np.divide(first, count)
     return {"mean": origin + shift, "var": np.divide(second, count) - np.square(shift), "count": count}
-
-
-def pool_ranges(known: Saved, before: Saved, after: Saved, num_envs: int) -> Saved:
-    """Once the learner's early range has settled, it holds for every actor."""
-    ends = np.concatenate([state["ever"] for state in (known, after) if "ever" in state])
-    ever = np.array([ends.min(0), ends.max(0)])
-    age = known.get("age", 0)
-    steps = (after["count"] - before["count"]) // num_envs
-    early = ever if age < 1000 else known["early"]
-    return {"early": early, "ever": ever, "age": min(age + steps * min(num_envs, 10), 1000)}
 
 
 def pool_centring(known: Saved, before: Saved, after: Saved, args: Any) -> Saved:

@@ -58,7 +58,8 @@ class CommonArgs:
     observe_reward: bool = False  # show the agent its last reward
     action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
     rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
-    rescale_obs: bool = True  # bring odd units, and images that are no pictures, to a usual size
+    rescale_obs: bool = True  # let --norm-obs standardise images that are no pictures, such as boards
+    join_frames: bool = True  # join the images that a task stacks on their channels, and not on their last axis
     centre_rewards: bool = True  # take a large constant part out of the rewards, where the best policy stays the same
     norm_obs: bool = True  # standardise each entry of the observation, other than a picture's, as training goes
     norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up

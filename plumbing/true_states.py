@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .errors import require
 from .lesson import Tensors
-from .observations import Observer, split_observations
+from .observations import Observer
 from .statistics import RunningStats
 
 SCRIPTS = ("mbmpo",)
@@ -20,7 +20,7 @@ class StateObserver(Observer):
     """Also keeps the raw vectors in float64: the `states` to act in, and the `last_states` of episodes that ended."""
 
     def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
-        states = torch.from_numpy(split_observations(self.space, raw, self.args.gym_id, float)["vector"])
+        states = torch.from_numpy(self.split(raw)["vector"])
         if keep:
             self.states = states
         else:

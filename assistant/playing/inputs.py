@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from copy import copy
+from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -53,7 +53,7 @@ def follow_images(envs: FaithfulEnvs, saved: StateDict) -> None:
             *sides, channels = envs.shapes[name]
             pooled = (0, 1) if min(sides) >= LARGE_IMAGE else ()
             shape = (*sides, channels // envs.args.frame_stack)
-            stats = copy(observer.stats)  # of the script's own class, and still unused
+            stats = deepcopy(observer.stats)  # of the script's own class, and still unused
             vars(stats).update(pooled=pooled, mean=np.zeros(shape), var=np.ones(shape))
             observer.image_stats[name] = envs.normalisers[name] = stats
         else:

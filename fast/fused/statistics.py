@@ -22,9 +22,9 @@ class FusedStatistics(StandIn):
         self.calls = -PLAIN_CALLS
 
     def __call__(self, stats: Any, *inputs: Any) -> Any:
-        if not self.trust.holds or type(stats).__name__ != "RunningStats" or not stats.count:
+        if not self.trust.holds or type(stats).__name__ not in ("RunningStats", "RobustStats"):
             return self.plain(stats, *inputs)
-        if self.name == "normalise" and not all(inputs[1:]):  # it only looks, or the observations stay as they are
+        if self.name == "normalise" and (not all(inputs[1:3]) or inputs[0].ndim > 2):  # it only looks, or has an image
             return self.plain(stats, *inputs)
         self.calls += 1
         if self.calls in CHECKED_CALLS:

@@ -43,7 +43,7 @@ COMMON = [
     (("a2c.py", *RAY), "learning_rate"),
     (RAY, "ActorSettings"),
     (REPLAYS, "ATARI random_actions Batch Replay SumTree td_loss"),
-    (SOFT, "SACSettings Actor squash sample Critics Agent Batch draw"),
+    (SOFT, "SACSettings Actor squash sample Critics Agent Batch"),
     (SOFT, "soft_targets critic_loss actor_loss make_optimizers improve follow"),
     (META, "MetaSettings Weights mean_actions log_probabilities Agent World Episodes run_episodes advantages_of"),
     (META, "discounted_sums fit_baseline inner_step adapt outer_loss meta_update adaptation_tags time_limit"),
