@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import iterate
 
-from .actions import count_options, discrete_range
+from .actions import boxes_of, count_options, discrete_range
 from .errors import UsageError, require
 from .lesson import Args, Tensors
 from .masks import legal_actions
@@ -205,13 +205,6 @@ def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
             yield from leaves(part, batch[key])
     elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
         yield space, batch
-
-
-def boxes_of(space: gym.Space) -> list[Any]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        parts = space.values() if isinstance(space, spaces.Dict) else space
-        return [box for part in parts for box in boxes_of(part)]
-    return [space] if isinstance(space, spaces.Box) else []
 
 
 def check_observation(x: np.ndarray, allows_inf: bool) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from .actions import boxes_of
 from .envs import Envs
 from .lesson import Tensors
-from .observations import Observer, boxes_of, check_observation
+from .observations import Observer, check_observation
 from .rewards import Ceiling, centre, in_deviations
 from .statistics import standardise
 from .tensors import to_device

@@ -34,7 +34,7 @@ class ReplayFiles:
         return arrays | ({"priorities": self.replay.tree.nodes} if isinstance(self.replay, PrioritizedReplay) else {})
 
     def path(self, span: tuple[int, int]) -> Path:
-        return self.folder / f"{span[0]:012d}-{span[1]:012d}.zlib"
+        return self.folder / f"{span[0]:012d}-{span[1]:012d}.raw.zlib"
 
     def state_dict(self) -> dict[str, Any]:
         replay = self.replay

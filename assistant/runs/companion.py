@@ -15,6 +15,7 @@ from rightnet.assistant.tasks.notices import give_notices, plays_to_learn
 from rightnet.assistant.tasks.overview import describe_task
 from rightnet.assistant.workers.joining import step_apart
 from rightnet.fast import ledger
+from rightnet.stored.migrations import migrate_replay_files
 from rightnet.stored.protocols import Json, Refusal, StateDict
 
 from .cores import warn_if_core_changed
@@ -45,6 +46,9 @@ def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
     record_edits(run.config, run.folder, has_trained=not checkpoint or checkpoint["meters"]["global_step"] > 0)
     if checkpoint:
         follow_images(run.envs, checkpoint["envs"])
+    if checkpoint and checkpoint.get("replay", {}).get("has_scaled_files"):
+        files = run.parts["replay"]
+        migrate_replay_files(checkpoint, files.folder, files.replay.frames.dtype)
     return checkpoint
 
 

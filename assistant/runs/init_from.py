@@ -25,7 +25,7 @@ WEIGHT_OF_THE_OLD = 10_000  # on another task, the source's statistics count for
 MEANINGFUL = (
     *("norm_obs", "norm_images", "rescale_actions", "frame_stack", "observe_action", "observe_reward"),
     *("trxl_positional_encoding", "trxl_num_heads", "v_min", "v_max", "core", "core_kwargs", "rnn_skip"),
-    "rescale_obs",
+    *("rescale_obs", "join_frames"),
 )
 FIRST_VALUES = {"log_alpha": "alpha", "distribution.log_std": "init_log_std"}  # weights, and the flags that start them
 FIRST_VALUES |= {"distribution.numbers.log_std": "init_log_std"}
@@ -149,14 +149,14 @@ def load_normalisers(refusal: Refusal, envs: Any, source: Source) -> None:
             stats.load_state_dict(theirs if is_same_task else loosened(theirs))
     if pays_alike and envs.centres:
         envs.centring |= saved.get("centring", {})
-    has_other_units = ("age" in saved["obs_stats"]) != hasattr(envs.observer.stats, "age")
-    if has_other_units and not (args.norm_obs or args.resume):
-        warn("of these two scripts only one rescales odd units without --norm-obs, so the weights may see other inputs")
+    if pays_alike and "ceiling" in saved:
+        envs.ceiling.load_state_dict(saved["ceiling"])
+    if pays_alike and "reward_unit" in saved and hasattr(envs, "reward_unit"):
+        envs.reward_unit.load_state_dict(saved["reward_unit"])
 
 
 def loosened(stats: StateDict) -> StateDict:
-    """Without the ranges that the scripts with a replay keep, which would never change again."""
-    return {"mean": stats["mean"], "var": stats["var"], "count": min(stats["count"], WEIGHT_OF_THE_OLD)}
+    return stats | {"count": np.minimum(stats["count"], WEIGHT_OF_THE_OLD)}
 
 
 def take_normalisers(refusal: Refusal, envs: Any) -> None:

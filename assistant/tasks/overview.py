@@ -52,7 +52,7 @@ def describe_observations(envs: Any, args: Any) -> list[str]:
         elif isinstance(part, (spaces.Discrete, spaces.MultiDiscrete)):
             clauses.append(f"{name_of(keys)} {kind_of(part)} one-hot{', standardised' if args.norm_obs else ''}")
         else:
-            clauses.append(f"{name_of(keys)} {kind_of(part)} {treatment_of_numbers(envs, args.norm_obs)}")
+            clauses.append(f"{name_of(keys)} {kind_of(part)} {'standardised' if args.norm_obs else 'as it is'}")
     return clauses + describe_omissions(envs) + describe_additions(envs, args)
 
 
@@ -70,29 +70,17 @@ def kind_of(part: Any) -> str:
 def is_image(envs: Any, part: gym.Space) -> bool:
     if not isinstance(part, spaces.Box):
         return False
-    return "image0" in plumbing_of(envs)["split_observations"](part, create_empty_array(part, 1), envs.args.gym_id)
+    blank = create_empty_array(part, 1)
+    return "image0" in plumbing_of(envs)["split_observations"](
+        part, blank, envs.args.gym_id, joins=envs.args.join_frames
+    )
 
 
 def treatment_of_image(envs: Any, args: Any, part: spaces.Box, number: int) -> str:
     has_statistics = f"image{number}" in envs.observer.image_stats
     if has_statistics and (args.norm_obs or args.norm_images):
         return "standardised"
-    plain = "divided by 255" if part.dtype == np.uint8 and part.high.max() == 255 else "as it is"
-    return treatment_of_numbers(envs, False, plain) if has_statistics else plain
-
-
-def treatment_of_numbers(envs: Any, standardised: bool, plain: str = "as it is") -> str:
-    if standardised:
-        return "standardised"
-    return f"{plain}, but rescaled where its units are odd" if tames_odd_units(envs) else plain
-
-
-def tames_odd_units(envs: Any) -> bool:
-    """Whether the script rescales a small signal on a large offset even without --norm-obs."""
-    signal = 1e5 + 1e-5 * np.arange(2000.0)[:, None]
-    stats = type(envs.observer.stats)((1,))
-    stats.update(signal)
-    return not np.array_equal(plumbing_of(envs)["standardise"](stats, signal, False), signal)
+    return "divided by 255" if part.dtype == np.uint8 and part.high.max() == 255 else "as it is"
 
 
 def minigrid_keys(env: gym.Env) -> list[str]:

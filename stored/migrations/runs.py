@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Any
 
 from ..protocols import Json, StateDict
+from .scales import had_fixed_maps, migrate_envs, migrate_replay
 
 # How a run behaved that is older than a setting. These are for all scripts.
 IF_ABSENT: Json = {
@@ -18,6 +18,7 @@ IF_ABSENT: Json = {
     "observe_reward": False,
     "norm_images": False,
     "rescale_obs": True,
+    "join_frames": False,
 }
 # These are for the scripts that have the setting on the left, which a user's renamed copy has too.
 IF_ABSENT_BESIDE: dict[str, Json] = {
@@ -34,13 +35,16 @@ IF_ABSENT_BESIDE: dict[str, Json] = {
     "mamba_version": {"num_layers": 1, "mamba_lr_scale": 1.0, "head_dim": None},
     "priority_alpha": {"huber": True},
     "rainbow": {"cuda_graphs": False},
+    "buffer_size": {"rescale_rewards": False},
+    "dataset_id": {"rescale_rewards": False},
 }
 # What --legacy-envs stood for. Release 0.1 knew no other way.
 TASK_AS_IT_COMES: Json = {"action_mask": False, "rescale_actions": False, "rescale_obs": False, "centre_rewards": False}
 # No setting starts a core's weights as --legacy-init did. This ending of --exp-name keeps such runs apart in a report.
 OLD_START = "-begun-by-0.2"
 OLD_HEAD_DIM = 64  # of Mamba-2
-VARIANCE_FLOOR = 1e-8  # --legacy-envs added it at each division
+# Every replay was float32, which the raw observations of these tasks fit too.
+MUJOCO_IDS = r"(Ant|HalfCheetah|Hopper|Humanoid|Inverted|Pusher|Reacher|Swimmer|Walker2d)\w*-v\d"
 
 
 def is_format_1(record: Json) -> bool:
@@ -58,10 +62,12 @@ def migrate_config(config: Json) -> Json:
 def migrate_checkpoint(checkpoint: StateDict) -> StateDict:
     """The contents of a checkpoint.pt or a best.pt."""
     migrated = migrate_config(checkpoint)
-    if is_format_1(checkpoint) and has_legacy_envs(checkpoint["args"]) and isinstance(checkpoint.get("envs"), dict):
-        migrated["envs"] = {name: migrate_statistics(name, saved) for name, saved in checkpoint["envs"].items()}
     if is_format_1(checkpoint) and isinstance(checkpoint.get("envs"), dict):
-        migrated["envs"] = migrated["envs"] | {"reach": math.inf}  # every finite bound of an action was taken as meant
+        args = migrated["args"] | {"norm_obs": checkpoint["args"].get("norm_obs")}
+        migrated["envs"] = migrate_envs(checkpoint["envs"], args, has_legacy_envs(checkpoint["args"]))
+        migrated["envs"]["reach"] = math.inf  # every finite bound of an action was taken as meant
+    if is_format_1(checkpoint) and "replay" in checkpoint:
+        migrated["replay"] = migrate_replay(migrated)
     if is_format_1(checkpoint) and "rnn_type" in checkpoint["args"] and isinstance(checkpoint.get("agent"), dict):
         migrated["agent"] = {as_in_a_cell(name): weight for name, weight in checkpoint["agent"].items()}
     return migrated
@@ -86,24 +92,15 @@ def migrate_args(args: Json) -> Json:
     for mark, settings in IF_ABSENT_BESIDE.items():
         if mark in args:
             absent |= settings
+    if {"autotune", "buffer_size"} <= args.keys():
+        absent["float64_replay"] = not re.fullmatch(MUJOCO_IDS, str(args.get("gym_id")))
     migrated = args | {name: value for name, value in absent.items() if name not in args}
     if has_legacy_envs(args):
         migrated |= TASK_AS_IT_COMES
+    if had_fixed_maps(migrated):
+        migrated["norm_obs"] = True
     if has_legacy_init(args):
         migrated["exp_name"] = f"{args.get('exp_name')}{OLD_START}"
         if "mamba_version" in args:
             migrated["head_dim"] = OLD_HEAD_DIM
     return {name: value for name, value in migrated.items() if name not in ("legacy_envs", "legacy_init")}
-
-
-def migrate_statistics(name: str, saved: Any) -> Any:
-    """The floor goes into the variance. The last action's and reward's statistics never had one."""
-    if name == "last_stats" or not (isinstance(saved, dict) and "var" in saved):
-        return saved
-    return saved | {"var": add_floor(saved["var"])}
-
-
-def add_floor(variance: Any) -> Any:
-    if isinstance(variance, list):
-        return [add_floor(entry) for entry in variance]
-    return variance + VARIANCE_FLOOR if isinstance(variance, float) else variance

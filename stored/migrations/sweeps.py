@@ -15,6 +15,7 @@ from .runs import TASK_AS_IT_COMES, migrate_args
 # Where presets differed from today's, by script ("ppo" is all of PPO's) and by suite or the name of a task.
 Presets = dict[tuple[str, str], Json]
 NOT_ATARI = "any suite but atari"
+WITH_A_REPLAY = ("dqn_atari", "apex_dqn", "sac", "dreamer")
 PRESETS_0_3: Presets = {
     ("ppo", "atari"): {
         "num_envs": 16,
@@ -29,6 +30,9 @@ PRESETS_0_3: Presets = {
         "hidden_dim": 512,
         "bfloat16": False,
     },
+    ("dqn_atari", NOT_ATARI): {"v_min": -100.0, "v_max": 100.0},
+    ("dreamer", NOT_ATARI): {"reward_scale": 0.1},
+    ("dreamer", "dm_control"): {"reward_scale": 1.0},
 }
 PRESETS_0_1: Presets = PRESETS_0_3 | {
     ("ppo", "mujoco"): {
@@ -45,7 +49,7 @@ PRESETS_0_1: Presets = PRESETS_0_3 | {
         "clip_vloss": True,
         "ent_coef": 0.01,
     },
-    ("dqn_atari", NOT_ATARI): {"learning_rate": 1e-3, "max_grad_norm": 10.0},
+    ("dqn_atari", NOT_ATARI): PRESETS_0_3["dqn_atari", NOT_ATARI] | {"learning_rate": 1e-3, "max_grad_norm": 10.0},
     ("apex_dqn", NOT_ATARI): {"learning_rate": 1e-3, "max_grad_norm": 40.0, "target_network_frequency": 1600},
     ("maml", "PendulumMass"): {
         "total_timesteps": 1_000_000,
@@ -62,6 +66,7 @@ PRESETS_0_1: Presets = PRESETS_0_3 | {
 
 # The settings that bear on learning, and that came after each release.
 SINCE_0_3 = {"steer_kl", "muon", "layer_norm", "rnn_skip", "mamba_lr_scale", "head_dim", "rescale_obs"}
+SINCE_0_3 |= {"join_frames", "rescale_rewards", "float64_replay"}
 SINCE_0_1 = SINCE_0_3 | {"adv_floor", "amsgrad", "huber", "observe_action", "observe_reward", *TASK_AS_IT_COMES}
 
 
@@ -82,8 +87,11 @@ class Release(NamedTuple):
         """What goes before the user's flags."""
         spec, suite = load_script(script).find_task(gym_id)
         family = "ppo" if script.startswith("ppo") else script
-        places = [suite] if suite == "atari" else [suite, spec.name, NOT_ATARI]
-        return {name: value for place in places for name, value in self.presets.get((family, place), {}).items()}
+        places = [suite] if suite == "atari" else [NOT_ATARI, suite, spec.name]
+        preset = {"norm_obs": False} if script in WITH_A_REPLAY else {}
+        for place in places:
+            preset |= self.presets.get((family, place), {})
+        return preset
 
     def changes(self, args: Json, given: set[str]) -> Json:
         """The settings that differ once a run with these arguments is stored by the release, and then migrated.

@@ -106,7 +106,7 @@ def test_the_statistics_are_numpys_from_the_first_batch_on():
 def test_a_constant_entry_shows_zero_and_stays_bounded_when_it_moves():
     stats = RunningStats((1,))
     stats.update(np.full((9999, 1), 0.1))
-    assert stats.scale(np.array([0.1, 7e9]) - stats.mean).tolist() == [0, 0]
+    assert stats.scale(np.array([0.1, 7e9]) - stats.mean).astype(np.float32).tolist() == [0, 0]
     stats.update(np.array([[7e9]]))
     assert stats.scale(np.array([0.1, 7e9]) - stats.mean) == pytest.approx([-0.01, 10], rel=1e-3)
 

@@ -25,7 +25,7 @@ from rightnet.stored.usage import UsageError, require, translated_errors
 from rightnet.tools.sweep import options as sweep
 from rightnet.tools.sweep.command import claim
 from rightnet.tools.sweep.flags import as_words, check_flags, split_flags
-from rightnet.tools.sweep.jobs import Variant
+from rightnet.tools.sweep.jobs import Variant, begun_in
 from rightnet.tools.sweep.plan import Task, plan_task, resolve
 from rightnet.tools.sweep.queue import Failure, Pool, say
 from rightnet.tools.sweep.ray import ray_pool
@@ -34,7 +34,7 @@ from .clock import GRU_SECONDS, IMAGE_SECONDS, Clock, Costs, TimedQueue
 from .record import Record, gather, is_enough, stages_of, was_asked
 from .report import conclude
 from .runner import WarmPool
-from .stages import Field, Round
+from .stages import TRIALS_FOLDER, Field, Round
 from .survey import LONGEST_ROLLOUT, Survey, affordable_rollout, choose_spans, describe_spans, fewer_envs, survey
 from .verdict import decide
 
@@ -52,11 +52,12 @@ def read_task(options: argparse.Namespace, words: list[str]) -> Task:
         require(flag.name != "seed", "--seed goes before --")
     check_flags(flags, options.archs)
     task = Task(options.gym_id, flags, options.archs)
+    roots = (options.out, options.out / TRIALS_FOLDER)
     for release in (None, *RELEASES) if (options.out / "advise.json").exists() else ():
         if was_asked(options.out, what_is_asked(options, then := task._replace(release=release))):
             if release:
                 say(f"note: {release.note}")
-            return then
+            return then._replace(begun=tuple(x for root in roots for x in begun_in(root, task.gym_id)))
     return task
 
 

@@ -47,7 +47,7 @@ def leaves_of(space: Any, path: tuple[Any, ...] = ()) -> Iterator[Leaf]:
 class Scale(nn.Module):
     """A frozen normaliser. For each entry it is a straight line between two limits, in float64.
 
-    The lines are read off the script's own `standardise`, of which there are several kinds.
+    The lines are read off the script's own `standardise`.
     """
 
     def __init__(self, script: Any, stats: Any, wanted: bool, entries: Any = ...) -> None:
@@ -109,7 +109,9 @@ class Image(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 5:  # colour frames that the environment has stacked itself
-            return x.permute(0, 2, 3, 1, 4).flatten(3)
+            if (*x.shape[3:], x.shape[1] * x.shape[2]) == self.shape:  # their channels come first
+                return x.flatten(1, 2).permute(0, 2, 3, 1)
+            x = x.permute(0, 2, 3, 1, 4).flatten(3)
         if x.ndim == 3:
             return x[..., None]
         return x if x.shape[1:] == self.shape else x.permute(0, 2, 3, 1)
@@ -121,12 +123,13 @@ class Frames(nn.Module):
     def __init__(self, script: Any, observer: Any) -> None:
         super().__init__()
         args = observer.args
+        layout = {"joins": args.join_frames} if hasattr(args, "join_frames") else {}  # a user's script may lack it
         self.names: list[str] = []  # of the part that each array goes into
         self.readers = nn.ModuleList()
         self.scales = nn.ModuleDict()
         for leaf in leaves_of(observer.space):
             blank = np.broadcast_to(getattr(leaf.space, "start", 0), (1, *leaf.space.shape)).astype(leaf.space.dtype)
-            ((kind, part),) = script.split_observations(leaf.space, blank, args.gym_id).items()
+            ((kind, part),) = script.split_observations(leaf.space, blank, args.gym_id, **layout).items()
             images = sum(name != "vector" for name in self.names)
             self.names.append(kind if kind == "vector" else f"image{images}")
             self.readers.append(AsVector(script, leaf.space) if kind == "vector" else Image(part.shape[1:]))

@@ -87,7 +87,8 @@ def resolve(task: Task, architecture: str) -> Variant:
 def open_envs(variant: Variant) -> ScriptEnvs:
     """One plain environment, to learn the task's shapes from. It is closed again."""
     args = portable(variant.args, num_envs=1, threads=variant.args.threads)
-    envs = variant.script.Envs(args, variant.script.pick_device(args))
+    kind = getattr(variant.script, "RawEnvs", variant.script.Envs)  # a replay is built from the first
+    envs = kind(args, variant.script.pick_device(args))
     with closing(envs.vector):
         return envs
 
