@@ -12,13 +12,14 @@ from rightnet import apex_dqn, dqn_atari
 
 CPU = torch.device("cpu")
 SMALL = "--gym-id CartPole-v1 --num-envs 2 --num-steps 5 --hidden-dim 8 --device cpu --gamma 0.9 --epsilon 0.9"
+SMALL += " --no-norm-obs"
 
 
 class Witness:
     """An actor, and each of its steps as (obs, action, reward, terminated, done, next obs), for each environment."""
 
     def __init__(self, args, agent, index):
-        envs = apex_dqn.Envs(replace(args, seed=np.random.randint(2**31)), CPU)
+        envs = apex_dqn.RawEnvs(replace(args, seed=np.random.randint(2**31)), CPU)
         envs.reset()
         self.actor, self.steps, step = apex_dqn.Actor(agent, envs, index), [[] for _ in range(args.num_envs)], envs.step
 
@@ -50,7 +51,7 @@ def transcribed(steps, t, args):
 def prepare(flags):
     np.random.seed(0)
     args = apex_dqn.parse_args(f"{SMALL} {flags}".split())
-    envs = apex_dqn.set_up(args)
+    envs = apex_dqn.set_up(args, apex_dqn.RawEnvs)
     return args, randomise(apex_dqn.Agent(args, envs)), apex_dqn.PrioritizedReplay(args, envs)
 
 
@@ -113,7 +114,7 @@ def test_all_that_can_be_drawn_really_happened(stack):
 def test_a_transition_takes_one_frame_as_in_dqn():
     flags = ["--num-envs=2", "--buffer-size=1000", "--hidden-dim=8", "--device=cpu", "--threads=1"]  # on Breakout
     args = apex_dqn.parse_args(flags)
-    envs = apex_dqn.set_up(args)
+    envs = apex_dqn.set_up(args, apex_dqn.RawEnvs)
     envs.reset()
     actor, replay = apex_dqn.Actor(apex_dqn.Agent(args, envs), envs, 0), apex_dqn.PrioritizedReplay(args, envs)
     for _ in range(3):

@@ -13,6 +13,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
+from tiny_dqn import spy
 from tiny_runs import checkpoint, logged, rows
 
 from rightnet import cql, dreamer, maml, mbmpo, sac
@@ -24,7 +25,8 @@ CPU = torch.device("cpu")
 class Dial(gym.Env):
     """Four steps. Each shows a cue, as offset + scale × cue, and pays for turning the dials that far."""
 
-    def __init__(self, low=-1.0, high=1.0, offset=0.0, scale=1.0, shape=(2,), wage=0.0, length=4):
+    def __init__(self, low=-1.0, high=1.0, offset=0.0, scale=1.0, shape=(2,), wage=0.0, length=4, pay=1.0):
+        self.pay = pay
         low, high = np.broadcast_arrays(np.array(low, float, ndmin=1), np.array(high, float, ndmin=1))
         self.action_space = spaces.Box(low, high, dtype=np.float64)
         self.observation_space = spaces.Box(-np.inf, np.inf, tuple(shape), np.float64)
@@ -45,7 +47,7 @@ class Dial(gym.Env):
         assert action in self.action_space, action
         shares = (action.ravel() - self.low)[:3] / self.width[:3]  # a fourth dial does nothing
         reward, self.t = self.wage - abs(shares - self.cue).mean(), self.t + 1
-        return self.show(), reward, self.t == self.length, False, {}
+        return self.show(), self.pay * reward, self.t == self.length, False, {}
 
     def reward_and_end(self, obs, actions, next_obs):
         shares = (actions - actions.new_tensor(self.low))[..., :3] / actions.new_tensor(self.width[:3])
@@ -158,10 +160,11 @@ def test_observations_of_any_offset_scale_and_rank_learn_alike(script):
 
 @pytest.mark.parametrize("script", [sac, dreamer], ids=["sac", "dreamer"])
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1e-7), (48.1, 1e-4), (1e5, 1e-5)])
-def test_a_faint_signal_reaches_the_replay(script, offset, scale):
-    replay = checkpoint(train(script, offset=offset, scale=scale))["replay"]
-    obs = replay["rows"][:, :2] if script is sac else replay["rings"][0]
-    assert obs[-16:].std(0).min() > 0.2 and obs.abs().max() < 5
+def test_a_faint_signal_comes_back_from_the_replay(monkeypatch, script, offset, scale):
+    calls = spy(monkeypatch, script.Replay, "sample")
+    train(script, offset=offset, scale=scale)
+    obs = torch.cat([batch.obs.reshape(-1, 2) for _, batch in calls])
+    assert obs.std(0).min() > 0.7 and obs.abs().max() < 3
 
 
 def test_mbmpo_resumes_with_the_digits_that_it_had(monkeypatch):
@@ -223,30 +226,35 @@ def test_a_replay_forgets_a_constant_that_turns_out_to_be_none(monkeypatch, scri
         return obs, paid[-1], *rest
 
     monkeypatch.setattr(Dial, "step", step)
-    replay = checkpoint(train(script))["replay"]
-    stored = replay["rows"][:, 3] if script is sac else replay["rings"][2][~replay["rings"][4]]
-    assert stored.tolist() == pytest.approx(paid[:40], abs=1e-4)
-    assert script is sac or not replay["rings"][2][replay["rings"][4]].any()  # nothing is paid at a start
+    calls = spy(monkeypatch, script.Replay, "sample")
+    train(script, "--no-rescale-rewards")
+    for _, batch in calls:
+        starts = getattr(batch, "starts", torch.zeros(8, dtype=torch.bool))
+        assert set(batch.rewards[~starts].tolist()) <= set(paid) and not batch.rewards[starts].any()
+    assert any((batch.rewards >= 20).any() for _, batch in calls)
 
 
-def test_stored_rewards_get_their_constants_back_once_lengths_begin_to_differ():
-    args = sac.Args("Dial-v0", gamma=0.5, buffer_size=2)
-    envs = sac.Envs(args, CPU)
-    replay, obs = sac.Replay(args, envs), torch.zeros(2, 2)
-    envs.centring |= {"rewards": [20.0] * 1000, "lengths": [4], "offset": 20.0, "bonus": 300.0}
-    sac.reward_corrections(envs)
-    replay.add(sac.Batch(obs, obs[:, :1], torch.tensor([1.0, 2]), torch.tensor([0.5, 0]), obs))
-    assert sac.reward_corrections(envs) is None
-    fresh = sac.centre(np.array([21.0, 322]), np.array([False, True]), np.array([3]), envs.centring, args)
-    replay.correct_rewards(*sac.reward_corrections(envs))
-    assert replay.rows[:, 3].tolist() == fresh.tolist() == [21, 322]
+def test_drawn_rewards_get_their_constants_back_once_lengths_begin_to_differ():
+    envs = sac.RawEnvs(sac.Args("Dial-v0", rescale_rewards=False), CPU)
+    envs.centring |= {"rewards": [20.0] * 1000, "ends": [300.0] * 1000, "lengths": [4], "offset": 20.0, "bonus": 300.0}
+    stored = np.array([21.0, 322]), np.array([False, True])
+    assert envs.scaled_rewards(*stored).tolist() == [1, 2]
+    envs.note_rewards(np.array([20.0]), np.array([True]), lengths=np.array([3]))
+    assert envs.scaled_rewards(*stored).tolist() == [21, 322]
+
+
+@pytest.mark.parametrize("script", [sac, cql, dreamer], ids=["sac", "cql", "dreamer"])
+@pytest.mark.parametrize("pay", [1e-5, 1e6])
+def test_rewards_in_any_unit_give_the_weights_of_their_twin(script, pay):
+    odd, twin = (checkpoint(train(script, pay=each))["agent"] for each in (pay, 1))
+    torch.testing.assert_close(odd, twin, atol=1e-5, rtol=0)
 
 
 def dataset_rows(*flags, limits=(4, 4), **task):
     store(gym.make("Dial-v0", **task), "dial-v0", limits)
     args = cql.parse_args(["--gym-id", "Dial-v0", "--dataset-id", "dial-v0", "--env-kwargs", json.dumps(task), *flags])
     envs = cql.Envs(args, CPU)
-    return cql.read_transitions(args, envs)[0], envs
+    return torch.column_stack(cql.read_transitions(args, envs)[0]), envs
 
 
 @pytest.mark.parametrize(
@@ -259,7 +267,9 @@ def test_a_dataset_keeps_its_constant_if_that_pays_for_staying_alive(monkeypatch
     monkeypatch.setattr(
         Dial, "reset", lambda self, **how: setattr(self, "length", next(lengths)) or honest(self, **how)
     )
-    assert dataset_rows(limits=limits, wage=20.5)[0][:, 3].mean() == pytest.approx(mean, abs=0.5)
+    assert dataset_rows("--no-rescale-rewards", limits=limits, wage=20.5)[0][:, 3].mean() == pytest.approx(
+        mean, abs=0.5
+    )
 
 
 def test_maml_keeps_a_constant_that_pays_for_staying_alive():

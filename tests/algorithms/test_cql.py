@@ -85,12 +85,13 @@ def store(name="mine-v0", env="Pendulum-v1", **changes):
 def transitions(*flags):
     args = cql.parse_args(["--dataset-id", "mine-v0", "--device", "cpu", *flags])
     envs = cql.set_up(args)
-    return *cql.read_transitions(args, envs), envs
+    data, data_return = cql.read_transitions(args, envs)
+    return torch.column_stack(data), data_return, envs
 
 
 def test_the_transitions_are_the_datasets():
     store()
-    rows, data_return, _ = transitions("--no-norm-obs", "--gamma", "0.5")
+    rows, data_return, _ = transitions("--no-norm-obs", "--no-rescale-rewards", "--gamma", "0.5")
     assert data_return == 1
     assert rows[:, [2, 3, 4, 5, 8]].tolist() == [  # observation, action, reward, discount, next observation
         [1, 1, 1, 0.5, 2],

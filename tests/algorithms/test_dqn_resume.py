@@ -40,7 +40,8 @@ def resume(*flags, folder="run"):
 
 def state(replay):
     """All that a replay holds, but for the slots of the episodes under way, which a resumed run gives up."""
-    values = {name: x for name, x in vars(replay).items() if name not in ("args", "device", "latest", "tree")}
+    values = {name: x for name, x in vars(replay).items() if name not in ("args", "envs", "device", "latest", "tree")}
+    values["frames"] = values["frames"].tobytes()  # the blank frame is NaN
     return copy.deepcopy(values | (vars(replay.tree) if "tree" in vars(replay) else {}))
 
 
@@ -49,7 +50,7 @@ def files(folder="run"):
 
 
 def needed(folder="run"):
-    return [Path(folder, "replay", f"{a:012d}-{b:012d}.zlib") for a, b in checkpoint(folder)["replay"]["spans"]]
+    return [Path(folder, "replay", f"{a:012d}-{b:012d}.raw.zlib") for a, b in checkpoint(folder)["replay"]["spans"]]
 
 
 @pytest.fixture

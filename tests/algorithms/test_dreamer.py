@@ -21,11 +21,12 @@ from rightnet.tools.play import evaluate, open_loop
 
 TINY = "--deter-dim 5 --stoch-dim 2 --hidden-dim 6 --num-layers 1 --cnn-depth 1 --horizon 3 --batch-size 2 "
 TINY += "--batch-length 4 --buffer-size 100 --open-loop-steps 2 --device cpu --threads 1"
+RAW = "--no-norm-obs --no-rescale-rewards"
 
 
 def set_up(flags=""):
     args = dreamer.parse_args(f"{TINY} {flags}".split())
-    envs = dreamer.set_up(args)
+    envs = dreamer.set_up(args, dreamer.RawEnvs)
     envs.shows_true_ends = True
     envs.reset()
     return args, envs, dreamer.Agent(args, envs)
@@ -141,7 +142,7 @@ def test_the_actors_loss_does_not_reach_the_model_or_the_critic(fixed_noise):
 
 
 def test_acting_and_training_follow_the_same_states(fixed_noise):
-    _, agent, replay, state = gathered("--max-episode-steps 6", 5)  # four rows of one episode, and three of the next
+    _, agent, replay, state = gathered(f"--max-episode-steps 6 {RAW}", 5)  # four rows of an episode, three of the next
     states, _ = agent.model(replay.read(torch.tensor([0]), torch.tensor([0]), 6))
     torch.testing.assert_close(states[-1], torch.cat([state["h"], state["z"]], 1))
 
@@ -153,7 +154,7 @@ class Clock(Counter):
 @pytest.mark.parametrize(("flags", "goes_on"), [("", 0), ("--max-episode-steps 5", 1)], ids=["terminated", "cut off"])
 def test_an_episode_is_stored_whole_with_its_repeats_summed(monkeypatch, flags, goes_on):
     gym_id = register(monkeypatch, Clock, length=5 + goes_on)
-    steps = gathered(f"--gym-id {gym_id} {flags}", 4)[2].read(torch.tensor([0]), torch.tensor([0]), 6)
+    steps = gathered(f"--gym-id {gym_id} {RAW} {flags}", 4)[2].read(torch.tensor([0]), torch.tensor([0]), 6)
     assert steps.obs[:, 0, 0].tolist() == [0, 2, 4, 5, 0, 2]
     assert steps.rewards[:, 0].tolist() == [0, 2, 2, 1, 0, 2]
     assert steps.continues[:, 0].tolist() == [1, 1, 1, goes_on, 1, 1]
@@ -163,13 +164,13 @@ def test_an_episode_is_stored_whole_with_its_repeats_summed(monkeypatch, flags, 
 @pytest.mark.parametrize(("steps", "firsts"), [(5, {0, 1, 2}), (20, {13, 14, 15, 16, 17})])
 def test_every_sequence_is_drawn_but_none_across_the_write_head(monkeypatch, steps, firsts):
     flags = "--action-repeat 1 --num-envs 2 --buffer-size 16 --batch-size 200"
-    times = gathered(f"--gym-id {register(monkeypatch, Clock, length=99)} {flags}", steps)[2].sample().obs[..., 0]
+    times = gathered(f"--gym-id {register(monkeypatch, Clock, length=99)} {RAW} {flags}", steps)[2].sample().obs[..., 0]
     assert times.diff(dim=0).eq(1).all() and set(times[0].tolist()) == firsts
 
 
 def test_the_open_loop_errors_and_that_the_model_is_not_shown_the_future(monkeypatch):
     gym_id = register(monkeypatch, Clock, length=999)
-    _, envs, agent = set_up(f"--gym-id {gym_id} --action-repeat 1 --no-rescale-obs")
+    _, envs, agent = set_up(f"--gym-id {gym_id} --action-repeat 1 {RAW}")
     run, seen = dreamer.Run(envs.args, envs, agent), []
     agent.model.register_forward_pre_hook(lambda _, x: seen.append(x[0].obs[:, 1, 0].tolist()))
     tags = dreamer.try_model(agent, run, 0)

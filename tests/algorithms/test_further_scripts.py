@@ -123,7 +123,7 @@ def test_bad_input_is_refused_before_a_folder_is_made(script, flags, message):
 def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
     """On meta tensors, as in test_devices.py. Ape-X does wait for its priorities, and so does --target-kl."""
     args, meta = script.parse_args(tiny(script)), torch.device("meta")
-    envs = script.set_up(replace(args, num_envs=4) if script is mbmpo else args)
+    envs = script.set_up(replace(args, num_envs=4) if script is mbmpo else args, getattr(script, "RawEnvs", None))
     envs.reset()
     agent, clock = script.Agent(args, envs), script.Stopwatch(envs.device)
     if script is a2c:
@@ -137,7 +137,7 @@ def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
     elif script is apex_dqn:
         replay = apex_dqn.PrioritizedReplay(args, envs)
         replay.extend(apex_dqn.Actor(agent, envs, 0).play(clock))
-        replay.device, replay.reprioritize = meta, lambda *_: None
+        envs.device, replay.device, replay.reprioritize = meta, meta, lambda *_: None
         stats = apex_dqn.learn(agent.to(meta), agent, torch.optim.Adam(agent.parameters()), replay)
     elif script in (maml, mbmpo):
         played = script.run_episodes(agent, dict(agent.weights), script.World(envs, args), args)
@@ -145,12 +145,13 @@ def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
         stats = script.meta_update(agent, torch.optim.Adam(agent.parameters()), rollouts, replace(args, target_kl=None))
     elif script is dreamer:
         replay, agent = dreamer.Replay(args, envs), agent.to(meta)
-        replay.device, replay.written = meta, replay.written + 9
+        envs.device, replay.written = meta, replay.written + 9
         parts = {"optimizer": agent.model, "actor_optimizer": agent.actor, "critic_optimizer": agent.critic}
         optimizers = {name: torch.optim.Adam(part.parameters()) for name, part in parts.items()}
         stats = dreamer.learn(agent, optimizers, replay.sample(), args)
     else:
-        batch, agent = script.draw(torch.empty(9, 9, device=meta), 4, 3), agent.to(meta)
+        data = script.Batch(*(torch.empty(9, *shape, device=meta) for shape in ([3], [1], [], [], [3])))
+        batch, agent = cql.draw(data, 4), agent.to(meta)
         optimizers = {f"{name}_optimizer": torch.optim.Adam(agent.parameters()) for name in ("critic", "actor")}
         if script is sac:
             stats = sac.learn(agent, agent.critics, optimizers, batch, args)

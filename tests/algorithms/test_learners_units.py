@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.envs.registration import EnvSpec
 from quizzes import Dial
 from tiny_dqn import spy
@@ -57,11 +58,19 @@ def test_a_faint_cue_is_learned_beside_a_large_wage(script, flags):
     assert [policy.act(np.array([48.1 + 1e-4 * cue]), greedy=True) for cue in (0, 1)] == [0, 1]
 
 
-def test_cartpole_is_played_in_its_own_units():
-    flags = f"{SMALL} --gym-id CartPole-v1 --total-timesteps 1500 --learning-starts 1200 --batch-size 32"
-    for folder, more in (("run", ""), ("raw", "--no-rescale-obs")):
-        dqn_atari.main(f"{flags} {more} --run-dir {folder}".split())
-    assert logged("losses/td_loss") == logged("losses/td_loss", "raw") != []
+@pytest.mark.parametrize(
+    ("script", "flags"), [(dqn_atari, ""), (dqn_atari, "--rainbow"), (apex_dqn, "--num-actors 0 --num-steps 10")]
+)
+@pytest.mark.parametrize("pay", [1e-5, 1e6])
+def test_rewards_in_any_unit_give_the_weights_of_their_twin(script, flags, pay):
+    for folder, each in (("run", pay), ("twin", 1)):
+        train(script, f"{flags} --total-timesteps 400 --learning-starts 200 --batch-size 8", folder, pay=each)
+    torch.testing.assert_close(checkpoint()["agent"], checkpoint("twin")["agent"], atol=1e-4, rtol=0)
+
+
+def test_a_range_of_returns_that_the_user_gives_is_in_the_tasks_units():
+    assert dqn_atari.parse_args(["--gym-id=CartPole-v1", "--rainbow"]).rescale_rewards
+    assert not dqn_atari.parse_args(["--gym-id=CartPole-v1", "--rainbow", "--v-max=1e6"]).rescale_rewards
 
 
 @pytest.mark.parametrize(("script", "flags"), [(a2c, ""), (impala, "--num-actors 0 --num-steps 5")])
@@ -73,13 +82,12 @@ def test_box_actions_of_any_range_give_the_run_of_their_twin(monkeypatch, script
 
 
 @pytest.mark.parametrize("shorten_at", [20, 120, 1e9], ids=["early", "late", "never"])
-def test_all_of_dqns_stored_rewards_lack_the_same_constant(shorten_at):
+def test_all_of_dqns_drawn_rewards_lack_the_same_constant(monkeypatch, shorten_at):
+    calls = spy(monkeypatch, dqn_atari.Replay, "begin")
     train(dqn_atari, f"{IDLE} --total-timesteps 1500", wage=20, shorten_at=shorten_at)
-    saved = checkpoint()
-    offset, arrays = saved["envs"]["centring"]["offset"], saved["replay"]["arrays"]
-    assert offset == (pytest.approx(20.5, abs=0.06) if shorten_at > 1500 else 0)  # it is put back once lengths differ
-    paid = (arrays["rewards"][:1500] + offset).numpy()
-    assert set(paid.round(3)) == {20, 21}
+    drawn = calls[0][0][0].batch(np.arange(1500)).rewards.unique().tolist()
+    # The constant is put back once lengths differ. The unit is then (20² + 21²) / (20 + 21), and before that 0.5.
+    assert drawn == (pytest.approx([-1, 1], abs=0.1) if shorten_at > 1500 else pytest.approx([0.975, 1.024], abs=0.01))
 
 
 def test_actors_that_see_different_things_fill_the_replay_alike(monkeypatch, play_in_turns):
@@ -88,15 +96,12 @@ def test_actors_that_see_different_things_fill_the_replay_alike(monkeypatch, pla
 
     play_in_turns(apex_dqn, tell_apart)
     calls = spy(monkeypatch, apex_dqn.PrioritizedReplay, "extend")
-    train(apex_dqn, f"{IDLE} --num-steps 10 --total-timesteps 3000", offset=3000)
-    replay, offset = calls[0][0][0], checkpoint()["envs"]["centring"]["offset"]
-    assert offset == pytest.approx(21, abs=0.25)  # between one actor's 20.5 and the other's 21.5
-    late = np.arange(1600, replay.written)  # ordered after the first 1,000 steps had arrived
-    assert set(replay.frames["vector"][late, 0].astype(float).round(4)) == {-1, -0.6, 0.6, 1}
-    acted = np.flatnonzero(replay.acted(np.arange(replay.written)))
-    assert set((replay.rewards[acted[acted >= 1600]] + offset).round(3)) == {20, 21, 22}
-    paid = replay.rewards[acted[acted < 1600]] + offset  # these were centred by an estimate that was still moving
-    assert np.mean(abs(paid - paid.round()) < 0.2) > 0.9 and np.std(paid) == pytest.approx(0.5**0.5, abs=0.05)
+    train(apex_dqn, f"{IDLE} --num-steps 10 --n-step 1 --total-timesteps 3000", offset=3000)
+    replay = calls[0][0][0]
+    batch = replay.batch(np.flatnonzero(replay.acted(np.arange(replay.written))))
+    expected = (np.array([0, 10, 40, 50]) - 25) / np.std([0, 10, 40, 50])
+    assert batch.obs["vector"].unique().tolist() == pytest.approx(expected, abs=0.1)
+    assert batch.rewards.unique().tolist() == pytest.approx([-1, 0, 1], abs=0.25)  # paid 20, 21 and 22
 
 
 def test_the_checkpoint_has_the_statistics_of_all_actors_steps(monkeypatch, play_in_turns):
@@ -104,13 +109,12 @@ def test_the_checkpoint_has_the_statistics_of_all_actors_steps(monkeypatch, play
         return settings | {"env_kwargs": json.dumps({"offset": 1e5 + 1e-5 * index, "scale": 1e-5, "wage": index})}
 
     play_in_turns(impala, tell_apart)
-    calls = spy(monkeypatch, impala.RunningStats, "update")
-    train(impala, "--num-steps 5 --total-timesteps 600 --observe-reward", offset=1e5, scale=1e-5)
+    calls = spy(monkeypatch, impala, "pool")
+    train(impala, "--num-steps 5 --total-timesteps 1200 --observe-reward", offset=1e5, scale=1e-5)
     saved = checkpoint()["envs"]
-    batches = [batch for (_, batch), _ in calls][1:]  # the first is the learner's own reset
-    seen = np.concatenate([x for x in batches if x.min() > 1e4])
-    paid = np.concatenate([x for x in batches if x.ndim == 2 and x.max() < 1e4])
-    assert saved["last_stats"]["count"] == len(paid) == 600 == saved["return_stats"]["count"]
-    assert saved["last_stats"]["mean"] == pytest.approx(paid.mean(0))
-    assert saved["last_stats"]["var"] == pytest.approx(paid.var(0))
+    seen, paid = (np.concatenate([x for (_, sent), _ in calls for x in sent["held"][name]]) for name in ("obs", "last"))
+    assert len(paid) == 1200 == saved["return_stats"]["count"] and set(paid.ravel()) == {0, 1, 2}
+    assert saved["last_stats"]["count"] == [1030]  # the first block
+    assert saved["last_stats"]["mean"] == pytest.approx(paid[:1030].mean(0))
+    assert saved["last_stats"]["var"] == pytest.approx(paid[:1030].var(0))
     assert saved["obs_stats"]["var"] == pytest.approx(seen.var(0), rel=0.05, abs=0)

@@ -26,8 +26,9 @@ LEARNERS = {
 
 
 def prepare(script, flags=""):
-    args = script.parse_args(f"{DOORS} {flags}".split())
-    envs = script.set_up(args)
+    kind = getattr(script, "RawEnvs", None)
+    args = script.parse_args(f"{DOORS} {'--no-norm-obs --no-rescale-rewards' if kind else ''} {flags}".split())
+    envs = script.set_up(args, kind)
     envs.reset()
     return args, envs, script.Agent(args, envs)
 

@@ -40,8 +40,8 @@ class Steered(Counter):
 
 
 def prepare(gym_id, **settings):
-    args = sac.Args(gym_id, hidden_dim=8, device="cpu", **settings)
-    envs = sac.set_up(args)
+    args = sac.Args(gym_id, hidden_dim=8, device="cpu", norm_obs=False, **settings)
+    envs = sac.set_up(args, sac.RawEnvs)
     envs.reset()
     return sac.Agent(args, envs), envs, args
 
@@ -66,5 +66,5 @@ def test_the_task_gets_the_stored_action_stretched_to_its_bounds(step, monkeypat
     actions = spaces.Box(np.float32([[0, -5]]), np.float32([[10, -3]]))
     gym_id = register(monkeypatch, Shaped, observation_space=spaces.Box(-1, 1, (2,)), action_space=actions)
     agent, envs, args = prepare(gym_id)
-    ((a, b),) = sac.play(agent, envs, args, step, sac.Meters(CPU)).actions.tolist()
+    ((a, b),) = sac.play(agent, envs, args, step, sac.Meters(CPU))["actions"].tolist()
     assert envs.vector.envs[0].unwrapped.actions[0][0].tolist() == pytest.approx([5 + 5 * a, -4 + b], abs=1e-5)

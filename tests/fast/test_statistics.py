@@ -54,8 +54,19 @@ def test_they_are_numpys_far_from_zero():
     first, *later = np.split(data, 8)
     stats.update(first)
     for batch in later:
-        scaled = statistics_numba.normalise(stats, batch, True, True)
+        scaled = statistics_numba.normalise(stats, batch, True, True, False)
     np.testing.assert_allclose(stats.mean, data.mean(0), rtol=1e-12)
     np.testing.assert_allclose(stats.var, data.var(0), rtol=1e-5)
     np.testing.assert_allclose(scaled[:, :2], (batch - data.mean(0))[:, :2] / data.std(0)[:2], atol=1e-4)
     assert not scaled[:, 2].any()
+
+
+def test_sentinels_and_other_limits_are_treated_as_in_the_plumbing():
+    ours, theirs = ppo.RobustStats((2,)), ppo.RobustStats((2,))
+    ours.limits = theirs.limits = np.array([-2.0, 3.0])
+    data = np.random.default_rng(0).normal([0, 7], [1, 0], (3000, 2))
+    data[::17] = [1e6, 1e300]
+    for batch in np.split(data, 100):
+        fused = statistics_numba.normalise(ours, batch, True, True, True)
+        np.testing.assert_array_equal(fused, ppo.normalise(theirs, batch, True, True, True))
+    assert fused.max(0).tolist() == [3, 3] and ours.state_dict() == theirs.state_dict()

@@ -37,7 +37,7 @@ def on_meta(script, flags, monkeypatch):
     args = script.parse_args(flags)
     monkeypatch.setattr(script, "pick_device", lambda args: META)
     monkeypatch.setattr(script, "to_env_actions", lambda x, *_: np.zeros((args.num_envs, *x.shape), x.dtype))
-    envs = script.Envs(args, META)
+    envs = getattr(script, "RawEnvs", script.Envs)(args, META)
     envs.reset()
     agent = script.Agent(args, envs).to(META)
     return args, envs, agent, torch.optim.Adam(agent.parameters())
@@ -76,12 +76,10 @@ def test_packing_for_one_upload_loses_nothing(monkeypatch):
 def test_dqn_mixes_no_devices_and_its_update_never_waits(flags, monkeypatch):
     flags = ["--gym-id", "ALE/Pong-v5", "--buffer-size", "100", "--hidden-dim", "8", "--num-envs", "2", *flags]
     args, envs, agent, optimizer = on_meta(dqn_atari, flags, monkeypatch)
-    envs.deliver_to = CPU
-    envs.reset()
     replay = dqn_atari.Replay(args, envs)
     replay.begin(envs.obs)
     dqn_atari.play(agent.explore, envs, replay, args, 0, dqn_atari.Meters(CPU))
-    assert agent.explore(dqn_atari.to_device(envs.obs, META), 0.1).is_meta
+    assert agent.explore(envs.scaled_obs(envs.obs), 0.1).is_meta
     fit = partial(dqn_atari.fit, agent, agent, optimizer, args)
     assert all(value.is_meta for value in dqn_atari.learn(fit, replay, 1, args).values())
 

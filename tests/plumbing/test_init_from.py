@@ -118,7 +118,7 @@ def test_cql_scales_its_dataset_by_the_given_statistics_also_after_a_resume():
     given = checkpoint("first")["envs"]["obs_stats"]
     shutil.rmtree("first")
     envs = cql.set_up(args := cql.parse_args(["--resume=run"]))
-    rows, _ = cql.read_transitions(args, envs)
+    rows = cql.read_transitions(args, envs)[0].obs
     cosine, sine = (rows[:, :2] * torch.tensor(given["var"][:2]).sqrt() + torch.tensor(given["mean"][:2])).T
     is_unclipped = (rows[:, :2].abs() < 10).all(1)
     assert envs.observer.stats.mean.tolist() == given["mean"] == checkpoint()["envs"]["obs_stats"]["mean"]

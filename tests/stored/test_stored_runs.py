@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -191,3 +192,46 @@ def test_settings_that_a_run_has_are_kept():
     args |= {"exp_name": "mine", "rescale_actions": True}
     old = {"format_version": 1, "args": args | {"legacy_envs": False, "legacy_init": False}}
     assert migrate_checkpoint(old)["args"].items() >= (args | {"head_dim": None, "rescale_obs": True}).items()
+
+
+WITH_A_REPLAY = [x for x in STORED if x.name.endswith(("dqn", "sac"))]
+WITH_A_REPLAY += [folder for folder in FURTHER if folder.name in ("apex", "dreamer", "rainbow", "sac")]
+
+
+@pytest.mark.parametrize("stored", WITH_A_REPLAY, ids=lambda x: getattr(x, "stem", str(x)))
+def test_its_replay_is_drawn_as_it_was_stored(stored, monkeypatch):
+    """The replay has gone back to the task's units, and today's scaling must undo just that."""
+    shutil.copytree(stored, "run") if isinstance(stored, Path) else stored.unpack()
+    old, files = checkpoint()["replay"], sorted(Path("run").glob("replay/*.zlib"))
+    old_bytes = b"".join(zlib.decompress(path.read_bytes()) for path in files)
+    script, runs = load_script(read("config")["script"]), []
+
+    def stop(run):
+        runs.append(run)
+        raise InterruptedError
+
+    monkeypatch.setattr(script.Run, "save", stop)  # the first save follows the restoring
+    with pytest.raises(InterruptedError):
+        script.main(["--resume", "run", "--device", "cpu"])
+    envs, replay = runs[0].envs, runs[0].parts["replay"]
+    if files:
+        replay = replay.replay
+        frames = replay.frames[np.concatenate([np.arange(*span) for span in old["spans"]]) % replay.size]
+        seen = {name: np.tile(frames[name], envs.args.frame_stack) for name in frames.dtype.names}
+        seen = {name: x.numpy()[..., : frames[name].shape[-1]] for name, x in envs.scaled_obs(seen).items()}
+        then = np.frombuffer(old_bytes, [(name, x.dtype, x.shape[1:]) for name, x in seen.items()])
+        pairs = [(x, then[name]) for name, x in seen.items()]
+        acted = replay.acted(np.arange(replay.size + 1))
+        pairs.append((envs.scaled_rewards(replay.rewards, replay.terminal)[acted], old["arrays"]["rewards"][acted]))
+    elif "rows" in old:
+        raw = {name: ring[: len(old["rows"])] for name, ring in replay.rings.items()}
+        obs, next_obs = (envs.scaled_obs({"vector": raw[name]})["vector"] for name in ("obs", "next_obs"))
+        rewards = torch.from_numpy(envs.scaled_rewards(raw["rewards"], raw["terminated"]))
+        rows = torch.column_stack([obs, raw["actions"], rewards, envs.args.gamma * ~raw["terminated"], next_obs])
+        pairs = [(rows, old["rows"])]
+    else:
+        steps = replay.read(torch.tensor([0]), torch.tensor([0]), len(old["rings"][0]))
+        pairs = list(zip(steps, (ring[:, :1] for ring in old["rings"])))
+    for now, then in pairs:
+        assert len(then) > 4
+        np.testing.assert_allclose(now, then, atol=1e-4)

@@ -36,7 +36,8 @@ class Salary(gym.Env):
 
     observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,), np.float64), spaces.Discrete(2)
 
-    def __init__(self, offset=0.0, scale=1.0, wage=0.0, shorten_at=np.inf):
+    def __init__(self, offset=0.0, scale=1.0, wage=0.0, shorten_at=np.inf, pay=1.0):
+        self.pay = pay
         self.offset, self.scale, self.wage, self.shorten_at = offset, scale, wage, shorten_at
         self.steps = 0
 
@@ -50,7 +51,7 @@ class Salary(gym.Env):
         return self.show(), {}
 
     def step(self, action):
-        reward = self.wage + (action == self.cue)
+        reward = self.wage + self.pay * (action == self.cue)
         self.steps += 1
         self.left -= 1
         return self.show(), reward, self.left == 0, False, {}

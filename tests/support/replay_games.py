@@ -59,9 +59,10 @@ class Game:
 
     def __init__(self, parts=("vector",), **settings):
         untouched = {"norm_obs": False, "norm_reward": False, "rescale_obs": False, "centre_rewards": False}
+        untouched["rescale_rewards"] = False
         self.args = dqn.Args("Puppet-v0", gamma=0.9, **untouched, **settings)
         self.args.env_kwargs = json.dumps({"parts": parts})
-        self.envs = dqn.Envs(self.args, CPU)
+        self.envs = dqn.RawEnvs(self.args, CPU)
         self.puppets = [env.unwrapped for env in self.envs.vector.envs]
         self.replay = (dqn.PrioritizedReplay if self.args.prioritized else dqn.Replay)(self.args, self.envs)
         self.transitions, self.frames, self.highest = {}, 0, 1.0  # a transition's key is the number of its frame
@@ -121,7 +122,7 @@ class Game:
 
 
 def make(*flags):
-    args = dqn.parse_args(list(map(str, flags)))
-    envs = dqn.Envs(args, CPU)
+    args = dqn.parse_args(["--no-norm-obs", *map(str, flags)])
+    envs = dqn.RawEnvs(args, CPU)
     envs.reset()
     return envs, (dqn.PrioritizedReplay if args.prioritized else dqn.Replay)(args, envs)
