@@ -399,7 +399,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "aee5062d0c854a85"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "2d20020e037ef848"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -444,7 +444,8 @@ class CommonArgs:
     observe_reward: bool = False  # show the agent its last reward
     action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
     rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
-    rescale_obs: bool = True  # bring odd units, and images that are no pictures, to a usual size
+    rescale_obs: bool = True  # let --norm-obs standardise images that are no pictures, such as boards
+    join_frames: bool = True  # join the images that a task stacks on their channels, and not on their last axis
     centre_rewards: bool = True  # take a large constant part out of the rewards, where the best policy stays the same
     norm_obs: bool = True  # standardise each entry of the observation, other than a picture's, as training goes
     norm_images: bool = False  # subtract each pixel's running mean, which leaves what moves, and scale that up
@@ -779,6 +780,9 @@ def speed_up(network: Any, args: Any) -> None:
     assistant().speed_up(network, args)
 
 
+FAR = 20  # how many times the usual distance from the middle makes an outlier
+
+
 class RunningStats:
     """The mean and deviation of each feature, over all batches so far (Chan et al.'s parallel update)."""
 
@@ -786,33 +790,92 @@ class RunningStats:
         self.pooled = pooled  # the axes that share a deviation
         self.mean = np.zeros(shape)
         self.var = np.ones(shape)
-        self.count = 0
+        self.count: Any = 0
+        self.limits = np.array([-10.0, 10.0])
 
     def scale(self, x: np.ndarray, least: Any = 0) -> np.ndarray:
-        """Divide by the deviation, or by `least`, and clip to ±10. A feature that has never varied gives 0."""
+        """Divide by the deviation, or by `least`, and clip. A feature that has never varied gives 0, but for inf."""
         var = self.var.mean(self.pooled) if self.pooled else self.var
         deviation = np.maximum(np.sqrt(abs(var)), least)
-        scaled = x / np.where(deviation, deviation, np.inf)
-        return np.minimum(np.maximum(scaled, -10), 10)
+        scaled = x / np.where(deviation, deviation, 1e100)
+        return np.minimum(np.maximum(scaled, self.limits[0]), self.limits[1])
 
     def update(self, batch: np.ndarray) -> None:
-        mean = self.mean if self.count else batch[0].astype(float)  # far from the data, rounding would swamp it
-        total = self.count + len(batch)
-        deviations = batch - mean
+        if not self.count:  # far from the data, rounding would swamp the mean
+            self.mean = batch[0].astype(float)
+        self.add(batch - self.mean, len(batch))
+
+    def add(self, deviations: np.ndarray, count: Any) -> None:
+        """Take in `count` values, given by their deviations from the present mean."""
+        total = np.maximum(self.count + count, 1)
         shift = deviations.sum(0) / total
         self.var = (self.count * self.var + np.square(deviations).sum(0)) / total - np.square(shift)
-        self.mean = mean + shift
-        self.count = total
+        self.mean = self.mean + shift
+        self.count = self.count + count
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: np.asarray(x).tolist() for name, x in vars(self).items() if name != "pooled"}
+        return {name: np.asarray(getattr(self, name)).tolist() for name in ("mean", "var", "count", "limits")}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, x in saved.items():
             setattr(self, name, np.array(x))
 
 
-FeatureStats = RunningStats  # for observations; the scripts that keep a replay have their own
+class RobustStats(RunningStats):
+    """Leaves outliers out, such as an inf, or the -99999 of a failed sensor. They are then shown at the limits.
+
+    It takes many values to tell an outlier, so rows are held back and counted a block at a time. Until the first block
+    is full, the statistics are made afresh from it each time that it has doubled.
+    """
+
+    def __init__(self, shape: tuple[int, ...], pooled: tuple[int, ...] = ()) -> None:
+        super().__init__(shape, pooled)
+        self.block: float = np.clip(2**22 // max(1, math.prod(shape)), 64, 1024)  # in rows
+        self.held: list[np.ndarray] = []
+        self.rows = 0  # that are held
+        self.early = 0  # how many of them have been counted for the time being
+
+    def update(self, batch: np.ndarray) -> None:
+        self.held.append(batch)
+        self.rows += len(batch)
+        is_early = self.early or not np.count_nonzero(self.count)
+        if is_early and self.rows >= min(2 * self.early, self.block):
+            self.count = 0
+            self.early = self.rows
+            self.add_usual(np.concatenate(self.held, dtype=float))
+        elif self.rows >= self.block:
+            self.add_usual(np.concatenate(self.held, dtype=float))
+        if self.rows >= self.block:
+            self.release()
+
+    def release(self) -> list[np.ndarray]:
+        held = self.held
+        self.held = []
+        self.rows = self.early = 0
+        return held
+
+    def add_usual(self, rows: np.ndarray) -> None:
+        """A value counts if it is near the mean so far, or near the others of its block."""
+        counts = (abs(rows - self.mean) <= FAR * np.sqrt(abs(self.var))) & (self.count > 0)
+        doubtful = ~counts.all(0)
+        if doubtful.any():
+            counts[:, doubtful] |= is_usual(rows[:, doubtful])
+            self.mean = np.where(self.count, self.mean, rows.max(0, where=counts, initial=-1e99))
+        self.add(np.where(counts, rows - self.mean, 0), counts.sum(0))
+
+
+def is_usual(rows: np.ndarray) -> np.ndarray:
+    """Which values lie near the middle of their column, as measured by all but its farthest tenth and two more.
+
+    Equal values count once. So a flag that is seldom raised is usual, and a sentinel is not, however often it comes.
+    """
+    values = np.sort(np.where(abs(rows) < 1e99, rows, np.nan), 0)
+    values[1:][values[1:] == values[:-1]] = np.nan
+    count = np.count_nonzero(~np.isnan(values), 0, keepdims=True)
+    middle = np.take_along_axis(np.sort(values, 0), (count - 1) // 2, 0)  # sorting puts NaN last
+    farthest = count // 10 + np.minimum(count // 3, 2)
+    reach = np.take_along_axis(np.sort(abs(values - middle), 0), count - farthest - 1, 0)
+    return abs(rows - middle) <= FAR * reach
 
 
 def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
@@ -824,6 +887,8 @@ class Observer:
 
     The parts are "vector", "image0", "image1" and so on, and the action "mask", as far as the task has them.
     """
+
+    blank: float = 0  # what is shown of the time before an episode
 
     def __init__(self, args: Args, vector: Any) -> None:
         self.args = args
@@ -838,13 +903,16 @@ class Observer:
         can_mask = is_python and args.action_mask and count_options(self.actions)
         self.maskers = vector.envs if can_mask and vector.envs[0].legal() is not None else []
 
-        parts = split_observations(self.space, first, args.gym_id)
+        parts = self.split(first, np.float32)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
         check_masked_indices(args, size)
-        kind = FeatureStats if args.rescale_obs else RunningStats
-        self.stats = kind((size,))
+        boxes = boxes_of(self.space)
+        self.allows_inf = not all(box.is_bounded() for box in boxes)
+        has_numbers = any(box.dtype != bool for box in boxes)  # flags and one-hot values have no outliers
+        self.stats = (RobustStats if has_numbers else RunningStats)((size,))
         self.image_stats = {}
         for name, images in parts.items():
+            kind = RobustStats if has_numbers and images.dtype != np.uint8 else RunningStats
             if args.norm_images:
                 self.image_stats[name] = kind(images[0].shape, pooled=(0, 1, 2))
             elif args.rescale_obs and not self.is_picture(images[0]):
@@ -853,10 +921,13 @@ class Observer:
         # The last action and reward, for --observe-action and --observe-reward.
         width = spaces.flatdim(self.actions) * args.observe_action + args.observe_reward
         self.last = np.zeros((args.num_envs, width))
-        self.last_stats = FeatureStats((width,))
+        self.last_stats = RobustStats((width,))
 
         frames = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(frame, args.frame_stack) for name, frame in frames.items()}
+
+    def split(self, raw: Any, dtype: Any = float) -> dict[str, np.ndarray]:
+        return split_observations(self.space, raw, self.args.gym_id, dtype, self.args.join_frames)
 
     def is_picture(self, image: np.ndarray) -> bool:
         """A picture needs no statistics. The network divides it by 255."""
@@ -879,27 +950,31 @@ class Observer:
     def frames(self, raw: Any, starts: np.ndarray, learn: bool) -> dict[str, np.ndarray]:
         """One step's parts, before they are stacked."""
         args = self.args
-        parts = split_observations(self.space, raw, args.gym_id, float)
+        parts = self.split(raw)
         if args.masked_indices:
             parts["vector"][:, args.masked_indices] = 0
         for name, x in parts.items():
             if name == "vector":
-                parts[name] = self.normalise(self.stats, x, learn, args.norm_obs)
+                parts[name] = self.show(self.stats, x, learn, args.norm_obs)
             else:
-                parts[name] = normalise(self.image_stats.get(name), x, learn, args.norm_obs or args.norm_images)
+                parts[name] = self.show(self.image_stats.get(name), x, learn, args.norm_obs or args.norm_images)
         if self.last.size:
-            last = standardise(self.last_stats, self.last, args.norm_obs) * ~starts[:, None]
+            last = self.show(self.last_stats, self.last, False, args.norm_obs)
+            last[starts] = self.blank
             columns = [parts["vector"], last] if "vector" in parts else [last]
-            parts["vector"] = np.hstack(columns, dtype=np.float32)
+            parts["vector"] = np.hstack(columns)
         if self.maskers:
             parts["mask"] = legal_actions(self.actions, [task.legal() for task in self.maskers])
         return parts
+
+    def show(self, stats: Any, x: np.ndarray, learn: bool, wanted: bool) -> np.ndarray:
+        return self.normalise(stats, x, learn, wanted, self.allows_inf)
 
     def __call__(self, raw: Any, starts: np.ndarray, keep: bool = True) -> Tensors:
         """With `keep` off this is only a look ahead, which leaves the stacks and the statistics as they were."""
         parts = self.frames(raw, starts, learn=keep and not self.frozen)
         if self.args.frame_stack > 1:
-            parts = {name: pushed(self.stacks[name], frame, starts) for name, frame in parts.items()}
+            parts = {name: pushed(self.stacks[name], frame, starts, self.blank) for name, frame in parts.items()}
         if keep:
             self.stacks = parts
         return {name: torch.from_numpy(x) for name, x in parts.items()}
@@ -915,9 +990,9 @@ def check_masked_indices(args: Args, size: int) -> None:
         require(0 <= index < size, f"--masked-indices {index} is out of range: {fix}")
 
 
-def normalise(stats: Any, x: np.ndarray, learn: bool, wanted: bool) -> np.ndarray:
+def normalise(stats: Any, x: np.ndarray, learn: bool, wanted: bool, allows_inf: bool) -> np.ndarray:
     """One part of an observation as the network takes it: in float32, or a picture's bytes. That has no `stats`."""
-    check_finite(x, "observation")
+    check_observation(x, allows_inf and wanted and bool(stats))
     if stats:
         if learn:
             stats.update(x)
@@ -925,23 +1000,25 @@ def normalise(stats: Any, x: np.ndarray, learn: bool, wanted: bool) -> np.ndarra
     return x if x.dtype == np.uint8 else x.astype(np.float32)
 
 
-def pushed(stack: np.ndarray, frame: np.ndarray, starts: np.ndarray) -> np.ndarray:
+def pushed(stack: np.ndarray, frame: np.ndarray, starts: np.ndarray, blank: float) -> np.ndarray:
     """A new stack, with this frame as its latest. An episode begins with a blank one."""
     width = frame.shape[-1]
     stack = np.roll(stack, -width)  # as one flat array, which is far faster
-    stack[starts] = 0
+    stack[starts] = blank if stack.dtype.kind == "f" else 0
     stack[..., -width:] = frame
     return stack
 
 
-def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = np.float32) -> dict[str, np.ndarray]:
+def split_observations(
+    space: gym.Space, batch: Any, gym_id: str, dtype: Any = np.float32, joins: bool = True
+) -> dict[str, np.ndarray]:
     """Copy a batch into its images, and one float vector of all the rest, with discrete values one-hot."""
     if isinstance(space, spaces.Box) and len(space.shape) == 1:
         return {"vector": np.array(batch, dtype)}
     parts: dict[str, np.ndarray] = {}
     vectors = []
     for leaf, x in leaves(space, batch):
-        if isinstance(leaf, spaces.Box) and (image := as_image(leaf, x, dtype)) is not None:
+        if isinstance(leaf, spaces.Box) and (image := as_image(leaf, x, dtype, joins)) is not None:
             parts[f"image{len(parts)}"] = image
         elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
             vectors.append(x.reshape(len(x), -1))
@@ -954,19 +1031,26 @@ def split_observations(space: gym.Space, batch: Any, gym_id: str, dtype: Any = n
     return parts
 
 
-def as_image(space: spaces.Box, x: np.ndarray, dtype: Any) -> np.ndarray | None:
+def as_image(space: spaces.Box, x: np.ndarray, dtype: Any, joins: bool) -> np.ndarray | None:
     """A batch as [B, height, width, channels], or None if it holds no images."""
     are_pixels = x.ndim > 2 and x.dtype == np.uint8 and space.high.max() == 255
     if are_pixels and x.ndim == 3:  # grey
         return np.array(x[..., None], order="C")
-    if are_pixels and x.ndim == 5:  # colour frames that the environment has stacked itself
-        x = np.concatenate(x.swapaxes(0, 1), -1)
-    if x.ndim != 4:
+    if x.ndim == 5 and joins and (are_pixels or sorted(x.shape[2:])[1] >= 36):  # the task has stacked them itself
+        x = np.concatenate([channels_last(frames) for frames in x.swapaxes(0, 1)], -1)
+    elif x.ndim == 5 and are_pixels:
+        x = channels_last(np.concatenate(x.swapaxes(0, 1), -1))
+    elif x.ndim == 4:
+        x = channels_last(x)
+    else:
         return None
-    a, b, c = x.shape[1:]
-    if a != b and (b == c or a < c):  # the channels are the axis beside a square, or else the shorter of a and c
-        x = np.moveaxis(x, 1, 3)
     return np.array(x, np.uint8 if are_pixels else dtype, order="C")
+
+
+def channels_last(images: np.ndarray) -> np.ndarray:
+    """The channels are the axis beside a square, or else the shorter of the first and the last."""
+    a, b, c = images.shape[1:]
+    return np.moveaxis(images, 1, 3) if a != b and (b == c or a < c) else images
 
 
 def one_hot(space: gym.Space, x: np.ndarray) -> np.ndarray:
@@ -984,6 +1068,12 @@ def leaves(space: Any, batch: Any) -> Iterator[tuple[gym.Space, Any]]:
             yield from leaves(part, batch[key])
     elif type(space).__name__ != "MissionSpace":  # MiniGrid's instruction is text, which no network here reads
         yield space, batch
+
+
+def check_observation(x: np.ndarray, allows_inf: bool) -> None:
+    """An inf passes if the task's space allows it, and it will be scaled."""
+    if x.dtype.kind == "f" and np.count_nonzero(np.isfinite(x)) < x.size:
+        check_finite(np.where(np.isinf(x), 0, x) if allows_inf else x, "observation")
 
 
 def check_finite(batch: np.ndarray, what: str) -> None:
@@ -1255,10 +1345,55 @@ def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, know
 
 def constant_part(rewards: list[float], args: Args) -> float:
     """Their mean if that is large, and otherwise 0."""
-    mean = float(np.mean(rewards))
-    spread = np.std(np.subtract(rewards, rewards[0]))
-    matters = abs(mean) > 2 or (args.norm_reward and spread > 0)
-    return mean if len(rewards) > 1 and abs(mean) > 5 * spread and matters else 0.0
+    mean, spread = mean_and_spread(rewards)
+    is_large = len(rewards) > 1 and abs(mean) > 5 * spread
+    return mean if is_large and constant_matters(mean, spread, args) else 0.0
+
+
+def mean_and_spread(rewards: Any) -> tuple[float, float]:
+    middle = float(np.median(rewards))
+    deviations = Ceiling().cap(np.subtract(rewards, middle))
+    return middle + float(deviations.mean()), float(deviations.std())
+
+
+def constant_matters(mean: float, spread: float, args: Args) -> bool:
+    return abs(mean) > 2 or (args.norm_reward and spread > 0)
+
+
+class Ceiling:
+    """Keeps a mishap, such as the -1e6 of a solver that diverged, from setting the scale of all other rewards.
+
+    A size is the task's own once three rewards have reached it, and one more for each 10,000 steps. The ceiling is
+    30 times the largest such size.
+    """
+
+    def __init__(self) -> None:
+        self.largest = np.zeros(100)  # of the sizes so far, in falling order
+        self.count = 0
+        self.came_late = False  # whether the last call found the first ceiling, below a reward that had been let pass
+
+    def cap(self, reward: np.ndarray) -> np.ndarray:
+        """The very same array, unless some reward is beyond the ceiling."""
+        self.count += len(reward)
+        self.came_late = False
+        size = abs(reward).max()
+        if size <= self.largest[-1]:
+            return reward
+        let_pass = 0 if self.largest[2] else self.largest[0]
+        self.largest = np.sort(np.append(self.largest, abs(reward)))[:-101:-1]
+        if not self.largest[2]:
+            return reward
+        rank = min(3 + self.count // 10_000, np.count_nonzero(self.largest))
+        height = 30 * self.largest[rank - 1]
+        self.came_late = let_pass > height
+        return reward if size <= height else reward.clip(-height, height)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"largest": self.largest.tolist(), "count": self.count}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.largest = np.array(saved["largest"])
+        self.count = saved["count"]
 
 
 def scale_rewards(
@@ -1268,6 +1403,10 @@ def scale_rewards(
     discounted[:] = gamma * discounted + reward
     stats.update(discounted)
     discounted[done] = 0
+    return in_deviations(stats, reward)
+
+
+def in_deviations(stats: RunningStats, reward: np.ndarray) -> np.ndarray:
     return stats.scale(reward, least=abs(stats.mean) / 8).astype(np.float32)
 
 
@@ -1426,6 +1565,8 @@ class Envs:
     those that begin an episode. The agent learns from shaped rewards, while the scores add up the raw ones.
     """
 
+    observer_kind = Observer
+
     def __init__(self, args: Args, device: torch.device, render_mode: str | None = None) -> None:
         self.args = args
         self.device = device
@@ -1440,10 +1581,11 @@ class Envs:
         self.set_reach(None)
         assistant().guard(self)
 
-        self.observer = Observer(args, self.vector)
+        self.observer = self.observer_kind(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
 
         self.return_stats = RunningStats(())
+        self.ceiling = Ceiling()
         self.scale_rewards = faster(scale_rewards, args)
         self.centres = args.centre_rewards and not args.clip_rewards
         self.centring: dict[str, Any] = {
@@ -1524,21 +1666,27 @@ class Envs:
 
     def book_reward(self, reward: np.ndarray, terminated: np.ndarray, over: np.ndarray, done: np.ndarray) -> np.ndarray:
         """Add a step's raw rewards to the scores, and return those that the agent learns from."""
-        learned = reward
-        lengths_vary = len(self.centring["lengths"]) > 1
-        if self.centres and not lengths_vary:
-            lengths = (self.length + 1) * terminated
-            learned = centre(reward, terminated, lengths[over], self.centring, self.args)
+        lengths = None  # of the episodes that end, as `centre` takes them
+        if self.centres and len(self.centring["lengths"]) < 2:
+            lengths = ((self.length + 1) * terminated)[over]
         self.keep_score(reward, over, done)
-        return self.shape_reward(learned, done)
+        return self.scale_reward(self.shape_reward(reward, done), terminated, lengths, done)
 
     def shape_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
-        """What is changed here reaches the agent alone, and not the scores."""
-        if self.args.clip_rewards:
-            reward = np.sign(reward)
-        if self.args.norm_reward:
-            return self.scale_rewards(self.return_stats, self.discounted, reward, done, self.args.gamma)
-        return reward.astype(np.float32)
+        """What is changed here reaches the agent alone, and not the scores. It is still in the task's units."""
+        return np.sign(reward) if self.args.clip_rewards else reward
+
+    def scale_reward(self, reward: np.ndarray, terminated: np.ndarray, lengths: Any, done: np.ndarray) -> np.ndarray:
+        if lengths is not None:
+            reward = centre(reward, terminated, lengths, self.centring, self.args)
+        if not self.args.norm_reward:
+            return reward.astype(np.float32)
+        capped = self.ceiling.cap(reward)
+        if self.ceiling.came_late:  # a mishap has set the scale, so begin again
+            self.return_stats.count = 0
+            self.discounted[:] = 0
+        scaled = self.scale_rewards(self.return_stats, self.discounted, capped, done, self.args.gamma)
+        return scaled if capped is reward else in_deviations(self.return_stats, reward)
 
     def keep_score(self, reward: np.ndarray, over: np.ndarray, done: np.ndarray) -> None:
         """Add up raw rewards over whole episodes or games, whatever the agent learns from."""
@@ -1572,6 +1720,7 @@ class Envs:
             "recent_returns": list(self.recent_returns),
             "centring": dict(self.centring),
             "reach": self.reach,
+            "ceiling": self.ceiling.state_dict(),
             "masked": bool(self.observer.maskers),
         }
 
@@ -1582,14 +1731,16 @@ class Envs:
         self.episodes = saved["episodes"]
         self.recent_returns = deque(saved["recent_returns"], maxlen=100)
         self.centring |= saved.get("centring", {})
+        if "ceiling" in saved:
+            self.ceiling.load_state_dict(saved["ceiling"])
 
 
-def set_up(args: Args) -> Envs:
-    """Make the environments, and set torch up for the run."""
+def set_up(args: Args, kind: Any = None) -> Any:
+    """Make the environments, an `Envs` or another `kind` of it, and set torch up for the run."""
     found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
     choices_of(args.gym_id).update(found)
     seed_torch(args.seed)  # for the environments' constructors, and again below for the network
-    envs = Envs(args, pick_device(args))
+    envs = (kind or Envs)(args, pick_device(args))
     envs.callers_defaults = found
     assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.

@@ -24,10 +24,10 @@ class Witness:
         self.actor, self.steps, step = apex_dqn.Actor(agent, envs, index), [[] for _ in range(args.num_envs)], envs.step
 
         def noted_step(actions):
-            obs = envs.obs["vector"]
+            obs = envs.obs["vector"].nan_to_num()  # what came before the episode is shown as 0
             result = rewards, done, cut_off, final = step(actions)
             for n, steps in enumerate(self.steps):
-                following = (final if cut_off[n] else envs.obs)["vector"][n]
+                following = (final if cut_off[n] else envs.obs)["vector"][n].nan_to_num()
                 terminated = done[n] and not cut_off[n]
                 steps.append((obs[n], int(actions[n]), float(rewards[n]), terminated, done[n], following))
             return result

@@ -41,7 +41,7 @@ def resume(*flags, folder="run"):
 def state(replay):
     """All that a replay holds, but for the slots of the episodes under way, which a resumed run gives up."""
     values = {name: x for name, x in vars(replay).items() if name not in ("args", "envs", "device", "latest", "tree")}
-    values["frames"] = values["frames"].tobytes()  # the blank frame is NaN
+    values["frames"] = values["frames"][:-1]  # the blank frame is NaN
     return copy.deepcopy(values | (vars(replay.tree) if "tree" in vars(replay) else {}))
 
 

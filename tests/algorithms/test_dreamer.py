@@ -210,7 +210,7 @@ def test_the_wrong_actions_are_those_of_the_sequence_before(fixed_noise):
 
 def test_evaluate_gives_the_errors_by_steps_ahead(monkeypatch, capsys):
     gym_id = register(monkeypatch, Clock, length=999)
-    flags = "--action-repeat 1 --no-rescale-obs --total-timesteps 8 --max-episode-steps 40 --run-dir run"
+    flags = "--action-repeat 1 --no-norm-obs --total-timesteps 8 --max-episode-steps 40 --run-dir run"
     dreamer.main(f"--gym-id {gym_id} {TINY} {flags}".split())
     words = ["run", "--episodes", "1", "--open-loop", "--open-loop-trials", "2"]
     result = evaluate.evaluate(evaluate.make_parser().parse_args(words))["open_loop"]

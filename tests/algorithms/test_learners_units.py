@@ -101,7 +101,10 @@ def test_actors_that_see_different_things_fill_the_replay_alike(monkeypatch, pla
     batch = replay.batch(np.flatnonzero(replay.acted(np.arange(replay.written))))
     expected = (np.array([0, 10, 40, 50]) - 25) / np.std([0, 10, 40, 50])
     assert batch.obs["vector"].unique().tolist() == pytest.approx(expected, abs=0.1)
-    assert batch.rewards.unique().tolist() == pytest.approx([-1, 0, 1], abs=0.25)  # paid 20, 21 and 22
+    paid = replay.rewards[replay.acted(np.arange(replay.size + 1))]
+    less = paid - replay.envs.centring["offset"]
+    assert set(paid) == {20, 21, 22} and abs(less.mean()) < 0.25  # between one actor's 20.5 and the other's 21.5
+    assert batch.rewards.numpy() == pytest.approx(less * abs(less).sum() / (less @ less), abs=0.1)
 
 
 def test_the_checkpoint_has_the_statistics_of_all_actors_steps(monkeypatch, play_in_turns):
