@@ -439,7 +439,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "878224c42037cbd1"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "77d52a07c228b7ac"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -525,7 +525,6 @@ class Args(Settings, SACArgs):
 # ------------------------------------------ Environments ------------------------------------------
 NO_BOUND = 1e30  # many tasks write the largest float where they mean none
 WIDE = 50  # bounds further apart than twice this may only stand in for "none"
-BEND = 3  # sinh(3) is 10
 
 
 class Ranges:
@@ -551,26 +550,30 @@ def lacks_a_bound(box: spaces.Box) -> np.ndarray:
     return is_open | np.isin(extent, (2**31 - 1, 2**31, 2**32 - 1)) | (extent >= 2.0**63)
 
 
-def action_units(ranges: Ranges, reach: Any = None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """For each entry, the middle and half the width of what [-1, 1] stands for, and whether the map to that is bent.
+def action_units(ranges: Ranges, reach: Any = None, is_squashed: bool = False) -> tuple[Any, Any, Any]:
+    """For each entry, the middle and half the width of what [-1, 1] stands for, and then any bends in the map to that.
 
     `reach` limits the half widths, and by default only the open entries', to 1. A part of a range lies as near to zero
-    as it can. A squashed policy could never leave that part, so its map bends, to go ten times as far.
+    as it can. A squashed policy could never leave that part, so its map is a sinh that goes ten times as far.
     """
     if reach is None:
         reach = np.where(ranges.is_open, 1, np.inf)
     is_endless = np.maximum(-ranges.low, ranges.high) == NO_BOUND
     radius = np.minimum(ranges.radius, np.where(is_endless & np.isinf(reach), 1, reach))
     is_part = radius < ranges.radius
-    near_zero = np.clip(0, ranges.low + radius, ranges.high - radius)
-    middle = np.where(is_part, near_zero, (ranges.high + ranges.low) / 2)
-    return middle, radius, is_part if IS_SQUASHED and is_part.any() else None
+    middle = (ranges.high + ranges.low) / 2
+    if not (is_squashed and is_part.any()):
+        return np.where(is_part, np.clip(0, ranges.low + radius, ranges.high - radius), middle), radius, None
+    ends = (np.array([ranges.low, ranges.high]) - ranges.least) / np.where(is_part, radius, np.inf)
+    first, last = np.arcsinh(ends.clip(-10, 10))
+    return np.where(is_part, ranges.least, middle), radius, ((last + first) / 2, (last - first) / 2)
 
 
 def in_task_units(numbers: np.ndarray, units: tuple[Any, ...]) -> np.ndarray:
-    middle, radius, is_bent = units
-    if is_bent is not None:
-        numbers = np.where(is_bent, np.sinh(BEND * numbers.astype(float)), numbers)
+    middle, radius, bends = units
+    if bends:
+        shift, slope = bends  # 0 for an entry that is straight
+        numbers = np.where(slope, np.sinh(shift + slope * numbers), numbers)
     return middle + radius * numbers
 
 
@@ -1630,7 +1633,7 @@ class Envs:
     def set_reach(self, reach: Any) -> None:
         """How far the agent's ±1 goes in each entry of a Box action. None until a run has chosen."""
         self.reach = reach
-        self.units = action_units(self.ranges, reach) if self.args.rescale_actions else (0, 1, None)
+        self.units = action_units(self.ranges, reach, IS_SQUASHED) if self.args.rescale_actions else (0, 1, None)
 
     def reset(self, step: int = 0) -> None:
         """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
@@ -2415,14 +2418,15 @@ def squashed_actions(episodes: list[dict[str, np.ndarray]], args: Args, envs: En
     low, high = envs.ranges.low, envs.ranges.high
     logged = [episode["action"].reshape(-1, low.size) for episode in episodes]
     settle_reach(np.concatenate(logged), args, envs)
-    middle, radius, is_bent = envs.units if args.rescale_actions else ((high + low) / 2, envs.ranges.radius, None)
+    middle, radius, bends = envs.units if args.rescale_actions else ((high + low) / 2, envs.ranges.radius, None)
     fixed = low == high
     rng = np.random.default_rng(args.seed)
     squashed = []
     for actions in logged:
         actions = (actions.clip(low, high) - middle) / np.where(fixed, 1, radius)
-        if is_bent is not None:
-            actions = np.where(is_bent, np.arcsinh(actions) / BEND, actions)
+        if bends:
+            shift, slope = bends
+            actions = np.where(slope, (np.arcsinh(actions) - shift) / np.where(slope, slope, 1), actions)
         # Any number means the same in an entry that has one value. A constant would be cloned with infinite density.
         actions[:, fixed] = rng.uniform(-1, 1, actions[:, fixed].shape)
         squashed.append(actions.clip(-1, 1))

@@ -10,7 +10,6 @@ from gymnasium import spaces
 IS_SQUASHED = False  # whether this script's policy cannot leave [-1, 1]
 NO_BOUND = 1e30  # many tasks write the largest float where they mean none
 WIDE = 50  # bounds further apart than twice this may only stand in for "none"
-BEND = 3  # sinh(3) is 10
 
 
 class Ranges:
@@ -36,24 +35,28 @@ def lacks_a_bound(box: spaces.Box) -> np.ndarray:
     return is_open | np.isin(extent, (2**31 - 1, 2**31, 2**32 - 1)) | (extent >= 2.0**63)
 
 
-def action_units(ranges: Ranges, reach: Any = None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """For each entry, the middle and half the width of what [-1, 1] stands for, and whether the map to that is bent.
+def action_units(ranges: Ranges, reach: Any = None, is_squashed: bool = False) -> tuple[Any, Any, Any]:
+    """For each entry, the middle and half the width of what [-1, 1] stands for, and then any bends in the map to that.
 
     `reach` limits the half widths, and by default only the open entries', to 1. A part of a range lies as near to zero
-    as it can. A squashed policy could never leave that part, so its map bends, to go ten times as far.
+    as it can. A squashed policy could never leave that part, so its map is a sinh that goes ten times as far.
     """
     if reach is None:
         reach = np.where(ranges.is_open, 1, np.inf)
     is_endless = np.maximum(-ranges.low, ranges.high) == NO_BOUND
     radius = np.minimum(ranges.radius, np.where(is_endless & np.isinf(reach), 1, reach))
     is_part = radius < ranges.radius
-    near_zero = np.clip(0, ranges.low + radius, ranges.high - radius)
-    middle = np.where(is_part, near_zero, (ranges.high + ranges.low) / 2)
-    return middle, radius, is_part if IS_SQUASHED and is_part.any() else None
+    middle = (ranges.high + ranges.low) / 2
+    if not (is_squashed and is_part.any()):
+        return np.where(is_part, np.clip(0, ranges.low + radius, ranges.high - radius), middle), radius, None
+    ends = (np.array([ranges.low, ranges.high]) - ranges.least) / np.where(is_part, radius, np.inf)
+    first, last = np.arcsinh(ends.clip(-10, 10))
+    return np.where(is_part, ranges.least, middle), radius, ((last + first) / 2, (last - first) / 2)
 
 
 def in_task_units(numbers: np.ndarray, units: tuple[Any, ...]) -> np.ndarray:
-    middle, radius, is_bent = units
-    if is_bent is not None:
-        numbers = np.where(is_bent, np.sinh(BEND * numbers.astype(float)), numbers)
+    middle, radius, bends = units
+    if bends:
+        shift, slope = bends  # 0 for an entry that is straight
+        numbers = np.where(slope, np.sinh(shift + slope * numbers), numbers)
     return middle + radius * numbers

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .action_units import Ranges, action_units
+from .action_units import IS_SQUASHED, Ranges, action_units
 from .actions import boxes_of, to_env_actions
 from .devices import pick_device, usable_cores
 from .lesson import Args, Tensors
@@ -75,7 +75,7 @@ class Envs:
     def set_reach(self, reach: Any) -> None:
         """How far the agent's ±1 goes in each entry of a Box action. None until a run has chosen."""
         self.reach = reach
-        self.units = action_units(self.ranges, reach) if self.args.rescale_actions else (0, 1, None)
+        self.units = action_units(self.ranges, reach, IS_SQUASHED) if self.args.rescale_actions else (0, 1, None)
 
     def reset(self, step: int = 0) -> None:
         """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""

@@ -9,7 +9,6 @@ import numpy as np
 
 from rightnet.cql import Args, Envs
 
-from .action_units import BEND
 from .files import load_checkpoint
 from .seam import assistant
 
@@ -38,14 +37,15 @@ def squashed_actions(episodes: list[dict[str, np.ndarray]], args: Args, envs: En
     low, high = envs.ranges.low, envs.ranges.high
     logged = [episode["action"].reshape(-1, low.size) for episode in episodes]
     settle_reach(np.concatenate(logged), args, envs)
-    middle, radius, is_bent = envs.units if args.rescale_actions else ((high + low) / 2, envs.ranges.radius, None)
+    middle, radius, bends = envs.units if args.rescale_actions else ((high + low) / 2, envs.ranges.radius, None)
     fixed = low == high
     rng = np.random.default_rng(args.seed)
     squashed = []
     for actions in logged:
         actions = (actions.clip(low, high) - middle) / np.where(fixed, 1, radius)
-        if is_bent is not None:
-            actions = np.where(is_bent, np.arcsinh(actions) / BEND, actions)
+        if bends:
+            shift, slope = bends
+            actions = np.where(slope, (np.arcsinh(actions) - shift) / np.where(slope, slope, 1), actions)
         # Any number means the same in an entry that has one value. A constant would be cloned with infinite density.
         actions[:, fixed] = rng.uniform(-1, 1, actions[:, fixed].shape)
         squashed.append(actions.clip(-1, 1))

@@ -67,7 +67,7 @@ def usual(rewards: np.ndarray) -> np.ndarray:
 def play_at_random(envs: Envs, reach: np.ndarray) -> np.ndarray:
     """The rewards. The episodes and the draws are the same at each call, so that only the reach differs."""
     count, space = envs.args.num_envs, envs.action_space
-    middle, radius, _ = action_units(envs.ranges, reach)
+    units = action_units(envs.ranges, reach)
     choices = len(count_options(space))
     rng = np.random.default_rng(envs.args.seed)
     envs.vector.reset(seed=rng.integers(2**31, size=count).tolist())
@@ -78,7 +78,7 @@ def play_at_random(envs: Envs, reach: np.ndarray) -> np.ndarray:
             masks = [task.legal() for task in envs.observer.maskers] or [None] * count
             legal = legal_actions(space, masks)[:, len(reach) :].reshape(count, choices, -1)
             actions = np.hstack([actions, (legal + rng.random(legal.shape)).argmax(-1)])
-        taken = to_env_actions(space, torch.from_numpy(actions), (middle, radius, None))
+        taken = to_env_actions(space, torch.from_numpy(actions), units)
         _, reward, terminated, truncated, _ = envs.vector.step(taken)
         rewards.append(reward.copy())
         if (over := terminated | truncated).any():

@@ -133,7 +133,7 @@ class ScriptEnvs(BatchOfEnvs, Protocol):
 class FaithfulEnvs(BatchOfEnvs, Protocol):
     """Those that honour a task's units and masks, and can show the last step. A user's own script may lack that."""
 
-    units: tuple[Any, ...]  # for each entry of a Box action, its middle, half its width, and whether its map is bent
+    units: tuple[Any, ...]  # for each entry of a Box action, its middle, half its width, and any bend in its map
     normalisers: dict[str, Any]
 
 

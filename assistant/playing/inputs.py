@@ -10,6 +10,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from rightnet.assistant.tasks.api_checks import inside
+from rightnet.assistant.tasks.changing_actions import gets_masks
 from rightnet.plumbing.actions import assemble, boxes_of, count_options
 from rightnet.plumbing.masks import flat_mask
 from rightnet.stored.protocols import FaithfulEnvs, Info, SpaceValue, StateDict, Task
@@ -23,6 +25,9 @@ def follow_run(envs: FaithfulEnvs, saved: StateDict) -> None:
     follow_images(envs, saved)
     if saved.get("masked") and not envs.observer.maskers:
         expect_masks(envs)
+    elif not saved.get("masked") and any(inside(task, gets_masks) for task in envs.observer.maskers[:1]):
+        envs.observer.maskers = []  # the run learned without the masks that a changing action space gives
+        renew_stacks(envs)
 
 
 def renew_stacks(envs: FaithfulEnvs) -> None:

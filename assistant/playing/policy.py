@@ -24,6 +24,7 @@ from torch import Tensor
 
 from rightnet.assistant.machine.devices import check_gpu
 from rightnet.assistant.runs.cores import warn_if_core_changed
+from rightnet.assistant.tasks.changing_actions import held
 from rightnet.assistant.tasks.observation_checks import DiscreteParts, fault_in_observation
 from rightnet.stored.architectures import is_users_core
 from rightnet.stored.best import load_best
@@ -334,7 +335,9 @@ def make_single_env(script: Script, args: ScriptArgs, render_mode: str | None) -
         prepare_headless_rendering(suite)
     vector = script.make_vector_env(args, render_mode)
     if isinstance(vector, gym.vector.SyncVectorEnv):  # as is an Atari game that its registration has changed
-        return vector.envs[0]
+        task: Any = vector.envs[0]
+        task.env = held(task.env)
+        return task
     return make_atari_game(script, args, render_mode, vector) if suite == "atari" else SingleEnv(vector)
 
 

@@ -13,6 +13,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rightnet.stored.usage import UsageError
+
 from .observation_checks import fault_in_observation
 
 RETURNS = {"reset": "obs, info", "step": "obs, reward, terminated, truncated, info"}
@@ -22,6 +24,10 @@ OLD_STEP = (
 )
 OLD_RESET = "as in the old Gym API: end it with `return obs, {}`"
 GLUE = ("gymnasium.core", "gymnasium.wrappers.", "gymnasium.utils.passive_env_checker")  # these only pass values on
+
+
+class SpaceChanged(UsageError):
+    """The task's action space has become one that the agent cannot follow."""
 
 
 def fault_in_tuple(result: Any, method: str) -> str | None:
@@ -69,6 +75,8 @@ def fault_in_flag(flag: Any, name: str) -> str | None:
 
 def explain_failure(error: Exception, env: gym.Env, method: str) -> str | None:
     """The mistake that made one of Gymnasium's own wrappers fail. None if the task's own code raised the error."""
+    if isinstance(error, SpaceChanged):
+        return str(error)
     if hasattr(env, "ask_worker"):  # the frames are there, and so it has been explained there
         return getattr(error.__cause__, "explanation", None)
     if method == "reset" and (fault := fault_in_reset_signature(error, env)):

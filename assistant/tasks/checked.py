@@ -14,6 +14,7 @@ from tqdm import tqdm
 from rightnet.stored.protocols import Refusal
 
 from .api_checks import explain_failure, fault_in_flag, fault_in_info, fault_in_reward, fault_in_tuple
+from .changing_actions import HeldSpace, held
 
 NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
 FLAGS = frozenset({bool, np.bool_})
@@ -42,7 +43,11 @@ class Checked(gym.Wrapper):
     """Refuses what breaks Gymnasium's API. An exception from the task's own code passes, with its traceback."""
 
     def __init__(self, env: gym.Env, index: int, voice: Voice, final_infos: dict[int, Any]) -> None:
-        super().__init__(env)
+        super().__init__(held(env))
+        self.first_space = self.action_space
+        # While the task itself keeps this very space, nothing needs to hold it.
+        self.watched: Any = self.env if self.env is not env else env.unwrapped
+        self.watched_space = self.watched.action_space
         self.index, self.voice, self.final_infos = index, voice, final_infos
         self.steps, self.over, self.terminated, self.has_raised = 0, False, False, False
         self.on_unused_mask: Any = None  # called if an info has a mask that nothing reads
@@ -76,6 +81,9 @@ class Checked(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         self.steps += 1
+        if self.watched.action_space is not self.watched_space:  # by a way that its code did not show
+            self.env = self.watched = HeldSpace(self.env, self.first_space, gives_masks=False)
+            self.watched_space = self.watched.action_space
         try:
             result = self.env.step(action)
         except Exception as error:

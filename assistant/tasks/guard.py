@@ -10,15 +10,18 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from rightnet.assistant.origin import script_of
 from rightnet.fast.simulators.python_batch import lean_step
 from rightnet.plumbing.surroundings import in_one_call
 from rightnet.stored.protocols import Refusal
 
 from .api_checks import inside, python_envs
+from .changing_actions import gets_masks
 from .checked import Checked, Voice
 from .mask_checks import guard_masks
 from .measures import Measures
@@ -56,6 +59,10 @@ def refuse_shared_instance(voice: Voice, environments: list[gym.Env]) -> None:
         )
 
 
+def was_masked(args: Any) -> bool:
+    return bool(script_of(args).load_checkpoint(Path(args.resume))["envs"].get("masked"))
+
+
 def with_measures(simulator: Any, measures: Measures) -> Callable[[Any], Any]:
     """A fast simulator's `step`, which also records the measures of the episodes that it ends."""
     plain_step = simulator.step
@@ -83,7 +90,9 @@ class CheckedBatch:
         self.final_infos: dict[int, Any] = {}  # of the episodes that the step under way has ended
         for index, task in enumerate(self.tasks):
             task.env = Checked(task.env, index, self.voice, self.final_infos)
-        if envs.args.action_mask:
+        if envs.args.resume and inside(self.tasks[0], gets_masks) and not was_masked(envs.args):
+            self.tasks[0].legal = lambda: None  # its network may have no room for a mask
+        elif envs.args.action_mask:
             guard_masks(self.tasks, envs.action_space, self.voice)
         self.has_stepped = False
 

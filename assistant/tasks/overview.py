@@ -123,16 +123,22 @@ def describe_numbers(envs: Any, boxes: list[spaces.Box]) -> str:
     low = np.concatenate([box.low.ravel() for box in boxes], dtype=float)
     high = np.concatenate([box.high.ravel() for box in boxes], dtype=float)
     ranges = Ranges(boxes)
-    middle, half, *bends = envs.units  # a script of the user's may know no bends
-    middle, half, is_bent = np.ravel(middle), np.ravel(half), bends[0] if bends else None
-    bounds = describe_ranges(low, high)
+    middle, half, bends = np.ravel(envs.units[0]), np.ravel(envs.units[1]), envs.units[2]
+    largest = np.concatenate([np.full(box.low.size, largest_of(box)) for box in boxes])
+    is_open = ranges.is_open & (abs(np.array([low, high])) >= largest)
+    bounds = describe_ranges(*np.where(is_open, [[-np.inf], [np.inf]], [low, high]))
     if envs.args.rescale_actions and (half < ranges.radius).any():
-        ends = (in_task_units(end * np.ones_like(low), (middle, half, is_bent)).clip(low, high) for end in (-1, 1))
-        finely = "" if is_bent is None else ", finest near zero"
+        ends = (in_task_units(end * np.ones_like(low), envs.units).round(9) for end in (-1, 1))
+        finely = ", finest near zero" if bends else ""
         return f"within {bounds}, of which the agent's [-1, 1] is {describe_ranges(*ends)}{finely}"
     if not middle.any() and (half == 1).all():
         return f"within {bounds}, not rescaled"
     return f"rescaled from [-1, 1] to {describe_ranges(middle - half, middle + half)}"
+
+
+def largest_of(box: Any) -> float:
+    """The number that stands for inf in a Box of integers."""
+    return float(np.iinfo(box.dtype).max) if box.dtype.kind in "iu" else np.inf
 
 
 def describe_ranges(low: np.ndarray, high: np.ndarray) -> str:

@@ -35,6 +35,7 @@ import cloudpickle
 import torch
 
 from rightnet.assistant.tasks.api_checks import explain_failure
+from rightnet.assistant.tasks.changing_actions import HeldSpace, held
 from rightnet.assistant.tasks.loading import show_mujoco_warnings_once
 from rightnet.plumbing.surroundings import Surroundings, change_process
 from rightnet.plumbing.tasks import seed_spaces
@@ -73,7 +74,10 @@ class Host:
 
     def build(self, index: int, kwargs: dict[str, Any]) -> dict[str, Any]:
         show_mujoco_warnings_once()
-        env = self.envs[index] = self.make(kwargs)
+        env = held(self.make(kwargs))
+        if not isinstance(env, HeldSpace):  # the run's checks cannot see a change from there
+            env = HeldSpace(env, env.action_space, gives_masks=False)
+        self.envs[index] = env
         return {name: getattr(env, name) for name in ("observation_space", "action_space", "metadata", "render_mode")}
 
     def separate(self, index: int) -> None:

@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rightnet.plumbing.action_units import BEND, Ranges, action_units
+from rightnet.plumbing.action_units import Ranges, action_units
 from rightnet.plumbing.actions import action_parts, boxes_of, count_numbers
 
 from .inputs import AsVector, flatten, leaves_of
@@ -38,17 +38,19 @@ class Numbers(nn.Module):
     def __init__(self, space: Any, columns: slice, units: list[np.ndarray]) -> None:
         super().__init__()
         self.space, self.columns = space, columns
-        middle, radius, is_bent = (x[columns] for x in units)
+        middle, radius, shift, slope = (x[columns] for x in units)
         high = space.high if space.dtype.kind == "f" else np.minimum(space.high, np.nextafter(2.0**63, 0))
-        for name, x in {"middle": middle, "radius": radius, "low": space.low, "high": high}.items():
+        numbers = {"middle": middle, "radius": radius, "low": space.low, "high": high}
+        for name, x in (numbers | {"shift": shift, "slope": slope} if slope.any() else numbers).items():
             self.register_buffer(name, torch.tensor(np.array(x, float).ravel()))
-        self.register_buffer("is_bent", torch.tensor(is_bent) if is_bent.any() else None)
 
     def forward(self, actions: Tensor) -> Tensor:
         middle, radius, low, high, *bends = self.buffers()
         x = actions[:, self.columns].double()
-        for is_bent in bends:
-            x = torch.where(is_bent, ((BEND * x).exp() - (-BEND * x).exp()) / 2, x)  # the runtime's sinh is float32
+        if bends:
+            shift, slope = bends
+            grown = (shift + slope * x).exp()  # the runtime's own sinh is only for float32
+            x = torch.where(slope > 0, (grown - 1 / grown) / 2, x)
         x = middle + radius * x
         x = x if self.space.dtype.kind == "f" else x.round()
         return torch.minimum(torch.maximum(x, low), high).reshape(-1, *self.space.shape).to(dtype_of(self.space))
@@ -64,9 +66,8 @@ class TaskActions(nn.Module):
     def __init__(self, space: Any, units: tuple[Any, ...]) -> None:
         super().__init__()
         size = count_numbers(space)
-        middle, radius, *bends = units  # a script of the user's may know no bends
-        is_bent = bends[0] if bends and bends[0] is not None else False
-        flat = [np.broadcast_to(np.ravel(x), size) for x in (middle, radius, is_bent)]
+        middle, radius, bends = (*units, None)[:3]  # a script of the user's may know no bends
+        flat = [np.broadcast_to(np.ravel(x), size) for x in (middle, radius, *(bends or (0, 0)))]
         widths = flat[1] if np.ndim(radius) else action_units(Ranges(boxes_of(space)))[1]
         self.names = [".".join(["action", *map(str, leaf.path)]) for leaf in leaves_of(space)]
         self.parts = nn.ModuleList()

@@ -36,8 +36,12 @@ def is_of(suite: Any, gym_id: str) -> bool:
     return bool(suite.prefix) and gym_id.startswith(suite.prefix)
 
 
+def needs_rightnet(task: RawTask) -> bool:
+    return bool(task.is_drawn or task.added or task.is_held)
+
+
 def making(script: Any, task: RawTask, loading: dict[str, Any]) -> str:
-    if task.is_drawn or task.added:
+    if needs_rightnet(task):
         return f"load_policy({as_keywords(loading).removeprefix(', ')}).make_env()"
     made = f"gym.make({importable_id(script, task)!r}{as_keywords(task.keywords())})"
     if task.is_ale:
@@ -82,6 +86,8 @@ def pieces_of_mask(space: Any, mask: Any, source: str) -> list[str]:
 def reading_mask(task: RawTask, size: int) -> str:
     """From where the task has it."""
     inner = task.inner
+    if task.is_held:
+        return """'action_mask': info["action_mask"][None] != 0"""
     if isinstance(inner.obs, Mapping) and "action_mask" in inner.obs and "action_mask" not in inner.info:
         source = 'obs["action_mask"]'
     elif "action_mask" in inner.info or not inner.has_wrapper_attr("action_masks"):
@@ -107,7 +113,7 @@ def example(step: Step, loading: dict[str, Any], path: Path) -> str:
     outputs, action = ("*parts", writing(space, count())) if is_nested else ("action", "action[0]")
     lines = [
         "import gymnasium as gym, numpy as np, onnxruntime",
-        *["from rightnet.scripts.policy import load_policy  # for the task"] * bool(task.is_drawn or task.added),
+        *["from rightnet.scripts.policy import load_policy  # for the task"] * needs_rightnet(task),
         f"policy = onnxruntime.InferenceSession({str(path)!r})",
         f"env = {making(step.script, task, loading)}",
         "(obs, info), reward, score, done = env.reset(seed=0), 0.0, 0.0, False",

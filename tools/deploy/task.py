@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rightnet.assistant.playing.policy import Policy, SingleEnv
 from rightnet.assistant.tasks.api_checks import layers
+from rightnet.assistant.tasks.changing_actions import HeldSpace
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.sources import source_of
 
@@ -41,6 +42,7 @@ class RawTask:
         ours = [layer for layer in layers(self.env) if is_added_by(layer, script) and not self.added]
         self.is_drawn = bool(ours) and self.suite == "minigrid" and self.args.minigrid_obs == "pixels"
         self.has_lacked_mask = False
+        self.is_held = any(isinstance(layer, HeldSpace) for layer in layers(self.env))  # its action space changes
         if ours and not self.is_drawn:
             self.look_beneath(ours[0])
 
@@ -100,6 +102,11 @@ class RawTask:
             yield (
                 "An observation is the agent's view, drawn and resized to 84×84 outside the file, as "
                 "policy.make_env() does."
+            )
+        if self.is_held:
+            yield (
+                "The task changes its action space, and the file keeps the first. Mask the options that it has lost, "
+                "and clip to its present bounds, as policy.make_env() does."
             )
         if self.added:
             yield f"The edited script wraps the task in {', '.join(self.added)}, and you must too."
