@@ -617,6 +617,8 @@ def gather(agent: Agent, weights: Weights, envs: Envs, rules: Rules, data: Data,
         steps.append((obs, senses.clip(actions.cpu()), next_obs, rewards, starts))
     obs, actions, next_obs, rewards, starts = map(torch.cat, zip(*steps))
     observer.stats.update(obs.numpy())
+    rows = rows_to_model(obs, next_obs)  # all of them, unless a sensor has failed in some
+    obs, actions, next_obs, rewards, starts = (take(x, rows) for x in (obs, actions, next_obs, rewards, starts))
     precision = precision_for(torch.cat([obs, actions], 1), envs)
     obs, actions, next_obs = (x.to(envs.device, precision) for x in (obs, actions, next_obs))
     data.add(torch.cat([obs, actions], 1), next_obs - obs, obs[starts])
@@ -760,7 +762,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "a5933554a87a3297"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "0991a81ccd3403dc"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1898,6 +1900,13 @@ def to_device(tensors: Tensors, device: torch.device) -> Tensors:
     return tensors if device.type == "cpu" else faster(upload)(tensors, device)
 
 
+def take(x: Any, rows: Tensor) -> Any:
+    """These rows of a tensor, or of each tensor in a dict."""
+    if isinstance(x, dict):
+        return {name: take(part, rows) for name, part in x.items()}
+    return x.index_select(0, rows.to(x.device, non_blocking=x.is_cuda))
+
+
 class Envs:
     """A batch of environments as the agent meets them. Call `reset`, and then `step` with actions for `obs`.
 
@@ -2801,6 +2810,11 @@ class StateObserver(Observer):
             self.last_states = states
         return super().__call__(raw, starts, keep)
 
+    def show(self, stats: Any, x: np.ndarray, learn: bool, wanted: bool) -> np.ndarray:
+        return super().show(
+            stats, x.clip(-1e30, 1e30) if self.allows_inf else x, learn, wanted
+        )  # `Senses` scales an inf
+
 
 def show_true_states(envs: Any) -> None:
     """Give `envs` a StateObserver. Its statistics change only between rounds, when `gather` updates them."""
@@ -2809,9 +2823,23 @@ def show_true_states(envs: Any) -> None:
     envs.shows_true_ends = envs.observer.frozen = True
 
 
+def rows_to_model(obs: Tensor, next_obs: Tensor) -> Tensor:
+    """The number of each step, but that of another for a step with a rare outlier, which no model could predict."""
+    states = torch.cat([obs, next_obs]).numpy()
+    is_outlier = ~is_usual(states)
+    is_rare = is_outlier.mean(0) < 0.25
+    is_spoilt = torch.from_numpy((is_outlier & is_rare | np.isinf(states)).any(1)).reshape(2, -1).any(0)
+    whole = torch.arange(len(obs))[~is_spoilt]
+    require(
+        len(whole) > 0, "each step has an inf or an outlier in its observations, so none can be modelled: use sac.py"
+    )
+    rows = torch.arange(len(obs))
+    return torch.where(is_spoilt, whole[rows % len(whole)], rows)
+
+
 def deviations_of(stats: RunningStats) -> np.ndarray:
-    """What `stats.scale` divides by. It is infinite for an entry that has never varied, which so shows as 0."""
-    return np.where((stats.var != 0) & (stats.count > 0), np.sqrt(abs(stats.var)), np.inf)
+    """What `stats.scale` divides by. It is huge for an entry that has never varied, which so shows as 0."""
+    return np.where((stats.var != 0) & (stats.count > 0), np.sqrt(abs(stats.var)), 1e30)
 
 
 def precision_for(inputs: Tensor, envs: Any) -> torch.dtype:

@@ -167,6 +167,16 @@ def test_a_faint_signal_comes_back_from_the_replay(monkeypatch, script, offset, 
     assert obs.std(0).min() > 0.7 and obs.abs().max() < 3
 
 
+@each_script
+@pytest.mark.parametrize("sentinel", [-99999, np.inf])
+def test_a_sentinel_sets_no_scale(monkeypatch, script, sentinel):
+    honest, shown = Dial.show, itertools.count(1)
+    monkeypatch.setattr(Dial, "show", lambda self: np.where([False, next(shown) % 13 == 0], sentinel, honest(self)))
+    saved = checkpoint(train(script))
+    assert saved["envs"]["obs_stats"]["var"] == pytest.approx([1 / 12] * 2, abs=0.05)  # of a uniform cue
+    assert script is not mbmpo or max(saved["models"][name].max() for name in ("input_scale", "change_scale")) < 1
+
+
 def test_mbmpo_resumes_with_the_digits_that_it_had(monkeypatch):
     folder, seen = train(mbmpo, offset=1e5, scale=1e-5), []
     monkeypatch.setattr(mbmpo, "fit_models", lambda models, *_: seen.append(models.input_scale) or {})

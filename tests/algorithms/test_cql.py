@@ -156,6 +156,17 @@ def test_a_score_has_one_episode_of_each_environment_or_none():
     assert (envs.ended, envs.state_dict()) == ({}, before)
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_logs_in_another_type_suit_the_task(dtype):
+    logs = gym.spaces.Box(-2, 2, (1,), dtype)
+    steps = {"rewards": np.zeros(2), "terminations": np.array([False, True]), "truncations": np.zeros(2, bool)}
+    episode = EpisodeBuffer(observations=np.eye(3), actions=np.array([[2], [-1]], dtype), **steps)
+    seen = gym.spaces.Box(-8, 8, (3,), np.float64)
+    with warnings.catch_warnings(action="ignore"):
+        minari.create_dataset_from_buffers("mine-v0", [episode], observation_space=seen, action_space=logs)
+    assert transitions("--gym-id", "Pendulum-v1")[0][:, 3].tolist() == [1, -0.5]
+
+
 def test_doubtful_data_is_pointed_out(capsys):
     store(env=gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1")), actions=np.float32([[200], [0]]))
     assert transitions()[0][2, 3] == 1
