@@ -439,7 +439,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "77d52a07c228b7ac"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "e906cbf1dcd7e523"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -612,7 +612,7 @@ def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, ...] = (0, 1, 
     batch = actions.cpu().numpy().reshape(len(actions), -1)
     if isinstance(space, spaces.Box):
         return as_part(space, in_task_units(batch, units))
-    if not isinstance(space, (spaces.Tuple, spaces.Dict)):
+    if space.shape is not None:  # only a Tuple or a Dict has none
         return as_part(space, batch)
     numbers, choices = np.split(batch, [count_numbers(space)], axis=1)
     return assemble(space, iter(in_task_units(numbers, units).T), iter(choices.astype(int).T))

@@ -52,7 +52,7 @@ def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, ...] = (0, 1, 
     batch = actions.cpu().numpy().reshape(len(actions), -1)
     if isinstance(space, spaces.Box):
         return as_part(space, in_task_units(batch, units))
-    if not isinstance(space, (spaces.Tuple, spaces.Dict)):
+    if space.shape is not None:  # only a Tuple or a Dict has none
         return as_part(space, batch)
     numbers, choices = np.split(batch, [count_numbers(space)], axis=1)
     return assemble(space, iter(in_task_units(numbers, units).T), iter(choices.astype(int).T))

@@ -68,11 +68,11 @@ def registered(monkeypatch):
 
 def store(env, name, limits=(4,) * 6):
     """A dataset of random play, with the same shares of the ranges whatever those are."""
-    rng, space, episodes = np.random.default_rng(0), env.action_space, []
+    rng, space, dial, episodes = np.random.default_rng(0), env.action_space, env.unwrapped, []
     for seed, limit in enumerate(limits):
         observations, steps = [env.reset(seed=seed)[0]], []
         while len(steps) < limit and not (steps and steps[-1][2]):
-            action = space.low + (space.high - space.low) * rng.random(space.shape)
+            action = (dial.low + dial.width * rng.random(dial.low.shape)).reshape(space.shape)
             obs, reward, terminated, _, _ = env.step(action)
             observations.append(obs)
             steps.append((action, reward, terminated, len(steps) + 1 == limit and not terminated))
@@ -145,6 +145,23 @@ def test_a_squashed_policy_spans_the_range_without_rescaling_too():
 def test_the_largest_float_is_no_bound():
     with pytest.raises(SystemExit, match="has no end: drop the flag"):
         train(sac, "--no-rescale-actions", high=float(np.finfo(np.float32).max))
+
+
+@each_script
+@pytest.mark.parametrize("bound", [np.inf, 1e6])
+def test_bounds_that_mean_none_leave_the_commands_of_a_useful_size(script, bound, monkeypatch):
+    """The dials still go from -1 to 1, and so do the dataset's actions."""
+
+    def loosely_bounded(**task):
+        env = Dial(**task)
+        env.action_space = spaces.Box(-bound, bound, (1,), np.float64)
+        return env
+
+    monkeypatch.setitem(gym.registry, "Dial-v0", gym.envs.registration.EnvSpec("Dial-v0", loosely_bounded))
+    folder = train(script)
+    assert -20 < learned(folder)["return"] < 0
+    (reach,) = checkpoint(folder)["envs"]["reach"] or [1]  # a Gaussian policy needs no choice for an open range
+    assert 0.4 < reach <= 10
 
 
 # ---- Observations

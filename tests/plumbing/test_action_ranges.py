@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from deployed import blank_state, export, stir
 from gymnasium.spaces import Box
 from odd_actions import Rounds, near
 from tiny_runs import checkpoint, make_envs, read, train
@@ -180,3 +181,28 @@ def test_a_run_of_format_1_keeps_its_actions(monkeypatch, space, ends):
         migrate_checkpoint({"format_version": 1, "args": {"legacy_envs": False}, "envs": saved})["envs"]
     )
     assert received(envs, -1, 1).ravel().tolist() == ends
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("space", [Box(0, np.inf, (2,), np.int64), Box(np.float32([-1e6, 16]), np.float32([1e6, 26]))])
+def test_the_deployed_file_has_the_same_map(monkeypatch, space):
+    pytest.importorskip("onnxscript")
+    gym_id = register(monkeypatch, Rounds, space=space, pay=lambda action, x: near(1, 2)(action[0], x))
+    sac.main(f"--gym-id {gym_id} --total-timesteps 20 --learning-starts 16 --hidden-dim 8 --run-dir run".split())
+    stir()
+    session, policy = export(), load_policy("run")
+    obs = np.linspace(-1, 1, 9, dtype=np.float32)[:, None]
+    actions = session.run(None, {"obs": obs, "state": blank_state(session, 9)})[0]
+    np.testing.assert_allclose(actions, [policy.act(x, greedy=True) for x in obs], atol=1e-3)
+    assert actions.dtype == space.dtype and 0 < abs(actions[:, 0]).max() <= 100
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("low", "gain", "offset"), [(-np.inf, 70, 0), (0, 10, 20)])
+def test_sac_learns_commands_beyond_1_in_an_open_box(monkeypatch, low, gain, offset):
+    gym_id = register(monkeypatch, Rounds, space=Box(low, np.inf, (1,)), pay=near(gain, offset))
+    flags = "--total-timesteps 8000 --hidden-dim 64 --learning-rate 1e-3 --threads 1 --run-dir run"
+    sac.main(["--gym-id", gym_id, *flags.split()])
+    policy = load_policy("run")
+    commands = [policy.act(np.float32([x]), greedy=True)[0] for x in (-0.8, 0, 0.8)]
+    assert commands == pytest.approx([offset - 0.8 * gain, offset, offset + 0.8 * gain], abs=0.35 * gain)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from deployed import export, stir
 from gymnasium import spaces
 from odd_actions import Rounds, nested_space
 from tiny_runs import lone_copy, make_envs, read, same_weights, train
@@ -104,8 +105,6 @@ def test_both_parts_are_learned(monkeypatch):
 )
 def test_the_deployed_program_plays(task, flags, capsys):
     pytest.importorskip("onnxscript")
-    from deployed import export, stir
-
     gym_id = ["--gym-id", f"odd_actions:{task}-v0"]
     train(*gym_id, *flags)
     stir()
