@@ -16,8 +16,10 @@ from .usage import UsageError, require
 BEST = "best.pt"
 
 
-def save_best(script: Any, run: Any, score: Json) -> None:
+def save_best(script: Any, run: Any, score: Json, episodes: int) -> None:
+    """Its `eval_episodes` is the number of episodes that this score is from."""
     contents = {name: run.config[name] for name in ("format_version", "script", "source", "args")}
+    contents["args"] = contents["args"] | {"eval_episodes": episodes}
     contents |= {name: run.parts[name].state_dict() for name in ("agent", "envs", "meters")}
     torch.save(contents | {"run_id": run.run_id, "score": score}, buffer := io.BytesIO())
     script.write_atomically(run.folder / BEST, buffer.getbuffer())

@@ -18,7 +18,7 @@ from rightnet.assistant.tasks.checked import warn
 from rightnet.assistant.tasks.notices import plays_to_learn, say
 from rightnet.fast.ledger import off_the_clock
 from rightnet.stored.best import BEST, load_best, save_best
-from rightnet.stored.protocols import Json, MetaLearner
+from rightnet.stored.protocols import Json, MetaLearner, StateDict
 from rightnet.stored.settings import portable
 from rightnet.stored.usage import UsageError
 
@@ -38,8 +38,10 @@ class Scorer:
     def __init__(self, script: Any, run: Any) -> None:
         self.script, self.run, self.logged_step = script, run, run.meters.global_step
         self.best_return, self.best_step = -math.inf, 0
+        self.best_episodes = run.args.eval_episodes  # that the best score is from
         with suppress(UsageError, LookupError):  # a resumed run has its own to beat
             saved = load_best(run.folder)
+            self.best_episodes = saved["args"]["eval_episodes"]
             self.best_return, self.best_step = saved["score"]["eval/episodic_return"], saved["meters"]["global_step"]
         if not run.args.save_model and plays_to_learn(run.args):
             say(f"Note: with --no-save-model the scores are logged, but no {BEST} is kept.")
@@ -47,31 +49,47 @@ class Scorer:
     @off_the_clock()
     def annotate(self, row: Json) -> None:
         tags = self.score_if_due() if plays_to_learn(self.run.args) else own_score(row)
-        if tags and tags["eval/episodic_return"] >= self.best_return:  # of equals, the later has learned more
-            self.best_return, self.best_step = tags["eval/episodic_return"], row["global_step"]
-            if self.run.args.save_model:
-                save_best(self.script, self.run, tags)
         if tags:
+            self.challenge(tags, row["global_step"])
             row |= tags | {"eval/best_return": self.best_return}
+
+    def challenge(self, tags: Json, step: int) -> None:
+        """A resume may change --eval-episodes. The side that has played fewer then plays as many as the other."""
+        count = self.run.args.eval_episodes
+        if count > self.best_episodes and (again := self.score(count, of_the_best=True)):
+            self.best_return, self.best_episodes = again["eval/episodic_return"], count
+        if count < self.best_episodes and tags["eval/episodic_return"] >= self.best_return:
+            count = self.best_episodes
+            tags = self.score(count)
+        if tags and tags["eval/episodic_return"] >= self.best_return:  # of equals, the later has learned more
+            self.best_return, self.best_step, self.best_episodes = tags["eval/episodic_return"], step, count
+            if self.run.args.save_model:
+                save_best(self.script, self.run, tags, count)
 
     def score_if_due(self) -> Json:
         args, step, before = self.run.args, self.run.meters.global_step, self.logged_step
         self.logged_step, may_be_last = step, step + (step - before) > args.total_timesteps
         if self.run.stop_signal or not (step // args.eval_interval > before // args.eval_interval or may_be_last):
             return {}
+        return self.score(args.eval_episodes)
+
+    def score(self, count: int, of_the_best: bool = False) -> Json:
+        """Empty if the run is stopped meanwhile, or the scoring fails."""
+        parts = {"agent": self.run.agent, "envs": self.run.envs}
         try:
+            weights = load_best(self.run.folder) if of_the_best else {name: x.state_dict() for name, x in parts.items()}
             with undisturbed(self.run):
-                episodes = self.play()
+                episodes = self.play(weights, count)
         except Exception as error:  # no score is worth the run
-            warn(f"scoring at step {step:,} failed: {type(error).__name__}: {error}")
+            warn(f"scoring at step {self.run.meters.global_step:,} failed: {type(error).__name__}: {error}")
             return {}
         return {} if self.run.stop_signal else tags_of(episodes)
 
-    def play(self) -> list[Episode]:
+    def play(self, weights: StateDict, count: int) -> list[Episode]:
         """The same episodes each time, so that the scores differ by the policy alone."""
-        args, count = self.run.args, self.run.args.eval_episodes
+        args = self.run.args
         own = portable(args, seed=(args.seed + SEED_SHIFT) % 2**63, threads=torch.get_num_threads())
-        saved = {"agent": self.run.agent.state_dict(), "envs": self.run.envs.state_dict(), "args": vars(args)}
+        saved = weights | {"args": vars(args)}
         now = SavedRun(self.script, replace(own, num_envs=min(count, MOST_ENVS)), saved)
         if isinstance(self.script, MetaLearner):
             return play_new_tasks(now, count, greedy=True)[1]

@@ -7,11 +7,14 @@ import gymnasium as gym
 import pytest
 import tiny_dqn
 import torch
+from further_runs import prepared, tiny
 from tiny_runs import TINY, checkpoint, logged, plotted, resume, rows, same_weights, train
 from toy_envs import Counter, Homing, register
 
 from rightnet import cql, dqn_atari, maml, ppo
+from rightnet.assistant.playing.episodes import Episode
 from rightnet.assistant.playing.policy import load_policy
+from rightnet.assistant.playing.scoring import Scorer
 from rightnet.tools.play import collect, evaluate
 
 LONGER = ["--total-timesteps=56", "--eval-episodes=3"]
@@ -117,3 +120,47 @@ def test_cqls_own_scores_choose_its_best():
     cql.main([*flags.split(), "--dataset-id=random-v0"])
     assert [*scored().values()] == logged("charts/episodic_return") and len(scored()) == 3
     assert torch.load("run/best.pt")["score"]["eval/episodic_return"] == max(scored().values())
+
+
+def scores_by(monkeypatch, returns):
+    """`returns` has a score for each count of episodes. The best weights, played again, get its entry "best"."""
+
+    def play(self, weights, count):
+        return [Episode(returns["best" if "score" in weights else count], 1, False)] * count
+
+    monkeypatch.setattr(Scorer, "play", play)
+
+
+def best():
+    saved = torch.load("run/best.pt", weights_only=True)
+    return saved["meters"]["global_step"], saved["score"]["eval/episodic_return"], saved["args"]["eval_episodes"]
+
+
+@pytest.mark.parametrize(
+    ("count", "returns", "expected"),
+    [
+        (1, {1: 9, 4: 3}, (16, 5, 4)),  # a lucky episode
+        (1, {1: 9, 4: 6}, (32, 6, 4)),
+        (8, {8: 4, "best": 3}, (32, 4, 8)),  # it was the old score that had luck
+        (8, {8: 4, "best": 4.5}, (16, 5, 4)),
+    ],
+)
+def test_the_best_is_replaced_only_on_as_many_episodes(count, returns, expected, monkeypatch):
+    scores_by(monkeypatch, {4: 5})
+    train("--eval-interval=16", "--eval-episodes=4")
+    scores_by(monkeypatch, returns)
+    resume("--total-timesteps=32", f"--eval-episodes={count}")
+    assert best() == expected
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_cql_measures_again_too(count, monkeypatch, capsys):
+    prepared(cql).main([*tiny(cql), "--eval-episodes=3", "--run-dir=run"])
+    before = best()
+    monkeypatch.setattr("rightnet.assistant.playing.scoring.own_score", lambda row: {"eval/episodic_return": 1e9})
+    cql.main(["--resume=run", "--total-timesteps=48", f"--eval-episodes={count}"])
+    assert "failed" not in capsys.readouterr().err
+    if count == 1:  # Pendulum pays nothing positive
+        assert before[1] <= best()[1] < 0 and best()[2] == 3
+    else:
+        assert best()[1:] == (1e9, 5)
