@@ -66,9 +66,9 @@ class Recorder:
         deadline = time.monotonic() + PATIENCE
         try:
             film(now, path, TRAINING_SECONDS, stop=lambda: bool(run.stop_signal) or time.monotonic() > deadline)
-            if run.wandb:  # uncommitted, so that W&B's step stays behind the next row's
+            if run.wandb:
                 video = importlib.import_module("wandb").Video(str(path), format="mp4")
-                run.wandb.log({"videos": video, "global_step": step}, commit=False)
+                run.wandb.log({"videos": video, "global_step": step})
         except Exception as error:  # no film is worth the run
             tqdm.write(f"warning: filming at step {step:,} failed: {type(error).__name__}: {error}", sys.stderr)
 

@@ -10,6 +10,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+from meddling_tasks import write_task
 from platforms import needs_peak_memory
 from tiny_runs import TINY, checkpoint, contents, faulty, logged, plotted, read, resume, rows, same_weights, train
 
@@ -222,3 +223,28 @@ def test_the_real_wandb_client_records_the_run_offline(monkeypatch, tmp_path):
     wandb.teardown()
     (record,) = Path("run/wandb").glob(f"offline-run-*/run-{checkpoint()['run_id']}.wandb")
     assert all(text.encode() in record.read_bytes() for text in (*TAGS, "atari-bench", "toy_envs:Counter-v0"))
+
+
+def test_wandb_gets_the_rows_after_a_kill_over_the_runs_own_steps(wandb):
+    with pytest.raises(SystemExit):
+        train(*faulty("reward", 4), "--track")  # its checkpoint is at step 16, and its last row at 24
+    resume()
+    run = wandb.init.return_value
+    assert [call.args[0]["global_step"] for call in run.log.call_args_list][:5] == [8, 16, 24, 24, 32]
+    assert not any(call.kwargs for call in run.log.call_args_list)  # W&B drops a row whose `step` does not rise
+    run.define_metric.assert_any_call("*", step_metric="global_step")
+
+
+def test_no_secret_reaches_wandbs_files(monkeypatch, tmp_path):
+    wandb = pytest.importorskip("wandb")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    task = write_task("step", "print(self.options)")
+    flags = ["--gym-id", task, "--env-kwargs", '{"api_key": "swordfish77", "level": "mezzanine"}', "--track"]
+    monkeypatch.setattr(sys, "argv", ["ppo_lstm.py", *flags])
+    train(*flags, "--exp-name=swordfish77", folder="swordfish77")
+    wandb.teardown()
+    (record,) = Path("swordfish77/wandb").glob("offline-run-*/*.wandb")
+    uploads = b"".join(path.read_bytes() for path in [record, *record.parent.glob("files/*.*")])
+    assert b"mezzanine" in uploads
+    assert b"swordfish77" not in uploads

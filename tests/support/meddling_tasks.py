@@ -26,7 +26,8 @@ class Sign(gym.Env):
     observation_space = gym.spaces.Box(-1, 1, (1,))
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, render_mode=None):
+    def __init__(self, render_mode=None, **options):
+        self.options = options
         self.render_mode, self.has_stepped = render_mode, False
         meddle(self, "constructor")
 

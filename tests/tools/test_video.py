@@ -250,4 +250,5 @@ def test_wandb_gets_the_films_and_loses_no_row():
     assert len(list(folder.glob("files/media/videos/*.mp4"))) == 3
     command = [sys.executable, "-m", "wandb", "leet", "history", "--keys", "charts/SPS", folder]
     history = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert re.findall(r'"_step":(\d+)', history) == ["8", "16", "24"]
+    assert re.findall(r'"global_step":(\d+)', history) == ["8", "16", "24"]
+    assert '"axes":{"charts/SPS":"global_step"}' in history
