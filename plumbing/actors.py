@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import signal
 import sys
 import time
@@ -20,7 +21,8 @@ from rightnet.impala import Actor, Agent, Args, Envs, Progress, Rollout, Run, St
 
 from .errors import UsageError, require
 from .pooling import pool
-from .ray_cluster import running_ray
+from .ray_cluster import HOME, running_ray
+from .ray_output import Overheard, show_once
 from .seam import speed_up
 from .settings import SCRIPT
 from .source import SOURCE
@@ -41,6 +43,7 @@ class Actors:
         self.orders: dict[Any, int] = {}  # rollouts that are ordered and not yet taken, oldest first, with their actors
         self.deaths = [0] * args.num_actors  # of each actor, since its last rollout
         self.restarts = 0
+        self.shown: set[str] = set()  # the actors' warnings
         self.waited = 0.0
         self.received_at = 0.0
         self.awaited: dict[int, float] = {}  # the actors that have yet to send a rollout, and when they were asked for
@@ -69,6 +72,7 @@ class Actors:
                     run.save()
                 raise SystemExit(128 + run.stop_signal)
             report = (self.fetch if self.ray else self.play_here)(run, weights, version)
+        show_once(report.get("warnings", []), self.shown)
         require("error" not in report, report.get("error", ""))
         self.take_statistics(run.envs, report)
         run.meters.acting.seconds += report["acting"]
@@ -206,13 +210,19 @@ def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
     class RemoteWorker:
         def __init__(self, source: str, path: str, *settings: Any) -> None:
             if sys.platform != "win32":  # the task may need it, to end processes of its own
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})
+            if home := os.environ.get("RIGHTNET_HOME"):  # this Ray is the learner's own
+                os.environ[HOME] = home
             script = sys.modules["rightnet_actor"] = ModuleType("rightnet_actor")
             script.__file__ = path
             exec(compile(source, path, "exec"), vars(script))
+            self.overheard: Overheard = script.Overheard(sys.stderr)
+            sys.stderr = self.overheard
             self.worker = script.Worker(*settings)
+            if home:  # the learner has built the same task on the same machine, and shown these
+                self.overheard.take_lines()
 
         def play(self, *order: Any) -> Any:
-            return self.worker.play(*order)
+            return self.worker.play(*order) | {"warnings": self.overheard.take_lines()}
 
     return ray.remote(num_cpus=1)(RemoteWorker).remote(source, str(SCRIPT.resolve()), *settings)

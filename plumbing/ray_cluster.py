@@ -6,10 +6,14 @@ import importlib
 import importlib.util
 import os
 import signal
+import site
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rightnet.impala import Args
@@ -18,20 +22,29 @@ from .errors import UsageError, require
 
 SCRIPTS = ("impala", "apex_dqn")
 
+NOTHING_ELSE = {"num_gpus": 0, "resources": {"TPU": 0}, "include_dashboard": False}  # Ray would ask Google of a TPU
+HOME = "USERPROFILE" if sys.platform == "win32" else "HOME"
+
 
 @contextmanager
 def running_ray(args: Args) -> Iterator[Any]:
     """A Ray of this run's own, or the cluster that --ray-address names, or the one that the caller has joined."""
+    if not args.ray_address and "ray" not in sys.modules:  # it reads this as it is imported
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system: use loopback alone
     ray = importlib.import_module("ray")
     with ExitStack() as closing:
         if not ray.is_initialized():
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            own = {} if args.ray_address else {"num_cpus": args.num_actors, "num_gpus": 0, "include_dashboard": False}
             check_address(args.ray_address)
+            home = closing.enter_context(tempfile.TemporaryDirectory(prefix="rightnet-"))
             closing.callback(ray.shutdown)
+            init = partial(ray.init, logging_level="error", log_to_driver=False)
             try:
-                with sigterm_blocked():
-                    ray.init(args.ray_address or "local", logging_level="error", log_to_driver=False, **own)
+                if args.ray_address:
+                    init(args.ray_address)
+                else:
+                    with stops_blocked(), away_from_the_cloud(home):
+                        init("local", num_cpus=args.num_actors, **NOTHING_ELSE)
             except (ConnectionError, RuntimeError) as error:
                 fix = "check --ray-address, and that the cluster has this Ray and Python" if args.ray_address else None
                 raise UsageError(f"Ray did not start ({error}): {fix or '--num-actors 0 does without it'}") from None
@@ -41,11 +54,24 @@ def running_ray(args: Args) -> Iterator[Any]:
 
 
 @contextmanager
-def sigterm_blocked() -> Iterator[None]:
-    """Processes that start meanwhile stay deaf to it. A scheduler signals them all, and a dead Ray ends the learner."""
+def away_from_the_cloud(home: str) -> Iterator[None]:
+    """Ray asks the clouds' metadata addresses where it runs, whatever it is told, unless its home has this file."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["RIGHTNET_HOME"] = real = os.path.expanduser("~")  # the actors go back to it
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # Ray itself may be installed there
+    os.environ[HOME] = home
+    try:
+        yield
+    finally:
+        os.environ[HOME] = real
+
+
+@contextmanager
+def stops_blocked() -> Iterator[None]:
+    """Processes that start meanwhile stay deaf. A scheduler signals them all, and a dead Ray ends the learner."""
     with ExitStack() as closing:
         if sys.platform != "win32":
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
             closing.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
 

@@ -1,6 +1,9 @@
 """The actors of impala.py and apex_dqn.py: on a real Ray, and what is refused before it starts."""
 
+import os
 import socket
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +20,31 @@ def test_a_lost_actor_is_replaced_and_nothing_outlives_the_run(where):
     run_isolated(SUPPORT / "actors_scenario.py", where)
     steps = logged("global_step")
     assert steps == sorted(set(steps)) and max(logged("charts/actor_restarts")) == 1
+
+
+@needs_isolation
+@pytest.mark.long
+def test_ray_stays_on_this_machine_and_the_actors_warnings_are_shown_once():
+    run_isolated(SUPPORT / "actors_scenario.py", "quiet")
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_only_a_ray_of_the_runs_own_is_kept_to_loopback_and_given_a_home(is_own, monkeypatch):
+    seen = {}
+
+    def init(address, **options):
+        config = Path("~/ray_bootstrap_config.yaml").expanduser()
+        seen.update(os.environ, config=config.exists() and config.read_text(), **options)
+
+    ray = SimpleNamespace(init=init, is_initialized=bool, shutdown=bool, cluster_resources=lambda: {"CPU": 9})
+    monkeypatch.setattr(os, "environ", {impala.HOME: os.getcwd()})
+    monkeypatch.delitem(sys.modules, "ray", raising=False)
+    monkeypatch.setattr(impala, "importlib", SimpleNamespace(import_module=lambda name: ray))
+    with impala.running_ray(impala.Args(ray_address=None if is_own else "auto")):
+        assert Path.home() == Path.cwd()
+    assert seen["RAY_USAGE_STATS_ENABLED"] == "0"
+    found = [seen.get(name) for name in ("config", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "resources")]
+    assert found == (["{}", "0", {"TPU": 0}] if is_own else [False, None, None])
 
 
 def test_an_address_that_does_not_answer_is_refused():

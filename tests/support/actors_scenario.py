@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -9,11 +10,31 @@ from contextlib import suppress
 from pathlib import Path
 
 from isolation import enter, two_nodes
+from meddling_tasks import write_task
 from ray_scenario import ancestors
 from sweeps import wait_until
 from tiny_runs import ROOT, checkpoint, logged, read
 
 ENDLESS = "--num-envs 2 --num-steps 10 --hidden-dim 8 --log-interval 200 --total-timesteps 1e9 --device cpu"
+LOCAL = {"-", "127.0.0.1", "::1", "localhost", socket.gethostname()}
+WATCHER = """
+import os, sys
+
+def note(host):
+    with open({log!r}, "a") as file:
+        file.write(f"{{sys.orig_argv[:3]}} {{os.environ['HOME']}} {{host}}\\n")
+    if host not in {local!r}:
+        raise OSError("this test allows only loopback")
+
+def watch(event, details):
+    if event == "socket.getaddrinfo":
+        note(details[0] or "-")
+    elif event == "socket.connect" and isinstance(details[1], tuple):
+        note(details[1][0])
+
+note("-")
+sys.addaudithook(watch)
+"""
 
 
 def start(script, flags):
@@ -79,6 +100,25 @@ def local():
         wait_until(lambda: not processes())
 
 
+def quiet():
+    """Ray gets a home from the script, and the actors the user's. Each Python process notes the hosts that it wants."""
+    enter()
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(WATCHER.format(log=str(Path("reached").absolute()), local=LOCAL))
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(Path("site").absolute()), os.environ["PYTHONPATH"]])
+    warn = "__import__('warnings').warn('the gearbox is worn')"
+    move = "os.path.basename(os.getcwd()) == 'site' or os.chdir('site')"
+    task = write_task("step", f"{warn}; {move}", check=f"os.environ['HOME'] == {os.environ['HOME']!r}")
+    process = start("impala.py", f"{ENDLESS} --gym-id {task} --num-actors 2 --run-dir run")
+    wait_until(lambda: process.poll() is not None or latest("global_step") > 2000, 300)
+    assert stop(process, signal.SIGHUP).count("UserWarning: the gearbox is worn") == 1
+    reached = Path("reached").read_text().splitlines()
+    homes = {line.split()[-2] for line in reached if "dashboard.py" in line}  # it is the one that would ask
+    assert homes and os.environ["HOME"] not in homes
+    hosts = {line.rpartition(" ")[2] for line in reached}
+    assert hosts <= LOCAL, hosts
+
+
 def cluster():
     with two_nodes() as (nodes, doomed):
         flags = "--gym-id CartPole-v1 --batch-size 4 --learning-starts 100 --buffer-size 300 --frame-stack 2"
@@ -97,4 +137,4 @@ def cluster():
 
 
 if __name__ == "__main__":
-    {"local": local, "cluster": cluster}[sys.argv[1]]()
+    {"local": local, "quiet": quiet, "cluster": cluster}[sys.argv[1]]()

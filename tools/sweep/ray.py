@@ -184,6 +184,7 @@ def ray_pool(variants: list[Variant], runs: int, options: argparse.Namespace) ->
     with tempfile.TemporaryDirectory(prefix="rightnet-") as code:
         stage_code(Path(code), variants, options.ray_files)
         check_address(options.ray_address)
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # a sweep only joins a cluster, and starts none
         try:
             ray = importlib.import_module("ray")
         except ImportError:
