@@ -478,8 +478,10 @@ import random
 import re
 import shlex
 import signal
+import site
 import socket
 import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -488,7 +490,7 @@ from copy import deepcopy
 from dataclasses import asdict, fields
 from datetime import datetime
 from functools import cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 from types import ModuleType
@@ -517,7 +519,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "0277e34ec86f7b03"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "98e0feb57db2e908"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1400,8 +1402,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     try:
         with assistant().finding(gym_id):
             prepare_opengl(gym_id)
-            if module:
-                search_here_first()
+            search_here_first(module)
             spec, creator = Surroundings(choices_of(gym_id), is_environment=False).call(import_task, module, name)
     except gym.error.UnregisteredEnv:
         fix = "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
@@ -1416,9 +1417,10 @@ def choices_of(gym_id: str) -> dict[str, Any]:
     return assistant().choices_of_tasks.setdefault(gym_id.partition(":")[0], {})
 
 
-def search_here_first() -> None:
-    """For a module of the user's."""
-    sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+def search_here_first(module: str) -> None:
+    """A module of the user's may lie in the working directory."""
+    if module and module.partition(".")[0] not in sys.modules:
+        sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
 
 
 def import_task(module: str, name: str) -> tuple[EnvSpec, Any]:
@@ -1892,6 +1894,37 @@ def set_up(args: Args, kind: Any = None) -> Any:
 
 
 # ----------------------------------------- The run folder -----------------------------------------
+def module_named(settings: dict[str, Any], name: str) -> str:
+    return str(settings.get(name, "")).removeprefix("rightnet.envs:").rpartition(":")[0]
+
+
+def flags_to_repeat(settings: dict[str, Any]) -> dict[str, list[str]]:
+    """Of a run's settings, those that import a module or take results from a cluster, as flags."""
+    names = [name for name in ("gym_id", "core") if module_named(settings, name)]
+    if settings.get("ray_address") not in (None, "auto"):
+        names.append("ray_address")
+    return {name: [f"--{name.replace('_', '-')}", str(settings[name])] for name in names}
+
+
+def resume_command(program: list[str], folder: Path, settings: dict[str, Any]) -> str:
+    return shlex.join([*program, "--resume", str(folder), *chain(*flags_to_repeat(settings).values())])
+
+
+def check_consent(folder: Path, settings: dict[str, Any], given: dict[str, Any]) -> None:
+    """`given` are the settings that the command line alone would make."""
+    lacking = []
+    for name, flag in flags_to_repeat(settings).items():
+        module = "" if name == "ray_address" else module_named(settings, name)
+        if module in sys.modules:  # the program has imported it itself
+            continue
+        if given[name] != settings[name]:
+            lacking += flag
+        is_inside = bool(module) and Path.cwd().is_relative_to(folder.resolve())
+        require(not is_inside, f"importing {module!r} from inside the run folder could run its files: work in another")
+    flags = "".join(filter(str.isprintable, shlex.join(lacking)))
+    require(not lacking, f"the run in {folder} names code that resuming would run: if you trust it, add {flags}")
+
+
 def claim_folder(folder: Path, args: Args) -> Any:
     """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
     try:
@@ -2201,6 +2234,24 @@ def play_at_random(envs: Envs, reach: np.ndarray) -> np.ndarray:
     return np.concatenate(rewards)
 
 
+# A closed terminal sends SIGHUP, which Windows lacks.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+def heeded_stops() -> list[signal.Signals]:
+    """Under nohup, SIGHUP stays ignored."""
+    return [number for number in STOP_SIGNALS if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN]
+
+
+def mute_closed_terminal() -> None:
+    """Every `print` to it would raise an error, and the run has yet to save."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 @cache
 def source_digest(text: str) -> str:
     """A fingerprint of a script's code, without its comments, its blank lines and its STOCK_DIGEST."""
@@ -2219,7 +2270,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
     differs = ours["digest"] != theirs.get("digest")
     if differs and theirs.get("edited") and not ours["edited"]:
         stored = folder / f"{Path(checkpoint['script']).name}.py"
-        command = shlex.join([sys.executable, "-P", str(stored), "--resume", str(folder)])
+        command = resume_command([sys.executable, "-P", str(stored)], folder, checkpoint["args"])
         raise UsageError(f"an edited script made the run in {folder}: if you trust the copy there, run {command}")
     return differs and ours["edited"]
 
@@ -2298,7 +2349,7 @@ class Run:
 
     def take_signals(self, closing: ExitStack) -> None:
         with suppress(ValueError):  # only the main thread can
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in heeded_stops():
                 earlier_handler = signal.signal(number, self.on_signal)
                 closing.callback(signal.signal, number, earlier_handler)
 
@@ -2307,6 +2358,7 @@ class Run:
         if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
             raise SystemExit(128 + number)
         self.stop_signal = number
+        mute_closed_terminal()
         with suppress(OSError):
             os.write(2, b"\nStopping after this update. Ctrl-C now would stop at once, without saving.\n")
 
@@ -2398,7 +2450,7 @@ class Run:
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{ending}")
         if error and self.saved_step >= 0:
             program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
-            command = shlex.join([*program, "--resume", str(self.folder.resolve())])
+            command = resume_command(program, self.folder.resolve(), asdict(self.args))
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         try:
             write_json(self.folder / "summary.json", self.summary)
@@ -2503,6 +2555,7 @@ def parse_args(argv: list[str]) -> Args:
     require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
+    check_consent(Path(first.resume), asdict(args), given=asdict(first))
     step = assistant().step_to_return_to(args) or checkpoint["meters"]["global_step"]
     check_resumable(args, saved, step)
     return args
@@ -2609,19 +2662,29 @@ def pool_centring(known: Saved, before: Saved, after: Saved, args: Any) -> Saved
     return pooled
 
 
+NOTHING_ELSE = {"num_gpus": 0, "resources": {"TPU": 0}, "include_dashboard": False}  # Ray would ask Google of a TPU
+HOME = "USERPROFILE" if sys.platform == "win32" else "HOME"
+
+
 @contextmanager
 def running_ray(args: Args) -> Iterator[Any]:
     """A Ray of this run's own, or the cluster that --ray-address names, or the one that the caller has joined."""
+    if not args.ray_address and "ray" not in sys.modules:  # it reads this as it is imported
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system: use loopback alone
     ray = importlib.import_module("ray")
     with ExitStack() as closing:
         if not ray.is_initialized():
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            own = {} if args.ray_address else {"num_cpus": args.num_actors, "num_gpus": 0, "include_dashboard": False}
             check_address(args.ray_address)
+            home = closing.enter_context(tempfile.TemporaryDirectory(prefix="rightnet-"))
             closing.callback(ray.shutdown)
+            init = partial(ray.init, logging_level="error", log_to_driver=False)
             try:
-                with sigterm_blocked():
-                    ray.init(args.ray_address or "local", logging_level="error", log_to_driver=False, **own)
+                if args.ray_address:
+                    init(args.ray_address)
+                else:
+                    with stops_blocked(), away_from_the_cloud(home):
+                        init("local", num_cpus=args.num_actors, **NOTHING_ELSE)
             except (ConnectionError, RuntimeError) as error:
                 fix = "check --ray-address, and that the cluster has this Ray and Python" if args.ray_address else None
                 raise UsageError(f"Ray did not start ({error}): {fix or '--num-actors 0 does without it'}") from None
@@ -2631,11 +2694,24 @@ def running_ray(args: Args) -> Iterator[Any]:
 
 
 @contextmanager
-def sigterm_blocked() -> Iterator[None]:
-    """Processes that start meanwhile stay deaf to it. A scheduler signals them all, and a dead Ray ends the learner."""
+def away_from_the_cloud(home: str) -> Iterator[None]:
+    """Ray asks the clouds' metadata addresses where it runs, whatever it is told, unless its home has this file."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["RIGHTNET_HOME"] = real = os.path.expanduser("~")  # the actors go back to it
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # Ray itself may be installed there
+    os.environ[HOME] = home
+    try:
+        yield
+    finally:
+        os.environ[HOME] = real
+
+
+@contextmanager
+def stops_blocked() -> Iterator[None]:
+    """Processes that start meanwhile stay deaf. A scheduler signals them all, and a dead Ray ends the learner."""
     with ExitStack() as closing:
         if sys.platform != "win32":
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
             closing.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
 
@@ -2657,6 +2733,35 @@ def check_actors(args: Args) -> None:
     require(bool(args.num_actors or not args.ray_address), "--ray-address has no use with --num-actors 0: drop one")
 
 
+MOST_LINES = 1000  # a task may write a new one at every step
+
+
+class Overheard:
+    """An actor's `sys.stderr`, which also keeps what is written."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self.text = ""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self.text += text
+        return self.stream.write(text)
+
+    def take_lines(self) -> list[str]:
+        whole, _, self.text = self.text.rpartition("\n")
+        return whole.splitlines()
+
+
+def show_once(lines: list[str], shown: set[str]) -> None:
+    for line in lines:
+        if line.strip() and line not in shown and len(shown) < MOST_LINES:
+            shown.add(line)
+            tqdm.write(f"actor: {line}", sys.stderr)
+
+
 class Actors:
     """Keeps each actor --queue-size rollouts ahead during a `with` block, and replaces one that dies."""
 
@@ -2669,6 +2774,7 @@ class Actors:
         self.orders: dict[Any, int] = {}  # rollouts that are ordered and not yet taken, oldest first, with their actors
         self.deaths = [0] * args.num_actors  # of each actor, since its last rollout
         self.restarts = 0
+        self.shown: set[str] = set()  # the actors' warnings
         self.waited = 0.0
         self.received_at = 0.0
         self.awaited: dict[int, float] = {}  # the actors that have yet to send a rollout, and when they were asked for
@@ -2697,6 +2803,7 @@ class Actors:
                     run.save()
                 raise SystemExit(128 + run.stop_signal)
             report = (self.fetch if self.ray else self.play_here)(run, weights, version)
+        show_once(report.get("warnings", []), self.shown)
         require("error" not in report, report.get("error", ""))
         self.take_statistics(run.envs, report)
         run.meters.acting.seconds += report["acting"]
@@ -2834,14 +2941,20 @@ def start_worker(ray: Any, source: str, settings: tuple[Any, ...]) -> Any:
     class RemoteWorker:
         def __init__(self, source: str, path: str, *settings: Any) -> None:
             if sys.platform != "win32":  # the task may need it, to end processes of its own
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})
+            if home := os.environ.get("RIGHTNET_HOME"):  # this Ray is the learner's own
+                os.environ[HOME] = home
             script = sys.modules["rightnet_actor"] = ModuleType("rightnet_actor")
             script.__file__ = path
             exec(compile(source, path, "exec"), vars(script))
+            self.overheard: Overheard = script.Overheard(sys.stderr)
+            sys.stderr = self.overheard
             self.worker = script.Worker(*settings)
+            if home:  # the learner has built the same task on the same machine, and shown these
+                self.overheard.take_lines()
 
         def play(self, *order: Any) -> Any:
-            return self.worker.play(*order)
+            return self.worker.play(*order) | {"warnings": self.overheard.take_lines()}
 
     return ray.remote(num_cpus=1)(RemoteWorker).remote(source, str(SCRIPT.resolve()), *settings)
 

@@ -533,7 +533,7 @@ from copy import deepcopy
 from dataclasses import asdict, fields
 from datetime import datetime
 from functools import cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 from types import ModuleType
@@ -562,7 +562,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "28b339266673db6e"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "e8012b57de5053f0"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1451,8 +1451,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     try:
         with assistant().finding(gym_id):
             prepare_opengl(gym_id)
-            if module:
-                search_here_first()
+            search_here_first(module)
             spec, creator = Surroundings(choices_of(gym_id), is_environment=False).call(import_task, module, name)
     except gym.error.UnregisteredEnv:
         fix = "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
@@ -1467,9 +1466,10 @@ def choices_of(gym_id: str) -> dict[str, Any]:
     return assistant().choices_of_tasks.setdefault(gym_id.partition(":")[0], {})
 
 
-def search_here_first() -> None:
-    """For a module of the user's."""
-    sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+def search_here_first(module: str) -> None:
+    """A module of the user's may lie in the working directory."""
+    if module and module.partition(".")[0] not in sys.modules:
+        sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
 
 
 def import_task(module: str, name: str) -> tuple[EnvSpec, Any]:
@@ -1938,6 +1938,37 @@ def set_up(args: Args, kind: Any = None) -> Any:
 
 
 # ----------------------------------------- The run folder -----------------------------------------
+def module_named(settings: dict[str, Any], name: str) -> str:
+    return str(settings.get(name, "")).removeprefix("rightnet.envs:").rpartition(":")[0]
+
+
+def flags_to_repeat(settings: dict[str, Any]) -> dict[str, list[str]]:
+    """Of a run's settings, those that import a module or take results from a cluster, as flags."""
+    names = [name for name in ("gym_id", "core") if module_named(settings, name)]
+    if settings.get("ray_address") not in (None, "auto"):
+        names.append("ray_address")
+    return {name: [f"--{name.replace('_', '-')}", str(settings[name])] for name in names}
+
+
+def resume_command(program: list[str], folder: Path, settings: dict[str, Any]) -> str:
+    return shlex.join([*program, "--resume", str(folder), *chain(*flags_to_repeat(settings).values())])
+
+
+def check_consent(folder: Path, settings: dict[str, Any], given: dict[str, Any]) -> None:
+    """`given` are the settings that the command line alone would make."""
+    lacking = []
+    for name, flag in flags_to_repeat(settings).items():
+        module = "" if name == "ray_address" else module_named(settings, name)
+        if module in sys.modules:  # the program has imported it itself
+            continue
+        if given[name] != settings[name]:
+            lacking += flag
+        is_inside = bool(module) and Path.cwd().is_relative_to(folder.resolve())
+        require(not is_inside, f"importing {module!r} from inside the run folder could run its files: work in another")
+    flags = "".join(filter(str.isprintable, shlex.join(lacking)))
+    require(not lacking, f"the run in {folder} names code that resuming would run: if you trust it, add {flags}")
+
+
 def claim_folder(folder: Path, args: Args) -> Any:
     """Lock the folder for this process. The system drops the lock when the process ends, however it ends."""
     try:
@@ -2247,6 +2278,24 @@ def play_at_random(envs: Envs, reach: np.ndarray) -> np.ndarray:
     return np.concatenate(rewards)
 
 
+# A closed terminal sends SIGHUP, which Windows lacks.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+def heeded_stops() -> list[signal.Signals]:
+    """Under nohup, SIGHUP stays ignored."""
+    return [number for number in STOP_SIGNALS if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN]
+
+
+def mute_closed_terminal() -> None:
+    """Every `print` to it would raise an error, and the run has yet to save."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 @cache
 def source_digest(text: str) -> str:
     """A fingerprint of a script's code, without its comments, its blank lines and its STOCK_DIGEST."""
@@ -2265,7 +2314,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
     differs = ours["digest"] != theirs.get("digest")
     if differs and theirs.get("edited") and not ours["edited"]:
         stored = folder / f"{Path(checkpoint['script']).name}.py"
-        command = shlex.join([sys.executable, "-P", str(stored), "--resume", str(folder)])
+        command = resume_command([sys.executable, "-P", str(stored)], folder, checkpoint["args"])
         raise UsageError(f"an edited script made the run in {folder}: if you trust the copy there, run {command}")
     return differs and ours["edited"]
 
@@ -2344,7 +2393,7 @@ class Run:
 
     def take_signals(self, closing: ExitStack) -> None:
         with suppress(ValueError):  # only the main thread can
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in heeded_stops():
                 earlier_handler = signal.signal(number, self.on_signal)
                 closing.callback(signal.signal, number, earlier_handler)
 
@@ -2353,6 +2402,7 @@ class Run:
         if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
             raise SystemExit(128 + number)
         self.stop_signal = number
+        mute_closed_terminal()
         with suppress(OSError):
             os.write(2, b"\nStopping after this update. Ctrl-C now would stop at once, without saving.\n")
 
@@ -2444,7 +2494,7 @@ class Run:
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{ending}")
         if error and self.saved_step >= 0:
             program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
-            command = shlex.join([*program, "--resume", str(self.folder.resolve())])
+            command = resume_command(program, self.folder.resolve(), asdict(self.args))
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         try:
             write_json(self.folder / "summary.json", self.summary)
@@ -2549,6 +2599,7 @@ def parse_args(argv: list[str]) -> Args:
     require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
+    check_consent(Path(first.resume), asdict(args), given=asdict(first))
     step = assistant().step_to_return_to(args) or checkpoint["meters"]["global_step"]
     check_resumable(args, saved, step)
     return args

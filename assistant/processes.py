@@ -63,8 +63,14 @@ class Child:
 @contextmanager
 def handling_stops(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
     """Send each way of being asked to stop to `handler`, but for those that are ignored, as under nohup."""
-    stops = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    before = {number: signal.signal(number, handler) for number in stops if signal.getsignal(number) != signal.SIG_IGN}
+    from rightnet.plumbing.signals import STOP_SIGNALS, mute_closed_terminal  # the child's side has no rightnet yet
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        mute_closed_terminal()
+        handler(number, frame)
+
+    stops = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handle) for number in stops}
     try:
         yield
     finally:

@@ -15,6 +15,7 @@ from typing import Any
 
 import tyro
 
+from .consent import check_consent
 from .errors import UsageError, require
 from .files import load_checkpoint
 from .lesson import ALIASES, Args, train
@@ -76,6 +77,7 @@ def parse_args(argv: list[str]) -> Args:
     require(script == SCRIPT.stem, f"--resume {first.resume} is a run of {script}.py: use that script")
     saved = saved_args(checkpoint)
     args = tyro.cli(Args, args=argv, default=saved)
+    check_consent(Path(first.resume), asdict(args), given=asdict(first))
     step = assistant().step_to_return_to(args) or checkpoint["meters"]["global_step"]
     check_resumable(args, saved, step)
     return args

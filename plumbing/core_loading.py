@@ -29,7 +29,7 @@ def find_core(name: str) -> Any:
     others = "LSTM, GRU, the transformers, Mamba and Mamba-2 have scripts of their own"
     require(bool(re.fullmatch(r"\w[\w.-]*(?<!\.py):\w+", name)), f"--core {name} is unknown: {choices}. {others}")
     module, _, kind = name.partition(":")
-    search_here_first()
+    search_here_first(module)
     try:
         found = importlib.import_module(module)
     except ImportError as error:

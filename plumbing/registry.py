@@ -45,8 +45,7 @@ def find_task(gym_id: str) -> tuple[EnvSpec, str]:
     try:
         with assistant().finding(gym_id):
             prepare_opengl(gym_id)
-            if module:
-                search_here_first()
+            search_here_first(module)
             spec, creator = Surroundings(choices_of(gym_id), is_environment=False).call(import_task, module, name)
     except gym.error.UnregisteredEnv:
         fix = "write my_module:MyEnv-v0; rightnet's own tasks need its envs/ folder"
@@ -61,9 +60,10 @@ def choices_of(gym_id: str) -> dict[str, Any]:
     return assistant().choices_of_tasks.setdefault(gym_id.partition(":")[0], {})
 
 
-def search_here_first() -> None:
-    """For a module of the user's."""
-    sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
+def search_here_first(module: str) -> None:
+    """A module of the user's may lie in the working directory."""
+    if module and module.partition(".")[0] not in sys.modules:
+        sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
 
 
 def import_task(module: str, name: str) -> tuple[EnvSpec, Any]:

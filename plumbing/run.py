@@ -7,7 +7,6 @@ import math
 import os
 import platform
 import re
-import shlex
 import signal
 import sys
 import time
@@ -25,6 +24,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from .consent import resume_command
 from .devices import usable_cores
 from .envs import Envs
 from .errors import UsageError
@@ -35,6 +35,7 @@ from .meters import Meters
 from .reach import choose_reach
 from .seam import assistant
 from .settings import FORMAT_VERSION, SCRIPT
+from .signals import heeded_stops, mute_closed_terminal
 from .source import check_source, describe_source, store_source
 from .surroundings import change_process
 
@@ -103,7 +104,7 @@ class Run:
 
     def take_signals(self, closing: ExitStack) -> None:
         with suppress(ValueError):  # only the main thread can
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in heeded_stops():
                 earlier_handler = signal.signal(number, self.on_signal)
                 closing.callback(signal.signal, number, earlier_handler)
 
@@ -112,6 +113,7 @@ class Run:
         if self.stop_signal and number == signal.SIGINT:  # but `timeout` and job schedulers repeat SIGTERM
             raise SystemExit(128 + number)
         self.stop_signal = number
+        mute_closed_terminal()
         with suppress(OSError):
             os.write(2, b"\nStopping after this update. Ctrl-C now would stop at once, without saving.\n")
 
@@ -203,7 +205,7 @@ class Run:
         self.logger.say(f"{self.folder}: {status} at step {self.meters.global_step:,}{ending}")
         if error and self.saved_step >= 0:
             program = ["rightnet", SCRIPT.stem] if __package__ else [sys.executable, str(SCRIPT)]
-            command = shlex.join([*program, "--resume", str(self.folder.resolve())])
+            command = resume_command(program, self.folder.resolve(), asdict(self.args))
             self.logger.say(f"To go on from the checkpoint at step {self.saved_step:,}:\n{command}", sys.stderr)
         try:
             write_json(self.folder / "summary.json", self.summary)

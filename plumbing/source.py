@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import re
-import shlex
 import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from .consent import resume_command
 from .errors import UsageError
 from .files import write_atomically
 from .settings import SCRIPT, SOURCE, STOCK_DIGEST
@@ -33,7 +33,7 @@ def check_source(checkpoint: dict[str, Any], folder: Path) -> bool:
     differs = ours["digest"] != theirs.get("digest")
     if differs and theirs.get("edited") and not ours["edited"]:
         stored = folder / f"{Path(checkpoint['script']).name}.py"
-        command = shlex.join([sys.executable, "-P", str(stored), "--resume", str(folder)])
+        command = resume_command([sys.executable, "-P", str(stored)], folder, checkpoint["args"])
         raise UsageError(f"an edited script made the run in {folder}: if you trust the copy there, run {command}")
     return differs and ours["edited"]
 

@@ -1,6 +1,6 @@
 """Ends a run whose task hangs, once it has been asked to stop.
 
-A run stops between two updates, and a task that hangs never lets it get there. So after Ctrl-C or SIGTERM, a thread
+A run stops between two updates, and a task that hangs never lets it get there. So after a signal to stop, a thread
 times each call into the task. There are three remedies, each for when the one before has failed:
 
 1. An exception is raised inside the task. The run then ends in the ordinary way, and closes what it has opened.
@@ -30,13 +30,14 @@ from typing import Any
 
 import gymnasium as gym
 
+from rightnet.plumbing.signals import STOP_SIGNALS, heeded_stops
+
 from . import deadline_process
 from .deadline_process import ALIVE, CONCLUDING, SAVED, SAVING
 
 SECONDS = 20.0  # in all, which is inside the 30 that job schedulers commonly allow before they kill
 RAISE_AT, EXIT_AT, KILL_AT = 0.75, 0.85, 0.95  # the shares of that time at which the remedies come
 TICK = 0.2  # seconds between two looks at the main thread
-STOPS = (signal.SIGINT, signal.SIGTERM)
 GYMNASIUM = str(Path(gym.__file__).parent) + os.sep
 
 
@@ -44,7 +45,7 @@ def set_deadline(run: Any, closing: ExitStack) -> None:
     if threading.current_thread() is not threading.main_thread():  # only that one takes signals
         return
     deadline = Deadline(run)
-    for number in STOPS:  # the run itself puts back the handlers from before it
+    for number in heeded_stops():  # the run itself puts back the handlers from before it
         signal.signal(number, deadline.on_signal)
     earlier = closing.pop_all()  # the deadline must outlast all of this, as a task may hang in `close`
     try:
@@ -123,7 +124,7 @@ class Deadline:
         if heard and self.other_listener >= 0:  # such as asyncio's loop
             with suppress(OSError):
                 os.write(self.other_listener, heard)
-        stops = [number for number in heard if number in STOPS]
+        stops = [number for number in heard if number in STOP_SIGNALS]
         self.stop_signal = self.stop_signal or self.run.stop_signal or (stops[0] if stops else 0)
 
     def time_the_task(self) -> None:
@@ -188,7 +189,8 @@ def process_outside(line: socket.socket, folder: Path) -> Iterator[bool]:
     if os.name == "posix" and sys.executable:
         facts = [str(os.getpid()), str(KILL_AT * SECONDS), str(folder.absolute())]
         command = [sys.executable, "-I", "-S", deadline_process.__file__, *facts]
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)  # it inherits this, and so outlives a group's signal
+        # It inherits this, and so outlives a signal to the whole group.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             with suppress(OSError):
                 process = subprocess.Popen(command, stdin=line.fileno(), stdout=subprocess.DEVNULL)

@@ -9,7 +9,7 @@ import select
 import sys
 
 ALIVE, SAVING, SAVED, CONCLUDING = range(200, 204)
-SIGINT, SIGKILL, SIGTERM = 2, 9, 15
+SIGHUP, SIGINT, SIGKILL, SIGTERM = 1, 2, 9, 15
 TICK = 0.25  # silence is counted in these, not by the clock, so that a suspended run is not taken for a hung one
 
 
@@ -21,7 +21,7 @@ def keep_watch(run: int, seconds: float, folder: str) -> None:
             if not (news := os.read(0, 4096)):
                 return
             for item in news:
-                is_stopping |= item in (SIGINT, SIGTERM)
+                is_stopping |= item in (SIGHUP, SIGINT, SIGTERM)
                 is_saving = item == SAVING or (is_saving and item != SAVED)
                 is_concluding |= item == CONCLUDING
                 silence = 0.0 if item >= ALIVE else silence

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import io
 import json
-import shlex
 import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rightnet.assistant.origin import script_of
+from rightnet.plumbing.consent import resume_command
 from rightnet.stored.kept_states import keep, kept_states, put_back, put_back_summary, set_aside
 from rightnet.stored.protocols import Refusal, StateDict
 
@@ -60,7 +60,7 @@ def checkpoint_to_resume(refusal: Refusal, run: Any) -> StateDict | None:
             keep(run.folder, kept.name, checkpoint["script"])
         before = read_kept(refusal, kept, now, script)
         say(f"Extending the run from {now.total:,} to {total:,} steps. Its state at step {now.step:,} is in {kept}.")
-        say(f"To return to that:\n{command_for(script, run.folder, (before or now).total)}")
+        say(f"To return to that:\n{command_for(script, run, (before or now).total)}")
     return checkpoint
 
 
@@ -120,9 +120,9 @@ def plot_again(state: State, args: Any) -> None:
         script_of(args).Logger(args, Path(args.resume), state.step, closing)
 
 
-def command_for(script: Any, folder: Path, total: int) -> str:
+def command_for(script: Any, run: Any, total: int) -> str:
     program = ["rightnet", script.SCRIPT.stem] if script.__package__ else [sys.executable, str(script.SCRIPT)]
-    return shlex.join([*program, "--resume", str(folder.resolve()), "--total-timesteps", str(total)])
+    return f"{resume_command(program, run.folder.resolve(), vars(run.args))} --total-timesteps {total}"
 
 
 def say(text: str) -> None:

@@ -37,6 +37,7 @@ import torch
 from rightnet.assistant.tasks.api_checks import explain_failure
 from rightnet.assistant.tasks.changing_actions import HeldSpace, held
 from rightnet.assistant.tasks.loading import show_mujoco_warnings_once
+from rightnet.plumbing.signals import heeded_stops, mute_closed_terminal
 from rightnet.plumbing.surroundings import Surroundings, change_process
 from rightnet.plumbing.tasks import seed_spaces
 
@@ -157,13 +158,13 @@ def sendable_error(error: Exception) -> Exception:
 
 
 def leave_stops_to_the_run() -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach the workers too, but the run needs them until it has saved."""
+    """A terminal's or a scheduler's signal reaches the workers too, but the run needs them until it has saved."""
 
     def set_handlers(handler: Any) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in heeded_stops():
             signal.signal(number, handler)
 
-    set_handlers(lambda *_: None)  # unlike SIG_IGN, a program that the task starts does not inherit this
+    set_handlers(lambda *_: mute_closed_terminal())  # a program that the task starts would inherit SIG_IGN
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: set_handlers(signal.SIG_DFL))
 

@@ -75,14 +75,14 @@ def test_a_signal_to_a_worker_of_the_task_is_none_to_the_run(short_deadline):
 def test_nothing_is_left_behind(monkeypatch):
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *args, **kw: started.append(popen(*args, **kw)) or started[-1])
-    handlers = [signal.getsignal(number) for number in deadline.STOPS]
+    handlers = [signal.getsignal(number) for number in deadline.STOP_SIGNALS]
     listener, other_end = socket.socketpair()
     with listener, other_end:
         listener.setblocking(False)
         before = signal.set_wakeup_fd(listener.fileno())
         train()
         assert signal.set_wakeup_fd(before) == listener.fileno()
-    assert handlers == [signal.getsignal(number) for number in deadline.STOPS]
+    assert handlers == [signal.getsignal(number) for number in deadline.STOP_SIGNALS]
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
     assert "rightnet-deadline" not in [thread.name for thread in threading.enumerate()]
     (outside,) = [process for process in started if "deadline_process" in str(process.args)]

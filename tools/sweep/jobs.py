@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rightnet.assistant.machine.probe import Profile
+from rightnet.plumbing.consent import flags_to_repeat
 from rightnet.stored.architectures import KNOWN, architecture_of
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.migrations import migrate_config
@@ -107,7 +108,7 @@ class Job(NamedTuple):
         if self.state == "new":
             return [*self.variant.words, "--seed", str(self.seed), "--run-dir", folder]
         # The checkpoint has the settings, however they were spelt. What may change must not be inherited from it.
-        names = sorted(MOVABLE) + (WANDB_NAMES if args["track"] else [])
+        names = sorted({*MOVABLE, *flags_to_repeat(args)}) + (WANDB_NAMES if args["track"] else [])
         changeable = as_words({name: args[name] for name in names if args.get(name) is not None})
         return [*changeable, "--seed", str(self.seed), "--resume", folder]
 

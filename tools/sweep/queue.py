@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import shlex
 import signal
 import sys
 import time
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from tqdm import tqdm
 
 from rightnet.assistant.processes import describe_exit, handling_stops
+from rightnet.plumbing.consent import resume_command
 from rightnet.stored.architectures import KNOWN
 from rightnet.stored.runs import read_json
 from rightnet.stored.sources import stored_script
@@ -52,9 +52,9 @@ def explain_passed_over(jobs: list[Job]) -> None:
     """Why a run begins anew, although there is a folder with its settings and its seed."""
     for job in jobs:
         for folder in job.passed_over if job.state == "new" else ():
-            edit, script = edit_since(folder, job.variant), KNOWN[job.variant.architecture].script
+            edit = edit_since(folder, job.variant)
             why = f"{edit}, so that run is left as it is, and a new one begins."
-            say(f"{job.label}: {why if edit else why_passed_over(folder, script)}")
+            say(f"{job.label}: {why if edit else why_passed_over(folder, job)}")
     kept = [job for job in jobs if job.state != "new" and job.variant.task_source]
     if unknown := sum(not lineage_of(job.folder).task_source for job in kept):
         say(
@@ -63,13 +63,14 @@ def explain_passed_over(jobs: list[Job]) -> None:
         )
 
 
-def why_passed_over(folder: Path, script: str) -> str:
+def why_passed_over(folder: Path, job: Job) -> str:
+    script = KNOWN[job.variant.architecture].script
     why = f"{script}.py has other code than made {folder}, so that run is left as it is, and a new one begins."
     stored = stored_script(folder, script)
     finished = read_json(folder / "summary.json").get("status") == "finished"
     if finished or not stored or not (folder / "checkpoint.pt").exists():
         return why
-    command = shlex.join([sys.executable, "-P", str(stored), "--resume", str(folder)])
+    command = resume_command([sys.executable, "-P", str(stored)], folder, vars(job.variant.args))
     return f"{why} To finish it with its own copy, if you trust that: {command}"
 
 
