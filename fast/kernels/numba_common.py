@@ -6,7 +6,6 @@ The activations take a number, or a vector of simd.py. They make no library call
 import math
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from numpy import float32
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .disk_cache import kept_on_disk
 from .simd import if_less, split_power
 
 Array = NDArray[Any]
@@ -36,9 +36,7 @@ def kernel(function: Callable[..., Any], exact: bool = False, nogil: bool = Fals
     function.__qualname__ = f"{function.__module__}.{function.__name__}_{CHECKSUM}"
     # Allow fused multiply-adds and sums in SIMD order. The rest of fastmath would assume that NaN never occurs.
     fastmath: Any = False if exact else {"contract", "reassoc"}
-    with suppress(RuntimeError):  # there is no folder that it may write to
-        return numba.njit(function, cache=True, fastmath=fastmath, nogil=nogil)
-    return numba.njit(function, fastmath=fastmath, nogil=nogil)
+    return kept_on_disk(numba.njit(function, fastmath=fastmath, nogil=nogil))
 
 
 # For small functions. NumPy's error model drops the test for division by zero, which would prevent SIMD.
