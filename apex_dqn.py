@@ -639,7 +639,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "10239b51b3497ee3"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "4c7f40d8bd965486"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -965,6 +965,10 @@ class Alone:
 
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
+
+    def lending(self, envs: Any) -> AbstractContextManager[None]:
+        """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
         """Keep a small network off the GPU."""
@@ -2930,7 +2934,8 @@ class Actors:
 
     def play_here(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any]:
         if not self.workers:
-            self.workers[0] = Worker(*self.settings(run, 0))
+            with assistant().lending(run.envs):
+                self.workers[0] = Worker(*self.settings(run, 0))
             run.closing.callback(self.workers[0].actor.envs.vector.close)  # within the run's deadline for stopping
         report = self.workers[0].play(weights, version, run.envs.state_dict())
         self.waited += report.get("seconds", 0)

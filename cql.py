@@ -362,13 +362,13 @@ def score(agent: Agent, envs: Envs, step: int, run: Run) -> None:
 def train(args: Args) -> dict[str, Any]:
     """Run CQL, and return the run's summary."""
     check_args(args)
+    check_episodes_end(args)
     envs = set_up(args)
     agent = Agent(args, envs).to(envs.device)
     weight = GapWeight(args).to(envs.device)
     target = copy.deepcopy(agent.critics).requires_grad_(False)
     optimizers = make_optimizers(agent, args)
     optimizers["critic_optimizer"].param_groups[0]["params"].append(weight.log_factor)
-    check_episodes_end(args)
     data, data_return = read_transitions(args, envs)
     speed_up(agent, args)
     with Run(args, envs, agent, target=target, weight=weight, **optimizers) as run:
@@ -440,7 +440,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "051adffcbf5d423f"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "829e54943b7bebd8"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -757,6 +757,10 @@ class Alone:
 
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
+
+    def lending(self, envs: Any) -> AbstractContextManager[None]:
+        """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
         """Keep a small network off the GPU."""

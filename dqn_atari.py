@@ -642,7 +642,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "97b4e30bb33f2b11"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "a70c9852364acdc2"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -963,6 +963,10 @@ class Alone:
 
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
+
+    def lending(self, envs: Any) -> AbstractContextManager[None]:
+        """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
         """Keep a small network off the GPU."""

@@ -597,7 +597,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "5de1de56bddcfbda"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "552d151be68fe187"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -909,6 +909,10 @@ class Alone:
 
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
+
+    def lending(self, envs: Any) -> AbstractContextManager[None]:
+        """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
         """Keep a small network off the GPU."""
@@ -2658,7 +2662,8 @@ TRIALS = 6  # the sequences that it is tried on
 @torch.no_grad()
 def try_model(agent: Agent, run: Run, step: int) -> Tensors:
     """How well the model predicts new play from its actions alone, beside two guesses that know no dynamics."""
-    batch = play_unseen(agent, run.envs, step)
+    with assistant().lending(run.envs):
+        batch = play_unseen(agent, run.envs, step)
     truth = as_floats(batch.obs)
     imagined = predict(agent, batch, batch.actions[CONTEXT:])
     if batch.obs.dtype == torch.uint8:

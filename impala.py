@@ -519,7 +519,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "98e0feb57db2e908"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "42dd6d5a46be0267"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -845,6 +845,10 @@ class Alone:
 
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
+
+    def lending(self, envs: Any) -> AbstractContextManager[None]:
+        """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
         """Keep a small network off the GPU."""
@@ -2834,7 +2838,8 @@ class Actors:
 
     def play_here(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any]:
         if not self.workers:
-            self.workers[0] = Worker(*self.settings(run, 0))
+            with assistant().lending(run.envs):
+                self.workers[0] = Worker(*self.settings(run, 0))
             run.closing.callback(self.workers[0].actor.envs.vector.close)  # within the run's deadline for stopping
         report = self.workers[0].play(weights, version, run.envs.state_dict())
         self.waited += report.get("seconds", 0)

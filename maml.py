@@ -465,7 +465,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "1d0c0adecd8075d2"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "b3b6d1da361ffa9a"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -783,6 +783,10 @@ class Alone:
 
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
+
+    def lending(self, envs: Any) -> AbstractContextManager[None]:
+        """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
         """Keep a small network off the GPU."""

@@ -1,7 +1,7 @@
 """rightnet's side of the seam: what a script gets in place of the plumbing's `Alone`, which describes each method."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,11 @@ from rightnet.plumbing.seam import Alone
 from rightnet.plumbing.suites.dm_control import prepare_opengl
 from rightnet.stored import files
 from rightnet.stored.migrations import migrate_checkpoint
+from rightnet.stored.secrets import refuse_hidden
 
 from .machine import devices, sizes
+from .origin import script_of
+from .playing.instances import lending, make_by_borrowing
 from .runs import companion, cores, init_from, way_back
 from .runs.q_learning import check_q_learning
 from .runs.tracking import check_wandb
@@ -32,7 +35,7 @@ class Installed(Alone):
             return self.equals[function]
         role = self.role_of(function)
         if role == "make_env":
-            return make_in_workers(self.refusal, args, function) or function
+            return make_by_borrowing() or make_in_workers(self.refusal, args, function) or function
         equal = equals.faster(role, equals.Request(self.names, function, args, agent))
         if args is None:
             self.equals[function] = equal
@@ -50,6 +53,7 @@ class Installed(Alone):
 
     def check_settings(self, args: Any) -> None:
         ledger.begin_run()
+        refuse_hidden(self.refusal, args.env_kwargs)
         sizes.check_size(self.refusal, args)
         if hasattr(args, "adam_eps") and hasattr(args, "huber"):
             check_q_learning(self.refusal, args)
@@ -84,6 +88,9 @@ class Installed(Alone):
             if_refused.callback(envs.vector.close)
             guard.guard(self.refusal, envs)
             if_refused.pop_all()
+
+    def lending(self, envs: Any) -> AbstractContextManager[None]:
+        return lending(script_of(envs.args), envs)
 
     def settle_device(self, envs: Any) -> None:
         devices.settle_device(self.refusal, envs)

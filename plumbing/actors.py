@@ -23,7 +23,7 @@ from .errors import UsageError, require
 from .pooling import pool
 from .ray_cluster import HOME, running_ray
 from .ray_output import Overheard, show_once
-from .seam import speed_up
+from .seam import assistant, speed_up
 from .settings import SCRIPT
 from .source import SOURCE
 from .statistics import RobustStats
@@ -103,7 +103,8 @@ class Actors:
 
     def play_here(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any]:
         if not self.workers:
-            self.workers[0] = Worker(*self.settings(run, 0))
+            with assistant().lending(run.envs):
+                self.workers[0] = Worker(*self.settings(run, 0))
             run.closing.callback(self.workers[0].actor.envs.vector.close)  # within the run's deadline for stopping
         report = self.workers[0].play(weights, version, run.envs.state_dict())
         self.waited += report.get("seconds", 0)

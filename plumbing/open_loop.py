@@ -14,6 +14,7 @@ from torch import Tensor
 from rightnet.dreamer import Agent, Envs, RawEnvs, Replay, Run, Steps, Stopwatch, Tensors, as_floats, play
 
 from .files import write_atomically
+from .seam import assistant
 
 SCRIPTS = ("dreamer",)
 
@@ -25,7 +26,8 @@ TRIALS = 6  # the sequences that it is tried on
 @torch.no_grad()
 def try_model(agent: Agent, run: Run, step: int) -> Tensors:
     """How well the model predicts new play from its actions alone, beside two guesses that know no dynamics."""
-    batch = play_unseen(agent, run.envs, step)
+    with assistant().lending(run.envs):
+        batch = play_unseen(agent, run.envs, step)
     truth = as_floats(batch.obs)
     imagined = predict(agent, batch, batch.actions[CONTEXT:])
     if batch.obs.dtype == torch.uint8:

@@ -61,6 +61,10 @@ class Alone:
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
 
+    def lending(self, envs: Any) -> AbstractContextManager[None]:
+        """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
+
     def settle_device(self, envs: Any) -> None:
         """Keep a small network off the GPU."""
 

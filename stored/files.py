@@ -1,10 +1,12 @@
-"""Replaces a file that another program may be reading."""
+"""Replaces files without losing the old ones to a failure, though another program may be reading them."""
 
 from __future__ import annotations
 
+import errno
+import os
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from .protocols import Refusal
@@ -29,3 +31,17 @@ def replace_file(refusal: Refusal, new: Path, path: Path) -> Path:
         if sys.platform != "win32":
             raise
         raise refusal(f"{path} cannot be replaced: close the program that has it open. It is unharmed") from None
+
+
+def write_together(files: dict[Path, bytes]) -> None:
+    """No file is replaced until all are written, so a full disk leaves the old ones as they were."""
+    drafts = {path: path.with_name(f".{os.getpid()}-{number}.tmp") for number, path in enumerate(files)}
+    with ExitStack() as tidying:
+        for path, draft in drafts.items():
+            if path.is_dir():
+                raise IsADirectoryError(errno.EISDIR, f"{path.name} is a folder")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tidying.callback(draft.unlink, missing_ok=True)
+            draft.write_bytes(files[path])
+        for path, draft in drafts.items():
+            replace_when_free(draft, path)

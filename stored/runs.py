@@ -21,6 +21,7 @@ from .architectures import architecture_of
 from .metrics import Amount, Curve, Metrics, Return, read_metrics
 from .migrations import migrate_config
 from .protocols import Json
+from .secrets import without_echoes
 from .settings import FORMAT_VERSION, Settings, settings_of, task_name
 from .sources import Lineage, Source, TaskSource
 
@@ -224,6 +225,8 @@ def read_run(folder: Path) -> Run:
     if not (folder / "summary.json").exists():
         raise Unusable("unfinished: it is still running, or was killed")
     summary = decode(folder / "summary.json", dict[str, Any])
+    if isinstance(summary.get("error"), str):
+        summary["error"] = without_echoes(summary["error"], config)
     last_step = parse_summary(summary).global_step
     with blaming("metrics.jsonl"):
         metrics = read_metrics(read_file(folder / "metrics.jsonl"), last_step)

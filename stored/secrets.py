@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from .protocols import Refusal
+
 HIDDEN = "<hidden>"
 SHORTEST_ECHO = 4  # a shorter secret would match innocent text
 
@@ -34,6 +36,8 @@ IN_TEXT = [
 ]
 # name=value, as in a URL's query, a connection string or a command line.
 ASSIGNMENT = re.compile(r"""(?<![\w-])(?P<name>[\w-]+) *= *(?=(?P<secret>"[^"]*"|'[^']*'|\{[^}]*\}|[^\s;&"']+))""")
+# "name": "value", as where an error or a command quotes the keywords.
+QUOTED = re.compile(r"""(["'])(?P<name>[\w-]+)\1: *(["'])(?P<secret>(\\.|[^\\])*?)\3""")
 
 
 def without_secrets(value: Any, name: str = "") -> Any:
@@ -53,6 +57,9 @@ def without_secrets(value: Any, name: str = "") -> Any:
     if (data := as_data(value)) is not None:
         hidden = without_secrets(data)
         return value if json.dumps(hidden) == json.dumps(data) else json.dumps(hidden)
+    flag, _, given = value.partition("=")
+    if flag.startswith("--") and as_data(given) is not None:
+        return f"{flag}={without_secrets(given, flag)}"
     for secret in reversed(spans_in(value)):
         value = value[: secret.start] + HIDDEN + value[secret.stop :]
     return value
@@ -64,6 +71,12 @@ def without_echoes(text: str, settings: Any) -> str:
         if len(secret) >= SHORTEST_ECHO:
             text = text.replace(secret, HIDDEN)
     return str(without_secrets(text))
+
+
+def refuse_hidden(refusal: Refusal, env_kwargs: str) -> None:
+    """Keywords that come from something shared would otherwise reach the task with HIDDEN for a password."""
+    if HIDDEN in env_kwargs:
+        raise refusal(f"--env-kwargs {env_kwargs} lacks a credential: give the flag, with yours in place of {HIDDEN}")
 
 
 def secrets_in(value: Any, name: str = "", is_inside_one: bool = False) -> Iterator[str]:
@@ -115,7 +128,8 @@ def as_data(text: str) -> Any:
 def spans_in(text: str) -> list[slice]:
     """Where the credentials are, in order, with those that overlap joined."""
     matches = [match for pattern in IN_TEXT for match in pattern.finditer(text)]
-    matches += [match for match in ASSIGNMENT.finditer(text) if is_secret(match["name"], match["secret"])]
+    named = [*ASSIGNMENT.finditer(text), *QUOTED.finditer(text)]
+    matches += [match for match in named if is_secret(match["name"], match["secret"])]
     spans: list[slice] = []
     for start, stop in sorted(match.span("secret") for match in matches):
         if spans and start <= spans[-1].stop:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from rightnet.plumbing import settings as common  # where the scripts, too, have these from
 
 from .protocols import Json, ScriptArgs
+from .secrets import without_secrets
 
 Settings = Json
 
@@ -37,13 +38,18 @@ def portable(args: ScriptArgs, **changes: object) -> ScriptArgs:
 
 
 def settings_of(args: Json) -> Settings:
-    """The arguments that bear on what is learned, spelt one way."""
+    """The arguments that bear on what is learned, spelt one way. A credential does not, and is hidden."""
     settings = {name: value for name, value in args.items() if name not in INCIDENTAL}
     if "dataset_id" in args:  # CQL's returns come from its scoring
         settings["eval_interval"] = args["eval_interval"]
-    settings["env_kwargs"] = dict(sorted(dict(json.loads(args.get("env_kwargs", "{}"))).items()))
+    settings["env_kwargs"] = without_secrets(keywords_of(args))
     settings["masked_indices"] = sorted(set(args.get("masked_indices", ())))
     return settings
+
+
+def keywords_of(args: Json) -> Json:
+    """The task's, credentials and all."""
+    return dict(sorted(dict(json.loads(args.get("env_kwargs", "{}"))).items()))
 
 
 def task_name(settings: Settings) -> str:

@@ -20,6 +20,9 @@ from tqdm import tqdm
 from rightnet.assistant.tasks.measures import measures_of
 from rightnet.stored.protocols import Info, MetaLearner, ScriptEnvs, SpaceValue, Task
 
+from .counters import keeping_counters
+from .instances import on_offer
+from .order import comes_in_order, start_over
 from .patience import FIXES, endless, patience
 from .policy import Player, SavedRun
 
@@ -96,13 +99,25 @@ def one_episode_each(envs: ScriptEnvs, max_steps: int | None = None) -> Iterator
         envs.vector = vector
 
 
+@contextmanager
+def opened(run: SavedRun, count: int) -> Iterator[ScriptEnvs]:
+    """Environments for so many episodes; or only one, at its first case, if they come in an order."""
+    script, args = run.script, run.args
+    with keeping_counters(script, args) as counters:
+        is_ordered = not on_offer and comes_in_order(script, args, count)
+        envs = script.set_up(replace(args, num_envs=1) if is_ordered else args)
+        with closing(envs.vector):
+            if is_ordered:
+                start_over(script, envs, counters)
+            yield envs
+
+
 def play_episodes(
     run: SavedRun, count: int, greedy: bool, max_steps: int | None, stop: Callable[[], object] = bool
 ) -> list[Episode]:
-    envs = run.script.set_up(run.args)
     longest = None if max_steps else patience(run.script, run.args, run.checkpoint)
-    envs.vector = referee = Referee(envs.vector, count, max_steps, longest)
-    with closing(referee), tqdm(total=count, unit=" episodes", disable=None, leave=False) as bar:
+    with opened(run, count) as envs, tqdm(total=count, unit=" episodes", disable=None, leave=False) as bar:
+        envs.vector = referee = Referee(envs.vector, count, max_steps, longest)
         player = Player(run, envs)
         envs.reset(UNREACHED_STEP)
         while referee.owed.any() and not stop():
@@ -116,10 +131,9 @@ def play_new_tasks(run: SavedRun, count: int, greedy: bool) -> tuple[list[Episod
     script = cast(MetaLearner, run.script)
     trained_with = run.checkpoint["args"]
     args = replace(run.args, num_envs=trained_with["num_envs"], num_tasks=min(trained_with["num_tasks"], count))
-    world = script.make_world(args)
     before: list[Episode] = []
     after: list[Episode] = []
-    with closing(world.envs.vector):
+    with keeping_counters(run.script, args), closing((world := script.make_world(args)).envs.vector):
         agent = Player(run, world.envs).agent
         while len(after) < count:
             script.draw_tasks(world, args.seed, len(after), held_out=True)

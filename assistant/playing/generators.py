@@ -18,7 +18,7 @@ def own_generators(seed: int) -> Iterator[int]:
         with torch.random.fork_rng(devices=[]):
             random.seed(seed)
             np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)  # torch.manual_seed would reach the GPUs too
+            torch.default_generator.manual_seed(seed | 2**63)  # as `seed_torch` does, which would reach the GPUs too
             yield seed
     finally:
         random.setstate(python_state)

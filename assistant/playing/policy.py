@@ -9,7 +9,8 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,7 @@ from rightnet.assistant.machine.devices import check_gpu
 from rightnet.assistant.runs.cores import warn_if_core_changed
 from rightnet.assistant.tasks.changing_actions import held
 from rightnet.assistant.tasks.observation_checks import DiscreteParts, fault_in_observation
+from rightnet.plumbing.surroundings import USUAL_DEFAULTS, change_process
 from rightnet.stored.architectures import is_users_core
 from rightnet.stored.best import load_best
 from rightnet.stored.catalogue import find_scripts, load_script
@@ -51,6 +53,7 @@ from rightnet.stored.usage import UsageError, translated_errors
 
 from .generators import own_generators
 from .inputs import MaskInInfo, as_reward, first_of, follow_run, take_over_masks
+from .instances import most_at_a_time
 
 __all__ = ["Policy", "UsageError", "load_policy"]
 
@@ -82,6 +85,16 @@ def load_policy(
     return Policy(run)
 
 
+@contextmanager
+def usual_defaults() -> Iterator[None]:
+    """The caller's program, or a task that it has imported, may have changed torch's."""
+    found = change_process(USUAL_DEFAULTS)
+    try:
+        yield
+    finally:
+        change_process(found)
+
+
 class Policy:
     """A trained agent in one environment, with its memory, its frame stack and its frozen normaliser.
 
@@ -97,7 +110,8 @@ class Policy:
             check_gpu(UsageError, device := run.script.pick_device(self.args))
             envs = run.script.Envs(self.args, device)
             with closing(envs.vector):
-                self._player = Player(run, envs)
+                with usual_defaults():
+                    self._player = Player(run, envs)
                 self._envs = envs if isinstance(envs, FaithfulEnvs) else None
                 self._mask = take_over_masks(self._envs) if self._envs else None
         self.agent = self._player.agent
@@ -113,6 +127,7 @@ class Policy:
         self._last_actions: SpaceValue | None = None
         self._lives = 0
 
+    @usual_defaults()
     def act(
         self,
         obs: SpaceValue,
@@ -226,6 +241,11 @@ class SavedRun(NamedTuple):
 
     def with_args(self, **changes: object) -> SavedRun:
         return self._replace(args=replace(self.args, **changes))
+
+    def for_episodes(self, count: int, at_a_time: int | None = None) -> SavedRun:
+        """With as many environments as suit them."""
+        most = at_a_time or most_at_a_time(self.script, self.args)
+        return self.with_args(num_envs=min(count, most))
 
     @property
     def step(self) -> int:

@@ -1,6 +1,7 @@
 """For --eval-interval: score the policy on separate episodes as it trains, and keep the best weights.
 
-A copy of the agent plays on the CPU, in environments of its own, so the training goes on as it would have.
+A copy of the agent plays on the CPU, in environments of its own, so the training goes on as it would have. Only where
+the task allows a single instance does it borrow the run's.
 """
 
 from __future__ import annotations
@@ -8,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from rightnet.assistant.tasks.checked import warn
 from rightnet.assistant.tasks.notices import plays_to_learn, say
 from rightnet.fast.ledger import off_the_clock
+from rightnet.plumbing.logger import show_return
 from rightnet.stored.best import BEST, load_best, save_best
 from rightnet.stored.protocols import Json, MetaLearner, StateDict
 from rightnet.stored.settings import portable
@@ -24,11 +25,11 @@ from rightnet.stored.usage import UsageError
 
 from .episodes import Episode, play_episodes, play_new_tasks, success_rate
 from .generators import own_generators
+from .instances import allows_only_one, lending_from_run
 from .patience import LONGEST_IF_NONE_EVER_ENDED, patience
 from .policy import SavedRun
 
 SEED_SHIFT = 2**30  # the episodes that choose the best are neither training's nor those on which `evaluate` judges it
-MOST_ENVS = 16
 MEASURES = ("episodic_return", "episodic_length", "is_success")
 
 
@@ -37,6 +38,7 @@ class Scorer:
 
     def __init__(self, script: Any, run: Any) -> None:
         self.script, self.run, self.logged_step = script, run, run.meters.global_step
+        self.is_due, self.episodes_then = False, -1  # the episodes that had ended at the last score
         self.best_return, self.best_step = -math.inf, 0
         self.best_episodes = run.args.eval_episodes  # that the best score is from
         with suppress(UsageError, LookupError):  # a resumed run has its own to beat
@@ -69,16 +71,22 @@ class Scorer:
     def score_if_due(self) -> Json:
         args, step, before = self.run.args, self.run.meters.global_step, self.logged_step
         self.logged_step, may_be_last = step, step + (step - before) > args.total_timesteps
-        if self.run.stop_signal or not (step // args.eval_interval > before // args.eval_interval or may_be_last):
+        self.is_due |= step // args.eval_interval > before // args.eval_interval
+        if self.run.stop_signal or not (may_be_last or (self.is_due and not self.would_cut_every_episode())):
             return {}
+        self.is_due, self.episodes_then = False, self.run.envs.episodes
         return self.score(args.eval_episodes)
+
+    def would_cut_every_episode(self) -> bool:
+        """Borrowing the run's only instance drops its episode, so one must end between two scores."""
+        return self.run.envs.episodes == self.episodes_then and allows_only_one(self.script, self.run.envs)
 
     def score(self, count: int, of_the_best: bool = False) -> Json:
         """Empty if the run is stopped meanwhile, or the scoring fails."""
         parts = {"agent": self.run.agent, "envs": self.run.envs}
         try:
             weights = load_best(self.run.folder) if of_the_best else {name: x.state_dict() for name, x in parts.items()}
-            with undisturbed(self.run):
+            with lending_from_run(self.script, self.run), undisturbed(self.run):
                 episodes = self.play(weights, count)
         except Exception as error:  # no score is worth the run
             warn(f"scoring at step {self.run.meters.global_step:,} failed: {type(error).__name__}: {error}")
@@ -89,8 +97,7 @@ class Scorer:
         """The same episodes each time, so that the scores differ by the policy alone."""
         args = self.run.args
         own = portable(args, seed=(args.seed + SEED_SHIFT) % 2**63, threads=torch.get_num_threads())
-        saved = weights | {"args": vars(args)}
-        now = SavedRun(self.script, replace(own, num_envs=min(count, MOST_ENVS)), saved)
+        now = SavedRun(self.script, own, weights | {"args": vars(args)}).for_episodes(count)
         if isinstance(self.script, MetaLearner):
             return play_new_tasks(now, count, greedy=True)[1]
         max_steps = LONGEST_IF_NONE_EVER_ENDED if patience(self.script, args, None) else None
@@ -98,7 +105,8 @@ class Scorer:
 
     def conclude(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self.best_step and self.run.args.save_model and plays_to_learn(self.run.args):
-            say(f"The best score was {self.best_return:.2f}, at step {self.best_step:,}. {BEST} has those weights.")
+            score = show_return(self.best_return)
+            say(f"The best score was {score}, at step {self.best_step:,}. {BEST} has those weights.")
 
 
 def tags_of(episodes: list[Episode]) -> Json:

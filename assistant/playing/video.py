@@ -24,7 +24,9 @@ from rightnet.stored.protocols import Script, ScriptArgs, TrainingRun
 from rightnet.stored.settings import portable
 from rightnet.stored.usage import UsageError
 
+from .counters import keeping_counters
 from .generators import own_generators
+from .instances import allows_only_one, closed_meanwhile, lending_from_run
 from .policy import Policy, SavedRun, make_single_env
 
 PARTS = 4  # a run is filmed at its start, and at the end of each of this many equal parts
@@ -37,11 +39,17 @@ MAX_FPS = 50  # of a faster task only every nth step is drawn, so that it still 
 class Recorder:
     """Films a training run a few times. It fails at once if it could not film, and never later."""
 
-    def __init__(self, script: Script, args: ScriptArgs) -> None:
+    def __init__(self, script: Script, args: ScriptArgs, envs: Any) -> None:
+        """If `envs` has the task's only instance, the films borrow it, so it is opened anew as one that can draw."""
         self.script, self.args = script, portable(args, threads=args.threads)
         self.part: int | None = None  # the part of the run that the last log was in
         try:
-            check_filming(script, self.args)
+            if allows_only_one(script, envs):
+                with own_generators(args.seed), closed_meanwhile(script, envs, "rgb_array"):
+                    check_filming(script, self.args)
+                envs.vector.reset(seed=0)
+            else:
+                check_filming(script, self.args)
         except UsageError as error:
             raise script.UsageError(f"--capture-video: {error}") from None
 
@@ -65,7 +73,8 @@ class Recorder:
         now = SavedRun(self.script, self.args, {"agent": run.agent.state_dict(), "envs": run.envs.state_dict()})
         deadline = time.monotonic() + PATIENCE
         try:
-            film(now, path, TRAINING_SECONDS, stop=lambda: bool(run.stop_signal) or time.monotonic() > deadline)
+            with lending_from_run(self.script, run):
+                film(now, path, TRAINING_SECONDS, stop=lambda: bool(run.stop_signal) or time.monotonic() > deadline)
             if run.wandb:
                 video = importlib.import_module("wandb").Video(str(path), format="mp4")
                 run.wandb.log({"videos": video, "global_step": step})
@@ -83,7 +92,7 @@ def drop_films_from(folder: Path, step: int) -> None:
 
 def check_filming(script: Script, args: ScriptArgs) -> None:
     """Draw one frame and encode it."""
-    with own_generators(args.seed):
+    with own_generators(args.seed), keeping_counters(script, args):
         frame = draw_first_frame(script, args)
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -122,7 +131,7 @@ def film(
     max_steps: int | None = None,
 ) -> None:
     """Write an MP4 that lasts at most `seconds`. The same seed gives the same first state, so films compare."""
-    with own_generators(run.args.seed) as seed:
+    with own_generators(run.args.seed) as seed, keeping_counters(run.script, run.args):
         policy = Policy(run)
         with closing(policy.make_env("rgb_array")) as env:
             lighten_mujoco(env)

@@ -11,6 +11,7 @@ from rightnet.assistant.machine.details import add_details, record_edits
 from rightnet.assistant.machine.sizes import watch_memory
 from rightnet.assistant.origin import script_of
 from rightnet.assistant.playing.inputs import follow_images
+from rightnet.assistant.playing.order import comes_in_order, spread_out
 from rightnet.assistant.tasks.notices import give_notices, plays_to_learn
 from rightnet.assistant.tasks.overview import describe_task
 from rightnet.assistant.workers.joining import step_apart
@@ -32,7 +33,7 @@ def prepare(refusal: Refusal, run: Any, script: Path) -> None:
     if run.args.capture_video:
         from rightnet.assistant.playing.video import Recorder  # slow to import
 
-        run.recorder = Recorder(script_of(run.args), run.args)
+        run.recorder = Recorder(script_of(run.args), run.args, run.envs)
     if run.args.init_from and run.args.resume:
         recall_source(run)
     elif run.args.init_from:
@@ -63,6 +64,8 @@ def accompany(refusal: Refusal, run: Any, closing: ExitStack) -> None:
     closing.callback(ledger.clocks.clear)
     give_notices(run, closing)
     watch_memory(refusal, run, closing)
+    if not plays_to_learn(run.args) and comes_in_order(script_of(run.args), run.args, run.args.num_envs):
+        spread_out(run.envs)  # CQL is scored by one episode of each environment
     step_apart(run)
     set_deadline(run, closing)
     if run.args.eval_interval:

@@ -33,7 +33,7 @@ from rightnet.tools.sweep.ray import ray_pool
 from .clock import GRU_SECONDS, IMAGE_SECONDS, Clock, Costs, TimedQueue
 from .record import Record, gather, is_enough, stages_of, was_asked
 from .report import conclude
-from .runner import WarmPool
+from .runner import WarmPool, can_keep_warm
 from .stages import TRIALS_FOLDER, Field, Round
 from .survey import LONGEST_ROLLOUT, Survey, affordable_rollout, choose_spans, describe_spans, fewer_envs, survey
 from .verdict import decide
@@ -193,7 +193,7 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
             say(seen.describe())
             slots = options.jobs or first.script.usable_cores()
             field = lay_out(options, task, first, seen, fit_rollout(first, seen, record.plan, clock, slots))
-        start_up = 8.0 if options.ray_address or first.args.env_workers else 0.5
+        start_up = 8.0 if options.ray_address or first.args.env_workers or not can_keep_warm(first) else 0.5
         costs = Costs(record.plan["costs"], seen.step_seconds, start_up)
         failures = []
         if has_work(record.plan["rounds"], clock):
@@ -202,7 +202,7 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
             say(f"{clock.spent() / 60:.1f} minutes are spent already, and --minutes counts them: raise it to go on.")
         useful_run = costs.seconds(field.variants[field.cores()[0]], USEFUL_ROLLOUTS * field.usual.batch_size)
         least = RUNS_IN_ALL * useful_run / record.plan["slots"] / 60
-        conclude(field, gather(field, record.plan["rounds"]), clock, least)
+        conclude(field, record, clock, least)
     return int(bool(failures))
 
 

@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 
 from rightnet.stored.architectures import has_core
 from rightnet.stored.protocols import Json
+from rightnet.stored.secrets import without_secrets
 from rightnet.tools.play.look_back import measure
 from rightnet.tools.report import look_back_record
 from rightnet.tools.report.command import publish
@@ -16,6 +17,7 @@ from rightnet.tools.sweep.jobs import write_json
 from rightnet.tools.sweep.queue import say
 
 from .clock import Clock
+from .record import Record, gather
 from .stages import Contestant, Field, mean_return, runs_in
 from .verdict import Evidence, Verdict, decide
 from .words import minutes_to_settle, sentences
@@ -39,28 +41,30 @@ def look_back(evidence: Evidence, verdict: Verdict, seconds: float) -> list[str]
     return [words] if verdict.needs_memory == "yes" else []
 
 
-def command_for(field: Field, who: Contestant, steps: int) -> str:
-    """It trains a final run again, under another name."""
+def words_for(field: Field, who: Contestant, steps: int) -> list[str]:
+    """They train a final run again, under another name."""
     flags = {flag.name: flag.words for flag in split_flags(field.variant(who, steps).words)}  # the last of each holds
-    words = [word for own in flags.values() for word in (own[:1] if own[1:] == ["True"] else own)]
-    return shell_command(who.architecture, words)
+    return [word for own in flags.values() for word in (own[:1] if own[1:] == ["True"] else own)]
 
 
-def conclude(field: Field, evidence: Evidence, clock: Clock, least_minutes: float) -> None:
+def conclude(field: Field, record: Record, clock: Clock, least_minutes: float) -> None:
     """With less than `least_minutes` in all, the finals would be too short to tell much."""
+    evidence = gather(field, record.plan["rounds"])
     verdict = decide(evidence)
     finals = runs_in(evidence.finals)
     more = minutes_to_settle(verdict, clock.total / 60, least_minutes)
     said = sentences(evidence, verdict, more, look_back(evidence, verdict, clock.reserve / 4))
     winner = None if verdict.reason == "nothing learned" else verdict.best
     steps = finals[0].settings["total_timesteps"] if winner else field.usual.total_timesteps
+    who = winner or field.usually(field.cores()[0])
+    words = words_for(field, who, steps)
     advice = {
         "needs_memory": verdict.needs_memory,
         "needs_action_and_reward": verdict.needs_action_and_reward,
         "best": verdict.best and verdict.best.architecture,
         "cheapest": verdict.cheapest and verdict.cheapest.architecture,
         "converged": verdict.converged,
-        "command": command_for(field, winner or field.usually(field.cores()[0]), steps),
+        "command": shell_command(who.architecture, without_secrets(words)),
         "reason": verdict.reason,
         "minutes": round(clock.spent() / 60, 1),
         "minutes_to_settle": more,
@@ -68,8 +72,11 @@ def conclude(field: Field, evidence: Evidence, clock: Clock, least_minutes: floa
         "task": field.seen._asdict(),
         "finals": [run.folder.relative_to(field.out).as_posix() for run in finals],
     }
+    record.plan["advice"] = advice  # which outlasts advice on another task in the same folder
+    record.save(record.plan["seconds"])
     write_json(field.out / "report" / "advice.json", advice)
     publish(field.out, quiet=True)
     print("", *map(printable, said), "", sep="\n")
-    print("To train it:" if winner else "Meanwhile, this is a good start:", f"  {advice['command']}", sep="\n")
+    print("To train it:" if winner else "Meanwhile, this is a good start:")
+    print(f"  {shell_command(who.architecture, words)}")
     print(printable(f"The report is {field.out / 'report' / 'index.html'}."))

@@ -1,28 +1,36 @@
 """Trains one run after another in one process, since starting Python and PyTorch can take longer than a short run.
 
-`main` is that process. Its orders and their exit statuses pass through a folder.
+`main` is that process. Its orders and their exit statuses pass through a folder. A user's task may keep state in its
+module, so that process never imports one: each of its runs is a fork, or has a new process where forks are unsafe.
 """
 
 from __future__ import annotations
 
 import gc
+import io
 import json
 import os
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from functools import cache
 from pathlib import Path
 
-from rightnet.assistant.processes import Child
+from rightnet.assistant.playing.instances import is_stock
+from rightnet.assistant.processes import Child, handling_stops
 from rightnet.stored.architectures import KNOWN
 from rightnet.stored.catalogue import load_script
+from rightnet.stored.protocols import Script
 from rightnet.tools.sweep.jobs import Job, Variant, latest_step
-from rightnet.tools.sweep.local import LocalPool, Place
+from rightnet.tools.sweep.local import LocalPool, Place, visible_gpus
 from rightnet.tools.sweep.queue import Worker
 
 LONG_RUN = 60.0  # seconds, beside which a process of its own costs little
+CAN_FORK = sys.platform == "linux"
+WARM_UP = "--gym-id CartPole-v1 --env-backend python --num-envs 8 --num-steps 16 --total-timesteps 256 --threads 1"
 
 
 class Runner(Child):
@@ -37,7 +45,13 @@ class Runner(Child):
     def begin(self, job: Job) -> None:
         self.folder = job.folder
         words = job.words() + self.place.words()
-        order = {"script": KNOWN[job.variant.architecture].script, "words": words, "log": str(job.log.absolute())}
+        order = {
+            "architecture": job.variant.architecture,
+            "words": words,
+            "log": str(job.log.absolute()),
+            "forks": not is_stock(job.variant.script, job.variant.args),
+            "may_warm_up": not visible_gpus(),  # a fork can use neither CUDA nor autograd once they have met a GPU
+        }
         (self.mail / "draft").write_text(json.dumps(order))
         (self.mail / "draft").replace(self.mail / "order")
 
@@ -67,9 +81,10 @@ class WarmPool(LocalPool):
     def start(self, job: Job, slot: int) -> Worker:
         place = self.place_for(job.variant, slot)
         is_long = self.seconds_of(job) > LONG_RUN or job.variant.args.env_workers  # workers are slow to start anyway
-        if (old := self.runners.get(slot)) and (is_long or old.place != place or not old.is_usable()):
+        is_apart = is_long or not can_keep_warm(job.variant)
+        if (old := self.runners.get(slot)) and (is_apart or old.place != place or not old.is_usable()):
             self.runners.pop(slot).close()
-        if is_long:
+        if is_apart:
             return super().start(job, slot)
         if slot not in self.runners:
             self.runners[slot] = Runner(place)
@@ -79,6 +94,10 @@ class WarmPool(LocalPool):
     def close(self) -> None:
         while self.runners:
             self.runners.popitem()[1].close()
+
+
+def can_keep_warm(variant: Variant) -> bool:
+    return CAN_FORK or is_stock(variant.script, variant.args)
 
 
 def send_output_to(log: str) -> None:
@@ -97,6 +116,32 @@ def forget_peak_memory() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
+@cache
+def warm_up(architecture: str, mail: Path) -> None:
+    """Load what training does, which each fork would otherwise load again."""
+    name, flags = KNOWN[architecture]
+    with redirect_stdout(io.StringIO()), tempfile.TemporaryDirectory(dir=mail) as folder:
+        load_script(name).main([*flags, *WARM_UP.split(), "--run-dir", folder])
+    gc.freeze()  # or each fork would copy all that it walks through
+
+
+def train_in_a_fork(script: Script, words: list[str]) -> None:
+    """A run that fails or is stopped ends this process too."""
+    sys.stdout.flush()
+    with warnings.catch_warnings(action="ignore"):  # of the thread that follows the parent, which holds no lock
+        fork = os.fork()
+    if not fork:
+        forget_peak_memory()
+        script.main(words)
+        sys.exit()
+    stops: list[int] = []
+    with handling_stops(lambda number, _: (stops.append(number), os.kill(fork, number))):
+        while not (ended := os.waitpid(fork, os.WNOHANG))[0]:  # a wait would not hear the other thread's signal
+            time.sleep(0.01)
+    if (status := os.waitstatus_to_exitcode(ended[1])) or stops:
+        sys.exit(128 - status if status < 0 else status)
+
+
 def main(argv: list[str]) -> None:
     mail = Path(argv[0])
     while True:
@@ -105,7 +150,13 @@ def main(argv: list[str]) -> None:
         order = json.loads((mail / "order").read_text())
         (mail / "order").unlink()
         send_output_to(order["log"])
-        load_script(order["script"]).main(order["words"])
+        script = load_script(KNOWN[order["architecture"]].script)
+        if order["forks"]:
+            if order["may_warm_up"]:
+                warm_up(order["architecture"], mail)
+            train_in_a_fork(script, order["words"])
+        else:
+            forget_peak_memory()
+            script.main(order["words"])
         sys.stdout.flush()
         (mail / "done").touch()
-        forget_peak_memory()

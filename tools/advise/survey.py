@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rightnet.assistant.playing.counters import keeping_counters
 from rightnet.assistant.playing.episodes import UNREACHED_STEP, Episode, Referee
 from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.tasks.notices import time_limit
@@ -86,7 +87,7 @@ def fair_sample(referee: Referee) -> list[Episode]:
 def survey(script: Script, args: ScriptArgs, seconds: float) -> Survey:
     """Plays for this long, or up to three times as long for the sake of one episode in each environment."""
     args = portable(args, env_backend=vars(args)["env_backend"], threads=1)
-    with translated_errors(script), own_generators(args.seed):
+    with translated_errors(script), own_generators(args.seed), keeping_counters(script, args):
         envs: Any = script.Envs(args, torch.device("cpu"))
         limit = time_limit(envs)
         envs.vector = referee = Referee(envs.vector, max(EPISODES, args.num_envs), None)

@@ -79,7 +79,7 @@ def align(step: Step, policy: Policy, action: Any, state: np.ndarray) -> tuple[n
     return second.numpy(), torch.allclose(first, second, rtol=TOLERANCE, atol=TOLERANCE * size)
 
 
-def play(step: Step, policy: Policy, session: Any, seed: int) -> Iterator[Turn]:
+def play(step: Step, policy: Policy, session: Any, seed: int | None) -> Iterator[Turn]:
     """One episode, up to the first step on which the two differ."""
     env = step.task.env
     state = blank = np.zeros((1, len(step.blank)), np.float32)
@@ -109,13 +109,13 @@ def play(step: Step, policy: Policy, session: Any, seed: int) -> Iterator[Turn]:
             state = blank
 
 
-def check(step: Step, policy: Policy, session: Any, episodes: int) -> Checked:
-    """A near tie may fall either way, so one episode in ten may part."""
+def check(step: Step, policy: Policy, session: Any, episodes: int, is_ordered: bool = False) -> Checked:
+    """A near tie may fall either way, so one episode in ten may part. A seed might rewind a task that `is_ordered`."""
     deadline = time.monotonic() + SECONDS
     lasts: list[Turn] = []  # the last turn of each episode
     seconds = []
     while len(lasts) < episodes and (not lasts or time.monotonic() < deadline):
-        for turn in play(step, policy, session, seed=len(lasts)):
+        for turn in play(step, policy, session, seed=None if lasts and is_ordered else len(lasts)):
             seconds.append(turn.seconds)
             if time.monotonic() > deadline:
                 break

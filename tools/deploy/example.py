@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from rightnet.plumbing.actions import count_options
 from rightnet.plumbing.masks import has_parts_of
+from rightnet.stored.secrets import without_secrets
 
 from .graph import Step
 from .inputs import Leaf
@@ -50,6 +51,7 @@ def making(script: Any, task: RawTask, loading: dict[str, Any]) -> str:
 
 
 def as_keywords(values: dict[str, Any]) -> str:
+    values = without_secrets(values)
     are_names = all(name.isidentifier() and not keyword.iskeyword(name) for name in values)
     return "".join(f", {name}={x!r}" for name, x in values.items()) if are_names else f", **{values!r}"
 

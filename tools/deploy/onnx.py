@@ -8,10 +8,12 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
 
 import numpy as np
+import onnx
 import onnxruntime
 import onnxscript.ir.passes.common
 import torch
@@ -128,3 +130,11 @@ def open_session(model: bytes) -> onnxruntime.InferenceSession:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's own errors have no common class
         raise UsageError(f"ONNX Runtime cannot run the network ({root_cause(error)}): avoid that operation") from None
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Nothing, if it is no ONNX file."""
+    try:
+        return {entry.key: entry.value for entry in onnx.load(path, load_external_data=False).metadata_props}
+    except Exception:  # each kind of damage raises an error of its own
+        return {}

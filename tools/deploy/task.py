@@ -11,7 +11,7 @@ from typing import Any, cast
 import gymnasium as gym
 from torch import Tensor
 
-from rightnet.assistant.playing.policy import Policy, SingleEnv
+from rightnet.assistant.playing.policy import Policy, SingleEnv, make_single_env
 from rightnet.assistant.tasks.api_checks import layers
 from rightnet.assistant.tasks.changing_actions import HeldSpace
 from rightnet.stored.catalogue import load_script
@@ -31,14 +31,14 @@ class RawTask:
 
     def __init__(self, script: Any, policy: Policy) -> None:
         self.args = cast(Any, policy.args)
-        self.env = policy.make_env()
         self.spec, self.suite = script.find_task(self.args.gym_id)
+        self.added = self.wrappers_of_an_edit(script)  # first, as the task may allow one open instance
+        self.env = policy.make_env()
         self.is_ale = self.suite == "atari" and isinstance(self.env, SingleEnv)  # one of ALE's own batched games
         self.counts_lives = self.is_ale and self.args.episodic_life
         self.shown = list(leaves_of(self.env.observation_space))
         self.leaves = self.shown
         self.before = None
-        self.added = self.wrappers_of_an_edit(script)
         ours = [layer for layer in layers(self.env) if is_added_by(layer, script) and not self.added]
         self.is_drawn = bool(ours) and self.suite == "minigrid" and self.args.minigrid_obs == "pixels"
         self.has_lacked_mask = False
@@ -48,11 +48,11 @@ class RawTask:
 
     def wrappers_of_an_edit(self, script: Any) -> list[str]:
         """Those that an edited script puts on the task, and the stock one does not."""
-        if self.is_ale or not source_of(script).edited:
+        if not source_of(script).edited:
             return []
         counts = []
-        for make_env in (script.make_env, cast(Any, load_script("ppo")).make_env):
-            with closing(make_env(self.args, self.spec, self.suite, json.loads(self.args.env_kwargs))) as env:
+        for maker in (script, load_script("ppo")):
+            with closing(make_single_env(maker, self.args, None)) as env:
                 counts.append(Counter(type(layer).__name__ for layer in layers(env)))
         return [*(counts[0] - counts[1])]
 

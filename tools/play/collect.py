@@ -3,37 +3,43 @@
     python scripts/collect.py RUN_DIR --dataset-id mine/hopper/medium-v0
     python scripts/collect.py --gym-id Hopper-v5 --dataset-id mine/hopper/random-v0
 
-It holds the task's own observations, actions and rewards, before any masking, stacking or scaling.
+It holds each step of the task as gym.make gives it, before any wrapper, repeat, masking, stacking or scaling.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
-import json
+import os
 import shutil
 import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import SupportsFloat, cast
+from typing import NamedTuple, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector.utils import concatenate, create_empty_array
 from tqdm import tqdm
 
+from rightnet.assistant.playing.counters import keeping_counters
 from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.playing.inputs import MaskInInfo, sample_legal
+from rightnet.assistant.playing.order import comes_in_order, start_over
 from rightnet.assistant.playing.patience import endless, patience
 from rightnet.assistant.playing.policy import Policy, SingleEnv
+from rightnet.plumbing.logger import show_return
+from rightnet.plumbing.surroundings import seed_torch
 from rightnet.stored.catalogue import load_script
-from rightnet.stored.protocols import Info, Json, Script, ScriptArgs, SpaceValue, Task
+from rightnet.stored.protocols import Info, Json, Script, ScriptEnvs, SpaceValue, Task
 from rightnet.stored.settings import portable
 from rightnet.stored.usage import UsageError, count, require, translated_errors
 
 from .command_line import add_code_flags, as_command, open_run
+from .plain_task import Tape, insert_tape, registration_of, storable
+
+PREPROCESSED = "with the frame skip and the resizing of rightnet's scripts"
 
 
 class RandomPolicy:
@@ -48,77 +54,59 @@ class RandomPolicy:
         return sample_legal(self.space, info.get("action_mask"))
 
 
-def stacked(space: gym.Space, items: list[SpaceValue]) -> SpaceValue:
-    out: SpaceValue = create_empty_array(space, len(items))
-    return concatenate(space, items, out)
+class Stage(NamedTuple):
+    env: gym.Env  # as the agent meets it
+    tape: Tape
+    is_ordered: bool
+    longest: int | None  # an episode of so many steps is an error
 
 
-def play_episode(
-    env: gym.Env, policy: Policy | RandomPolicy, seed: int, options: argparse.Namespace, longest: int | None
-) -> Json:
-    """The fields of a Minari episode. It is cut off if it would outlast the dataset; `longest` steps are an error."""
-    obs, info = env.reset(seed=seed)
+def play_episode(stage: Stage, policy: Policy | RandomPolicy, seed: int | None, options: argparse.Namespace) -> Json:
+    """The fields of a Minari episode. It is cut off if it would outlast the dataset."""
+    obs, info = stage.env.reset(seed=seed)
     policy.reset()
-    observations = [copy.deepcopy(obs)]  # a task may reuse its buffer
-    actions: list[SpaceValue] = []
-    rewards: list[float] = []
-    terminated = truncated = False
-    while not (terminated or truncated):
-        if len(actions) == longest:
-            raise endless(len(actions))
-        actions.append(policy.act(obs, info, greedy=options.greedy, reward=rewards[-1] if rewards else None))
-        obs, reward, terminated, truncated, info = env.step(actions[-1])
-        truncated = truncated or len(actions) >= options.steps
-        observations.append(copy.deepcopy(obs))
-        rewards.append(float(reward))
-    before_the_end = [False] * (len(actions) - 1)
-    return {
-        "seed": seed,
-        "observations": stacked(env.observation_space, observations),
-        "actions": stacked(env.action_space, actions),
-        "rewards": rewards,
-        "terminations": [*before_the_end, bool(terminated)],
-        "truncations": [*before_the_end, bool(truncated)],
-    }
+    most = min(options.steps, options.max_steps or options.steps)
+    reward, is_over = None, False
+    while not is_over:
+        if stage.longest and len(stage.tape.actions) >= stage.longest:
+            raise endless(stage.longest)
+        action = policy.act(obs, info, greedy=options.greedy, reward=reward)
+        obs, reward, terminated, truncated, info = stage.env.step(action)
+        is_over = terminated or truncated or len(stage.tape.actions) >= most
+    return stage.tape.take_episode() | {"seed": seed}
 
 
-def play(env: gym.Env, policy: Policy | RandomPolicy, options: argparse.Namespace, longest: int | None) -> list[Json]:
-    torch.manual_seed(options.seed)
+def play(stage: Stage, policy: Policy | RandomPolicy, options: argparse.Namespace) -> list[Json]:
+    seed_torch(options.seed)
     seeds = np.random.default_rng(options.seed)
-    episodes = []
+    episodes: list[Json] = []
     steps = 0
     with tqdm(total=options.steps, unit=" steps", unit_scale=True, disable=None, leave=False) as bar:
         while steps < options.steps:
-            episodes.append(play_episode(env, policy, int(seeds.integers(2**31)), options, longest))
+            seed = None if episodes and stage.is_ordered else int(seeds.integers(2**31))
+            episodes.append(play_episode(stage, policy, seed, options))
             steps += len(episodes[-1]["rewards"])
             bar.update(min(steps, options.steps) - bar.n)
     return episodes
 
 
-def make_checked_env(script: Script, args: ScriptArgs, max_steps: int | None) -> gym.Env:
-    """The script's own batch of one environment, where a mistake in the task gets its message."""
-    vector = script.Envs(replace(args, num_envs=1), torch.device("cpu")).vector
-    env: gym.Env = SingleEnv(vector)
-    if isinstance(vector, gym.vector.SyncVectorEnv):
-        task = vector.envs[0]
-        env = MaskInInfo(env, task) if isinstance(task, Task) else task
-    return gym.wrappers.TimeLimit(env, max_steps) if max_steps else env
+def record(script: Script, envs: ScriptEnvs) -> tuple[gym.Env, Tape, gym.Env]:
+    """The batch's one environment, its tape, and a stand-in from which Minari reads the spaces and the registration.
 
-
-def describe_task(env: gym.Env, script: Script, args: ScriptArgs) -> gym.Env:
-    """A stand-in from which Minari reads the spaces, and a registration that can be written as JSON."""
-    spec = script.find_task(args.gym_id)[0]
+    ALE's batched games give frames that no registration does, so their datasets name none.
+    """
+    spec = script.find_task(envs.args.gym_id)[0]
     described = gym.Env[SpaceValue, SpaceValue]()
-    creator = cast(str | type, spec.entry_point)  # or a function, which has a module and a name too
-    described.spec = replace(
-        spec,
-        entry_point=creator if isinstance(creator, str) else f"{creator.__module__}:{creator.__name__}",
-        kwargs=spec.kwargs | json.loads(args.env_kwargs),
-        max_episode_steps=args.max_episode_steps or spec.max_episode_steps,
-        vector_entry_point=None,
-    )
-    described.observation_space, described.action_space = env.observation_space, env.action_space
-    return described
+    env: gym.Env
+    if isinstance(envs.vector, gym.vector.SyncVectorEnv):
+        task = envs.vector.envs[0]
+        env = MaskInInfo(task, task) if isinstance(task, Task) else gym.Wrapper(task)
+        tape = insert_tape(env, spec)
+        described.spec = registration_of(tape, spec, envs.args)
+    else:
+        env = tape = Tape(SingleEnv(envs.vector))
+    described.observation_space, described.action_space = storable(tape.observation_space), tape.action_space
+    return env, tape, described
 
 
 def new_folder(dataset_id: str) -> Path:
@@ -132,12 +120,14 @@ def new_folder(dataset_id: str) -> Path:
         parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
         raise UsageError(f"--dataset-id {dataset_id} is malformed: write it like mine/hopper/medium-v0") from None
+    if root := os.environ.get("MINARI_DATASETS_PATH"):  # Minari cannot write below a relative path
+        os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(root)
     folder = get_dataset_path(dataset_id)
     require(not folder.exists(), f"--dataset-id {dataset_id} exists, in {folder}: choose another name or version")
     return folder
 
 
-def save(episodes: list[Json], task: gym.Env, player: str, dataset_id: str) -> Path:
+def save(episodes: list[Json], task: gym.Env, player: str, gym_id: str, dataset_id: str) -> Path:
     import minari
     from minari.data_collector import EpisodeBuffer
 
@@ -145,7 +135,8 @@ def save(episodes: list[Json], task: gym.Env, player: str, dataset_id: str) -> P
     buffers = [EpisodeBuffer(**episode) for episode in episodes]
     try:
         with warnings.catch_warnings(action="ignore"):  # of each field that a published dataset ought to have
-            minari.create_dataset_from_buffers(dataset_id, buffers, task, algorithm_name=player, jpeg_encoding=False)
+            about = {"algorithm_name": player, "description": None if task.spec else f"{gym_id}, {PREPROCESSED}"}
+            minari.create_dataset_from_buffers(dataset_id, buffers, task, jpeg_encoding=False, **about)
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)  # a part of a dataset would pass for the whole
         if isinstance(error, OSError):
@@ -166,16 +157,23 @@ def collect(options: argparse.Namespace) -> str:
         run, script = None, load_script("ppo")
         given = {name: getattr(options, name) for name in ("gym_id", "env_kwargs", "max_episode_steps")}
         args = portable(script.Args(), **{name: value for name, value in given.items() if value})
-    with translated_errors(script), closing(make_checked_env(script, args, options.max_steps)) as env:
-        task = describe_task(env, script, args)
-        policy = Policy(run) if run else RandomPolicy(env.action_space, options.seed)
+    with translated_errors(script), keeping_counters(script, args) as counters:
+        is_ordered = comes_in_order(script, args)
+        agent = Policy(run) if run else None  # it opens the task for a moment, so it comes first
         longest = None if options.max_steps else patience(script, args, run.checkpoint if run else None)
-        with own_generators(options.seed):  # for a task that draws from the global ones
-            episodes = play(env, policy, options, longest)
-    folder = save(episodes, task, str(run.checkpoint["script"]) if run else "random", options.dataset_id)
+        envs = script.Envs(replace(args, num_envs=1), torch.device("cpu"))  # which explains a mistake in the task
+        with closing(envs.vector), own_generators(options.seed):  # for a task that draws from the global ones
+            if is_ordered:
+                start_over(script, envs, counters)
+            env, tape, task = record(script, envs)
+            policy = agent or RandomPolicy(env.action_space, options.seed)
+            episodes = play(Stage(env, tape, is_ordered, longest), policy, options)
+    folder = save(episodes, task, str(run.checkpoint["script"]) if run else "random", args.gym_id, options.dataset_id)
     rewards = [episode["rewards"] for episode in episodes]
     size = f"{sum(map(len, rewards)):,} steps in {len(rewards):,} episodes"
-    return f"{options.dataset_id}: {size}, mean return {np.mean(list(map(sum, rewards))):.2f}, in {folder}"
+    return (
+        f"{options.dataset_id}: {size}, mean return {show_return(float(np.mean(list(map(sum, rewards)))))}, in {folder}"
+    )
 
 
 def make_parser() -> argparse.ArgumentParser:

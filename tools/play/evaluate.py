@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,10 @@ import numpy as np
 from rightnet.assistant.playing.episodes import Episode, play_episodes, play_new_tasks, success_rate
 from rightnet.assistant.playing.policy import SavedRun
 from rightnet.assistant.playing.video import check_filming, film
-from rightnet.stored.protocols import (
-    Json,
-    MetaLearner,
-    ScriptArgs,
-)
+from rightnet.plumbing.logger import show_return
+from rightnet.stored.protocols import Json, MetaLearner, ScriptArgs
+from rightnet.stored.secrets import without_secrets
+from rightnet.stored.settings import digest
 from rightnet.stored.usage import UsageError, count, translated_errors
 from rightnet.tools.report import look_back_record
 from rightnet.tools.report.intervals import student_mean, wilson
@@ -50,6 +50,7 @@ def summarise(episodes: list[Episode]) -> Json:
 
 def score(run: SavedRun, options: argparse.Namespace) -> Json:
     if not isinstance(run.script, MetaLearner):
+        run = run.for_episodes(options.episodes, options.num_envs)
         return summarise(play_episodes(run, options.episodes, options.greedy, options.max_steps))
     if options.max_steps:
         raise UsageError("--max-steps has no use for maml.py, whose episodes all have a time limit: drop the flag")
@@ -61,9 +62,11 @@ def score(run: SavedRun, options: argparse.Namespace) -> Json:
 
 def record_video(run: SavedRun, options: argparse.Namespace) -> str:
     run = run.with_args(device="cpu")
-    manner = "-greedy" if options.greedy else ""
-    path = options.run_dir / "videos" / f"evaluation-{run.step:09d}-seed-{options.seed}{manner}.mp4"
     check_filming(run.script, run.args)
+    manner = "-greedy" if options.greedy else ""
+    if not is_own_task(run):  # its film must not replace that of another
+        manner += f"-task-{digest(task_of(run.args))[:8]}"
+    path = options.run_dir / "videos" / f"evaluation-{run.step:09d}-seed-{options.seed}{manner}.mp4"
     try:
         film(run, path, options.video_seconds, options.greedy, max_steps=options.max_steps)
     except OSError as error:
@@ -74,9 +77,9 @@ def record_video(run: SavedRun, options: argparse.Namespace) -> str:
 def measure_look_back(run: SavedRun, options: argparse.Namespace) -> Json:
     """It is stored for the report only if it is of the run's own task and latest weights."""
     episodes = max(options.episodes, look_back.EPISODES)
-    run = run.with_args(num_envs=min(options.num_envs, episodes))
+    run = run.for_episodes(episodes, options.num_envs)
     record = look_back.measure_run(run, episodes, options.look_back_seconds, options.greedy, options.max_steps)
-    is_stored = task_of(run.args) == task_of(run.script.saved_args(run.checkpoint)) and not options.best
+    is_stored = is_own_task(run) and not options.best
     if is_stored:
         look_back.store(options.run_dir, record, run)
     needed = record.needed()
@@ -90,13 +93,17 @@ def measure_look_back(run: SavedRun, options: argparse.Namespace) -> Json:
     }
 
 
-def task_of(args: ScriptArgs) -> tuple[object, ...]:
-    return args.gym_id.removeprefix("rightnet.envs:"), json.loads(args.env_kwargs), args.max_episode_steps
+def task_of(args: ScriptArgs) -> Json:
+    keywords = json.loads(without_secrets(args.env_kwargs))
+    return {"id": args.gym_id.removeprefix("rightnet.envs:"), "keywords": keywords, "limit": args.max_episode_steps}
+
+
+def is_own_task(run: SavedRun) -> bool:
+    return task_of(run.args) == task_of(run.script.saved_args(run.checkpoint))
 
 
 def evaluate(options: argparse.Namespace) -> Json:
-    num_envs = min(options.num_envs, options.episodes)
-    run = open_run(options, "seed", "device", "threads", "max_episode_steps", "best", num_envs=num_envs)
+    run = open_run(options, "seed", "device", "threads", "max_episode_steps", "best")
     with translated_errors(run.script):
         run.script.find_task(run.args.gym_id)  # an unknown task is no fault of the renderer's
         result = {
@@ -116,14 +123,16 @@ def evaluate(options: argparse.Namespace) -> Json:
     return result
 
 
-def interval(bounds: list[float] | None) -> str:
-    return "(95% interval {:.2f} to {:.2f})".format(*bounds) if bounds else "(no interval)"
+def interval(bounds: list[float] | None, show: Callable[[float], str] = show_return) -> str:
+    return "(95% interval {} to {})".format(*map(show, bounds)) if bounds else "(no interval)"
 
 
 def describe_look_back(result: Json) -> list[str]:
     lines = [f"steps of history, and mean_return over {result['episodes']} episodes:"]
     for window in result["windows"]:
-        lines.append(f"{window['steps'] or 'all':>6} {window['mean_return']:10.2f} {interval(window['ci95'])}")
+        lines.append(
+            f"{window['steps'] or 'all':>6} {show_return(window['mean_return']):>10} {interval(window['ci95'])}"
+        )
     figure = result["figure"] or "none, as this is not the task of the run, or not its latest weights"
     return [*lines, result["finding"], f"figure: {figure}"]
 
@@ -133,14 +142,15 @@ def describe(result: Json) -> str:
     unit = "held-out tasks" if "unadapted" in result else "episodes"
     lines = [
         ", ".join([result["gym_id"], f"{result['script']} at step {result['global_step']:,}", *manner]),
-        f"mean_return {result['mean_return']:.2f} {interval(result['ci95'])}, {unit} {result['episodes']}, "
+        f"mean_return {show_return(result['mean_return'])} {interval(result['ci95'])}, {unit} {result['episodes']}, "
         f"mean_length {result['mean_length']:.1f}",
     ]
     if result["success_rate"] is not None:
-        lines.append(f"success_rate {result['success_rate']:.2f} {interval(result['success_ci95'])}")
+        bounds = interval(result["success_ci95"], "{:.2f}".format)
+        lines.append(f"success_rate {result['success_rate']:.2f} {bounds}")
     if "unadapted" in result:
-        gain = f"{result['adaptation_delta']:.2f} {interval(result['adaptation_delta_ci95'])}"
-        lines.append(f"before adapting {result['unadapted']['mean_return']:.2f}, adaptation_delta {gain}")
+        gain = f"{show_return(result['adaptation_delta'])} {interval(result['adaptation_delta_ci95'])}"
+        lines.append(f"before adapting {show_return(result['unadapted']['mean_return'])}, adaptation_delta {gain}")
     if result["cut_off"]:
         lines.append(f"--max-steps cut off {result['cut_off']} of them")
     if "look_back" in result:
@@ -170,7 +180,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--look-back-seconds", type=count, default=60, metavar="N", help="about the longest that this may take (60)")
     add("--open-loop", action="store_true", help="Dreamer: also the error of its predictions at each step ahead")
     add("--open-loop-trials", type=count, default=10, metavar="N", help="trials of six sequences for this (10)")
-    add("--num-envs", type=count, default=16, metavar="N", help="environments at a time; MAML keeps its own (16)")
+    batch = "environments at a time; MAML keeps its own (16, but of your own task no more than the run had)"
+    add("--num-envs", type=count, metavar="N", help=batch)
     add("--device", default="cpu", help="cpu, mps, cuda, cuda:N or auto (cpu)")
     add("--threads", type=count, metavar="N", help="CPU threads (one for vectors, up to eight for images)")
     add_code_flags(parser)

@@ -13,10 +13,14 @@ import msgspec
 import torch
 from gymnasium import spaces
 
+from rightnet.assistant.playing.counters import Counters, keeping_counters
 from rightnet.assistant.playing.episodes import UNREACHED_STEP, Episode, Referee, one_episode_each
 from rightnet.assistant.playing.generators import own_generators
+from rightnet.assistant.playing.order import comes_in_order, spread_out, start_over
 from rightnet.assistant.playing.policy import Player, SavedRun, read_run
+from rightnet.plumbing.surroundings import seed_torch
 from rightnet.stored.architectures import architecture_of, has_core
+from rightnet.stored.files import write_together
 from rightnet.stored.protocols import MetaLearner, ScriptEnvs, has_memory
 from rightnet.stored.runs import LOOK_BACK, Run, read_runs
 from rightnet.stored.usage import UsageError, require, translated_errors
@@ -26,7 +30,7 @@ from rightnet.tools.report.look_back_record import PICTURE, LookBack, Window, st
 
 from .look_back_window import WindowedPlayer
 
-EPISODES, SECONDS, BATCH = 96, 30.0, 16
+EPISODES, SECONDS = 96, 30.0
 SHARE_OF_ONE_PASS = 1 / 8  # of the time; episodes that would take longer are cut off
 MOST_BYTES = 2**28  # of the lanes' states and observations, of which a step makes a few copies
 
@@ -34,8 +38,11 @@ MOST_BYTES = 2**28  # of the lanes' states and observations, of which a step mak
 class Trial:
     """Plays one episode in each environment. A round's number fixes those episodes, whatever the window."""
 
-    def __init__(self, run: SavedRun, envs: ScriptEnvs, greedy: bool, max_steps: int | None) -> None:
-        self.envs = envs
+    def __init__(
+        self, run: SavedRun, envs: ScriptEnvs, greedy: bool, max_steps: int | None, counters: Counters | None = None
+    ) -> None:
+        """`counters` are those of a task whose episodes come in an order, which starts over for each window."""
+        self.script, self.envs, self.counters = run.script, envs, counters
         self.agent = Player(run, envs).agent
         self.greedy = greedy
         self.max_steps = max_steps
@@ -47,9 +54,12 @@ class Trial:
         """Yields after every step, until each environment's episode has ended."""
         envs = self.envs
         player = WindowedPlayer(self.agent, envs.vector.num_envs, window, envs.args.frame_stack, self.recalled)
+        if self.counters:
+            start_over(self.script, envs, self.counters)
+            spread_out(envs, first=number * envs.args.num_envs)
         with one_episode_each(envs, self.max_steps) as referee:
             envs.reset(UNREACHED_STEP + number)
-            torch.manual_seed(envs.args.seed + number)
+            seed_torch(envs.args.seed + number)
             while referee.owed.any():
                 envs.step(player.act(envs.obs, envs.starts, self.greedy))
                 yield referee
@@ -106,11 +116,16 @@ def measure_run(
     is_meta = isinstance(run.script, MetaLearner)
     require(not is_meta, "an agent of maml.py adapts its weights and has no history to limit: drop --look-back")
     threads = torch.get_num_threads()
-    with translated_errors(run.script), own_generators(run.args.seed):
+    with (
+        translated_errors(run.script),
+        own_generators(run.args.seed),
+        keeping_counters(run.script, run.args) as counters,
+    ):
+        is_ordered = comes_in_order(run.script, run.args, episodes)
         envs = run.script.set_up(run.args)
         try:
             with closing(envs.vector):
-                trial = Trial(run, envs, greedy, max_steps)
+                trial = Trial(run, envs, greedy, max_steps, counters if is_ordered else None)
                 played = play_rounds(trial, episodes, seconds)
         finally:
             torch.set_num_threads(threads)
@@ -134,8 +149,7 @@ def store(folder: Path, record: LookBack, run: SavedRun) -> None:
         series = figures.Series(name, name)
         png = figures.as_png(figures.look_back(run.args.gym_id, [(series, record)]))
     try:
-        run.script.write_atomically(folder / PICTURE, png)
-        run.script.write_atomically(folder / LOOK_BACK, msgspec.json.encode(record))
+        write_together({folder / PICTURE: png, folder / LOOK_BACK: msgspec.json.encode(record)})
     except OSError as error:
         raise UsageError(f"{folder} cannot be written ({error.strerror}): copy the run to a folder that can") from None
 
@@ -148,7 +162,9 @@ def measure(
     Each window gets at most `episodes`. Keeping to `seconds` costs episodes first, then the longest windows.
     """
     require(episodes >= 1 and seconds > 0, f"{episodes} episodes in {seconds} seconds is no measurement: give more")
-    run = read_run(folder, None, gym_id=gym_id, core=core, num_envs=min(BATCH, episodes), device="cpu")
+    run = read_run(folder, None, gym_id=gym_id, core=core, device="cpu")
+    with translated_errors(run.script):
+        run = run.for_episodes(episodes)
     record = measure_run(run, episodes, seconds)
     store(folder, record, run)
     return record

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import closing
-from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from rightnet.assistant.playing.episodes import opened
+from rightnet.assistant.playing.instances import lending
 from rightnet.assistant.playing.policy import Player, SavedRun
 from rightnet.stored.protocols import Json, Own, Predictor, ScriptAgent, Tensors
 from rightnet.stored.usage import require
@@ -27,8 +27,7 @@ def measure_run(run: SavedRun, trials: int) -> Json:
     has_model = isinstance(run.script, Predictor)
     require(has_model, "--open-loop tests the world model of today's dreamer.py, and this run has none: drop the flag")
     script = cast(Predictor, run.script)
-    envs = run.script.set_up(replace(run.args, num_envs=1))
-    with closing(envs.vector):
+    with opened(run.for_episodes(1), 1) as envs, lending(run.script, envs):
         agent = Player(run, envs).agent
         first = 2**60  # past the trials that training made, which are numbered by their step
         tried = [errors_of(script, agent, script.play_unseen(agent, envs, first + trial)) for trial in range(trials)]

@@ -14,7 +14,10 @@ from pathlib import Path
 
 import msgspec
 
-from rightnet.stored.runs import LeftOut, Unusable, decode, find_runs, read_runs
+from rightnet.stored.files import write_together
+from rightnet.stored.migrations.folders import public_names, renamed
+from rightnet.stored.runs import LeftOut, Unusable, decode, find_runs, read_json, read_runs
+from rightnet.stored.secrets import without_secrets
 from rightnet.stored.settings import slug
 from rightnet.stored.usage import UsageError, require
 
@@ -66,12 +69,18 @@ def stored_lead(folder: Path) -> list[Block]:
     except Unusable as reason:
         return [Paragraph(f"The stored advice is not shown ({reason}): run advise again.", "note")]
     lead: list[Block] = [Paragraph(sentence, "advice") for sentence in advice.sentences]
-    return [*lead, Code(advice.command)] if advice.command else lead
+    return [*lead, Code(without_secrets(advice.command))] if advice.command else lead
 
 
 def count_runs(comparisons: list[Comparison], left_out: list[LeftOut]) -> str:
     used = f"Finished runs: {sum(len(comparison.runs) for comparison in comparisons)}."
     return f"{used} Folders left out, and listed with the reason: {len(left_out)}." if left_out else used
+
+
+def left_out_table(root: Path, left_out: list[LeftOut]) -> Table:
+    names = public_names(read_json(folder / "config.json") for folder, _ in left_out)
+    shown = [(renamed(folder.relative_to(root), names), why) for folder, why in sorted(left_out)]
+    return Table([{"Folder": folder.as_posix(), "Why": why} for folder, why in shown])
 
 
 def compose(root: Path, comparisons: list[Comparison], advice: list[Advice], left_out: list[LeftOut]) -> list[Block]:
@@ -89,20 +98,18 @@ def compose(root: Path, comparisons: list[Comparison], advice: list[Advice], lef
         blocks += task_section(comparison, answers, name)
     blocks += [*across_section(comparisons), *horizon_section(comparisons)]
     if left_out:
-        rows = [{"Folder": folder.relative_to(root).as_posix(), "Why": why} for folder, why in sorted(left_out)]
-        blocks += [Heading(2, "Left out"), Table(rows)]
+        blocks += [Heading(2, "Left out"), left_out_table(root, left_out)]
     return [*blocks, Heading(2, "Method"), *map(Paragraph, METHOD)]
 
 
 def write(folder: Path, texts: dict[str, str], figures: list[Figure]) -> None:
-    """Figures of an earlier report go. Any other file in the folder stays."""
-    (folder / "figures").mkdir(parents=True, exist_ok=True)
-    for stale in [path for pattern in OUR_FIGURES for path in folder.glob(f"figures/{pattern}")]:
-        stale.unlink()
-    for figure in figures:
-        (folder / figure.path).write_bytes(figure.png)
-    for name, text in texts.items():
-        (folder / name).write_bytes(text.encode())
+    """Figures of an earlier report go, once the new one is whole. Any other file in the folder stays."""
+    files = {folder / figure.path: figure.png for figure in figures}
+    write_together(files | {folder / name: text.encode() for name, text in texts.items()})
+    for path in [path for pattern in OUR_FIGURES for path in folder.glob(f"figures/{pattern}")]:
+        is_new = any(path.samefile(new) for new in files)  # some systems ignore a name's case
+        if not is_new:
+            path.unlink()
 
 
 def print_advice(comparison: Comparison, advice: Advice) -> None:

@@ -3,7 +3,7 @@
     python scripts/export.py runs/mine results/mine
     python scripts/export.py results/mine runs/again --unpack
 
-The copy has all that a report reads. A run that is there already is never replaced.
+The copy has all that a report reads, and no credentials. A run that is there already is never replaced.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from pathlib import Path
 
 import msgspec
 
-from rightnet.stored.files import replace_when_free
+from rightnet.stored.files import write_together
+from rightnet.stored.migrations.folders import public_names, renamed
 from rightnet.stored.protocols import Json
 from rightnet.stored.runs import (
     LOOK_BACK,
@@ -31,6 +32,7 @@ from rightnet.stored.runs import (
     stays_inside,
     tuning_part,
 )
+from rightnet.stored.secrets import without_secrets
 from rightnet.stored.settings import slug
 from rightnet.stored.usage import UsageError, require
 
@@ -39,7 +41,7 @@ from .groups import group_by
 
 
 def record_of(run: Run) -> Record:
-    """With five digits to each point of its curve."""
+    """With five digits to each point of its curve, and without credentials."""
     assert run.record
     metrics = msgspec.structs.replace(
         run.record.metrics,
@@ -47,21 +49,14 @@ def record_of(run: Run) -> Record:
         seconds=[float(f"{x:.5g}") for x in run.curve.seconds],
         returns=[float(f"{x:.5g}") for x in run.curve.returns],
     )
-    return msgspec.structs.replace(run.record, metrics=metrics)
-
-
-def write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.draft")
-    draft.write_bytes(data)
-    replace_when_free(draft, path)
+    return msgspec.structs.replace(run.record, config=without_secrets(run.record.config), metrics=metrics)
 
 
 def as_json(contents: Json) -> bytes:
     return (json.dumps(contents, indent=1) + "\n").encode()
 
 
-def pack(source: Path, target: Path, part: Path, runs: dict[Path, Run]) -> None:
+def pack(records: dict[Path, Json], target: Path, part: Path, runs: dict[Path, Run]) -> None:
     """Add each run to its task's file, under the path that is its key."""
     for task, places in group_by(runs, lambda place: slug(runs[place].task)).items():
         path = target / f"{task}{PACKED}"
@@ -70,16 +65,14 @@ def pack(source: Path, target: Path, part: Path, runs: dict[Path, Run]) -> None:
             own_part = "/".join((part / runs[place].part).parts)
             line = Line(part=own_part, folder=place.as_posix(), run=record_of(runs[place]))
             lines.append(json.dumps(msgspec.to_builtins(line), separators=(",", ":")).encode())
-        write(path, b"\n".join(lines) + b"\n")
-    records = {(part / stem).as_posix(): entry for stem, entry in sweep_records(source).items()}
-    add_records(target / "sweep.json", records)
+        write_together({path: b"\n".join(lines) + b"\n"})
+    add_records(target / "sweep.json", {(part / stem).as_posix(): entry for stem, entry in records.items()})
 
 
-def unpack(source: Path, target: Path, part: Path, runs: dict[Path, Run]) -> None:
+def unpack(records: dict[Path, Json], target: Path, part: Path, runs: dict[Path, Run]) -> None:
     """Each sweep gets its sweep.json back, two folders above its runs."""
     for place, run in runs.items():
         write_folder(run, target / place)
-    records = sweep_records(source)
     stems = [stem for stem in records if stem.is_relative_to(part)]
     for out, own in group_by(stems, lambda stem: stem.relative_to(part).parent.parent).items():
         if any(place.parent.parent == out for place in runs):  # or else it is another part's
@@ -102,10 +95,10 @@ def write_folder(run: Run, folder: Path) -> None:
         draft.rename(folder)
 
 
-def sweep_records(source: Path) -> dict[Path, Json]:
+def sweep_records(source: Path, names: dict[str, str]) -> dict[Path, Json]:
     """The sizes and rates that each sweep chose, by how the paths of their runs begin."""
     return {
-        path.parent.relative_to(source) / key: entry
+        renamed(path.parent.relative_to(source) / key, names): without_secrets(entry)
         for path in sorted(source.rglob("sweep.json"))
         for key, entry in read_json(path).items()
         if stays_inside(key)
@@ -114,7 +107,7 @@ def sweep_records(source: Path) -> dict[Path, Json]:
 
 def add_records(path: Path, records: Json) -> None:
     if records:
-        write(path, as_json(read_json(path) | records))
+        write_together({path: as_json(read_json(path) | records)})
 
 
 def new_places(runs: list[Run], source: Path, part: Path, as_folders: bool) -> Iterator[tuple[Path, Run]]:
@@ -130,7 +123,8 @@ def new_places(runs: list[Run], source: Path, part: Path, as_folders: bool) -> I
 def export(source: Path, target: Path, part: Path, as_folders: bool) -> int:
     """Returns the exit status: 1 if another run holds the place of one."""
     runs, left_out = read_runs(source, part=None)
-    places = dict(new_places(runs, source, part, as_folders))
+    names = public_names(run.record.config for run in runs if run.record)
+    places = {renamed(place, names): run for place, run in new_places(runs, source, part, as_folders)}
     require(places, f"{source / part if as_folders else source} holds no finished runs: name a sweep's --out")
     there = {run.folder: record_of(run) for run in read_runs(target, part=None)[0]}
     new, clashes = {}, []
@@ -140,7 +134,7 @@ def export(source: Path, target: Path, part: Path, as_folders: bool) -> int:
             new[place] = run
         elif folder not in there or (there[folder].config, there[folder].summary) != (record.config, record.summary):
             clashes.append(LeftOut(run.folder, f"{folder} holds something else: move that, or choose another folder"))
-    (unpack if as_folders else pack)(source, target, part, new)
+    (unpack if as_folders else pack)(sweep_records(source, names), target, part, new)
     for folder, reason in left_out + clashes:
         print(printable(f"not copied: {folder}: {reason}"), file=sys.stderr)
     print(printable(f"Runs copied into {target}: {len(new)}. There already: {len(places) - len(new) - len(clashes)}."))

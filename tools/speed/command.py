@@ -159,19 +159,23 @@ def make_parser() -> argparse.ArgumentParser:
 def run_benchmark(groups: dict[str, Group], options: argparse.Namespace) -> int:
     """Returns the exit status. What was measured is printed even after an interruption."""
     records: list[Record] = []
-    save(options.json, records)
+    is_new = not options.json.is_file()  # an earlier file stays until there is a figure to replace it with
+    if is_new:
+        save(options.json, records)
     try:
         for name, group in groups.items():
             for record in measure_group(name, group, options):
                 records.append(record)
-                save(options.json, records)
+                is_new |= "error" not in record
+                if is_new:
+                    save(options.json, records)
                 announce(record)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
     finally:
         print(describe(groups, records))
-        print(f"the measurements are in {options.json}", file=sys.stderr)
+        print(f"the measurements are in {options.json}" if is_new else f"{options.json} is as it was", file=sys.stderr)
     return int(any("error" in record for record in records))
 
 

@@ -140,7 +140,7 @@ def detail_row(job: Job, records: list[Record]) -> Row:
         "Acting": field("acting_share", ".0%"),
         "Update": field("update_share", ".0%"),
         "Parameters": field("parameters", ",.0f"),
-        "Return": field("return", ",.0f"),
+        "Return": field("return", ",.5g"),
         "Threads": field("threads", ".0f"),
         "Backend": ", ".join(own[0]["backend"].values()) if own and "backend" in own[0] else BLANK,
     }

@@ -17,7 +17,8 @@ from rightnet.stored.catalogue import load_script
 from rightnet.stored.migrations import RELEASES, Release
 from rightnet.stored.protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
 from rightnet.stored.runs import TUNING_FOLDER
-from rightnet.stored.settings import differing, portable
+from rightnet.stored.secrets import HIDDEN
+from rightnet.stored.settings import differing, keywords_of, portable, task_name
 from rightnet.stored.sources import core_digest
 from rightnet.stored.task_digest import task_digest
 from rightnet.stored.usage import UsageError, require, translated_errors
@@ -185,11 +186,23 @@ def as_begun(tasks: list[Task], options: argparse.Namespace, searched: Collectio
         if release := release_of(task, begun[task.gym_id], free):
             print(f"note: {release.note}", file=sys.stderr)
             return [task._replace(release=release, begun=begun[task.gym_id]) for task in tasks]
-    return tasks
+    return [task._replace(begun=tuple(filter(has_credentials, begun[task.gym_id]))) for task in tasks]
+
+
+def has_credentials(begun: Begun) -> bool:
+    """Such runs are found by their settings, since an earlier release gave their folders other names."""
+    return HIDDEN in task_name(begun.settings)
 
 
 def plan(options: argparse.Namespace, words: list[str]) -> list[Variant]:
     """Every task with each of its architectures, once."""
     tasks = as_begun(read_tasks(options, split_flags(words)), options)
     variants = [variant for task in tasks for variant in plan_task(task, options)]
-    return list({variant.stem: variant for variant in variants}.values())
+    distinct = {variant.stem: variant for variant in variants}
+    for variant in variants:
+        require(
+            keywords_of(vars(variant.args)) == keywords_of(vars(distinct[variant.stem].args)),
+            f"two tasks are both {variant.task}, as they differ only in what looks like a credential: drop one, or "
+            "give that keyword another name",
+        )
+    return list(distinct.values())
