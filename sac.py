@@ -366,7 +366,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import asdict, fields
 from datetime import datetime
@@ -376,6 +376,7 @@ from pathlib import Path
 from shutil import copytree, ignore_patterns
 from types import ModuleType
 from typing import ClassVar, Literal
+from unittest.mock import patch
 
 import filelock
 import gymnasium as gym
@@ -400,7 +401,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "b43399a9b5011cde"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "f54f25e1b3e6e986"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -418,6 +419,7 @@ class CommonArgs:
 
     gym_id: str = "CartPole-v1"  # the task (also --env-id); your own is my_module:MyEnv-v0
     seed: int = 1  # fixes the whole run, unless it has actors on Ray
+    task_seed: int | None = None  # fixes what the task's constructor draws, such as a map; by default --seed
     exp_name: str = SCRIPT.stem  # names the run
     cuda: bool = True  # --no-cuda keeps the run on the CPU
     device: str = "auto"  # auto (CUDA for images or a wide network, else the CPU), cpu, mps, cuda or cuda:N
@@ -1378,7 +1380,7 @@ class Ceiling:
         self.largest = np.sort(np.append(self.largest, abs(reward)))[:-101:-1]
         if not self.largest[2]:
             return reward
-        rank = min(3 + self.count // 10_000, np.count_nonzero(self.largest))
+        rank = min(3 + self.count // 10_000, int(np.count_nonzero(self.largest)))
         height = 30 * self.largest[rank - 1]
         self.came_late = let_pass > height
         return reward if size <= height else reward.clip(-height, height)
@@ -1403,6 +1405,56 @@ def scale_rewards(
 
 def in_deviations(stats: RunningStats, reward: np.ndarray) -> np.ndarray:
     return stats.scale(reward, least=abs(stats.mean) / 8).astype(np.float32)
+
+
+def seed_of_task(args: CommonArgs) -> int:
+    return args.seed if args.task_seed is None else args.task_seed
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def seeded_constructor(later_seed: int) -> Iterator[None]:
+    """A generator that is made without a seed gets one from NumPy's global generator. So the problem can be had again.
+
+    Once the task is built, such generators follow `later_seed`, so that its episodes still differ with --seed.
+    """
+    plain_rng, plain_np_random = np.random.default_rng, gym.utils.seeding.np_random
+    made: dict[int, np.random.Generator] = {}
+
+    def default_rng(seed: Any = None) -> np.random.Generator:
+        if seed is not None:
+            return plain_rng(seed)
+        return np_random()[0]
+
+    def np_random(seed: int | None = None) -> tuple[np.random.Generator, int]:
+        if seed is not None:
+            return plain_np_random(seed)
+        seed = int(np.random.randint(2**31 - 1))
+        made[seed] = plain_rng(seed)
+        return made[seed], seed
+
+    with patch.object(np.random, "default_rng", default_rng), patch.object(gym.utils.seeding, "np_random", np_random):
+        yield
+    for seed, generator in made.items():
+        generator.bit_generator.state = plain_rng([later_seed, seed]).bit_generator.state
+
+
+def spaces_of(env: Any) -> list[gym.Space]:
+    """Those of an environment and of each of its wrappers, from the inside out."""
+    inner = spaces_of(env.env) if isinstance(env, gym.Wrapper) else []
+    held = [*inner, env.observation_space, env.action_space, *vars(type(env)).values(), *vars(env).values()]
+    return list({id(x): x for x in held if isinstance(x, gym.Space)}.values())
+
+
+def seed_spaces(env: gym.Env, seed: int) -> None:
+    """A task may draw its states from its spaces."""
+    seeds = np.random.default_rng([seed, 1])
+    for space in spaces_of(env):
+        space.seed(int(seeds.integers(2**31)))
 
 
 def is_stock_game(spec: EnvSpec) -> bool:
@@ -1482,24 +1534,9 @@ class Task(gym.Wrapper):
         return masks() if callable(masks) else masks
 
 
-def spaces_of(env: Any) -> list[gym.Space]:
-    """Those of an environment and of each of its wrappers, from the inside out."""
-    inner = spaces_of(env.env) if isinstance(env, gym.Wrapper) else []
-    held = [*inner, env.observation_space, env.action_space, *vars(type(env)).values(), *vars(env).values()]
-    return list({id(x): x for x in held if isinstance(x, gym.Space)}.values())
-
-
-def seed_spaces(env: gym.Env, seed: int) -> None:
-    """A task may draw from its spaces, which Gymnasium leaves unseeded."""
-    seeds = np.random.default_rng([seed, 1])
-    for space in spaces_of(env):
-        space.seed(int(seeds.integers(2**31)))
-
-
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     """The raw environments. They never reset by themselves: Envs.step does that."""
-    random.seed(args.seed)  # a constructor may draw from the global generators
-    np.random.seed(args.seed % 2**32)
+    seed_globals(seed_of_task(args))  # a constructor may draw from them
     spec, suite = find_task(args.gym_id)
     with assistant().building(args):
         if suite == "atari" and is_stock_game(spec):
@@ -1529,7 +1566,8 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
         return make(args, spec, kwargs)
     if args.max_episode_steps and "max_num_frames_per_episode" in spec.kwargs:
         kwargs = {"max_num_frames_per_episode": None} | kwargs  # an Atari game's own limit gives way
-    return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
+    with seeded_constructor(args.seed):
+        return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
 
 
 def upload(tensors: Tensors, device: torch.device) -> Tensors:
@@ -1604,8 +1642,7 @@ class Envs:
         """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
         count = self.args.num_envs
         seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=count)
-        random.seed(int(seeds[0]))  # for environments that draw from the global generators
-        np.random.seed(seeds[0])
+        seed_globals(int(seeds[0]))  # for environments that draw from them
         raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
         # The totals of each environment's episode so far.
         self.score = np.zeros(count)
@@ -1729,7 +1766,7 @@ def set_up(args: Args, kind: Any = None) -> Any:
     """Make the environments, an `Envs` or another `kind` of it, and set torch up for the run."""
     found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
     choices_of(args.gym_id).update(found)
-    seed_torch(args.seed)  # for the environments' constructors, and again below for the network
+    seed_torch(seed_of_task(args))  # for the environments' constructors
     envs = (kind or Envs)(args, pick_device(args))
     envs.callers_defaults = found
     assistant().settle_device(envs)

@@ -27,6 +27,7 @@ from .seam import assistant, speed_up
 from .settings import SCRIPT
 from .source import SOURCE
 from .statistics import RobustStats
+from .task_seeds import seed_of_task
 
 SCRIPTS = ("impala", "apex_dqn")
 
@@ -98,7 +99,8 @@ class Actors:
     def settings(self, run: Run, index: int) -> tuple[Any, ...]:
         """What a new Worker is made from. No two get the same seed, whether in one run or over its resumes."""
         seed = np.random.default_rng([self.args.seed, run.meters.global_step, index, self.restarts]).integers(2**31)
-        args = replace(self.args, seed=int(seed), device="cpu", threads=1, compile=False)
+        args = replace(self.args, seed=int(seed), task_seed=seed_of_task(self.args))
+        args = replace(args, device="cpu", threads=1, compile=False)
         return asdict(args), index, run.envs.state_dict()
 
     def play_here(self, run: Run, weights: dict[str, Any], version: int) -> dict[str, Any]:

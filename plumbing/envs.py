@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections import deque
 from copy import deepcopy
 from typing import Any
@@ -21,6 +20,7 @@ from .rewards import Ceiling, centre, in_deviations, scale_rewards
 from .seam import assistant, faster
 from .statistics import RunningStats
 from .surroundings import USUAL_DEFAULTS, change_process, seed_torch
+from .task_seeds import seed_globals, seed_of_task
 from .tasks import make_vector_env
 from .tensors import to_device
 
@@ -81,8 +81,7 @@ class Envs:
         """Begin new episodes everywhere, seeded by the run's seed and the step that it has reached."""
         count = self.args.num_envs
         seeds = np.random.default_rng([self.args.seed, step]).integers(2**31, size=count)
-        random.seed(int(seeds[0]))  # for environments that draw from the global generators
-        np.random.seed(seeds[0])
+        seed_globals(int(seeds[0]))  # for environments that draw from them
         raw, self.info = self.vector.reset(seed=seeds if self.atari else seeds.tolist())
         # The totals of each environment's episode so far.
         self.score = np.zeros(count)
@@ -206,7 +205,7 @@ def set_up(args: Args, kind: Any = None) -> Any:
     """Make the environments, an `Envs` or another `kind` of it, and set torch up for the run."""
     found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
     choices_of(args.gym_id).update(found)
-    seed_torch(args.seed)  # for the environments' constructors, and again below for the network
+    seed_torch(seed_of_task(args))  # for the environments' constructors
     envs = (kind or Envs)(args, pick_device(args))
     envs.callers_defaults = found
     assistant().settle_device(envs)

@@ -67,7 +67,7 @@ class Ceiling:
         self.largest = np.sort(np.append(self.largest, abs(reward)))[:-101:-1]
         if not self.largest[2]:
             return reward
-        rank = min(3 + self.count // 10_000, np.count_nonzero(self.largest))
+        rank = min(3 + self.count // 10_000, int(np.count_nonzero(self.largest)))
         height = 30 * self.largest[rank - 1]
         self.came_late = let_pass > height
         return reward if size <= height else reward.clip(-height, height)

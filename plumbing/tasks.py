@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import random
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from .registry import SUITES, choices_of, find_task
 from .seam import assistant, faster
 from .suites.atari import is_stock_game, make_atari
 from .surroundings import Surroundings, in_one_call
+from .task_seeds import seed_globals, seed_of_task, seed_spaces, seeded_constructor
 
 
 class Task(gym.Wrapper):
@@ -57,24 +57,9 @@ class Task(gym.Wrapper):
         return masks() if callable(masks) else masks
 
 
-def spaces_of(env: Any) -> list[gym.Space]:
-    """Those of an environment and of each of its wrappers, from the inside out."""
-    inner = spaces_of(env.env) if isinstance(env, gym.Wrapper) else []
-    held = [*inner, env.observation_space, env.action_space, *vars(type(env)).values(), *vars(env).values()]
-    return list({id(x): x for x in held if isinstance(x, gym.Space)}.values())
-
-
-def seed_spaces(env: gym.Env, seed: int) -> None:
-    """A task may draw from its spaces, which Gymnasium leaves unseeded."""
-    seeds = np.random.default_rng([seed, 1])
-    for space in spaces_of(env):
-        space.seed(int(seeds.integers(2**31)))
-
-
 def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     """The raw environments. They never reset by themselves: Envs.step does that."""
-    random.seed(args.seed)  # a constructor may draw from the global generators
-    np.random.seed(args.seed % 2**32)
+    seed_globals(seed_of_task(args))  # a constructor may draw from them
     spec, suite = find_task(args.gym_id)
     with assistant().building(args):
         if suite == "atari" and is_stock_game(spec):
@@ -104,4 +89,5 @@ def make_env(args: Args, spec: EnvSpec, suite: str, kwargs: dict[str, Any]) -> g
         return make(args, spec, kwargs)
     if args.max_episode_steps and "max_num_frames_per_episode" in spec.kwargs:
         kwargs = {"max_num_frames_per_episode": None} | kwargs  # an Atari game's own limit gives way
-    return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)
+    with seeded_constructor(args.seed):
+        return gym.make(spec, max_episode_steps=args.max_episode_steps, **kwargs)

@@ -28,12 +28,15 @@ TASK_OPTIONS: dict[str, tuple[str, object]] = {
     "sticky_actions": ("sticky", None),
     "noop_max": ("no-ops", 30),
     "dataset_id": ("data", None),
+    "task_seed": ("task seed", None),
 }
 TASK_SETTINGS = {"gym_id", "env_kwargs", *TASK_OPTIONS}
 
 
 def portable(args: ScriptArgs, **changes: object) -> ScriptArgs:
     """Drop what tied the run to its machine. Fast paths give the plain ones' results, and the plain run anywhere."""
+    if "seed" in changes and getattr(args, "task_seed", 0) is None:  # other episodes, of the same problem
+        changes = {"task_seed": args.seed} | changes
     return replace(args, **{name: value for name, value in PORTABLE.items() if name in vars(args)} | changes)
 
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
@@ -21,7 +21,7 @@ from rightnet.assistant.tasks.measures import measures_of
 from rightnet.stored.protocols import Info, MetaLearner, ScriptEnvs, SpaceValue, Task
 
 from .counters import keeping_counters
-from .instances import on_offer
+from .instances import MOST_ENVS, on_offer
 from .order import comes_in_order, start_over
 from .patience import FIXES, endless, patience
 from .policy import Player, SavedRun
@@ -51,8 +51,21 @@ class Referee(gym.vector.VectorWrapper):
         self.max_steps = max_steps or math.inf
         self.longest = longest
         self.has_warned = False
+        self.seeds: list[int] | None = None  # in place of those of a seeded reset
         self.episodes: list[Episode] = []  # in the order in which they ended
         self.players: list[int] = []  # the environment of each
+
+    def take_lanes(self, first: int, owed: np.ndarray, seed: int) -> None:
+        """From the next reset on, be the part of a larger batch that begins at its environment `first`."""
+        self.owed = np.pad(owed, (0, self.num_envs - len(owed)))
+        self.scores[:] = self.lengths[:] = 0
+        seeds = np.random.default_rng([seed, UNREACHED_STEP]).integers(2**31, size=first + self.num_envs)
+        self.seeds = seeds[first:].tolist() if first else None  # the first part's are those of `Envs.reset`
+
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> Any:
+        if seed is not None and self.seeds:
+            seed = self.seeds
+        return self.env.reset(seed=cast(Any, seed), options=options)
 
     def step(self, actions: SpaceValue) -> tuple[SpaceValue, np.ndarray, np.ndarray, np.ndarray, Info]:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
@@ -100,8 +113,8 @@ def one_episode_each(envs: ScriptEnvs, max_steps: int | None = None) -> Iterator
 
 
 @contextmanager
-def opened(run: SavedRun, count: int) -> Iterator[ScriptEnvs]:
-    """Environments for so many episodes; or only one, at its first case, if they come in an order."""
+def opened(run: SavedRun, count: int) -> Iterator[tuple[ScriptEnvs, bool]]:
+    """Environments for so many episodes, and whether those may come in an order. Then there is one, at its first."""
     script, args = run.script, run.args
     with keeping_counters(script, args) as counters:
         is_ordered = not on_offer and comes_in_order(script, args, count)
@@ -109,20 +122,33 @@ def opened(run: SavedRun, count: int) -> Iterator[ScriptEnvs]:
         with closing(envs.vector):
             if is_ordered:
                 start_over(script, envs, counters)
-            yield envs
+            yield envs, is_ordered or bool(on_offer)
 
 
 def play_episodes(
-    run: SavedRun, count: int, greedy: bool, max_steps: int | None, stop: Callable[[], object] = bool
+    run: SavedRun,
+    count: int,
+    greedy: bool,
+    max_steps: int | None,
+    stop: Callable[[], object] = bool,
+    lanes: int | None = None,
 ) -> list[Episode]:
+    """The episodes are dealt to `lanes`, which have a seed each. Fewer environments play the same lanes in turns."""
     longest = None if max_steps else patience(run.script, run.args, run.checkpoint)
-    with opened(run, count) as envs, tqdm(total=count, unit=" episodes", disable=None, leave=False) as bar:
+    with (
+        opened(run, count) as (envs, is_ordered),
+        tqdm(total=count, unit=" episodes", disable=None, leave=False) as bar,
+    ):
         envs.vector = referee = Referee(envs.vector, count, max_steps, longest)
         player = Player(run, envs)
-        envs.reset(UNREACHED_STEP)
-        while referee.owed.any() and not stop():
-            envs.step(player.act(envs.obs, envs.starts, greedy))
-            bar.update(len(referee.episodes) - bar.n)
+        lanes = 1 if is_ordered else min(count, lanes or MOST_ENVS)
+        shares = np.bincount(np.arange(count) % lanes)
+        for first in range(0, lanes, referee.num_envs):
+            referee.take_lanes(first, shares[first : first + referee.num_envs], run.args.seed)
+            envs.reset(UNREACHED_STEP)
+            while referee.owed.any() and not stop():
+                envs.step(player.act(envs.obs, envs.starts, greedy))
+                bar.update(len(referee.episodes) - bar.n)
     return referee.episodes
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from rightnet.assistant.tasks.changing_actions import HeldSpace
 from rightnet.assistant.workers.generators import OwnGenerators
 from rightnet.plumbing.surroundings import Surroundings, change_process
 from rightnet.stored.protocols import Script, ScriptArgs
@@ -35,9 +36,12 @@ def most_at_a_time(script: Script, args: ScriptArgs) -> int:
     return MOST_ENVS if is_stock(script, args) else min(args.num_envs, MOST_ENVS)
 
 
-def holder_of(task: Any) -> Any:
-    """The last of rightnet's checks round a task. Its `env` is what the script's `make_env` gave."""
-    return task.env.env if isinstance(task.env.env, OwnGenerators) else task.env
+def holder_of(task: Any, kinds: Any = (OwnGenerators, HeldSpace)) -> Any:
+    """The last of rightnet's wrappers round a task. Its `env` is what the script's `make_env` gave."""
+    holder = task.env
+    while isinstance(holder.env, kinds):
+        holder = holder.env
+    return holder
 
 
 def can_reopen(envs: Any) -> bool:
@@ -53,10 +57,12 @@ def closed_meanwhile(script: Any, envs: Any, render_mode: str | None = None) -> 
     yield
     spec, suite = script.find_task(envs.args.gym_id)
     drawing = {"render_mode": render_mode} if render_mode else {}
+    script.seed_globals(script.seed_of_task(envs.args))
     for task in envs.vector.envs:
         task.surroundings.own.clear()
         keywords = json.loads(envs.args.env_kwargs) | drawing
         holder_of(task).env = task.surroundings.call(script.make_env, envs.args, spec, suite, keywords)
+        task.env.watch()
 
 
 def allows_only_one(script: Script, envs: Any) -> bool:
@@ -78,7 +84,7 @@ class Borrowed(gym.Wrapper):
     def __init__(self, task: Any) -> None:
         if getattr(task, "is_lent", False):
             raise RuntimeError("the task allows one open instance, and the run's actor has it")
-        super().__init__(holder_of(task).env)
+        super().__init__(holder_of(task, OwnGenerators).env)  # the borrower needs the first action space too
         self.lender = task
         task.is_lent = True
         if Surroundings.is_inside:

@@ -14,6 +14,7 @@ from rightnet.assistant.origin import script_of
 from rightnet.assistant.playing.inputs import follow_images
 from rightnet.assistant.tasks.checked import warn
 from rightnet.assistant.tasks.notices import say
+from rightnet.plumbing.statistics import FAR
 from rightnet.stored.best import load_weights
 from rightnet.stored.protocols import Json, Refusal, StateDict
 from rightnet.stored.settings import differing, settings_of, spell, task_name
@@ -140,13 +141,15 @@ def load_normalisers(refusal: Refusal, envs: Any, source: Source) -> None:
     match_images(refusal, envs, source)
     if np.size(saved.get("reach")) in (1, envs.ranges.low.size):  # or the agent does not fit, which is said elsewhere
         envs.set_reach(saved.get("reach") or np.where(envs.ranges.is_open, 1, np.inf).tolist())
+    if not is_same_task and not envs.observer.frozen:
+        envs.reset()  # so that the statistics say where this task's entries lie
     for name, stats in envs.normalisers.items():
         theirs = saved.get(f"{name}_stats", {"mean": []})
         if (shape := np.shape(theirs["mean"])) != stats.mean.shape:
             problem = f"the normaliser {name} has the shape {list(shape)} there, but {list(stats.mean.shape)} here"
             raise source.misfit(refusal, args, problem)
         if pays_alike or name != "return":
-            stats.load_state_dict(theirs if is_same_task else loosened(theirs))
+            stats.load_state_dict(theirs if is_same_task else loosened(theirs, stats))
     if pays_alike and envs.centres:
         envs.centring |= saved.get("centring", {})
     if pays_alike and "ceiling" in saved:
@@ -155,8 +158,14 @@ def load_normalisers(refusal: Refusal, envs: Any, source: Source) -> None:
         envs.reward_unit.load_state_dict(saved["reward_unit"])
 
 
-def loosened(stats: StateDict) -> StateDict:
-    return stats | {"count": np.minimum(stats["count"], WEIGHT_OF_THE_OLD)}
+def loosened(theirs: StateDict, ours: Any) -> StateDict:
+    """An entry of a vector that now lies far off starts afresh, or the gap would set its deviation for good."""
+    count = np.minimum(theirs["count"], WEIGHT_OF_THE_OLD)
+    has_seen = bool(ours.release())
+    if not has_seen or ours.mean.ndim > 1:
+        return theirs | {"count": count}
+    is_far = abs(ours.mean - theirs["mean"]) > FAR * np.sqrt(np.abs(theirs["var"]))
+    return theirs | {"mean": np.where(is_far, ours.mean, theirs["mean"]), "count": np.where(is_far, 0, count)}
 
 
 def take_normalisers(refusal: Refusal, envs: Any) -> None:

@@ -26,12 +26,16 @@ DECLARE = "declare the widest space in the constructor, with the same parts and 
 
 def held(env: gym.Env) -> gym.Env:
     """Room for a mask must be made before the first step, so this looks at the task's code."""
-    is_foreseen = any(changes_action_space(type(layer)) for layer in layers(env))
+    is_foreseen = any(changes_action_space(layer.__class__) for layer in layers(env))
     return HeldSpace(env, env.action_space, gives_masks=True) if is_foreseen else env
 
 
 def gets_masks(env: gym.Env) -> bool:
     return any(isinstance(layer, HeldSpace) and layer.gives_masks for layer in layers(env))
+
+
+def is_masked_by_its_space_alone(env: gym.Env) -> bool:
+    return gets_masks(env) and not any(isinstance(layer, HeldSpace) and layer.has_own_mask for layer in layers(env))
 
 
 @cache
@@ -69,6 +73,8 @@ class HeldSpace(gym.Wrapper):
         self.action_space = deepcopy(first)
         self.gives_masks = gives_masks and bool(count_options(first))
         self.same: gym.Space | None = None if gives_masks else first  # a space that needs no look
+        self.has_changed = False
+        self.has_own_mask = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self.env.reset(seed=seed, options=options)
@@ -88,6 +94,7 @@ class HeldSpace(gym.Wrapper):
         firsts, nows = dict(parts_of(self.action_space)), dict(parts_of(now))
         if [*firsts] != [*nows] or not all(lies_within(nows[keys], part) for keys, part in firsts.items()):
             raise self.refusal(f"{DECLARE}. Later it may offer fewer options or narrower bounds")
+        self.has_changed = self.has_changed or now != self.action_space
         return now
 
     def refusal(self, fix: str) -> SpaceChanged:
@@ -100,6 +107,7 @@ class HeldSpace(gym.Wrapper):
         now = self.checked_space()
         legal = offered(self.action_space, now)
         if (own := self.own_mask(obs, info)) is not None:
+            self.has_own_mask = True
             own = flat_mask(now, own)
             if len(own) not in (len(legal), legal.sum()):
                 return result  # the checks of masks say what is wrong with it

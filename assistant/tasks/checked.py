@@ -45,13 +45,16 @@ class Checked(gym.Wrapper):
     def __init__(self, env: gym.Env, index: int, voice: Voice, final_infos: dict[int, Any]) -> None:
         super().__init__(held(env))
         self.first_space = self.action_space
-        # While the task itself keeps this very space, nothing needs to hold it.
-        self.watched: Any = self.env if self.env is not env else env.unwrapped
-        self.watched_space = self.watched.action_space
+        self.watch()
         self.index, self.voice, self.final_infos = index, voice, final_infos
         self.steps, self.over, self.terminated, self.has_raised = 0, False, False, False
         self.on_unused_mask: Any = None  # called if an info has a mask that nothing reads
         self.unless_it_ends: Exception | None = None  # raised if the next step does not end the episode
+
+    def watch(self) -> None:
+        """While the task itself keeps this very action space, nothing needs to hold it."""
+        self.watched: Any = self.env if isinstance(self.env, HeldSpace) else self.env.unwrapped
+        self.watched_space = self.watched.action_space
 
     def mistake(self, fault: str) -> Exception:
         """The refusal of a fault, with where it happened."""
@@ -82,8 +85,8 @@ class Checked(gym.Wrapper):
     def step(self, action: Any) -> Any:
         self.steps += 1
         if self.watched.action_space is not self.watched_space:  # by a way that its code did not show
-            self.env = self.watched = HeldSpace(self.env, self.first_space, gives_masks=False)
-            self.watched_space = self.watched.action_space
+            self.env = HeldSpace(self.env, self.first_space, gives_masks=False)
+            self.watch()
         try:
             result = self.env.step(action)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""What a run says, once each, as it goes: that no episode ends, and what becomes of a constant in the rewards."""
+"""What a run says once, as it goes: that no episode ends, that an image is blank, or that rewards are centred."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ class Notices:
         self.environments = self.envs.args.num_envs * (getattr(run.args, "num_actors", 0) or 1)
         self.episodes, self.last_end = self.envs.episodes, run.meters.global_step
         self.said_endless, self.said_of_constants = not plays_to_learn(run.args), set[str]()
+        self.seen_images: set[str] = set()
 
     def steps_without_end(self) -> int:
         """Of each environment, on average."""
@@ -64,6 +65,16 @@ class Notices:
                 "Training goes on. If the task has no end, give it a time limit, such as --max-episode-steps 1000"
             )
         self.speak_of_constants(least=1000)  # until then they may still change
+        self.speak_of_blank_images()
+
+    def speak_of_blank_images(self) -> None:
+        """A renderer that has no display often gives black frames, and no error. Those are no pictures."""
+        for name, stats in self.envs.observer.image_stats.items():
+            is_blank = name not in self.seen_images and not stats.var.any() and np.ptp(stats.mean) == 0
+            if np.max(stats.count) >= 500:
+                self.seen_images.add(name)
+                if is_blank:
+                    warn(f"every pixel of {name} has been {stats.mean.flat[0]:g} so far: check that the task draws")
 
     def speak_of_constants(self, least: int) -> None:
         for topic, text in on_constants(self.envs.centring, least).items():

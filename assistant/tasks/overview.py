@@ -13,6 +13,7 @@ from rightnet.plumbing.action_units import Ranges, in_task_units
 from rightnet.plumbing.actions import boxes_of, count_options
 
 from .api_checks import inside, python_envs
+from .changing_actions import is_masked_by_its_space_alone
 from .mask_checks import IN_INFO, source_of_mask
 from .observation_checks import name_of, parts_of
 
@@ -153,5 +154,7 @@ def describe_mask(envs: Any) -> str:
         return "any mask ignored"
     if not envs.observer.maskers:
         return "no mask"
+    if inside(envs.vector.envs[0], is_masked_by_its_space_alone):
+        return "a mask only if the action space shrinks"
     source = source_of_mask(envs.vector.envs[0])
     return f"mask from {source}" if source else f"mask from {IN_INFO} if `step` gives one, but none at the reset"

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from rightnet.plumbing.tasks import spaces_of
+from rightnet.plumbing.task_seeds import spaces_of
 
 WATCHED_STEPS = 100
 States = tuple[Any, bytes, Any, torch.Tensor]  # NumPy's generator, Python's words and spare normal, and torch's state

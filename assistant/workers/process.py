@@ -39,7 +39,7 @@ from rightnet.assistant.tasks.changing_actions import HeldSpace, held
 from rightnet.assistant.tasks.loading import show_mujoco_warnings_once
 from rightnet.plumbing.signals import heeded_stops, mute_closed_terminal
 from rightnet.plumbing.surroundings import Surroundings, change_process
-from rightnet.plumbing.tasks import seed_spaces
+from rightnet.plumbing.task_seeds import seed_spaces
 
 from .fingerprint import fingerprint
 from .generators import OwnGenerators, keeping_shared, set_shared_states, shared_states

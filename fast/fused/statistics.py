@@ -39,7 +39,10 @@ class FusedStatistics(StandIn):
 
         self.equal = getattr(statistics_numba, self.name)
         result = self.equal(*inputs)
-        return self.plain(*inputs) if result is None else result
+        if result is None:  # nothing has been compared, so the kernel waits for its next check
+            self.equal = lambda *_: None
+            return self.plain(*inputs)
+        return result
 
 
 def results(function: Callable[..., Any], *inputs: Any) -> Results:

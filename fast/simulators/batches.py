@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
 from rightnet.fast import ledger
+from rightnet.fast.tracing import traced
 
 from .shipped import class_name, first_edit, first_patch, wrappers
 
@@ -59,7 +60,13 @@ def accelerate(vector: Any) -> VectorEnv | None:
         ledger.decline(NAME, cause)
         return None
     simulator = backend.Batch(vector)
-    if short_run(simulator, vector) != short_run(vector, vector):  # a release of its package may change a task's rules
+    simulated = short_run(simulator, vector)
+    with traced() as calls:
+        played = short_run(vector, vector)
+    if edited := [called.name for called in calls if not called.is_stock()]:
+        ledger.decline(NAME, f"{edited[0]} is edited or your own")
+        return None
+    if simulated != played:  # a release of its package may change a task's rules
         ledger.decline(NAME, f"it differs from {task}")
         return None
     return simulator

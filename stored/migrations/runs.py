@@ -19,6 +19,7 @@ IF_ABSENT: Json = {
     "norm_images": False,
     "rescale_obs": True,
     "join_frames": False,
+    "task_seed": None,
 }
 # These are for the scripts that have the setting on the left, which a user's renamed copy has too.
 IF_ABSENT_BESIDE: dict[str, Json] = {

@@ -192,7 +192,7 @@ def test_a_noisy_layer_starts_as_in_the_paper_and_is_noisy_only_in_training():
 
 @pytest.mark.parametrize("num_atoms", [1, 5])
 def test_actions_are_the_best_but_for_a_share_of_epsilon(num_atoms):
-    game = Game(num_envs=1, buffer_size=3, hidden_dim=4, num_atoms=num_atoms, end_e=0.3)
+    game = Game(num_envs=1, buffer_size=3, hidden_dim=4, num_atoms=num_atoms, end_e=0.3, v_min=-100, v_max=100)
     agent, obs = dqn.Agent(game.args, game.envs), {"vector": game.envs.obs["vector"].expand(10_000, -1)}
     with torch.no_grad():
         best = np.argmax(network(agent, {"vector": obs["vector"][0].numpy()}, game.args, None)[0])

@@ -34,6 +34,7 @@ RUNS = {
     "sac": ("sac", SAC),
 }
 RECORDING = ("Run.", "Logger.", "Meters.", "Progress.", "as_event", "peak_memory", "write_", "generator_states")
+IN_A_TASK = ("Task.", "Surroundings.", "change_process", "working_directory", "default_device")
 PREAMBLE = """
 CALLS = []
 
@@ -84,7 +85,7 @@ def assert_every_mutation_runs(case, skipped=(), backend=("fused", "sparse")):
         folder = f"run{number}"
         assert run(case, folder, name.__eq__)[name] == expected[name], name
         is_same = torch.equal(checkpoint(folder)["rng"]["cpu"], checkpoint("stock")["rng"]["cpu"])
-        assert not is_same or name.startswith("Task."), name  # a task may have generators of its own
+        assert not is_same or name.startswith(IN_A_TASK), name  # a task may have generators of its own
     return names
 
 

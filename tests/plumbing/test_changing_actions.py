@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from deployed import export
 from gymnasium import spaces
 from odd_actions import Rounds, Shelf
 from tiny_runs import checkpoint, logged, make_envs, read, same_weights, train
@@ -117,6 +118,25 @@ def test_a_run_that_learned_without_those_masks_goes_on_without_them(monkeypatch
     monkeypatch.setattr("rightnet.assistant.tasks.changing_actions.changes_action_space", lambda kind: True)
     dqn_atari.main(["--resume=run", "--total-timesteps=240"])
     assert not checkpoint()["envs"]["masked"] and load_policy("run").act(np.zeros(1)) in range(5)
+
+
+class Refilled(Shelf):
+    """Assigns an equal space at each step, as highway-env does at each reset."""
+
+    def show(self):
+        self.action_space = spaces.Discrete(5)
+        return Rounds.show(self)
+
+
+@pytest.mark.parametrize(("kind", "needs_rightnet"), [(Refilled, False), (Shelf, True)])
+def test_a_deployed_program_needs_rightnet_only_if_the_space_does_change(kind, needs_rightnet, monkeypatch, capsys):
+    train("--gym-id", register(monkeypatch, kind), script=ppo)
+    assert "a mask only if the action space shrinks" in capsys.readouterr().out
+    export()
+    program = capsys.readouterr().out.partition("\n\n")[2]
+    assert ("rightnet" in program) == needs_rightnet and "TimeLimit" in program
+    exec(program, played := {})
+    assert played["terminated"]
 
 
 @pytest.mark.long

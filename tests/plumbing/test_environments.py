@@ -64,12 +64,12 @@ def test_an_episode_that_ends_on_its_time_limit_is_not_cut_off():
 @pytest.mark.parametrize("ending", [["--env-kwargs", '{"length": 3}'], ["--env-kwargs", '{"length": 9}']])
 def test_normalisers_count_real_steps_and_keep_features_apart(ending):
     envs = make_envs(*COUNTER, *ending, "--max-episode-steps", 3, "--gamma", 0.5)
-    rewards = [step(envs)[0][0].item() for _ in range(5)]
-    stats = envs.observer.stats  # each of two environments has shown t = 0, 1, 2, 0, 1, 2
-    assert (stats.count, envs.return_stats.count) == pytest.approx((12, 10), abs=1e-3)
-    assert stats.mean == pytest.approx([1, 101], abs=1e-3)
-    assert seen(envs)[0] == pytest.approx((2 - 1) / (2 / 3) ** 0.5, abs=1e-3)
-    assert rewards[-1] == pytest.approx(1 / np.std([1, 1.5, 1.75, 1, 1.5]), rel=1e-3)
+    rewards = [step(envs)[0][0].item() for _ in range(7)]
+    stats = envs.observer.stats  # each of two environments has shown t = 0, 1, 2, 0, 1, 2, 0, 1
+    assert (stats.count.tolist(), envs.return_stats.count) == ([16, 16], 14)
+    assert stats.mean == pytest.approx([7 / 8, 100 + 7 / 8], abs=1e-3)
+    assert seen(envs)[0] == pytest.approx((1 - 7 / 8) / (11 / 8 - 49 / 64) ** 0.5, abs=1e-3)
+    assert rewards[-1] == pytest.approx(1 / np.std([1, 1.5, 1.75, 1, 1.5, 1.75, 1]), rel=1e-3)
 
 
 def test_a_frozen_normaliser_stays_as_it_is():

@@ -30,7 +30,7 @@ def test_it_begins_with_the_weights_and_normalisers_and_leaves_the_source_alone(
     train(*STILL, folder="fresh")
     assert same_weights("first", "run") and not same_weights("first", "fresh") and contents("first") == before
     old, new = checkpoint("first"), checkpoint()
-    assert (old["envs"]["obs_stats"]["count"], new["envs"]["obs_stats"]["count"]) == (18, 36)  # 16 steps and 2 resets
+    assert old["envs"]["obs_stats"] == new["envs"]["obs_stats"] != checkpoint("fresh")["envs"]["obs_stats"]
     assert new["envs"]["return_stats"]["count"] == 32
     assert new["meters"]["global_step"] == 16 and new["optimizer"]["state"][0]["step"] == 4
     assert new["run_id"] != old["run_id"]
@@ -56,7 +56,7 @@ def test_another_task_gets_its_own_scale_of_rewards_and_soon_of_observations():
     torch.save(saved, "first/checkpoint.pt")
     train(*counter(0.001), "--init-from=first", *STILL)
     envs = checkpoint()["envs"]
-    assert same_weights("first", "run") and envs["obs_stats"]["count"] == 10_018
+    assert same_weights("first", "run") and envs["obs_stats"]["count"] == [10_000, 10_000]
     assert envs["return_stats"]["count"] == 16 and abs(envs["return_stats"]["mean"]) < 0.01
 
 
@@ -143,8 +143,12 @@ def test_odd_units_are_measured_anew_on_another_task_and_a_flag_still_sets_its_w
         sac.main([f"--gym-id={task}", f'--env-kwargs={{"low": {low}}}', "--hidden-dim=8", *flags])
 
     learn(-1, "--total-timesteps=1100", "--learning-starts=2000", "--run-dir=first")
-    learn(1000, "--total-timesteps=50", "--init-from=first", "--alpha=0.01", "--run-dir=run")
-    assert checkpoint()["envs"]["obs_stats"]["early"][0][0] >= 1000
+    more = ["--total-timesteps=1100", "--learning-starts=2000", "--init-from=first"]
+    learn(1000, *more, "--alpha=0.01", "--run-dir=run")
+    stats = checkpoint()["envs"]["obs_stats"]  # of a uniform draw from 1,000 to 1,002
+    assert (*stats["mean"], *stats["var"]) == pytest.approx((1001, 1 / 3), abs=0.1)
+    learn(-0.5, *more, "--run-dir=near")
+    assert checkpoint("near")["envs"]["obs_stats"]["mean"] == pytest.approx([0.25], abs=0.1)  # half old, half new
     assert checkpoint()["agent"]["log_alpha"].exp().item() == pytest.approx(0.01)
 
 

@@ -45,10 +45,10 @@ def test_without_norm_obs_nothing_is_said_to_be_standardised(monkeypatch, capsys
     assert "standardised" not in line and "[6, 6, 1] image, divided by 255" in line and "1] image, as it is" in line
 
 
-def test_a_script_with_a_replay_says_that_it_rescales_odd_units(monkeypatch, capsys):
+def test_a_script_with_a_replay_says_that_it_standardises(monkeypatch, capsys):
     flags = shlex.split("--total-timesteps 8 --buffer-size 4000 --device cpu --run-dir run")
     dqn_atari.main([*flags, *flags_for(monkeypatch, quirky())])
-    assert "obs float32[2] as it is, but rescaled where its units are odd" in capsys.readouterr().out
+    assert "obs float32[2] standardised" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -82,3 +82,13 @@ def test_a_constant_taken_out_of_the_rewards_is_named_once(monkeypatch, capsys, 
     train(*flags_for(monkeypatch, task), "--num-envs", 50, "--num-steps", 10, "--total-timesteps", 2000)
     out = capsys.readouterr().out
     assert out.count("constant part") == times and out.count("each reward less 21.") == times
+
+
+@pytest.mark.parametrize(("brightest", "warnings"), [(0, 1), (1, 0)])
+def test_an_image_that_stays_black_is_named_once(brightest, warnings, monkeypatch, capsys):
+    def show(self):
+        return self.np_random.integers(brightest + 1, size=(6, 6, 1), dtype=np.uint8)
+
+    task = quirky(observation_space=spaces.Box(0, 255, (6, 6, 1), np.uint8), show=show)
+    train(*flags_for(monkeypatch, task), "--num-steps", 128, "--total-timesteps", 1024)
+    assert capsys.readouterr().err.count("every pixel of image0 has been 0 so far") == warnings

@@ -58,7 +58,7 @@ def test_an_entry_of_any_offset_and_scale_gives_the_run_of_its_twin(learn, offse
     ],
 )
 def test_tables_and_images_in_odd_units_are_learned(learn, space, encode):
-    assert learn(Quiz, "--learning-rate", 1e-3, space=space, encode=encode) > 9
+    assert learn(Quiz, "--learning-rate", 1e-3, steps=4096, space=space, encode=encode) > 9
 
 
 @pytest.mark.parametrize("first, later", [(100, 1), (1, 100)])

@@ -1,6 +1,7 @@
 """Runs that earlier commits stored must play as they did, and report, deploy and resume."""
 
 import json
+import math
 import shutil
 import zlib
 from pathlib import Path
@@ -181,8 +182,8 @@ def test_a_variance_gains_the_floor_that_it_was_divided_with():
     envs = {"obs_stats": {"var": [0.0, 4.0]}, "image0_stats": {"var": [[[0.0]]]}, "last_stats": {"var": [0.0]}}
     old = {"format_version": 1, "args": {}, "envs": envs}
     floored = {"obs_stats": {"var": [1e-8, 4.00000001]}, "image0_stats": {"var": [[[1e-8]]]}}
-    assert migrate_checkpoint(old)["envs"] == envs | floored
-    assert migrate_checkpoint(old | {"args": {"legacy_envs": False}})["envs"] == envs
+    assert migrate_checkpoint(old)["envs"] == envs | floored | {"reach": math.inf}
+    assert migrate_checkpoint(old | {"args": {"legacy_envs": False}})["envs"] == envs | {"reach": math.inf}
     assert envs["obs_stats"] == {"var": [0.0, 4.0]}
 
 

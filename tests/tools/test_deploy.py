@@ -259,7 +259,7 @@ def test_a_file_that_acts_otherwise_is_not_written(monkeypatch):
     graph = sys.modules[deploy.Step.__module__]
     monkeypatch.setattr(graph.Layout, "unpack", lambda self, state, unpack=graph.Layout.unpack: unpack(self, 0 * state))
     with pytest.raises(SystemExit, match="acts otherwise than the run's agent in 3 of 3 episodes"):
-        export()
+        export("--out=policy.onnx")
     assert Path("policy.onnx").read_text() == "the last one"
 
 

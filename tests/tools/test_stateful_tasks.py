@@ -145,6 +145,14 @@ def test_other_tasks_are_played_side_by_side_in_no_more_instances_than_the_run_h
     assert (score("--num-envs=7")["episodes"], Plain.most_open) == (10, [7])
 
 
+def test_fewer_instances_play_the_same_episodes_in_turns(score):
+    task = "--gym-id=odd_actions:Crane-v0"
+    train(task, "--num-envs=3", "--num-minibatches=1", script=ppo)
+    in_turns, at_once = (score(task, "--greedy", "--episodes=20", *more) for more in ([], ["--num-envs=16"]))
+    assert len(set(in_turns["returns"])) == 20
+    assert sorted(in_turns["returns"]) == pytest.approx(sorted(at_once["returns"]), rel=1e-4)
+
+
 # ---- Counters in the class
 
 

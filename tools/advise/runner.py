@@ -135,7 +135,12 @@ def train_in_a_fork(script: Script, words: list[str]) -> None:
         script.main(words)
         sys.exit()
     stops: list[int] = []
-    with handling_stops(lambda number, _: (stops.append(number), os.kill(fork, number))):
+
+    def pass_on(number: int, _: object) -> None:
+        stops.append(number)
+        os.kill(fork, number)
+
+    with handling_stops(pass_on):
         while not (ended := os.waitpid(fork, os.WNOHANG))[0]:  # a wait would not hear the other thread's signal
             time.sleep(0.01)
     if (status := os.waitstatus_to_exitcode(ended[1])) or stops:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import math
 from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from gymnasium import spaces
 
+from rightnet.assistant.tasks.notices import time_limit_of_one
 from rightnet.plumbing.actions import count_options
 from rightnet.plumbing.masks import has_parts_of
 from rightnet.stored.secrets import without_secrets
@@ -19,6 +21,7 @@ from .inputs import Leaf
 from .task import RawTask
 
 PRESSING_FIRE = "obs = env.step(1)[0] if env.unwrapped.get_action_meanings()[1] == 'FIRE' else obs"
+LIMITING = "env = gym.wrappers.TimeLimit(env, 100_000)  # the task declares no time limit"
 MASK_METHOD = 'env.get_wrapper_attr("action_masks")'
 
 
@@ -38,7 +41,7 @@ def is_of(suite: Any, gym_id: str) -> bool:
 
 
 def needs_rightnet(task: RawTask) -> bool:
-    return bool(task.is_drawn or task.added or task.is_held)
+    return bool(task.is_drawn or task.added or task.needs_its_holder)
 
 
 def making(script: Any, task: RawTask, loading: dict[str, Any]) -> str:
@@ -76,6 +79,7 @@ def pieces_of_mask(space: Any, mask: Any, source: str) -> list[str]:
         return []
     if mask is None:
         return [f"[1] * {sum(count_options(space))}"]
+    parts: list[tuple[Any, Any, str | int]]
     if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
         parts = [(part, mask.get(key), key) for key, part in space.items()]
     elif isinstance(space, spaces.Tuple) and has_parts_of(space, mask):
@@ -88,8 +92,10 @@ def pieces_of_mask(space: Any, mask: Any, source: str) -> list[str]:
 def reading_mask(task: RawTask, size: int) -> str:
     """From where the task has it."""
     inner = task.inner
-    if task.is_held:
+    if task.needs_its_holder:
         return """'action_mask': info["action_mask"][None] != 0"""
+    if task.holder:
+        return f"'action_mask': np.ones((1, {size}), bool)"
     if isinstance(inner.obs, Mapping) and "action_mask" in inner.obs and "action_mask" not in inner.info:
         source = 'obs["action_mask"]'
     elif "action_mask" in inner.info or not inner.has_wrapper_attr("action_masks"):
@@ -113,11 +119,13 @@ def example(step: Step, loading: dict[str, Any], path: Path) -> str:
     space = task.env.action_space
     is_nested = isinstance(space, (spaces.Tuple, spaces.Dict))
     outputs, action = ("*parts", writing(space, count())) if is_nested else ("action", "action[0]")
+    may_never_end = not task.is_ale and time_limit_of_one(task.env) == math.inf
     lines = [
         "import gymnasium as gym, numpy as np, onnxruntime",
         *["from rightnet.scripts.policy import load_policy  # for the task"] * needs_rightnet(task),
         f"policy = onnxruntime.InferenceSession({str(path)!r})",
         f"env = {making(step.script, task, loading)}",
+        *[LIMITING] * may_never_end,
         "(obs, info), reward, score, done = env.reset(seed=0), 0.0, 0.0, False",
         *[PRESSING_FIRE] * task.is_ale,
         f"state = np.zeros((1, {step.inputs['state'][1][0]}), np.float32)  # at the start of every episode",

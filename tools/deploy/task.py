@@ -42,7 +42,7 @@ class RawTask:
         ours = [layer for layer in layers(self.env) if is_added_by(layer, script) and not self.added]
         self.is_drawn = bool(ours) and self.suite == "minigrid" and self.args.minigrid_obs == "pixels"
         self.has_lacked_mask = False
-        self.is_held = any(isinstance(layer, HeldSpace) for layer in layers(self.env))  # its action space changes
+        self.holder = next((layer for layer in layers(self.env) if isinstance(layer, HeldSpace)), None)
         if ours and not self.is_drawn:
             self.look_beneath(ours[0])
 
@@ -60,6 +60,11 @@ class RawTask:
     def inner(self) -> Any:
         """The script's own wrapper, which knows the latest observation, info and mask as the task gave them."""
         return vars(self.env).get("task", self.env)
+
+    @property
+    def needs_its_holder(self) -> bool:
+        """By the episodes so far. Many tasks assign the same action space again at each reset."""
+        return bool(self.holder and (self.holder.has_changed or self.holder.has_own_mask))
 
     def look_beneath(self, wrapper: Any) -> None:
         show, self.leaves = wrapper.func, list(leaves_of(wrapper.env.observation_space))
@@ -103,9 +108,9 @@ class RawTask:
                 "An observation is the agent's view, drawn and resized to 84×84 outside the file, as "
                 "policy.make_env() does."
             )
-        if self.is_held:
+        if self.holder:
             yield (
-                "The task changes its action space, and the file keeps the first. Mask the options that it has lost, "
+                "If the task changes its action space, the file keeps the first. Mask the options that it has lost, "
                 "and clip to its present bounds, as policy.make_env() does."
             )
         if self.added:

@@ -119,7 +119,8 @@ def new_folder(dataset_id: str) -> Path:
     try:
         parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
-        raise UsageError(f"--dataset-id {dataset_id} is malformed: write it like mine/hopper/medium-v0") from None
+        fix = "write it like mine/hopper/medium-v0, with at least two characters before the last slash"
+        raise UsageError(f"--dataset-id {dataset_id} is malformed: {fix}") from None
     if root := os.environ.get("MINARI_DATASETS_PATH"):  # Minari cannot write below a relative path
         os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(root)
     folder = get_dataset_path(dataset_id)

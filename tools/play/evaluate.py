@@ -20,7 +20,7 @@ from rightnet.assistant.playing.video import check_filming, film
 from rightnet.plumbing.logger import show_return
 from rightnet.stored.protocols import Json, MetaLearner, ScriptArgs
 from rightnet.stored.secrets import without_secrets
-from rightnet.stored.settings import digest
+from rightnet.stored.settings import digest, portable
 from rightnet.stored.usage import UsageError, count, translated_errors
 from rightnet.tools.report import look_back_record
 from rightnet.tools.report.intervals import student_mean, wilson
@@ -51,7 +51,8 @@ def summarise(episodes: list[Episode]) -> Json:
 def score(run: SavedRun, options: argparse.Namespace) -> Json:
     if not isinstance(run.script, MetaLearner):
         run = run.for_episodes(options.episodes, options.num_envs)
-        return summarise(play_episodes(run, options.episodes, options.greedy, options.max_steps))
+        episodes = play_episodes(run, options.episodes, options.greedy, options.max_steps, lanes=options.num_envs)
+        return summarise(episodes)
     if options.max_steps:
         raise UsageError("--max-steps has no use for maml.py, whose episodes all have a time limit: drop the flag")
     before, after = play_new_tasks(run, options.episodes, options.greedy)
@@ -95,15 +96,17 @@ def measure_look_back(run: SavedRun, options: argparse.Namespace) -> Json:
 
 def task_of(args: ScriptArgs) -> Json:
     keywords = json.loads(without_secrets(args.env_kwargs))
-    return {"id": args.gym_id.removeprefix("rightnet.envs:"), "keywords": keywords, "limit": args.max_episode_steps}
+    limit, seed = args.max_episode_steps, vars(args).get("task_seed")
+    return {"id": args.gym_id.removeprefix("rightnet.envs:"), "keywords": keywords, "limit": limit, "seed": seed}
 
 
 def is_own_task(run: SavedRun) -> bool:
-    return task_of(run.args) == task_of(run.script.saved_args(run.checkpoint))
+    saved = run.script.saved_args(run.checkpoint)
+    return task_of(run.args) == task_of(portable(saved, seed=run.args.seed))
 
 
 def evaluate(options: argparse.Namespace) -> Json:
-    run = open_run(options, "seed", "device", "threads", "max_episode_steps", "best")
+    run = open_run(options, "seed", "task_seed", "device", "threads", "max_episode_steps", "best")
     with translated_errors(run.script):
         run.script.find_task(run.args.gym_id)  # an unknown task is no fault of the renderer's
         result = {
@@ -173,6 +176,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--max-steps", type=count, metavar="N", help=cutting)
     add("--max-episode-steps", type=count, metavar="N", help="replaces the task's time limit")
     add("--seed", type=int, default=0, help="fixes the episodes and the drawn actions (0)")
+    add("--task-seed", type=int, metavar="N", help="for what the task's constructor draws, in place of the run's")
     add("--json", action="store_true", help="print one JSON object and nothing else")
     add("--video", action="store_true", help="also film the agent, into videos/ in the run folder")
     add("--video-seconds", type=count, default=300, metavar="N", help="the longest that the film may last (300)")

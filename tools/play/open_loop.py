@@ -27,7 +27,7 @@ def measure_run(run: SavedRun, trials: int) -> Json:
     has_model = isinstance(run.script, Predictor)
     require(has_model, "--open-loop tests the world model of today's dreamer.py, and this run has none: drop the flag")
     script = cast(Predictor, run.script)
-    with opened(run.for_episodes(1), 1) as envs, lending(run.script, envs):
+    with opened(run.for_episodes(1), 1) as (envs, _), lending(run.script, envs):
         agent = Player(run, envs).agent
         first = 2**60  # past the trials that training made, which are numbered by their step
         tried = [errors_of(script, agent, script.play_unseen(agent, envs, first + trial)) for trial in range(trials)]
