@@ -466,7 +466,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "7ee589d2f7210adb"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "fe4e4b2f8eb98a61"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1473,7 +1473,7 @@ def in_deviations(stats: RunningStats, reward: np.ndarray) -> np.ndarray:
     return stats.scale(reward, least=abs(stats.mean) / 8).astype(np.float32)
 
 
-def seed_of_task(args: CommonArgs) -> int:
+def seed_of_task(args: Any) -> int:
     return args.seed if args.task_seed is None else args.task_seed
 
 
@@ -2575,10 +2575,10 @@ def first_episodes(ended: dict[str, list[float]], enders: list[int]) -> dict[str
     return {tag: [x[i] for i in firsts] if len(x) == len(enders) else x for tag, x in ended.items()}
 
 
-class HeldStats(RunningStats):
+class HeldStats(RobustStats):
     """Scales as `live` does now, and passes new observations on to it."""
 
-    def __init__(self, live: RunningStats) -> None:
+    def __init__(self, live: RobustStats) -> None:
         vars(self).update(vars(live))
         self.live = live
 

@@ -656,7 +656,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "c0aecd8de16b1851"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "55ff20bbb61b0e01"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1686,7 +1686,7 @@ def in_deviations(stats: RunningStats, reward: np.ndarray) -> np.ndarray:
     return stats.scale(reward, least=abs(stats.mean) / 8).astype(np.float32)
 
 
-def seed_of_task(args: CommonArgs) -> int:
+def seed_of_task(args: Any) -> int:
     return args.seed if args.task_seed is None else args.task_seed
 
 

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 import numpy as np
 
 from .observations import Observer
-from .statistics import RunningStats
+from .statistics import RobustStats
 
 SCRIPTS = ("maml",)
 
 
-class HeldStats(RunningStats):
+class HeldStats(RobustStats):
     """Scales as `live` does now, and passes new observations on to it."""
 
-    def __init__(self, live: RunningStats) -> None:
+    def __init__(self, live: RobustStats) -> None:
         vars(self).update(vars(live))
         self.live = live
 

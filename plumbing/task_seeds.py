@@ -11,10 +11,8 @@ from unittest.mock import patch
 import gymnasium as gym
 import numpy as np
 
-from .settings import CommonArgs
 
-
-def seed_of_task(args: CommonArgs) -> int:
+def seed_of_task(args: Any) -> int:
     return args.seed if args.task_seed is None else args.task_seed
 
 

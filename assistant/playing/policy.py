@@ -378,7 +378,8 @@ class SingleEnv(gym.Env):
     def step(self, action: SpaceValue) -> tuple[SpaceValue, float, bool, bool, Info]:
         space = self.action_space
         if isinstance(space, (gym.spaces.Tuple, gym.spaces.Dict)):
-            actions = concatenate(space, [action], create_empty_array(space, 1))
+            batch: Any = create_empty_array(space, 1)
+            actions = concatenate(space, [action], batch)
         else:
             actions = np.array([action], space.dtype)
         obs, reward, terminated, truncated, info = self.vector.step(actions)

@@ -48,9 +48,8 @@ class Convolution(torch.autograd.Function):
             return *gradients(grad, x, weight, ctx.needs_input_grad[:3]), None
         count = torch.get_num_threads()
         shards = zip(helpers(count), grad.chunk(count), x.detach().chunk(count))
-        jobs = [
-            helper.submit(partial(gradients, *shard, weight.detach(), (False, True, True))) for helper, *shard in shards
-        ]
+        of_weights = partial(gradients, weight=weight.detach(), wanted=(False, True, True))
+        jobs = [helper.submit(partial(of_weights, own_grad, own_x)) for helper, own_grad, own_x in shards]
         of_x = gradients(grad, x, weight, (True, False, False))[0] if ctx.needs_input_grad[0] else None
         _, of_weight, of_bias = zip(*(job.result() for job in jobs))
         return of_x, total(of_weight), total(of_bias), None

@@ -66,7 +66,8 @@ class TaskActions(nn.Module):
     def __init__(self, space: Any, units: tuple[Any, ...]) -> None:
         super().__init__()
         size = count_numbers(space)
-        middle, radius, bends = (*units, None)[:3]  # a script of the user's may know no bends
+        middle, radius = units[:2]
+        bends = units[2] if len(units) > 2 else None  # a script of the user's may know no bends
         flat = [np.broadcast_to(np.ravel(x), size) for x in (middle, radius, *(bends or (0, 0)))]
         widths = flat[1] if np.ndim(radius) else action_units(Ranges(boxes_of(space)))[1]
         self.names = [".".join(["action", *map(str, leaf.path)]) for leaf in leaves_of(space)]
