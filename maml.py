@@ -466,7 +466,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "fe4e4b2f8eb98a61"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "416e4a9a7f11e128"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -2578,7 +2578,7 @@ def first_episodes(ended: dict[str, list[float]], enders: list[int]) -> dict[str
 class HeldStats(RobustStats):
     """Scales as `live` does now, and passes new observations on to it."""
 
-    def __init__(self, live: RobustStats) -> None:
+    def __init__(self, live: RunningStats) -> None:
         vars(self).update(vars(live))
         self.live = live
 

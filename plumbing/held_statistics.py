@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from .observations import Observer
-from .statistics import RobustStats
+from .statistics import RobustStats, RunningStats
 
 SCRIPTS = ("maml",)
 
@@ -16,7 +16,7 @@ SCRIPTS = ("maml",)
 class HeldStats(RobustStats):
     """Scales as `live` does now, and passes new observations on to it."""
 
-    def __init__(self, live: RobustStats) -> None:
+    def __init__(self, live: RunningStats) -> None:
         vars(self).update(vars(live))
         self.live = live
 
