@@ -643,7 +643,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "ec89a525a08afc26"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "f60e88a0665ec554"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1092,9 +1092,9 @@ class RobustStats(RunningStats):
         self.early = 0  # how many of them have been counted for the time being
 
     def update(self, batch: np.ndarray) -> None:
+        is_early = self.early or (not self.rows and not np.count_nonzero(self.count))
         self.held.append(batch)
         self.rows += len(batch)
-        is_early = self.early or not np.count_nonzero(self.count)
         if is_early and self.rows >= min(2 * self.early, self.block):
             self.count = 0
             self.early = self.rows

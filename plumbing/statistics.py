@@ -63,9 +63,9 @@ class RobustStats(RunningStats):
         self.early = 0  # how many of them have been counted for the time being
 
     def update(self, batch: np.ndarray) -> None:
+        is_early = self.early or (not self.rows and not np.count_nonzero(self.count))
         self.held.append(batch)
         self.rows += len(batch)
-        is_early = self.early or not np.count_nonzero(self.count)
         if is_early and self.rows >= min(2 * self.early, self.block):
             self.count = 0
             self.early = self.rows
