@@ -44,7 +44,9 @@ class Lottery(Counter):
         return self.show().copy(), 20.0 * (self.np_random.random() < 0.3) if action else 1.0, True, False, {}
 
 
-@pytest.mark.parametrize(("flags", "plays"), [([], True), (["--huber"], False)], ids=["default", "huber"])
+@pytest.mark.parametrize(
+    ("flags", "plays"), [([], True), (["--huber", "--no-rescale-rewards"], False)], ids=["default", "huber"]
+)
 def test_dqn_values_a_rare_prize_at_its_mean(flags, plays, monkeypatch):
     """The lottery is worth 6. Huber's loss is least at 3/7, where 0.7 q = 0.3 × 1, and so prefers the sure 1."""
     score = final_return(dqn_atari, register(monkeypatch, Lottery), 6000, "--exploration-steps=3000", *flags)

@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, cast
 
 import gymnasium as gym
@@ -51,8 +52,11 @@ class RawTask:
         if not source_of(script).edited:
             return []
         counts = []
-        for maker in (script, load_script("ppo")):
-            with closing(make_single_env(maker, self.args, None)) as env:
+        stock = load_script("ppo")
+        shared = vars(stock.Args()).keys() & vars(self.args).keys()  # an edited script has settings of its own
+        stock_args = replace(stock.Args(), **{name: getattr(self.args, name) for name in shared})
+        for maker, args in ((script, self.args), (stock, stock_args)):
+            with closing(make_single_env(maker, args, None)) as env:
                 counts.append(Counter(type(layer).__name__ for layer in layers(env)))
         return [*(counts[0] - counts[1])]
 
