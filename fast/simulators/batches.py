@@ -13,7 +13,6 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
 from rightnet.fast import ledger
-from rightnet.fast.tracing import traced
 
 from .shipped import class_name, first_edit, first_patch, wrappers
 
@@ -60,16 +59,22 @@ def accelerate(vector: Any) -> VectorEnv | None:
         ledger.decline(NAME, cause)
         return None
     simulator = backend.Batch(vector)
+    if cause := difference(simulator, vector):
+        ledger.decline(NAME, cause)
+        return None
+    return simulator
+
+
+def difference(simulator: VectorEnv, vector: SyncVectorEnv) -> str | None:
+    """What a few steps of both show: other results, or an edited function that the simulator would bypass."""
+    from rightnet.fast.tracing import traced  # it imports torch
+
     simulated = short_run(simulator, vector)
     with traced() as calls:
         played = short_run(vector, vector)
-    if edited := [called.name for called in calls if not called.is_stock()]:
-        ledger.decline(NAME, f"{edited[0]} is edited or your own")
-        return None
     if simulated != played:  # a release of its package may change a task's rules
-        ledger.decline(NAME, f"it differs from {task}")
-        return None
-    return simulator
+        return f"it differs from {class_name(vector.envs[0].unwrapped)}"
+    return next((f"{called.name} is edited or your own" for called in calls if not called.is_stock()), None)
 
 
 def obstacle(vector: SyncVectorEnv, backend: Any) -> str | None:

@@ -12,15 +12,15 @@ from rightnet.tools.play import evaluate
 SOURCES = ["np_random", "default_rng", "space", "numpy", "python"]
 
 
-def lottery(source):
-    return ["--gym-id=lottery:Lottery-v0", f"--env-kwargs={json.dumps({'source': source})}"]
+def raffle(source):
+    return ["--gym-id=raffle:Raffle-v0", f"--env-kwargs={json.dumps({'source': source})}"]
 
 
 @pytest.fixture
 def returns(capsys):
     def play(*flags):
         capsys.readouterr()
-        evaluate.main(["run", "--gym-id=lottery:Lottery-v0", "--episodes=4", "--json", *flags])
+        evaluate.main(["run", "--gym-id=raffle:Raffle-v0", "--episodes=4", "--json", *flags])
         return json.loads(capsys.readouterr().out)["returns"]
 
     return play
@@ -29,18 +29,18 @@ def returns(capsys):
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_resume_and_the_tools_meet_the_problem_of_the_run(source, returns):
     flags = ["--num-envs=1", "--buffer-size=99", "--total-timesteps=8", "--seed=5", "--run-dir=run"]
-    dqn_atari.main([*lottery(source), *flags])
+    dqn_atari.main([*raffle(source), *flags])
     prize = read("summary")["final_return"]
-    dqn_atari.main(["--resume=run", lottery(source)[0], "--total-timesteps=16"])
+    dqn_atari.main(["--resume=run", raffle(source)[0], "--total-timesteps=16"])
     assert read("summary")["final_return"] == pytest.approx(prize)
     assert returns() == returns("--seed=7") == pytest.approx([prize] * 4)
-    assert load_policy("run", gym_id="lottery:Lottery-v0").make_env().unwrapped.prize == pytest.approx(prize)
+    assert load_policy("run", gym_id="raffle:Raffle-v0").make_env().unwrapped.prize == pytest.approx(prize)
     assert returns("--task-seed=6")[0] != pytest.approx(prize)
 
 
 def test_each_environment_has_its_own_problem_and_the_task_seed_alone_fixes_them():
     def prizes(*flags):
-        envs = ppo.set_up(ppo.parse_args([*lottery("np_random"), "--num-envs=4", *flags]))
+        envs = ppo.set_up(ppo.parse_args([*raffle("np_random"), "--num-envs=4", *flags]))
         tasks = [task.unwrapped for task in envs.vector.envs]
         return [task.prize for task in tasks], [task.own.random() for task in tasks]
 
@@ -50,6 +50,6 @@ def test_each_environment_has_its_own_problem_and_the_task_seed_alone_fixes_them
 
 
 def test_workers_build_the_same_problems():
-    train(*lottery("default_rng"), script=ppo)
-    train(*lottery("default_rng"), "--env-workers=2", script=ppo, folder="apart")
+    train(*raffle("default_rng"), script=ppo)
+    train(*raffle("default_rng"), "--env-workers=2", script=ppo, folder="apart")
     assert read("summary")["final_return"] == read("summary", "apart")["final_return"]

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 
-class Lottery(gym.Env):
+class Raffle(gym.Env):
     """Each episode is one step, and pays a prize that the constructor drew."""
 
     def __init__(self, source):
@@ -29,4 +29,4 @@ class Lottery(gym.Env):
         return np.zeros(1, np.float32), self.prize, True, False, {}
 
 
-gym.register("Lottery-v0", f"{__name__}:Lottery")
+gym.register("Raffle-v0", f"{__name__}:Raffle")
