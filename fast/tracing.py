@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from torch import nn
-
 from . import stock
 
 # Also where these are not under site-packages, as in an editable install.
@@ -85,10 +83,15 @@ def describe(frame: FrameType) -> Called | None:
     code, layer = frame.f_code, None
     if is_librarys(code, frame.f_globals):
         owner = frame.f_locals.get("self") if code.co_name == "forward" else None
-        if not isinstance(owner, nn.Module):
+        if not is_layer(owner):
             return None
         layer = type(owner)
     return Called(code, frame.f_globals, layer, is_within_capturable(frame))
+
+
+def is_layer(owner: object) -> bool:
+    """The simulators trace too, and work without torch."""
+    return "torch" in sys.modules and isinstance(owner, sys.modules["torch"].nn.Module)
 
 
 def is_librarys(code: CodeType, names: dict[str, Any]) -> bool:
@@ -105,7 +108,7 @@ def is_librarys(code: CodeType, names: dict[str, Any]) -> bool:
 def is_within_capturable(frame: FrameType | None) -> bool:
     while frame:
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if isinstance(owner, nn.Module) and getattr(owner, "capturable", False):
+        if is_layer(owner) and getattr(owner, "capturable", False):
             return True
         frame = frame.f_back
     return False

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
 from rightnet.fast import ledger
+from rightnet.fast.tracing import traced
 
 from .shipped import class_name, first_edit, first_patch, wrappers
 
@@ -67,8 +68,6 @@ def accelerate(vector: Any) -> VectorEnv | None:
 
 def difference(simulator: VectorEnv, vector: SyncVectorEnv) -> str | None:
     """What a few steps of both show: other results, or an edited function that the simulator would bypass."""
-    from rightnet.fast.tracing import traced  # it imports torch
-
     simulated = short_run(simulator, vector)
     with traced() as calls:
         played = short_run(vector, vector)
