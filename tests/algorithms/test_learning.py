@@ -62,7 +62,6 @@ def test_impala_carries_a_cue_down_the_maze():
 
 
 def test_apex_balances_a_pole():
-    """Seeds 1 to 6 end between 339 and 500."""
     assert final_return(apex_dqn, "CartPole-v1", 300_000, "--num-actors", "0") > 200
 
 
