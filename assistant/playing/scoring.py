@@ -38,7 +38,8 @@ class Scorer:
 
     def __init__(self, script: Any, run: Any) -> None:
         self.script, self.run, self.logged_step = script, run, run.meters.global_step
-        self.is_due, self.episodes_then = False, -1  # the episodes that had ended at the last score
+        self.is_due = False
+        self.episodes_then = -1  # the episodes that had ended at the last score
         self.best_return, self.best_step = -math.inf, 0
         self.best_episodes = run.args.eval_episodes  # that the best score is from
         with suppress(UsageError, LookupError):  # a resumed run has its own to beat
@@ -74,7 +75,8 @@ class Scorer:
         self.is_due |= step // args.eval_interval > before // args.eval_interval
         if self.run.stop_signal or not (may_be_last or (self.is_due and not self.would_cut_every_episode())):
             return {}
-        self.is_due, self.episodes_then = False, self.run.envs.episodes
+        self.is_due = False
+        self.episodes_then = self.run.envs.episodes
         return self.score(args.eval_episodes)
 
     def would_cut_every_episode(self) -> bool:

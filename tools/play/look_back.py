@@ -42,7 +42,9 @@ class Trial:
         self, run: SavedRun, envs: ScriptEnvs, greedy: bool, max_steps: int | None, counters: Counters | None = None
     ) -> None:
         """`counters` are those of a task whose episodes come in an order, which starts over for each window."""
-        self.script, self.envs, self.counters = run.script, envs, counters
+        self.script = run.script
+        self.envs = envs
+        self.counters = counters
         self.agent = Player(run, envs).agent
         self.greedy = greedy
         self.max_steps = max_steps

@@ -27,13 +27,17 @@ class Tape(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.first: Any = None
+        self.begin(None)
+
+    def begin(self, first: Any) -> None:
+        """`first` holds the episode's first observation."""
+        self.first = first
         self.actions: list[SpaceValue] = []
         self.results: list[Any] = []  # unchecked, as the checks lie further out
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Any:
         result = self.env.reset(seed=seed, options=options)
-        self.first, self.actions, self.results = copy.deepcopy(leading(result, 1)), [], []
+        self.begin(copy.deepcopy(leading(result, 1)))
         return result
 
     def step(self, action: SpaceValue) -> Any:
@@ -52,7 +56,7 @@ class Tape(gym.Wrapper):
             "terminations": list(map(bool, terminations)),
             "truncations": [*map(bool, truncations[:-1]), bool(truncations[-1] or not terminations[-1])],
         }
-        self.first, self.actions, self.results = observations[-1:], [], []  # a wrapper may go on without a reset
+        self.begin(observations[-1:])  # a wrapper may go on without a reset
         return episode
 
 
