@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from architectures import ARCHITECTURES
 from further_runs import FLAGS, prepared, tiny
 from replayed import EVERY_CORE
-from tiny_runs import ALONE, checkpoint, logged, read, spawn
+from tiny_runs import ALONE, checkpoint, logged, read
 
 from rightnet import apex_dqn, dqn_atari, dreamer, impala, ppo
 from rightnet.fast.gpu import graphs
@@ -155,8 +156,7 @@ def test_a_seed_fixes_dqn_on_cuda(flags):
 
 @pytest.mark.parametrize("name", ["lstm", "mamba"])
 def test_a_lone_copy_takes_cuda(name):
+    """In a fresh process, since a fork cannot start CUDA."""
     copy = shutil.copy(ARCHITECTURES[name][0].__file__, ".")
-    process = spawn("--total-timesteps", "2048", program=[sys.executable, "-c", ALONE, copy, "CartPole-v1"])
-    _, errors = process.communicate()
-    assert process.returncode == 0, errors
+    subprocess.run([sys.executable, "-c", ALONE, copy, "CartPole-v1", "--total-timesteps", "2048"], check=True)
     assert read("config", "0")["device"] == "cuda" and read("summary", "0")["max_logprob_drift"] < 1e-3
