@@ -257,7 +257,8 @@ class Encoder(nn.Module):
         self.parts = nn.ModuleDict()
         for name, shape in shapes.items():
             if name == "vector":
-                self.parts[name] = orthogonal(nn.Linear(shape[0], width))
+                gain = math.sqrt(max(width / shape[0], 1))  # features of size 1, however few the inputs are
+                self.parts[name] = orthogonal(nn.Linear(shape[0], width), gain)
             else:
                 convs = RoundedConvNet(shape) if args.bfloat16 else ConvNet(shape)
                 self.parts[name] = nn.Sequential(convs, orthogonal(nn.Linear(convs.size, width)))
@@ -588,12 +589,12 @@ def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tup
 
 def steer(optimizer: torch.optim.Optimizer, kl: float, target: float) -> None:
     """Throttle the rate after an update that moved the policy too far, and ease off after a timid one."""
+    # The KL grows with the square of the rate, so its root would hit the target at once. It is noisy: go half as far.
+    change = (target / max(kl, 1e-12)) ** 0.25
+    change = min(max(change, 0.7), 1.2)
     saved = optimizer.param_groups[0]  # what is kept here is in every checkpoint
-    throttle = saved.get("throttle", 1.0)
-    if kl > 1.25 * target:
-        saved["throttle"] = max(0.9 * throttle, 0.01)
-    elif kl < 0.8 * target:
-        saved["throttle"] = min(1.05 * throttle, 1.0)
+    throttle = change * saved.get("throttle", 1.0)
+    saved["throttle"] = min(max(throttle, 0.01), 1.0)
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -670,7 +671,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "28982aba78e5bbc2"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "815cd80015fbb72e"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

@@ -131,14 +131,14 @@ ALIASES = {"env-id": "gym-id", "obs-stack": "frame-stack", "init-ent-coef": "ent
 
 
 def initialise_rnn(rnn: nn.RNNCellBase, args: Args) -> None:
-    """Start with a long memory. Otherwise a cue fades before the policy has learned to use it."""
+    """Start with memories of 1 to 50 steps: a velocity needs the short ones, and a cue the long ones."""
     for name, parameter in rnn.named_parameters():
         initialise = nn.init.orthogonal_ if "weight" in name else nn.init.zeros_
         initialise(parameter)
     # torch stacks the gates: i, f, g, o for an LSTM, and r, z, n for a GRU.
     biases = rnn.get_parameter("bias_hh").detach().split(rnn.hidden_size)
     weights = rnn.get_parameter("weight_hh").detach().split(rnn.hidden_size)
-    biases[1].fill_(2.0)  # f or z keeps 0.88 of the state
+    biases[1].copy_(torch.linspace(-1, 4, rnn.hidden_size))  # f or z keeps from 0.27 to 0.98 of the state
     # g or n feeds the state back into itself. The GRU's r halves that. With a gain of 2 the LSTM
     # would be chaotic, and rounding would set acting and training apart.
     nn.init.orthogonal_(weights[2], 1.0 if args.rnn_type == "lstm" else 2.0)
@@ -243,7 +243,8 @@ class Encoder(nn.Module):
         self.parts = nn.ModuleDict()
         for name, shape in shapes.items():
             if name == "vector":
-                self.parts[name] = orthogonal(nn.Linear(shape[0], width))
+                gain = math.sqrt(max(width / shape[0], 1))  # features of size 1, however few the inputs are
+                self.parts[name] = orthogonal(nn.Linear(shape[0], width), gain)
             else:
                 convs = RoundedConvNet(shape) if args.bfloat16 else ConvNet(shape)
                 self.parts[name] = nn.Sequential(convs, orthogonal(nn.Linear(convs.size, width)))
@@ -574,12 +575,12 @@ def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tup
 
 def steer(optimizer: torch.optim.Optimizer, kl: float, target: float) -> None:
     """Throttle the rate after an update that moved the policy too far, and ease off after a timid one."""
+    # The KL grows with the square of the rate, so its root would hit the target at once. It is noisy: go half as far.
+    change = (target / max(kl, 1e-12)) ** 0.25
+    change = min(max(change, 0.7), 1.2)
     saved = optimizer.param_groups[0]  # what is kept here is in every checkpoint
-    throttle = saved.get("throttle", 1.0)
-    if kl > 1.25 * target:
-        saved["throttle"] = max(0.9 * throttle, 0.01)
-    elif kl < 0.8 * target:
-        saved["throttle"] = min(1.05 * throttle, 1.0)
+    throttle = change * saved.get("throttle", 1.0)
+    saved["throttle"] = min(max(throttle, 0.01), 1.0)
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -656,7 +657,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "e019b02d79280a80"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "38f72e9731160c6e"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

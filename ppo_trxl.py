@@ -182,17 +182,33 @@ class Attention(nn.Module):
         if self.encoding in ("relative", "learned"):
             self.u = nn.Parameter(torch.zeros(self.heads, 1, D // self.heads))
             self.v = nn.Parameter(torch.zeros(self.heads, 1, D // self.heads))
+        distances = torch.arange(W, -1, -1)
         if self.encoding == "relative":
             self.position = nn.Linear(D, D, bias=False)
-            distances = torch.arange(W, -1, -1)
             self.register_buffer("sinusoids", sinusoid(distances, D), persistent=False)
         if self.encoding == "learned":
-            self.table = nn.Parameter(0.02 * torch.randn(W + 1, D))
-        # torch's default leaves the past too faint.
-        sharp = 4 if args.gating else 2  # so that a head picks out a few steps
-        weights = self.query.weight, *self.key_value.weight.detach().split(D), self.out.weight
-        for weight, square in zip(weights, (sharp, sharp, 2, 2)):
-            nn.init.orthogonal_(weight, math.sqrt(square))
+            self.table = nn.Parameter(sinusoid(distances, D) / math.sqrt(3))  # as loud as a projected one
+        key, value = self.key_value.weight.detach().split(D)
+        nn.init.orthogonal_(self.query.weight)
+        nn.init.orthogonal_(key)
+        nn.init.orthogonal_(value, math.sqrt(2))  # torch's default leaves the past too faint
+        nn.init.orthogonal_(self.out.weight, math.sqrt(2))
+        if self.encoding in ("relative", "learned"):
+            self.favour_recent_steps()
+
+    @torch.no_grad()
+    def favour_recent_steps(self, lead: float = 5.0) -> None:
+        """Make the first head score the present `lead` above the average distance, and the latest steps next.
+
+        A head that starts by averaging its window gets almost no gradient towards any one step of it.
+        """
+        R = self.distances()[0]  # [W + 1, d]
+        present = R[-1] - R.mean(0)
+        self.v[0, 0] = lead * math.sqrt(len(present)) * present / present.square().sum()
+
+    def distances(self) -> Tensor:
+        """R, as [H, W + 1, d], from the oldest step to the present."""
+        return self.split_heads(self.table if self.encoding == "learned" else self.position(self.sinusoids))
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[..., T, D] → [..., H, T, d]"""
@@ -203,8 +219,7 @@ class Attention(nn.Module):
         k, v = map(self.split_heads, self.key_value(memory).chunk(2, -1))
         if self.encoding not in ("relative", "learned"):
             return {"k": k, "v": v}
-        R = self.table if self.encoding == "learned" else self.position(self.sinusoids)
-        return {"k": k, "v": v, "R": self.split_heads(R)}
+        return {"k": k, "v": v, "R": self.distances()}
 
     def forward(self, x: Tensor, cache: Tensors, mask: Tensor) -> tuple[Tensor, Tensors]:
         length = x.shape[1]
@@ -370,7 +385,8 @@ class Encoder(nn.Module):
         self.parts = nn.ModuleDict()
         for name, shape in shapes.items():
             if name == "vector":
-                self.parts[name] = orthogonal(nn.Linear(shape[0], width))
+                gain = math.sqrt(max(width / shape[0], 1))  # features of size 1, however few the inputs are
+                self.parts[name] = orthogonal(nn.Linear(shape[0], width), gain)
             else:
                 convs = RoundedConvNet(shape) if args.bfloat16 else ConvNet(shape)
                 self.parts[name] = nn.Sequential(convs, orthogonal(nn.Linear(convs.size, width)))
@@ -701,12 +717,12 @@ def anneal(optimizer: torch.optim.Optimizer, progress: float, args: Args) -> tup
 
 def steer(optimizer: torch.optim.Optimizer, kl: float, target: float) -> None:
     """Throttle the rate after an update that moved the policy too far, and ease off after a timid one."""
+    # The KL grows with the square of the rate, so its root would hit the target at once. It is noisy: go half as far.
+    change = (target / max(kl, 1e-12)) ** 0.25
+    change = min(max(change, 0.7), 1.2)
     saved = optimizer.param_groups[0]  # what is kept here is in every checkpoint
-    throttle = saved.get("throttle", 1.0)
-    if kl > 1.25 * target:
-        saved["throttle"] = max(0.9 * throttle, 0.01)
-    elif kl < 0.8 * target:
-        saved["throttle"] = min(1.05 * throttle, 1.0)
+    throttle = change * saved.get("throttle", 1.0)
+    saved["throttle"] = min(max(throttle, 0.01), 1.0)
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -783,7 +799,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "22162aef69288a94"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "51eaa5ad76643d1c"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

@@ -58,9 +58,11 @@ def test_the_rate_is_throttled_by_the_kl_but_never_raised_above_its_schedule():
         return [group["lr"] for group in optimizer.param_groups]
 
     assert rates_after(0.001) == pytest.approx([0.005, 0.00125])
-    assert rates_after(0.026, 0.5) == pytest.approx([0.00405, 0.0010125])
-    assert rates_after(0.017, 0.024) == pytest.approx([0.00405, 0.0010125])
-    assert rates_after(0.015)[0] == pytest.approx(0.0042525)
+    assert rates_after(0.02 * 1.25**4) == pytest.approx([0.004, 0.001])
+    assert rates_after(0.02) == pytest.approx([0.004, 0.001])
+    assert rates_after(100)[0] == pytest.approx(0.0028)  # one wild update takes 0.3 of it at most
+    assert rates_after(0.02 / 1.1**4)[0] == pytest.approx(0.00308)
+    assert rates_after(0)[0] == pytest.approx(0.003696)
     assert rates_after(*[1] * 500)[0] == pytest.approx(0.00005)  # from which it can still recover
     assert rates_after(*[0] * 100)[0] == pytest.approx(0.005)
 
@@ -70,7 +72,8 @@ def test_a_resumed_run_keeps_its_throttle_and_muons_momentum():
     stored = checkpoint()["optimizer"]["state"]
     assert any(state.keys() == {"step", "exp_avg"} and state["exp_avg"].any() for state in stored.values())
     resume("--total-timesteps", "32")
-    assert logged("charts/learning_rate") == pytest.approx([1e-3, 9e-4, 8.1e-4, 7.29e-4])
+    rates = logged("charts/learning_rate")
+    assert [rate / rates[0] for rate in rates] == pytest.approx([1, 0.7, 0.49, 0.343])
 
 
 def test_every_architecture_has_the_same_encoder_and_heads_on_atari():

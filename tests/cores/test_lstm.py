@@ -41,7 +41,10 @@ def test_outputs_final_state_and_gradients_match_torch(name, length, always_star
 
 
 @pytest.mark.parametrize(("name", "gain"), [("lstm", 1), ("gru", 2)])
-def test_the_state_starts_mostly_kept_and_feeds_back_into_itself(name, gain):
+def test_the_units_start_with_short_and_long_memories_and_feed_back_into_themselves(name, gain):
     rnn = new_core(name).rnn
-    assert rnn.bias_hh.tolist() == [0] * WIDTH + [2] * WIDTH + [0] * (2 if name == "lstm" else 1) * WIDTH
+    first, keep, *others = rnn.bias_hh.split(WIDTH)
+    lives = 1 / (1 - keep.sigmoid())
+    assert lives[[0, -1]].tolist() == pytest.approx([1.37, 55.6], rel=0.01) and (lives.diff() > 0).all()
+    assert not torch.cat([first, *others]).any()
     assert torch.linalg.svdvals(rnn.weight_hh[2 * WIDTH : 3 * WIDTH]).tolist() == pytest.approx([gain] * WIDTH)

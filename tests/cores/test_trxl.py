@@ -152,11 +152,17 @@ def test_gates_start_with_the_papers_bias_of_two():
         torch.testing.assert_close(gate(x, torch.zeros(WIDTH)), x / (1 + math.exp(-2)), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize(("name", "gain"), [("trxl", math.sqrt(2)), ("gtrxl", 2)])
-def test_queries_and_keys_start_with_the_gain_that_solves_memory_s11(name, gain):
-    weights = new_core(name, trxl_num_layers=1).state_dict()
-    (query,), (key_value,) = (
-        [w for key, w in weights.items() if f".{part}." in key] for part in ("query", "key_value")
-    )
-    for weight in (query, key_value[:WIDTH]):
-        torch.testing.assert_close(torch.linalg.svdvals(weight), torch.full((WIDTH,), float(gain)))
+@pytest.mark.parametrize("encoding", ["relative", "learned"])
+@pytest.mark.parametrize("window", [16, 64, 512])
+@torch.no_grad()
+def test_the_first_head_starts_on_the_latest_steps_and_the_other_on_all_alike(encoding, window):
+    settings = {"hidden_dim": 64, "trxl_memory_length": window, "trxl_positional_encoding": encoding}
+    attention = new_core("gtrxl", **settings).layers[0].attention
+    cache = attention.project(torch.zeros(1, window, 64))  # no content, so only the distance scores
+    scores = []
+    attention.attend = lambda q, k, v, bias: scores.append(bias[0, :, 0]) or q
+    attention(torch.zeros(1, 1, 64), cache, torch.zeros(1, 1, 1, window + 1))
+    near, even = scores[0]
+    assert (near[-1] - near.mean()).item() == pytest.approx(5, rel=1e-4)
+    assert near[-4:].mean() > near[:-4].mean() + 1
+    assert not even.any()
