@@ -400,7 +400,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "96c3d1d8efa6b469"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "20d7c69e8101a3d8"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -725,6 +725,10 @@ class Alone:
 
     def lending(self, envs: Any) -> AbstractContextManager[None]:
         """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
+
+    def keeping_counters(self, args: Any) -> AbstractContextManager[Any]:
+        """Undo what this block's play adds to the counters in the task's module, such as a curriculum's."""
         return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
@@ -2118,24 +2122,29 @@ def usual(rewards: np.ndarray) -> np.ndarray:
 
 def play_at_random(envs: Envs, reach: np.ndarray) -> np.ndarray:
     """The rewards. The episodes and the draws are the same at each call, so that only the reach differs."""
-    count, space = envs.args.num_envs, envs.action_space
+    count = envs.args.num_envs
     units = action_units(envs.ranges, reach)
-    choices = len(count_options(space))
     rng = np.random.default_rng(envs.args.seed)
     envs.vector.reset(seed=rng.integers(2**31, size=count).tolist())
-    rewards = []
-    for _ in range(max(10, TRIAL_STEPS // count)):
-        actions = rng.uniform(-1, 1, (count, len(reach)))
-        if choices:
-            masks = [task.legal() for task in envs.observer.maskers] or [None] * count
-            legal = legal_actions(space, masks)[:, len(reach) :].reshape(count, choices, -1)
-            actions = np.hstack([actions, (legal + rng.random(legal.shape)).argmax(-1)])
-        taken = to_env_actions(space, torch.from_numpy(actions), units)
-        _, reward, terminated, truncated, _ = envs.vector.step(taken)
-        rewards.append(reward.copy())
-        if (over := terminated | truncated).any():
-            envs.vector.reset(options={"reset_mask": over})
+    rewards = [random_step(envs, units, rng)[0] for _ in range(max(10, TRIAL_STEPS // count))]
     return np.concatenate(rewards)
+
+
+def random_step(envs: Envs, units: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A legal step of the raw environments, which no statistic sees. Returns rewards, terminated and truncated."""
+    count, space = envs.args.num_envs, envs.action_space
+    numbers = len(envs.ranges.radius)
+    actions = rng.uniform(-1, 1, (count, numbers))
+    if choices := len(count_options(space)):
+        masks = [task.legal() for task in envs.observer.maskers] or [None] * count
+        legal = legal_actions(space, masks)[:, numbers:].reshape(count, choices, -1)
+        picks = (legal + rng.random(legal.shape)).argmax(-1)
+        actions = np.hstack([actions, picks]) if numbers else picks
+    taken = to_env_actions(space, torch.from_numpy(actions), units)
+    reward, terminated, truncated = map(np.array, envs.vector.step(taken)[1:4])
+    if (over := terminated | truncated).any():
+        envs.vector.reset(options={"reset_mask": over})
+    return reward, terminated, truncated
 
 
 # A closed terminal sends SIGHUP, which Windows lacks.
@@ -2452,7 +2461,7 @@ def parse_args(argv: list[str]) -> Args:
     if first.resume is None:
         suite = find_task(first.gym_id)[1]
         first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
-        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+        return leave_open(tyro.cli(Args, args=argv, default=first.defaults(suite)), flags, suite)
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
@@ -2462,6 +2471,11 @@ def parse_args(argv: list[str]) -> Args:
     check_consent(Path(first.resume), asdict(args), given=asdict(first))
     step = assistant().step_to_return_to(args) or checkpoint["meters"]["global_step"]
     check_resumable(args, saved, step)
+    return args
+
+
+def leave_open(args: Args, flags: list[str], suite: str) -> Args:
+    """This script has no defaults that wait for a look at the task."""
     return args
 
 

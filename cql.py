@@ -441,7 +441,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "036e370825717f31"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "80ab64a6d0002b0e"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -762,6 +762,10 @@ class Alone:
 
     def lending(self, envs: Any) -> AbstractContextManager[None]:
         """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
+
+    def keeping_counters(self, args: Any) -> AbstractContextManager[Any]:
+        """Undo what this block's play adds to the counters in the task's module, such as a curriculum's."""
         return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
@@ -2402,7 +2406,7 @@ def parse_args(argv: list[str]) -> Args:
     if first.resume is None:
         suite = find_task(first.gym_id)[1]
         first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
-        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+        return leave_open(tyro.cli(Args, args=argv, default=first.defaults(suite)), flags, suite)
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
@@ -2412,6 +2416,11 @@ def parse_args(argv: list[str]) -> Args:
     check_consent(Path(first.resume), asdict(args), given=asdict(first))
     step = assistant().step_to_return_to(args) or checkpoint["meters"]["global_step"]
     check_resumable(args, saved, step)
+    return args
+
+
+def leave_open(args: Args, flags: list[str], suite: str) -> Args:
+    """This script has no defaults that wait for a look at the task."""
     return args
 
 

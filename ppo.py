@@ -50,10 +50,10 @@ class PPOSettings:
     num_steps: Count = 128  # steps of each environment in a rollout
     num_minibatches: Count = 4  # gradient steps in an epoch
     update_epochs: Count = 4  # passes over each rollout
-    learning_rate: float = 1e-3  # Adam's rate at the start
+    learning_rate: float = 3e-3  # Adam's rate at the start, and the most that --steer-kl allows
     anneal_lr: bool = True  # move the rate linearly to --final-lr
     final_lr: float = 0.0  # the rate at the end
-    steer_kl: float = 0.0  # scale the rate down while updates move the policy by more than this KL; 0 is off
+    steer_kl: float = 0.02  # scale the rate down while updates move the policy by more than this KL; 0 is off
     muon: bool = False  # step the weight matrices by Muon, and only the other weights by Adam
     gamma: Fraction = 0.99  # the discount γ
     gae: bool = True  # use generalised advantage estimation; without it λ = 1
@@ -62,7 +62,7 @@ class PPOSettings:
     adv_floor: float = 0.2  # but divide them by no less than this; 0 gives the textbook's loss
     amsgrad: bool = True  # Adam keeps its largest divisor, so that small gradients make small steps
     clip_coef: float = 0.2  # the clipping range ε
-    clip_vloss: bool = True  # clip the change of the value by ε too
+    clip_vloss: bool = False  # clip the change of the value by ε too
     ent_coef: float = 0.01  # the weight of the entropy bonus at the start (also --init-ent-coef)
     final_ent_coef: float | None = None  # its weight at the end; by default it is constant
     vf_coef: float = 0.5  # the weight of the value loss
@@ -91,10 +91,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_steps=32,
         update_epochs=2,
         learning_rate=8e-4,
-        steer_kl=0.02,
         muon=True,
         gae_lambda=0.8,
-        clip_vloss=False,
         vf_coef=2.0,
         hidden_dim=256,
         layer_norm=True,
@@ -102,11 +100,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         norm_reward=False,
         clip_rewards=True,  # the games' scores differ too widely
     ),
-    "mujoco": dict(
-        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.75
-    ),
-    "box2d": dict(learning_rate=3e-3, gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
-    "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, learning_rate=3e-3, ent_coef=0.02),
+    "mujoco": dict(total_timesteps=10**6, num_minibatches=8, update_epochs=10, ent_coef=0.0, init_log_std=-0.75),
+    "box2d": dict(gamma=0.997, gae_lambda=0.97, ent_coef=0.003),
+    "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, ent_coef=0.02),
     "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
 }
 
@@ -564,7 +560,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "e12d906edfe76cb3"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "259f05bf9eae3cf6"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -900,6 +896,10 @@ class Alone:
 
     def lending(self, envs: Any) -> AbstractContextManager[None]:
         """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
+
+    def keeping_counters(self, args: Any) -> AbstractContextManager[Any]:
+        """Undo what this block's play adds to the counters in the task's module, such as a curriculum's."""
         return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
@@ -2300,24 +2300,29 @@ def usual(rewards: np.ndarray) -> np.ndarray:
 
 def play_at_random(envs: Envs, reach: np.ndarray) -> np.ndarray:
     """The rewards. The episodes and the draws are the same at each call, so that only the reach differs."""
-    count, space = envs.args.num_envs, envs.action_space
+    count = envs.args.num_envs
     units = action_units(envs.ranges, reach)
-    choices = len(count_options(space))
     rng = np.random.default_rng(envs.args.seed)
     envs.vector.reset(seed=rng.integers(2**31, size=count).tolist())
-    rewards = []
-    for _ in range(max(10, TRIAL_STEPS // count)):
-        actions = rng.uniform(-1, 1, (count, len(reach)))
-        if choices:
-            masks = [task.legal() for task in envs.observer.maskers] or [None] * count
-            legal = legal_actions(space, masks)[:, len(reach) :].reshape(count, choices, -1)
-            actions = np.hstack([actions, (legal + rng.random(legal.shape)).argmax(-1)])
-        taken = to_env_actions(space, torch.from_numpy(actions), units)
-        _, reward, terminated, truncated, _ = envs.vector.step(taken)
-        rewards.append(reward.copy())
-        if (over := terminated | truncated).any():
-            envs.vector.reset(options={"reset_mask": over})
+    rewards = [random_step(envs, units, rng)[0] for _ in range(max(10, TRIAL_STEPS // count))]
     return np.concatenate(rewards)
+
+
+def random_step(envs: Envs, units: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A legal step of the raw environments, which no statistic sees. Returns rewards, terminated and truncated."""
+    count, space = envs.args.num_envs, envs.action_space
+    numbers = len(envs.ranges.radius)
+    actions = rng.uniform(-1, 1, (count, numbers))
+    if choices := len(count_options(space)):
+        masks = [task.legal() for task in envs.observer.maskers] or [None] * count
+        legal = legal_actions(space, masks)[:, numbers:].reshape(count, choices, -1)
+        picks = (legal + rng.random(legal.shape)).argmax(-1)
+        actions = np.hstack([actions, picks]) if numbers else picks
+    taken = to_env_actions(space, torch.from_numpy(actions), units)
+    reward, terminated, truncated = map(np.array, envs.vector.step(taken)[1:4])
+    if (over := terminated | truncated).any():
+        envs.vector.reset(options={"reset_mask": over})
+    return reward, terminated, truncated
 
 
 # A closed terminal sends SIGHUP, which Windows lacks.
@@ -2634,7 +2639,7 @@ def parse_args(argv: list[str]) -> Args:
     if first.resume is None:
         suite = find_task(first.gym_id)[1]
         first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
-        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+        return leave_open(tyro.cli(Args, args=argv, default=first.defaults(suite)), flags, suite)
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
@@ -2644,6 +2649,11 @@ def parse_args(argv: list[str]) -> Args:
     check_consent(Path(first.resume), asdict(args), given=asdict(first))
     step = assistant().step_to_return_to(args) or checkpoint["meters"]["global_step"]
     check_resumable(args, saved, step)
+    return args
+
+
+def leave_open(args: Args, flags: list[str], suite: str) -> Args:
+    """This script has no defaults that wait for a look at the task."""
     return args
 
 

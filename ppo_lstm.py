@@ -51,10 +51,10 @@ class PPOSettings:
     num_steps: Count = 128  # steps of each environment in a rollout
     num_minibatches: Count = 4  # gradient steps in an epoch
     update_epochs: Count = 4  # passes over each rollout
-    learning_rate: float = 1e-3  # Adam's rate at the start
+    learning_rate: float = 3e-3  # Adam's rate at the start, and the most that --steer-kl allows
     anneal_lr: bool = True  # move the rate linearly to --final-lr
     final_lr: float = 0.0  # the rate at the end
-    steer_kl: float = 0.0  # scale the rate down while updates move the policy by more than this KL; 0 is off
+    steer_kl: float = 0.02  # scale the rate down while updates move the policy by more than this KL; 0 is off
     muon: bool = False  # step the weight matrices by Muon, and only the other weights by Adam
     gamma: Fraction = 0.99  # the discount γ
     gae: bool = True  # use generalised advantage estimation; without it λ = 1
@@ -63,7 +63,7 @@ class PPOSettings:
     adv_floor: float = 0.2  # but divide them by no less than this; 0 gives the textbook's loss
     amsgrad: bool = True  # Adam keeps its largest divisor, so that small gradients make small steps
     clip_coef: float = 0.2  # the clipping range ε
-    clip_vloss: bool = True  # clip the change of the value by ε too
+    clip_vloss: bool = False  # clip the change of the value by ε too
     ent_coef: float = 0.01  # the weight of the entropy bonus at the start (also --init-ent-coef)
     final_ent_coef: float | None = None  # its weight at the end; by default it is constant
     vf_coef: float = 0.5  # the weight of the value loss
@@ -92,10 +92,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_steps=32,
         update_epochs=2,
         learning_rate=8e-4,
-        steer_kl=0.02,
         muon=True,
         gae_lambda=0.8,
-        clip_vloss=False,
         vf_coef=2.0,
         hidden_dim=256,
         layer_norm=True,
@@ -103,11 +101,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         norm_reward=False,
         clip_rewards=True,  # the games' scores differ too widely
     ),
-    "mujoco": dict(
-        total_timesteps=10**6, num_minibatches=8, update_epochs=10, clip_vloss=False, ent_coef=0.0, init_log_std=-0.75
-    ),
-    "box2d": dict(learning_rate=3e-3, gamma=0.997, gae_lambda=0.97, clip_vloss=False, ent_coef=0.003),
-    "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, learning_rate=3e-3, ent_coef=0.02),
+    "mujoco": dict(total_timesteps=10**6, num_minibatches=8, update_epochs=10, ent_coef=0.0, init_log_std=-0.75),
+    "box2d": dict(gamma=0.997, gae_lambda=0.97, ent_coef=0.003),
+    "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, ent_coef=0.02),
     "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
 }
 
@@ -586,7 +582,7 @@ def steer(optimizer: torch.optim.Optimizer, kl: float, target: float) -> None:
 def train(args: Args) -> dict[str, Any]:
     """Run PPO, and return the run's summary. `Run` logs, saves and resumes."""
     check_args(args)
-    envs = set_up(args)
+    envs = set_up_for_memory(args)  # long episodes lengthen the default --num-steps
     agent = Agent(args, envs).to(envs.device)
     optimizer = make_optimizer(agent, args)
     state = agent.core.initial_state(args.num_envs)
@@ -657,7 +653,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "38f72e9731160c6e"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "08554b90d46d6420"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -993,6 +989,10 @@ class Alone:
 
     def lending(self, envs: Any) -> AbstractContextManager[None]:
         """If the task allows only one open instance, let this block borrow that of `envs`."""
+        return nullcontext()
+
+    def keeping_counters(self, args: Any) -> AbstractContextManager[Any]:
+        """Undo what this block's play adds to the counters in the task's module, such as a curriculum's."""
         return nullcontext()
 
     def settle_device(self, envs: Any) -> None:
@@ -2398,24 +2398,29 @@ def usual(rewards: np.ndarray) -> np.ndarray:
 
 def play_at_random(envs: Envs, reach: np.ndarray) -> np.ndarray:
     """The rewards. The episodes and the draws are the same at each call, so that only the reach differs."""
-    count, space = envs.args.num_envs, envs.action_space
+    count = envs.args.num_envs
     units = action_units(envs.ranges, reach)
-    choices = len(count_options(space))
     rng = np.random.default_rng(envs.args.seed)
     envs.vector.reset(seed=rng.integers(2**31, size=count).tolist())
-    rewards = []
-    for _ in range(max(10, TRIAL_STEPS // count)):
-        actions = rng.uniform(-1, 1, (count, len(reach)))
-        if choices:
-            masks = [task.legal() for task in envs.observer.maskers] or [None] * count
-            legal = legal_actions(space, masks)[:, len(reach) :].reshape(count, choices, -1)
-            actions = np.hstack([actions, (legal + rng.random(legal.shape)).argmax(-1)])
-        taken = to_env_actions(space, torch.from_numpy(actions), units)
-        _, reward, terminated, truncated, _ = envs.vector.step(taken)
-        rewards.append(reward.copy())
-        if (over := terminated | truncated).any():
-            envs.vector.reset(options={"reset_mask": over})
+    rewards = [random_step(envs, units, rng)[0] for _ in range(max(10, TRIAL_STEPS // count))]
     return np.concatenate(rewards)
+
+
+def random_step(envs: Envs, units: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A legal step of the raw environments, which no statistic sees. Returns rewards, terminated and truncated."""
+    count, space = envs.args.num_envs, envs.action_space
+    numbers = len(envs.ranges.radius)
+    actions = rng.uniform(-1, 1, (count, numbers))
+    if choices := len(count_options(space)):
+        masks = [task.legal() for task in envs.observer.maskers] or [None] * count
+        legal = legal_actions(space, masks)[:, numbers:].reshape(count, choices, -1)
+        picks = (legal + rng.random(legal.shape)).argmax(-1)
+        actions = np.hstack([actions, picks]) if numbers else picks
+    taken = to_env_actions(space, torch.from_numpy(actions), units)
+    reward, terminated, truncated = map(np.array, envs.vector.step(taken)[1:4])
+    if (over := terminated | truncated).any():
+        envs.vector.reset(options={"reset_mask": over})
+    return reward, terminated, truncated
 
 
 # A closed terminal sends SIGHUP, which Windows lacks.
@@ -2732,7 +2737,7 @@ def parse_args(argv: list[str]) -> Args:
     if first.resume is None:
         suite = find_task(first.gym_id)[1]
         first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
-        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+        return leave_open(tyro.cli(Args, args=argv, default=first.defaults(suite)), flags, suite)
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
@@ -2809,6 +2814,125 @@ def check_args(args: Args) -> None:
     fix = f"a minibatch holds whole sequences, so choose a divisor such as {math.gcd(envs, count)}"
     require(envs % count == 0, f"--num-minibatches {count} does not divide --num-envs {envs}: {fix}")
     check_batch(args)
+
+
+LEAST_SPAN = 16  # steps; a window is a multiple of this
+LONGEST_ROLLOUT = 1024
+LONGEST_WINDOW = 512
+FEWEST_UPDATES = 30  # that a longer rollout must leave to a run
+SIZED_SUITES = ("other", "popgym")  # the others' episodes are known, and their presets suit them
+
+
+class Open(int):
+    """A default that the task's episodes may still change. A run's records get a copy, which is a plain number."""
+
+    def __deepcopy__(self, memo: Any) -> int:
+        return int(self)
+
+
+def leave_open(args: Args, flags: list[str], suite: str) -> Args:
+    given = {word.partition("=")[0][2:].replace("-", "_") for word in flags}
+    if suite in SIZED_SUITES and "num_steps" not in given:
+        for name in {"num_steps", "num_envs", "trxl_memory_length"} & vars(args).keys() - given:
+            setattr(args, name, Open(getattr(args, name)))
+    return args
+
+
+def choose_spans(length: int, lengths_vary: bool, usual: Any, longest: int = LONGEST_ROLLOUT) -> dict[str, int]:
+    """A rollout of one and a half episodes, so that many lie whole in one, and a window of one episode.
+
+    Episodes whose length varies may grow as the agent learns, so for them neither is made shorter than usual.
+    """
+    least_rollout = usual.num_steps if lengths_vary else 4 * LEAST_SPAN
+    least_window = getattr(usual, "trxl_memory_length", 64) if lengths_vary else LEAST_SPAN
+    rollout = 2 ** math.ceil(math.log2(max(1.5 * length, 1)))
+    window = LEAST_SPAN * math.ceil(length / LEAST_SPAN)
+    return {
+        "num_steps": max(least_rollout, min(rollout, longest)),
+        "trxl_memory_length": max(least_window, min(window, LONGEST_WINDOW)),
+    }
+
+
+def fewer_envs(usual: Any, rollout: int) -> int:
+    """A long rollout would leave a short run few updates, so it gets fewer environments, down to eight."""
+    count = usual.num_envs
+    while count * rollout > 2 * usual.batch_size and count >= 16 and count % (2 * usual.num_minibatches) == 0:
+        count //= 2
+    return count
+
+
+def longest_rollout(usual: Any, batch: float, may_drop_envs: bool = True) -> int:
+    """The longest whose batch is within `batch` steps, or else the usual one."""
+    rollout = LONGEST_ROLLOUT
+    while rollout > usual.num_steps:
+        count = fewer_envs(usual, rollout) if may_drop_envs else usual.num_envs
+        if count * rollout <= batch:
+            return rollout
+        rollout //= 2
+    return usual.num_steps
+
+
+def episode_length(envs: Envs, most_steps: int) -> int:
+    """The length that 95% of random episodes keep within, or 0 unless the task itself ends most of them.
+
+    An episode that a time limit cuts off tells nothing of how far a cue lies from its use.
+    """
+    count = envs.args.num_envs
+    units = action_units(envs.ranges, np.ones(len(envs.ranges.radius)))
+    rng = np.random.default_rng(0)  # every seed of a task gets the same answer
+    envs.vector.reset(seed=list(range(count)))
+    lengths = np.zeros(count, int)  # of each environment's first episode, if the task ended it
+    is_first = np.ones(count, bool)
+    for step in range(1, most_steps + 1):
+        _, terminated, truncated = random_step(envs, units, rng)
+        lengths[is_first & terminated] = step
+        is_first &= ~(terminated | truncated)
+        if np.count_nonzero(is_first | (lengths > 0)) <= count / 2 or not is_first.any():
+            break
+    envs.ended.clear()
+    if np.count_nonzero(lengths) <= count / 2:
+        return 0
+    lengths[is_first] = most_steps
+    return math.ceil(np.percentile(lengths[lengths > 0], 95))
+
+
+def is_to_be_sized(args: Any) -> bool:
+    return isinstance(args.num_steps, Open) and affordable_rollout(args) > args.num_steps
+
+
+def affordable_rollout(args: Any) -> int:
+    return longest_rollout(args, args.total_timesteps / FEWEST_UPDATES, isinstance(args.num_envs, Open))
+
+
+def fitted_spans(args: Any, length: int) -> dict[str, int]:
+    """The open settings that change for episodes of this length."""
+    spans = choose_spans(length, True, args, affordable_rollout(args))
+    spans["num_envs"] = fewer_envs(args, spans["num_steps"])
+    usual = {name: size for name, size in vars(args).items() if isinstance(size, Open)}
+    return {name: int(size) for name, size in spans.items() if name in usual and size != usual[name]}
+
+
+def measure_episodes(envs: Envs) -> int:
+    with assistant().keeping_counters(envs.args):
+        return episode_length(envs, 2 * affordable_rollout(envs.args))
+
+
+def set_up_for_memory(args: Args) -> Envs:
+    """`set_up`, which also changes `args` to span the task's episodes, unless the command line gave --num-steps."""
+    envs = set_up(args)
+    length = measure_episodes(envs) if is_to_be_sized(args) else 0
+    fitted = fitted_spans(args, length)
+    if not fitted:
+        return envs
+    flags = " ".join(f"--{name.replace('_', '-')} {size}" for name, size in fitted.items())
+    print(f"note: a random episode lasts up to {length:,} steps, so this run has {flags}", file=sys.stderr)
+    envs.vector.close()
+    vars(args).update(fitted)
+    assistant().check_settings(args)
+    callers_defaults = envs.callers_defaults
+    envs = set_up(args)
+    envs.callers_defaults = callers_defaults
+    return envs
 
 
 if __name__ == "__main__":

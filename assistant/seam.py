@@ -14,6 +14,7 @@ from rightnet.stored.secrets import refuse_hidden
 
 from .machine import devices, sizes
 from .origin import script_of
+from .playing.counters import keeping_counters
 from .playing.instances import lending, make_by_borrowing
 from .runs import companion, cores, init_from, way_back
 from .runs.q_learning import check_q_learning
@@ -91,6 +92,9 @@ class Installed(Alone):
 
     def lending(self, envs: Any) -> AbstractContextManager[None]:
         return lending(script_of(envs.args), envs)
+
+    def keeping_counters(self, args: Any) -> AbstractContextManager[Any]:
+        return keeping_counters(script_of(args), args)
 
     def settle_device(self, envs: Any) -> None:
         devices.settle_device(self.refusal, envs)

@@ -70,7 +70,7 @@ def parse_args(argv: list[str]) -> Args:
     if first.resume is None:
         suite = find_task(first.gym_id)[1]
         first = tyro.cli(Args, args=flags, default=first.defaults(suite))  # a preset may switch on another
-        return tyro.cli(Args, args=argv, default=first.defaults(suite))
+        return leave_open(tyro.cli(Args, args=argv, default=first.defaults(suite)), flags, suite)
     checkpoint = load_checkpoint(Path(first.resume))
     check_source(checkpoint, Path(first.resume))
     script = checkpoint["script"]
@@ -80,6 +80,11 @@ def parse_args(argv: list[str]) -> Args:
     check_consent(Path(first.resume), asdict(args), given=asdict(first))
     step = assistant().step_to_return_to(args) or checkpoint["meters"]["global_step"]
     check_resumable(args, saved, step)
+    return args
+
+
+def leave_open(args: Args, flags: list[str], suite: str) -> Args:
+    """This script has no defaults that wait for a look at the task."""
     return args
 
 

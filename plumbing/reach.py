@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -66,21 +67,26 @@ def usual(rewards: np.ndarray) -> np.ndarray:
 
 def play_at_random(envs: Envs, reach: np.ndarray) -> np.ndarray:
     """The rewards. The episodes and the draws are the same at each call, so that only the reach differs."""
-    count, space = envs.args.num_envs, envs.action_space
+    count = envs.args.num_envs
     units = action_units(envs.ranges, reach)
-    choices = len(count_options(space))
     rng = np.random.default_rng(envs.args.seed)
     envs.vector.reset(seed=rng.integers(2**31, size=count).tolist())
-    rewards = []
-    for _ in range(max(10, TRIAL_STEPS // count)):
-        actions = rng.uniform(-1, 1, (count, len(reach)))
-        if choices:
-            masks = [task.legal() for task in envs.observer.maskers] or [None] * count
-            legal = legal_actions(space, masks)[:, len(reach) :].reshape(count, choices, -1)
-            actions = np.hstack([actions, (legal + rng.random(legal.shape)).argmax(-1)])
-        taken = to_env_actions(space, torch.from_numpy(actions), units)
-        _, reward, terminated, truncated, _ = envs.vector.step(taken)
-        rewards.append(reward.copy())
-        if (over := terminated | truncated).any():
-            envs.vector.reset(options={"reset_mask": over})
+    rewards = [random_step(envs, units, rng)[0] for _ in range(max(10, TRIAL_STEPS // count))]
     return np.concatenate(rewards)
+
+
+def random_step(envs: Envs, units: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A legal step of the raw environments, which no statistic sees. Returns rewards, terminated and truncated."""
+    count, space = envs.args.num_envs, envs.action_space
+    numbers = len(envs.ranges.radius)
+    actions = rng.uniform(-1, 1, (count, numbers))
+    if choices := len(count_options(space)):
+        masks = [task.legal() for task in envs.observer.maskers] or [None] * count
+        legal = legal_actions(space, masks)[:, numbers:].reshape(count, choices, -1)
+        picks = (legal + rng.random(legal.shape)).argmax(-1)
+        actions = np.hstack([actions, picks]) if numbers else picks
+    taken = to_env_actions(space, torch.from_numpy(actions), units)
+    reward, terminated, truncated = map(np.array, envs.vector.step(taken)[1:4])
+    if (over := terminated | truncated).any():
+        envs.vector.reset(options={"reset_mask": over})
+    return reward, terminated, truncated

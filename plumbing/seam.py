@@ -65,6 +65,10 @@ class Alone:
         """If the task allows only one open instance, let this block borrow that of `envs`."""
         return nullcontext()
 
+    def keeping_counters(self, args: Any) -> AbstractContextManager[Any]:
+        """Undo what this block's play adds to the counters in the task's module, such as a curriculum's."""
+        return nullcontext()
+
     def settle_device(self, envs: Any) -> None:
         """Keep a small network off the GPU."""
 

@@ -255,6 +255,15 @@ class WithCore(Protocol):
 
 
 @runtime_checkable
+class WithSpans(Protocol):
+    """A script that sizes its rollout from the task's episodes."""
+
+    def is_to_be_sized(self, args: Own, /) -> bool: ...
+    def measure_episodes(self, envs: Own, /) -> int: ...
+    def fitted_spans(self, args: Own, length: int, /) -> dict[str, int]: ...
+
+
+@runtime_checkable
 class WithReplay(Protocol):
     """A script with a replay, which refuses to be built if it would not fit in memory."""
 

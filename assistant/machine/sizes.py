@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from rightnet.assistant.origin import script_of
@@ -62,7 +62,7 @@ def check_size(refusal: Refusal, args: Any) -> None:
 
 def growth_of_sizes(args: Any, usual: Any) -> dict[str, float]:
     """How many times its default each size is, for those that are above it."""
-    sizes = [name for name, value in vars(args).items() if type(value) is int and not NOT_SIZES.fullmatch(name)]
+    sizes = [name for name, value in asdict(args).items() if type(value) is int and not NOT_SIZES.fullmatch(name)]
     growth = {
         name: getattr(args, name) / (getattr(usual, name) or usual.hidden_dim) for name in sizes
     }  # None follows it

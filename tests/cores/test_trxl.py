@@ -145,11 +145,11 @@ def test_the_state_does_not_grow_with_the_episode(name):
     assert sizes[0] == sizes[1]
 
 
-def test_gates_start_with_the_papers_bias_of_two():
+def test_the_gate_of_attention_starts_half_open_and_the_other_with_the_papers_bias_of_two():
     layer, x = new_core("gtrxl").layers[0], 1e-3 * torch.randn(WIDTH)
-    for gate in (layer.gate1, layer.gate2):
+    for gate, kept in ((layer.gate1, 0.5), (layer.gate2, 1 / (1 + math.exp(-2)))):
         torch.nn.init.zeros_(gate.from_reset_x.weight)
-        torch.testing.assert_close(gate(x, torch.zeros(WIDTH)), x / (1 + math.exp(-2)), rtol=1e-3, atol=0)
+        torch.testing.assert_close(gate(x, torch.zeros(WIDTH)), kept * x, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("encoding", ["relative", "learned"])

@@ -14,6 +14,7 @@ from made_up_runs import make_run, markdown, results
 from tiny_runs import ROOT, contents, read
 
 from rightnet import ppo
+from rightnet.plumbing import spans
 from rightnet.tools.advise import check as advise_check
 from rightnet.tools.advise import clock as advise_clock
 from rightnet.tools.advise import command as advise
@@ -64,8 +65,8 @@ def test_a_task_that_never_pays_is_named_and_one_that_never_ends_is_refused(monk
 )
 def test_the_rollout_and_the_window_span_an_episode(length, varies, rollout, window, envs):
     seen = advise_survey.Survey(1e-5, 100, length, length, varies, 0, 0, 0, True, False)
-    assert advise_survey.choose_spans(seen, 128) == {"num_steps": rollout, "trxl_memory_length": window}
-    assert advise_survey.fewer_envs(ppo.Args(), rollout).get("num_envs", 16) == envs
+    assert spans.choose_spans(length, varies, ppo.Args()) == {"num_steps": rollout, "trxl_memory_length": window}
+    assert spans.fewer_envs(ppo.Args(), rollout) == envs
     assert "would not show" in advise_survey.describe_spans(seen, 8, None)
 
 

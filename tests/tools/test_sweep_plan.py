@@ -213,3 +213,11 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
     pool = sweep_local.LocalPool([images], 100, 3)
     assert [pool.place_for(images, slot).gpu for slot in range(3)] == ["5", "7", "5"]
     assert pool.place_for(images.with_settings(device="cuda:1"), 0).gpu is None
+
+
+def test_a_sweep_gives_its_runs_the_spans_that_each_would_choose():
+    variants = planned("""--archs ppo-1 gru trxl --task 'TMaze-v0 --env-kwargs {\\"length\\":500}'""")
+    replayed = [variant.script.parse_args(variant.words) for variant in variants]
+    assert [(args.num_envs, args.num_steps) for args in replayed] == [(16, 128), (8, 1024), (8, 1024)]
+    assert replayed[2].trxl_memory_length == 512
+    assert replayed == [variant.args for variant in variants]

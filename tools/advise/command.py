@@ -15,6 +15,7 @@ import time
 from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
 
+from rightnet.plumbing.spans import LONGEST_ROLLOUT, choose_spans, fewer_envs, longest_rollout
 from rightnet.stored.architectures import ARCHITECTURES, OTHER_ALGORITHMS, has_core
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.migrations import RELEASES
@@ -35,7 +36,7 @@ from .record import Record, gather, is_enough, stages_of, was_asked
 from .report import conclude
 from .runner import WarmPool, can_keep_warm
 from .stages import TRIALS_FOLDER, Field, Round
-from .survey import LONGEST_ROLLOUT, Survey, affordable_rollout, choose_spans, describe_spans, fewer_envs, survey
+from .survey import Survey, describe_spans, survey
 from .verdict import decide
 
 LOADING = 3.0  # seconds that Python has taken to get this far, about
@@ -90,13 +91,17 @@ def look_at_task(first: Variant, plan: Json, clock: Clock) -> Survey:
     return Survey(**plan["survey"])
 
 
+def spans_of(first: Variant, seen: Survey, longest: int) -> dict[str, int]:
+    return choose_spans(seen.long_length, seen.lengths_vary, first.args, longest)
+
+
 def fit_rollout(first: Variant, seen: Survey, plan: Json, clock: Clock, slots: int) -> int:
     """No longer than leaves a final run enough updates. Three times the time may afford more, and then starts anew."""
     plan.setdefault("rollout", LONGEST_ROLLOUT)
     if not plan["rounds"] or clock.total >= 3 * plan.get("fitted_with", math.inf):
         step_seconds = seen.step_seconds + (IMAGE_SECONDS if first.sees_images else GRU_SECONDS)
         batch = clock.total * slots / step_seconds / RUNS_IN_ALL / USEFUL_ROLLOUTS
-        rollout = affordable_rollout(seen, first.args, batch)
+        rollout = spans_of(first, seen, longest_rollout(first.args, batch))["num_steps"]
         plan["fitted_with"] = clock.total
         if not plan["rounds"]:
             plan["rollout"] = rollout
@@ -108,9 +113,10 @@ def fit_rollout(first: Variant, seen: Survey, plan: Json, clock: Clock, slots: i
 
 def lay_out(options: argparse.Namespace, task: Task, first: Variant, seen: Survey, rollout: int) -> Field:
     """Every architecture at the same size, with a rollout and a window that suit the episodes."""
-    spans = choose_spans(seen, vars(first.args)["num_steps"], rollout)
-    if "num_steps" not in task.given:
-        spans |= fewer_envs(first.args, spans["num_steps"])
+    spans = spans_of(first, seen, rollout)
+    count = fewer_envs(first.args, spans["num_steps"])
+    if "num_steps" not in task.given and count < first.args.num_envs:
+        spans["num_envs"] = count
     spans = {name: value for name, value in spans.items() if name not in task.given}
     if not {"trxl", "gtrxl"} & {*options.archs}:
         spans.pop("trxl_memory_length", None)

@@ -25,7 +25,6 @@ from rightnet.tools.report.document import number
 
 EPISODES = 2048  # at most
 ENDLESS = 10_000  # steps of each environment, after which a task without a time limit is taken to have no end
-LEAST_SPAN, LONGEST_ROLLOUT, LONGEST_WINDOW = 16, 1024, 512
 
 
 class Survey(NamedTuple):
@@ -129,37 +128,6 @@ def summarise(episodes: list[Episode], steps: int, step_seconds: float, pays: bo
         pays=pays,
         has_mask=has_mask,
     )
-
-
-def power_of_two(least: float) -> int:
-    return 2 ** math.ceil(math.log2(max(least, 1)))
-
-
-def choose_spans(seen: Survey, usual_rollout: int, longest_rollout: int = LONGEST_ROLLOUT) -> dict[str, int]:
-    """The rollout and the window. A gradient must reach from an episode's end to its start, and attention too.
-
-    Episodes whose length varies may grow as the agent learns, so for them neither is made shorter than usual.
-    """
-    least_rollout, least_window = (usual_rollout, 64) if seen.lengths_vary else (4 * LEAST_SPAN, LEAST_SPAN)
-    rollout = max(least_rollout, min(power_of_two(1.5 * seen.long_length), longest_rollout))
-    window = max(least_window, min(LEAST_SPAN * math.ceil(seen.long_length / LEAST_SPAN), LONGEST_WINDOW))
-    return {"num_steps": rollout, "trxl_memory_length": window}
-
-
-def fewer_envs(usual: Any, rollout: int) -> dict[str, int]:
-    """A long rollout would leave a short run few updates, so it gets fewer environments, down to eight."""
-    count = usual.num_envs
-    while count * rollout > 2 * usual.batch_size and count >= 16 and count % (2 * usual.num_minibatches) == 0:
-        count //= 2
-    return {"num_envs": count} if count < usual.num_envs else {}
-
-
-def affordable_rollout(seen: Survey, usual: Any, batch: float) -> int:
-    """The episodes' own rollout, halved until its batch is within `batch` steps or it is no longer than usual."""
-    rollout = choose_spans(seen, usual.num_steps)["num_steps"]
-    while rollout > usual.num_steps and rollout * fewer_envs(usual, rollout).get("num_envs", usual.num_envs) > batch:
-        rollout //= 2
-    return rollout
 
 
 def describe_spans(seen: Survey, rollout: int, window: int | None) -> str:

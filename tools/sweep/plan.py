@@ -9,13 +9,15 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from rightnet.assistant.machine.probe import profile_of
+from rightnet.assistant.playing.generators import own_generators
 from rightnet.stored.architectures import KNOWN, OTHER_ALGORITHMS, architecture_of, is_known
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.migrations import RELEASES, Release
-from rightnet.stored.protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay
+from rightnet.stored.protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay, WithSpans
 from rightnet.stored.runs import TUNING_FOLDER
 from rightnet.stored.secrets import HIDDEN
 from rightnet.stored.settings import differing, keywords_of, portable, task_name
@@ -85,6 +87,20 @@ def resolve(task: Task, architecture: str) -> Variant:
     return variant
 
 
+def with_spans(variant: Variant, lengths: dict[str, int]) -> Variant:
+    """Settle the rollout that a run would size for itself. `lengths` keeps each task's, so that it is played once."""
+    script, args = variant.script, variant.args
+    if not (isinstance(script, WithSpans) and script.is_to_be_sized(args)):
+        return variant
+    if variant.task not in lengths:
+        with own_generators(0):
+            envs = script.Envs(replace(args, device="cpu"), torch.device("cpu"))
+            with closing(envs.vector):
+                lengths[variant.task] = script.measure_episodes(envs)
+    usual = {"num_steps": int(vars(args)["num_steps"])}
+    return variant.with_settings(**usual | script.fitted_spans(args, lengths[variant.task]))
+
+
 def open_envs(variant: Variant) -> ScriptEnvs:
     """One plain environment, to learn the task's shapes from. It is closed again."""
     args = portable(variant.args, num_envs=1, threads=variant.args.threads)
@@ -106,7 +122,9 @@ def check_machine(variant: Variant, envs: ScriptEnvs) -> None:
         script.Run(args, envs, nn.Identity())  # touches no folder until it is entered
 
 
-def plan_variant(task: Task, architecture: str, target: int | None, options: argparse.Namespace) -> Variant:
+def plan_variant(
+    task: Task, architecture: str, target: int | None, options: argparse.Namespace, lengths: dict[str, int]
+) -> Variant:
     variant = resolve(task, architecture)
     found = architecture_of(KNOWN[architecture].script, asdict(variant.args))
     require(found == architecture, f"the flags turn it into {found}: drop them, and choose with --archs")
@@ -115,6 +133,7 @@ def plan_variant(task: Task, architecture: str, target: int | None, options: arg
     if (digest := core_digest(variant.args)) and not vars(variant.args)["core_version"]:
         variant = variant.with_settings(core_version=digest[:8])  # so that an edit of a user's core gets new runs
     envs = open_envs(variant)
+    variant = with_spans(variant, lengths)
     if target and architecture not in OTHER_ALGORITHMS:
         sizes = match_size(variant.script, variant.args, envs, target, task.given)
         variant = variant.with_settings(**sizes)._replace(sizes=sizes, target=target)
@@ -146,12 +165,13 @@ def naming_refusals(task: Task, architecture: str) -> Iterator[None]:
 def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
     check_conflicts(task, options)
     target, variants = None, []
+    lengths: dict[str, int] = {}
     if options.match_params and set(task.architectures) - OTHER_ALGORITHMS.keys():
         with translated_errors(load_script(KNOWN["lstm"].script)):
             target = options.params or default_target(task)
     for name in task.architectures:
         with naming_refusals(task, name):
-            variants.append(plan_variant(task, name, target, options))
+            variants.append(plan_variant(task, name, target, options, lengths))
     return variants
 
 
