@@ -9,7 +9,7 @@ from a replay, with targets from Q⁻, a copy of Q that is refreshed now and the
     loss = huber(Q(s, a) - y)  or  (Q(s, a) - y)² / 2,    y = r + γ maxₐ Q⁻(s', a)
 
 To follow plain DQN, read Agent, Replay, next_outcomes, td_loss, fit, learn, play and train.
-Each improvement is a flag, and --rainbow is all of them:
+Each improvement is a flag, and --rainbow is all of them. Outside Atari, three are on by default.
 
     --double        Q picks the next action; Q⁻ only values it   next_outcomes      arXiv 1509.06461
     --dueling       Q = V + A - mean(A)                          Agent.forward      arXiv 1511.06581
@@ -113,7 +113,10 @@ class Settings:
 
 ATARI: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True, "rescale_rewards": False}
 VECTORS: dict[str, Any] = {  # for every other suite
-    "total_timesteps": 150_000,
+    "total_timesteps": 300_000,
+    "double": True,  # without these three, LunarLander is seldom solved
+    "dueling": True,
+    "n_step": 4,
     "num_envs": 8,
     "train_frequency": 8,
     "learning_rate": 2e-3,
@@ -643,7 +646,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "781a7aa6b3ab98a1"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "a9814a9ce3025095"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

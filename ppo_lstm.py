@@ -101,8 +101,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         norm_reward=False,
         clip_rewards=True,  # the games' scores differ too widely
     ),
-    "mujoco": dict(total_timesteps=10**6, num_minibatches=8, update_epochs=10, ent_coef=0.0, init_log_std=-0.75),
-    "box2d": dict(gamma=0.997, gae_lambda=0.97, ent_coef=0.003),
+    "mujoco": dict(
+        total_timesteps=10**6,
+        num_minibatches=8,
+        update_epochs=10,
+        learning_rate=1e-3,  # for five times as many gradient steps
+        ent_coef=0.0,
+        init_log_std=-0.75,
+    ),
+    "box2d": dict(learning_rate=1e-3, gamma=0.997, gae_lambda=0.97, ent_coef=0.003),
     "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, ent_coef=0.02),
     "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
 }
@@ -653,7 +660,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "08554b90d46d6420"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "f3ac14e9ecbe56a4"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

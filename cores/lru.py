@@ -38,7 +38,7 @@ class LRU(nn.Module):
     """λ starts evenly spread over a ring from `r_min` to `r_max`, at angles of up to `max_phase`."""
 
     def __init__(
-        self, width: int, d_state: int | None = None, r_min: float = 0.9, r_max: float = 0.999, max_phase: float = 0.314
+        self, width: int, d_state: int | None = None, r_min: float = 0.0, r_max: float = 0.999, max_phase: float = 1.57
     ) -> None:
         super().__init__()
         if not (0 <= r_min <= r_max < 1 and r_max > 0 and max_phase > 0):

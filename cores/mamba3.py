@@ -83,9 +83,11 @@ class Mamba3(nn.Module):
         self.in_proj = nn.Linear(width, sum(self.parts), bias=False)
         self.in_proj.weight.data.split(self.parts)[4].mul_(4)  # Δ differs widely between inputs
         self.in_proj.weight.data.split(self.parts)[7].mul_(0.1)  # at first a cue turns slowly, and stays readable
-        self.dt_bias = nn.Parameter(torch.logspace(-2.5, -1, H).expm1().log())  # memories of 300 to 10 steps
+        self.dt_bias = nn.Parameter(torch.logspace(-2.5, 0, H).expm1().log())  # memories of 300 steps to 1
         self.B_norm, self.C_norm = nn.RMSNorm(N, eps=1e-5), nn.RMSNorm(N, eps=1e-5)
         self.B_bias, self.C_bias = nn.Parameter(torch.ones(H, N)), nn.Parameter(torch.ones(H, N))
+        for factor in (self.B_norm.weight, self.C_norm.weight, self.B_bias, self.C_bias):
+            factor.data /= 4  # C · B starts near 1, not N, so that the state does not drown the input
         self.D = nn.Parameter(torch.ones(H, 1))
         self.out_proj = nn.Linear(H * P, width, bias=False)
 

@@ -35,7 +35,8 @@ class MinGRU(nn.Module):
         super().__init__()
         self.width = width
         self.gates = nn.Linear(width, 3 * width)  # n, z and o
-        self.gates.bias.data[width : 2 * width] = torch.linspace(-2, -6, width)  # memories of 8 to 400 steps
+        self.gates.weight.data[:width] *= 3  # or h varies too little beside x
+        self.gates.bias.data[width : 2 * width] = torch.linspace(2, -6, width)  # memories of 1 to 400 steps
 
     def initial_state(self, batch: int) -> State:
         return {"h": self.gates.weight.new_zeros(batch, self.width)}

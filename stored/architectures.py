@@ -23,10 +23,12 @@ ARCHITECTURES = {
     "mamba2": Architecture("ppo_mamba", ("--mamba-version", "v2")),
 }
 NEWER_CORES = {name: Architecture("ppo_core", ("--core", name)) for name in ("mingru", "lru", "deltanet", "mamba3")}
+PLAIN_DQN = ("--no-double", "--no-dueling", "--n-step", "1")
 OTHER_ALGORITHMS = {  # swept only when named, and at their own sizes
-    "dqn": Architecture("dqn_atari"),
-    "dueling-ddqn": Architecture("dqn_atari", ("--double", "--dueling")),
-    "c51": Architecture("dqn_atari", ("--num-atoms", "51")),
+    "dqn": Architecture("dqn_atari", PLAIN_DQN),
+    "dueling-ddqn": Architecture("dqn_atari", ("--double", "--dueling", "--n-step", "1")),
+    "n-step-ddqn": Architecture("dqn_atari", ("--double", "--dueling", "--n-step", "4")),  # the default outside Atari
+    "c51": Architecture("dqn_atari", (*PLAIN_DQN, "--num-atoms", "51")),
     "rainbow": Architecture("dqn_atari", ("--rainbow",)),
     "a2c": Architecture("a2c"),
     "impala": Architecture("impala"),
@@ -85,7 +87,8 @@ def dqn_variant(args: Json) -> str:
     parts = [name for name in ("double", "dueling", "prioritized", "noisy") if args.get(name)]
     parts += [name for name, setting in (("atoms", "num_atoms"), ("n-step", "n_step")) if args.get(setting, 1) != 1]
     name = "rainbow" if len(parts) == 6 else "+".join(["dqn", *parts])
-    return {"dqn+double+dueling": "dueling-ddqn", "dqn+atoms": "c51"}.get(name, name)
+    usual = {"dqn+double+dueling": "dueling-ddqn", "dqn+double+dueling+n-step": "n-step-ddqn", "dqn+atoms": "c51"}
+    return usual.get(name, name)
 
 
 def rank(name: str) -> tuple[int, str]:

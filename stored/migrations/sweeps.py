@@ -35,7 +35,7 @@ PRESETS_0_3: Presets = {
     ("ppo", "box2d"): {"learning_rate": 3e-3, "clip_vloss": False},
     ("ppo", "minigrid"): {"num_steps": 64, "learning_rate": 3e-3},
     ("ppo", "vizdoom"): {"num_steps": 32, "learning_rate": 4e-4},
-    ("dqn_atari", NOT_ATARI): {"v_min": -100.0, "v_max": 100.0},
+    ("dqn_atari", NOT_ATARI): {"total_timesteps": 150_000, "v_min": -100.0, "v_max": 100.0},
     ("dreamer", NOT_ATARI): {"reward_scale": 0.1},
     ("dreamer", "dm_control"): {"reward_scale": 1.0},
 }

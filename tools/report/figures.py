@@ -31,7 +31,7 @@ FAMILIES = {
     "#E69F00": ["trxl", "gtrxl"],
     "#009E73": ["mamba", "mamba2"],
     "#7F3FBF": ["mingru", "lru", "deltanet", "mamba3"],
-    "#CC79A7": ["dqn", "dueling-ddqn", "c51", "rainbow", "apex"],
+    "#CC79A7": ["dqn", "dueling-ddqn", "c51", "rainbow", "apex", "n-step-ddqn"],
     "#D55E00": ["a2c", "impala", "sac", "cql", "bc"],
     "#882255": ["maml", "mbmpo", "dreamer"],
 }
