@@ -360,7 +360,8 @@ def test_a_flag_overrides_its_preset_and_nothing_else(base, flags, expected):
 
 
 def test_rainbow_has_every_improvement_on_vectors_too():
-    assert changes("--rainbow", base=["--gym-id=CartPole-v1"]).keys() >= IMPROVEMENTS.keys()
+    args = dqn.parse_args(["--gym-id=CartPole-v1", "--rainbow"])
+    assert args.double and args.dueling and args.prioritized and args.noisy and args.n_step > 1 and args.num_atoms == 51
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_box_actions_of_any_range_give_the_run_of_their_twin(monkeypatch, script
 @pytest.mark.parametrize("shorten_at", [20, 120, 1e9], ids=["early", "late", "never"])
 def test_all_of_dqns_drawn_rewards_lack_the_same_constant(monkeypatch, shorten_at):
     calls = spy(monkeypatch, dqn_atari.Replay, "begin")
-    train(dqn_atari, f"{IDLE} --total-timesteps 1500", wage=20, shorten_at=shorten_at)
+    train(dqn_atari, f"{IDLE} --total-timesteps 1500 --n-step 1", wage=20, shorten_at=shorten_at)
     drawn = calls[0][0][0].batch(np.arange(1500)).rewards.unique().tolist()
     # The constant is put back once lengths differ. The unit is then (20² + 21²) / (20 + 21), and before that 0.5.
     assert drawn == (pytest.approx([-1, 1], abs=0.1) if shorten_at > 1500 else pytest.approx([0.975, 1.024], abs=0.01))

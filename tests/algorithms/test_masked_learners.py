@@ -84,7 +84,7 @@ def test_q_values_depend_on_what_is_legal(script):
 
 @pytest.mark.parametrize(("double", "expected"), [(False, [20, 50, 10]), (True, [10, 40, 10])])
 def test_dqns_target_is_that_of_the_best_legal_action(double, expected):
-    agent = prepare(dqn_atari)[2]
+    agent = prepare(dqn_atari, "--no-dueling")[2]
     online, target = with_q(agent, [3, 2, 9, 5, 4]), with_q(agent, [10, 20, 90, 40, 50])
     obs = showing([1, 1, 0, 0, 0], [0, 1, 0, 1, 1], [0, 0, 0, 0, 0])  # the last may only end an episode
     assert dqn_atari.next_outcomes(online, target, obs, double)[:, 0].tolist() == expected
@@ -92,7 +92,7 @@ def test_dqns_target_is_that_of_the_best_legal_action(double, expected):
 
 def test_a_distributional_target_is_that_of_the_best_legal_action():
     logits = [[2, 0], [0, 1], [0, 9], [1, 0], [0, 0]]  # over the returns -100 and 100
-    agent = with_q(prepare(dqn_atari, "--num-atoms 2")[2], logits)
+    agent = with_q(prepare(dqn_atari, "--num-atoms 2 --no-dueling")[2], logits)
     outcomes = dqn_atari.next_outcomes(agent, agent, showing([1, 1, 0, 1, 1], [1, 0, 0, 1, 0]), False)
     assert outcomes.tolist() == [[0, 1], [1, 0]]
 

@@ -379,6 +379,7 @@ def test_encoder_and_heads_start_orthogonal(name):
     envs = SimpleNamespace(shapes={"image0": (36, 36, 1), "vector": (4,)}, action_space=spaces.Discrete(3))
     agent = ARCHITECTURES[name][0].Agent(make_args(name), envs)
     gains = {agent.actor[-1]: 0.01, agent.critic[-1]: 1}
+    gains[agent.encoder.parts["vector"]] = math.sqrt(6 / 4)  # 6 features of size 1, from 4 inputs of size 1
     for layer in nn.ModuleList([agent.encoder, agent.actor, agent.critic]).modules():
         if isinstance(layer, (nn.Linear, nn.Conv2d)):
             stretches = torch.linalg.svdvals(layer.weight.flatten(1))

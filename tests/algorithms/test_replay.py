@@ -70,7 +70,8 @@ def test_a_stack_outlives_neighbours_that_take_two_slots_at_each_step(prioritize
 
 @pytest.mark.parametrize(("flags", "discount"), [(["--max-episode-steps=2"], 0.99), (['--env-kwargs={"length":2}'], 0)])
 def test_an_episode_ends_on_its_own_last_frame_and_only_a_time_limit_bootstraps(flags, discount):
-    envs, replay = make("--gym-id=toy_envs:Counter-v0", "--num-envs=1", "--buffer-size=8", "--gamma=0.99", *flags)
+    settings = ["--num-envs=1", "--buffer-size=8", "--gamma=0.99", "--n-step=1"]
+    envs, replay = make("--gym-id=toy_envs:Counter-v0", *settings, *flags)
     replay.begin(envs.obs)
     for action in torch.zeros(20, 1, dtype=int):
         replay.add(action, envs.step(action), envs.obs)

@@ -98,7 +98,7 @@ def test_the_arguments_and_the_rate_reach_the_core():
     train("--core", "own_cores:Steps", "--core-kwargs", '{"gain": 3}', script=ppo_core)
     assert load_policy("run", core="own_cores:Steps").agent.core.layers[0].gain == 3
     train("--core", "own_cores:Sequences", "--no-anneal-lr", script=ppo_core, folder="slower")
-    assert [group["lr"] for group in checkpoint("slower")["optimizer"]["param_groups"]] == [1e-3, 5e-4]
+    assert [group["lr"] for group in checkpoint("slower")["optimizer"]["param_groups"]] == [3e-3, 1.5e-3]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_a_finished_run_is_untouched_until_it_is_extended(capsys):
     resume()
     assert contents() == before and "run is finished" in capsys.readouterr().out
     resume("--total-timesteps", 32, "--save-interval", 1, "--threads", 1, "--hidden-dim", 8)
-    assert logged("charts/learning_rate") == pytest.approx([1e-3, 0.5e-3, 0.5e-3, 0.25e-3])
+    assert logged("charts/learning_rate") == pytest.approx([3e-3, 1.5e-3, 1.5e-3, 0.75e-3])
     assert read("summary")["global_step"] == read("config")["args"]["total_timesteps"] == 32
     extended = contents()
     resume()

@@ -49,7 +49,7 @@ def played(monkeypatch, rows, rewards=None, *flags):
 def replayed(monkeypatch, rows, rewards=None, *flags):
     """The same for DQN, as it is drawn from the replay once the tape is over."""
     gym_id = register(monkeypatch, lambda: Tape(rows, rewards))
-    args = dqn_atari.parse_args(["--gym-id", gym_id, "--num-envs=1", "--buffer-size=9999", *flags])
+    args = dqn_atari.parse_args(["--gym-id", gym_id, "--num-envs=1", "--buffer-size=9999", "--n-step=1", *flags])
     envs = dqn_atari.RawEnvs(args, CPU)
     envs.reset()
     replay, action = dqn_atari.Replay(args, envs), torch.zeros(1, dtype=int)

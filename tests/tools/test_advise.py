@@ -112,7 +112,7 @@ class Machine:
     def start(self, job, slot):
         args, name = job.variant.args, job.variant.architecture
         seconds = args.total_timesteps / 1e4
-        final = 0.5 + {"trxl": 0.4 + 0.1 * (args.learning_rate == 3e-3), "gru": 0.2}.get(name, 0) + job.seed % 3 / 1e3
+        final = 0.5 + {"trxl": 0.4 + 0.1 * (args.learning_rate == 9e-3), "gru": 0.2}.get(name, 0) + job.seed % 3 / 1e3
         ends = self.now + seconds
 
         def poll():
@@ -135,7 +135,7 @@ def test_it_keeps_to_its_time_tunes_equally_and_reports_fresh_seeds(monkeypatch,
     assert 0.8 * 300 <= machine.now <= 300
     advice = read("advice", "runs/report")
     assert [advice[key] for key in ("needs_memory", "best", "cheapest", "converged")] == ["yes", "trxl", "trxl", True]
-    assert not advice["needs_action_and_reward"] and "--learning-rate 0.003" in advice["command"]
+    assert not advice["needs_action_and_reward"] and "--learning-rate 0.009" in advice["command"]
     said = capsys.readouterr().out
     assert advice["sentences"][0] in said and advice["command"] in said
     assert markdown().index("The task needs memory") < markdown().index("Finished runs")
@@ -143,7 +143,7 @@ def test_it_keeps_to_its_time_tunes_equally_and_reports_fresh_seeds(monkeypatch,
     (plan,) = read("advise", "runs")["plans"].values()
     rungs = [plan["rounds"][0][name]["contestants"] for name in ("first rung", "second rung")]
     rates = {name: sorted(rate for other, _, rate in rungs[0] if other == name) for name, *_ in rungs[0]}
-    assert len(rates) == 6 and all(tried == [0.000333, 0.001, 0.003] for tried in rates.values())
+    assert len(rates) == 6 and all(tried == [0.001, 0.003, 0.009] for tried in rates.values())
     assert {name for name, *_ in rungs[1]} == {"ppo-1", "ppo-4", "trxl", "gru"}
     finals, trials = ({job.seed for job in machine.started if (job.root.name == "runs") == x} for x in (True, False))
     assert len(finals) >= 4 and not finals & trials
