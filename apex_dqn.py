@@ -640,7 +640,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "b9eaa66618a3f386"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "64bfb50fe9d0e5f5"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -2586,6 +2586,7 @@ class Run:
             status = "interrupted"
         score = self.recent_return()
         self.summary = {"status": status, "final_return": score, "episodes": self.envs.episodes}
+        self.summary["final_return_std"] = None if score is None else float(np.std(self.envs.recent_returns))
         self.summary |= self.meters.summary()
         self.summary["parameters"] = sum(weight.numel() for weight in self.agent.parameters())
         if status == "failed":

@@ -520,7 +520,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "c596f487e34204b4"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "3279ac7ddc0710d8"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -2490,6 +2490,7 @@ class Run:
             status = "interrupted"
         score = self.recent_return()
         self.summary = {"status": status, "final_return": score, "episodes": self.envs.episodes}
+        self.summary["final_return_std"] = None if score is None else float(np.std(self.envs.recent_returns))
         self.summary |= self.meters.summary()
         self.summary["parameters"] = sum(weight.numel() for weight in self.agent.parameters())
         if status == "failed":

@@ -127,7 +127,7 @@ class Settings(PPOSettings):
 
     core: str = "example"  # mingru, lru, deltanet, mamba3, or your own as my_module:MyCore
     core_kwargs: str = "{}"  # a JSON object of further arguments for it
-    core_version: str = ""  # a label; runs with different ones are not pooled. Sweeps give its file's digest
+    core_version: str = ""  # a label; runs with different ones are not pooled. Sweeps give its code's digest
     num_layers: Count = 1  # cores, each of which reads the outputs of the one below
 
 
@@ -674,7 +674,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "217c01a5d9ce7bf8"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "552ffcfa1e4e9601"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -2650,6 +2650,7 @@ class Run:
             status = "interrupted"
         score = self.recent_return()
         self.summary = {"status": status, "final_return": score, "episodes": self.envs.episodes}
+        self.summary["final_return_std"] = None if score is None else float(np.std(self.envs.recent_returns))
         self.summary |= self.meters.summary()
         self.summary["parameters"] = sum(weight.numel() for weight in self.agent.parameters())
         if status == "failed":

@@ -802,7 +802,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "c94a837b69cb13a1"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "5d78cee483ef226c"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -2773,6 +2773,7 @@ class Run:
             status = "interrupted"
         score = self.recent_return()
         self.summary = {"status": status, "final_return": score, "episodes": self.envs.episodes}
+        self.summary["final_return_std"] = None if score is None else float(np.std(self.envs.recent_returns))
         self.summary |= self.meters.summary()
         self.summary["parameters"] = sum(weight.numel() for weight in self.agent.parameters())
         if status == "failed":

@@ -195,6 +195,7 @@ class Run:
             status = "interrupted"
         score = self.recent_return()
         self.summary = {"status": status, "final_return": score, "episodes": self.envs.episodes}
+        self.summary["final_return_std"] = None if score is None else float(np.std(self.envs.recent_returns))
         self.summary |= self.meters.summary()
         self.summary["parameters"] = sum(weight.numel() for weight in self.agent.parameters())
         if status == "failed":

@@ -1,7 +1,14 @@
-"""The names by which the tools call the architectures."""
+"""The names by which the tools call the architectures.
+
+Beside rightnet's own, there are a user's core, `my_module:MyCore`, and two kinds of *variant*: an edited script,
+`my_variant.py`, and any architecture with flags under a name, `'no-entropy=gru --ent-coef 0'`.
+"""
 
 from __future__ import annotations
 
+import re
+import shlex
+from pathlib import PurePath
 from typing import NamedTuple
 
 from .protocols import Json
@@ -43,14 +50,20 @@ OTHER_ALGORITHMS = {  # swept only when named, and at their own sizes
 
 
 class Catalogue(dict[str, Architecture]):
-    """It lists rightnet's own architectures, and also looks up a user's core, my_module:MyCore."""
+    """It lists rightnet's own architectures, and also looks up the user's."""
 
     def __missing__(self, name: str) -> Architecture:
-        if not is_users_core(name):
-            raise KeyError(name)
-        return Architecture("ppo_core", ("--core", name))
+        if NAMED.match(name):
+            script, flags = self[base_of(name)]
+            return Architecture(script, (*flags, "--exp-name", short_name(name)))
+        if is_script(name):
+            return Architecture(name)
+        if is_users_core(name):
+            return Architecture("ppo_core", ("--core", name))
+        raise KeyError(name)
 
 
+NAMED = re.compile(r"\w[\w.+-]*=(?=\S)")
 KNOWN = Catalogue(ARCHITECTURES | NEWER_CORES | OTHER_ALGORITHMS)
 MEMORY_CORES = [name for name, architecture in ARCHITECTURES.items() if architecture.script != "ppo"]
 
@@ -59,13 +72,38 @@ def is_users_core(name: str) -> bool:
     return ":" in name
 
 
+def is_script(name: str) -> bool:
+    return name.endswith(".py")
+
+
+def is_variant(name: str) -> bool:
+    return bool(NAMED.match(name)) or is_script(name)
+
+
+def base_of(name: str) -> str:
+    """The architecture that a named set of flags is for. Any other name is its own."""
+    return shlex.split(name.partition("=")[2])[0] if NAMED.match(name) else name
+
+
+def named_flags(name: str) -> list[str]:
+    return shlex.split(name.partition("=")[2])[1:] if NAMED.match(name) else []
+
+
+def short_name(name: str) -> str:
+    """As its runs record it: without a set's flags, and without a script's folder and ending."""
+    base, prefix = base_of(name), NAMED.match(name)
+    return (prefix[0] if prefix else "") + (PurePath(base).stem if is_script(base) else base)
+
+
 def is_known(name: str) -> bool:
-    return name in KNOWN or is_users_core(name)
+    base = base_of(name)
+    return not NAMED.match(base) and (base in KNOWN or is_script(base) or is_users_core(base))
 
 
 def has_core(name: str) -> bool:
-    """Whether it is PPO with a memory."""
-    return name in (*MEMORY_CORES, *NEWER_CORES, "example") or is_users_core(name)
+    """Whether it is known to be PPO with a memory."""
+    base = name.partition("=")[2].partition(" ")[0] if NAMED.match(name) else name
+    return base in (*MEMORY_CORES, *NEWER_CORES, "example") or (is_users_core(base) and not is_script(base))
 
 
 def architecture_of(script: str, args: Json) -> str:
@@ -80,7 +118,8 @@ def architecture_of(script: str, args: Json) -> str:
         "apex_dqn": "apex",
         "cql": "bc" if args.get("bc_iters", 0) >= args.get("total_timesteps", 1) else "cql",
     }
-    return names.get(script, script)
+    name, given = names.get(script, script), str(args.get("exp_name"))
+    return given if NAMED.match(given) and given.partition("=")[2] in (name, script) else name
 
 
 def dqn_variant(args: Json) -> str:

@@ -69,6 +69,16 @@ class RandomPlay(msgspec.Struct):
     error: Amount | None = None
 
 
+class Baseline(msgspec.Struct, frozen=True):
+    """What --baseline scores on the run's task. A plain score has no policy and no episodes."""
+
+    mean: Return = msgspec.field(name="return")
+    policy: str = ""
+    error: Amount = 0.0  # the standard error
+    episodes: int = 0
+    since: float = 0.0  # when it was given, in seconds since 1970
+
+
 class Config(Machine):
     script: str
     args: Json
@@ -78,7 +88,10 @@ class Config(Machine):
     task_source: TaskSource | None = None
     earlier_sources: list[Source] = []
     earlier_task_sources: list[TaskSource] = []
+    core_digest: str | None = None
+    earlier_core_digests: list[str] = []
     random_play: RandomPlay | None = None
+    baseline: Baseline | None = None
 
 
 class Choice(msgspec.Struct):
@@ -101,6 +114,7 @@ class Summary(msgspec.Struct):
     global_step: int = 0
     episodes: int = 0
     final_return: Return | None = None
+    final_return_std: Amount | None = None
     sps: Amount | None = None
     train_seconds: Amount | None = None
     inference_latency_ms: Amount | None = None
@@ -158,6 +172,8 @@ class Run(NamedTuple):
     starts: tuple[Machine, ...] = ()
     part: Path = Path()  # from the top of the tree
     record: Record | None = None
+    baseline: Baseline | None = None
+    core_code: str = ""  # which version of the user's modules its agent had
 
 
 class LeftOut(NamedTuple):
@@ -267,6 +283,8 @@ def run_of(folder: Path, record: Record) -> Run:
         update_kl=record.metrics.update_kl,
         starts=starts,
         record=record,
+        baseline=config.baseline,
+        core_code=lineage.core_code,
     )
 
 

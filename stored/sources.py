@@ -51,6 +51,13 @@ class Lineage(msgspec.Struct, kw_only=True):
     task_source: TaskSource | None = None
     earlier_sources: list[Source] = []
     earlier_task_sources: list[TaskSource] = []
+    core_digest: str | None = None
+    earlier_core_digests: list[str] = []
+
+    @property
+    def core_code(self) -> str:
+        """Equal for runs whose cores, and whose scripts' own modules, let them be pooled."""
+        return " then ".join(digest[:8] for digest in [*self.earlier_core_digests, self.core_digest] if digest)
 
     @property
     def task_sources(self) -> tuple[TaskSource, ...]:
@@ -80,12 +87,6 @@ def digest_of(path: Path) -> str:
 def users_module(args: ScriptArgs) -> str:
     """The module of the user's own core, or "" if the run has none."""
     return args.core.partition(":")[0] if isinstance(args, CoreArgs) and is_users_core(args.core) else ""
-
-
-def core_digest(args: ScriptArgs) -> str | None:
-    """Of the file of the user's own core, if the run has one and it is imported."""
-    file = getattr(sys.modules.get(users_module(args)), "__file__", None)
-    return digest_of(Path(file)) if file and Path(file).is_file() else None
 
 
 def source_of(script: Script) -> Source:

@@ -13,7 +13,7 @@ import sys
 import sysconfig
 import tokenize
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -56,7 +56,12 @@ def task_digest(script: Script, args: ScriptArgs) -> TaskSource | None:
 def task_files(script: Script, args: ScriptArgs) -> dict[str, Path]:
     """The user's own files that the task is made of, by their labels."""
     script.find_task(args.gym_id)  # which registers it
-    waiting, seen, files = list(modules_of_task(args.gym_id)), set(), {}
+    return users_files(modules_of_task(args.gym_id))
+
+
+def users_files(modules: Iterable[str]) -> dict[str, Path]:
+    """Those of these modules, and of all that they import, by their labels."""
+    waiting, seen, files = list(modules), set(), {}
     while waiting:
         if (name := waiting.pop()) in seen:
             continue

@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import re
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from functools import cache
@@ -14,8 +15,9 @@ from pathlib import Path
 import msgspec
 
 from rightnet.assistant.origin import script_of
+from rightnet.stored.core_digest import core_digest
 from rightnet.stored.protocols import Json, ScriptArgs
-from rightnet.stored.sources import Lineage, TaskSource, core_digest, warn
+from rightnet.stored.sources import Lineage, TaskSource, warn
 from rightnet.stored.task_digest import task_digest
 
 
@@ -23,11 +25,11 @@ def add_details(config: Json, args: ScriptArgs, script: Path) -> None:
     """The packages' versions, the commit, the processor's name and the machines of earlier starts."""
     config["versions"] |= package_versions()
     config["git_commit"] = commit_in(script.parent)
-    with suppress(OSError, IndexError):
-        config["hardware"]["cpu"] = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    if digest := core_digest(args):
+    config["hardware"]["cpu"] = processor_name() or config["hardware"]["cpu"]
+    module = script_of(args)
+    if module and (digest := core_digest(module, args)):
         config["core_digest"] = digest
-    if (module := script_of(args)) and (task := task_digest(module, args)):
+    if module and (task := task_digest(module, args)):
         config["task_source"] = msgspec.to_builtins(msgspec.structs.replace(task, since=time.time()))
     if args.resume:
         with suppress(OSError, ValueError, LookupError, TypeError):  # the clocks add up over every machine so far
@@ -35,6 +37,25 @@ def add_details(config: Json, args: ScriptArgs, script: Path) -> None:
             machine = {name: before[name] for name in ("hardware", "device", "threads", "backend")}
             machine["source"] = before.get("source")
             config["earlier_starts"] = [*before.get("earlier_starts", []), machine]
+
+
+def processor_in(cpuinfo: str) -> str:
+    """From Linux's /proc/cpuinfo. On ARM, only the numbers of the maker and the part tell processors apart."""
+    makers, parts = (re.findall(rf"^CPU {key}\s*: (.*)", cpuinfo, re.MULTILINE) for key in ("implementer", "part"))
+    if makers and parts:
+        return "ARM " + " and ".join(sorted({f"{maker}/{part}" for maker, part in zip(makers, parts)}))
+    return next(iter(re.findall(r"model name\s*: (.*)", cpuinfo)), "")
+
+
+@cache
+def processor_name() -> str:
+    """Empty where Python's own name for it must do, as on Windows."""
+    with suppress(OSError):
+        if sys.platform != "darwin":
+            return processor_in(Path("/proc/cpuinfo").read_text())
+        sysctl = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(sysctl, capture_output=True, text=True).stdout.strip()
+    return ""
 
 
 @cache  # a process keeps the code that it began with
@@ -69,7 +90,10 @@ def record_edits(config: Json, folder: Path, has_trained: bool) -> None:
         tasks = [*tasks, before.task_source] if has_trained else tasks
     elif before.task_source:
         config["task_source"] = msgspec.to_builtins(before.task_source)
-    earlier = {"earlier_sources": scripts, "earlier_task_sources": tasks}
+    cores = before.earlier_core_digests
+    if has_trained and before.core_digest and now.core_digest and before.core_digest != now.core_digest:
+        cores = [*cores, before.core_digest]
+    earlier = {"earlier_sources": scripts, "earlier_task_sources": tasks, "earlier_core_digests": cores}
     config |= {name: msgspec.to_builtins(sources) for name, sources in earlier.items() if sources}
 
 

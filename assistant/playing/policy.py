@@ -14,7 +14,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple, SupportsFloat, cast
 
 import gymnasium as gym
@@ -30,7 +29,7 @@ from rightnet.assistant.tasks.observation_checks import DiscreteParts, fault_in_
 from rightnet.plumbing.surroundings import USUAL_DEFAULTS, change_process
 from rightnet.stored.architectures import is_users_core
 from rightnet.stored.best import load_best
-from rightnet.stored.catalogue import find_scripts, load_script
+from rightnet.stored.catalogue import find_scripts, import_users_script, load_script
 from rightnet.stored.protocols import (
     AgentWithMemory,
     AgentWithoutMemory,
@@ -285,7 +284,7 @@ def read_run(
         script.check_ranges(args)
         if core is not None:
             cast(Any, script).find_core(core)
-            warn_if_core_changed(folder, args)
+        warn_if_core_changed(folder, script, args)
     return SavedRun(script, args, checkpoint)
 
 
@@ -300,19 +299,6 @@ def import_own_script(name: str, folder: Path | None = None) -> Script:
             f"that script, name its file with --script PATH (in Python, script=PATH){hint}"
         )
     return load_script(name)
-
-
-def import_users_script(path: Path) -> Script:
-    """Run this very file. An import would prefer a __pycache__ beside it, which nobody has read."""
-    if not path.is_file() or path.suffix != ".py":
-        raise UsageError(f"--script {path} is no Python file: give the path of the script that made the run")
-    module = ModuleType(f"rightnet_copy_{path.stem}")
-    module.__file__ = str(path.resolve())
-    sys.modules[module.__name__] = module  # dataclasses look their module up
-    exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
-    if missing := [name for name in ("Agent", "Envs", "UsageError", "load_checkpoint") if name not in vars(module)]:
-        raise UsageError(f"--script {path} has no {missing[0]}: give a copy of one of rightnet's training scripts")
-    return cast(Script, module)
 
 
 def choose_task(folder: Path, saved_id: str, given_id: str | None) -> str:

@@ -19,7 +19,7 @@ from rightnet.fast import ledger
 from rightnet.stored.migrations import migrate_replay_files
 from rightnet.stored.protocols import Json, Refusal, StateDict
 
-from .cores import warn_if_core_changed
+from .cores import store_core, warn_if_core_changed
 from .deadline import set_deadline
 from .init_from import recall_source, start_from
 from .tracking import track
@@ -42,7 +42,8 @@ def prepare(refusal: Refusal, run: Any, script: Path) -> None:
 
 def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
     """The checkpoint to go on from. Its images are treated as they were, whatever the first frame looks like now."""
-    warn_if_core_changed(run.folder, run.args)
+    if script := script_of(run.args):
+        warn_if_core_changed(run.folder, script, run.args)
     checkpoint = checkpoint_to_resume(refusal, run)
     record_edits(run.config, run.folder, has_trained=not checkpoint or checkpoint["meters"]["global_step"] > 0)
     if checkpoint:
@@ -54,6 +55,8 @@ def prepare_resume(refusal: Refusal, run: Any) -> StateDict | None:
 
 
 def accompany(refusal: Refusal, run: Any, closing: ExitStack) -> None:
+    if "core_digest" in run.config:
+        store_core(run.folder, script_of(run.args), run.args)
     if run.args.track:
         run.wandb = track(run, closing)
     describe_task(run)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,8 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rightnet.stored.protocols import Refusal, ScriptArgs
-from rightnet.stored.sources import core_digest
+from rightnet.stored.core_digest import FOLDER, core_digest, core_files
+from rightnet.stored.files import write_together
+from rightnet.stored.protocols import Refusal, Script, ScriptArgs
+from rightnet.stored.runs import read_json
+from rightnet.stored.settings import slug
+from rightnet.stored.sources import digest_of, warn
 
 Form = Callable[..., tuple[Tensor, Any]]  # the script's `run_steps`
 
@@ -107,9 +109,25 @@ def check_core_reloads(refusal: Refusal, build: Callable[[], nn.Module], form: F
         raise refusal(f"{called(first)} has random values that a checkpoint would not store: {fix}")
 
 
-def warn_if_core_changed(folder: Path, args: ScriptArgs) -> None:
-    """The user's core must be imported by now."""
-    with suppress(OSError, ValueError, LookupError, TypeError):  # a folder need not have a record of it
-        before = json.loads((folder / "config.json").read_text())["core_digest"]
-        if core_digest(args) not in (before, None):
-            print(f"warning: the file of {vars(args)['core']} has changed since it trained this run", file=sys.stderr)
+def warn_if_core_changed(folder: Path, script: Script, args: ScriptArgs) -> None:
+    """The user's core must be imported by now. An earlier release recorded the digest of the core's own file alone."""
+    before, files = read_json(folder / "config.json").get("core_digest"), core_files(script, args)
+    copies = folder / FOLDER / slug(str(before))
+    if not (before and files) or before == core_digest(script, args):
+        return
+    if copies.is_dir():
+        same = {name for name, path in files.items() if (copies / name).is_file() and is_copy(path, copies / name)}
+        changed = ", ".join(sorted(files.keys() - same)) or "what the agent imports"
+        warn(f"{changed} has changed since it trained this run, so this is another agent: the old code is in {copies}")
+    elif before not in map(digest_of, files.values()):
+        warn(f"the file of {vars(args).get('core', 'the agent')} has changed since it trained this run")
+
+
+def is_copy(first: Path, second: Path) -> bool:
+    return digest_of(first) == digest_of(second)
+
+
+def store_core(folder: Path, script: Script, args: ScriptArgs) -> None:
+    """Each version of the user's modules goes under its digest."""
+    copies = folder / FOLDER / str(core_digest(script, args))
+    write_together({copies / name: path.read_bytes() for name, path in core_files(script, args).items()})

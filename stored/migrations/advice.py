@@ -22,6 +22,14 @@ def migrate_advice(contents: Json) -> Json:
     return contents | {"format": 2, "plans": plans}
 
 
+def find_plan(plans: Json, about: Json) -> str:
+    """The key of this question's plan. Release 0.3 did not note a core's code, so its plan takes today's."""
+    unnoted = digest({name: value for name, value in about.items() if name != "cores"})
+    if digest(about) not in plans and unnoted in plans:
+        plans[digest(about)] = plans.pop(unnoted) | {"about": about}
+    return digest(about)
+
+
 def migrate_question(about: Json) -> Json:
     settings = {
         architecture: {name: value for name, value in migrate_args(stored).items() if name not in INCIDENTAL}

@@ -80,6 +80,7 @@ class Release(NamedTuple):
     presets: Presets
     later_settings: set[str]  # a command that names one of these was not written for this release
     switches: Json  # what its runs stored of the two that have gone
+    seeds: tuple[int, ...] = (1, 2, 3)  # of a sweep that names none
 
     @property
     def note(self) -> str:

@@ -18,6 +18,7 @@ from rightnet.plumbing import spans
 from rightnet.tools.advise import check as advise_check
 from rightnet.tools.advise import clock as advise_clock
 from rightnet.tools.advise import command as advise
+from rightnet.tools.advise import record as advise_record
 from rightnet.tools.advise import report as advise_report
 from rightnet.tools.advise import survey as advise_survey
 from rightnet.tools.report.command import publish
@@ -96,6 +97,7 @@ class Machine:
 
     def __init__(self, monkeypatch):
         self.now, self.started, self.stop_at = 0.0, [], None
+        self.hangs = lambda job: False
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self.sleep)
         for module in (advise, advise_clock, sweep_queue):
             monkeypatch.setattr(module, "time", clock)
@@ -113,20 +115,22 @@ class Machine:
         args, name = job.variant.args, job.variant.architecture
         seconds = args.total_timesteps / 1e4
         final = 0.5 + {"trxl": 0.4 + 0.1 * (args.learning_rate == 9e-3), "gru": 0.2}.get(name, 0) + job.seed % 3 / 1e3
-        ends = self.now + seconds
+        began, hangs = self.now, self.hangs(job)
 
         def poll():
-            if self.now < ends:
+            if hangs or self.now < began + seconds:
                 return None
             settings = asdict(args) | {"seed": job.seed, "climb": 0.3}
             make_run(job.folder, name, final, seconds, 0.5, 30, summary={"episodes": 1000}, **settings)
             return 0
 
         self.started.append(job)
-        return SimpleNamespace(poll=poll, step=lambda: 0, stop=lambda: None, kill=lambda: None)
+        step = (lambda: 0) if hangs else (lambda: int(1e4 * (self.now - began)))
+        return SimpleNamespace(poll=poll, step=step, stop=lambda: None, kill=lambda: None)
 
-    def advise(self, minutes):
-        return advise.main(f"--gym-id TMaze-v0 --minutes {minutes} --out runs --archs gru lstm trxl mamba".split())
+    def advise(self, minutes, more=""):
+        line = f"--gym-id TMaze-v0 --minutes {minutes} --out runs --archs gru lstm trxl mamba {more}"
+        return advise.main(shlex.split(line))
 
 
 def test_it_keeps_to_its_time_tunes_equally_and_reports_fresh_seeds(monkeypatch, capsys):
@@ -168,6 +172,28 @@ def test_it_goes_on_after_a_stop_and_more_minutes_add_to_it(monkeypatch):
     machine.advise(10)
     assert 0.8 * 600 <= machine.now <= 600
     assert contents("runs/TMaze-v0").items() > before.items() and int(results()[0]["seeds"]) > seeds >= 4
+
+
+def test_a_run_that_hangs_is_named_and_the_rest_give_the_answer_beside_the_baseline(monkeypatch):
+    machine = Machine(monkeypatch)
+    machine.hangs = lambda job: (job.variant.architecture, job.seed) == ("gru", 2)
+    assert machine.advise(5, "--baseline 0.75") == 1
+    assert machine.now <= 300
+    advice = read("advice", "runs/report")
+    assert (advice["needs_memory"], advice["best"]) == ("yes", "trxl")
+    assert "crashed or hung, and are not counted: gru on seed 2." in advice["sentences"][-1]
+    assert any(x.startswith("Your baseline is 0.750: trxl is ahead by 0.25") for x in advice["sentences"])
+    assert {row["baseline"] for row in results()} == {"0.75"}
+
+
+def test_a_plan_from_before_cores_were_noted_is_continued():
+    earlier = advise_record.Record(Path("out"), {"seed": 1})
+    Path("out").mkdir()
+    earlier.save(seconds=60)
+    today = advise_record.Record(Path("out"), {"seed": 1, "cores": {"mine:Core": "abc"}})
+    assert today.plan["seconds"] == 60
+    today.save(seconds=70)
+    assert advise_record.Record(Path("out"), {"seed": 1, "cores": {"mine:Core": "edited"}}).plan["seconds"] == 0
 
 
 def test_too_little_time_gives_an_open_answer_and_a_time_that_may_do(monkeypatch):

@@ -33,18 +33,19 @@ def made_up(who, learner, length, rng):
     returns = level * np.minimum(1, progress * length / takes) + NOISE * rng.standard_normal(50)
     steps, final = round(1e5 * length), returns[-1]
     summary = Summary("finished", global_step=steps, episodes=5000, train_seconds=SECONDS[who] * length)
+    summary.final_return_std = 10 * NOISE  # a final return is the mean of 100 episodes
     curve, about = Curve(progress * steps, progress, returns), (Path(), who.architecture, "task", {}, 0, "", "", "", {})
     return Run(*about, final, summary, curve, random_return=0.0, random_error=SEEN.random_error)
 
 
-def evidence(learners, rng, ceiling=2.0, seeds=SEEDS):
+def evidence(learners, rng, perfect=(), seeds=SEEDS):
     """As five minutes give: four seeds of each finalist, some short trials, and two long runs without memory."""
     learners = dict(zip(SECONDS, learners))
     finals = {who: [made_up(who, x, 1, rng) for _ in range(seeds)] for who, x in learners.items()}
     trials = {who: [made_up(who, x, length, rng) for length in (0.1, 0.1, 0.5)] for who, x in learners.items()}
     control = [made_up(PLAIN, learners[PLAIN], 3, rng) for _ in range(2)]
     trials[PLAIN] += control
-    return Evidence(SEEN, finals, trials, control, ceiling)
+    return Evidence(SEEN, finals, trials, control, frozenset(perfect))
 
 
 IDLE, SOLVES = steady(0, 0), steady(1)
@@ -77,7 +78,7 @@ def test_wrong_verdicts_are_rare_and_plain_ones_are_found(name):
 
 
 def test_a_task_that_all_solve_is_a_no_and_goes_to_the_cheapest():
-    verdict = decide(evidence([SOLVES] * 4, np.random.default_rng(0), ceiling=1.0))
+    verdict = decide(evidence([SOLVES] * 4, np.random.default_rng(0), perfect=SECONDS))
     assert verdict == ("no", "solved", False, PLAIN, PLAIN, True)
     assert minutes_to_settle(verdict, 5, 1) is None
 
@@ -105,10 +106,50 @@ def test_seeds_that_split_are_counted_and_not_averaged():
     assert "on 4 of 5 seeds" in sentences(shown, decide(shown), None, [])[0]
 
 
-def test_a_gap_that_heavy_penalties_dwarf_is_not_called_none():
-    shown = evidence([steady(0.5), steady(0.5), SOLVES, SOLVES], np.random.default_rng(0), ceiling=1.0)
-    verdict = decide(shown._replace(seen=SEEN._replace(random_return=-50)))
-    assert (verdict.needs_memory, verdict.reason, verdict.best.architecture) == ("open", "slight", "gru")
+def changed(shown, shift=0.0, random_return=0.0):
+    """As if a constant were added to each return, and random play scored otherwise."""
+
+    def moved(run):
+        curve = run.curve._replace(returns=run.curve.returns + shift)
+        return run._replace(final_return=run.final_return + shift, curve=curve, random_return=random_return + shift)
+
+    finals, trials = ({who: [*map(moved, runs)] for who, runs in x.items()} for x in (shown.finals, shown.trials))
+    seen = SEEN._replace(random_return=random_return + shift)
+    return shown._replace(seen=seen, finals=finals, trials=trials, control=[*map(moved, shown.control)])
+
+
+@pytest.mark.parametrize("name", WORLDS)
+def test_neither_a_constant_nor_a_dearer_mistake_changes_a_verdict(name):
+    rng = np.random.default_rng(1)
+    for _ in range(20):
+        shown = evidence(WORLDS[name][0], rng)
+        assert decide(changed(shown, shift=-1000)) == decide(shown)
+        assert decide(changed(shown, random_return=-5000)) == decide(changed(shown, random_return=-0.5))
+
+
+def test_a_lower_cost_is_told_in_the_tasks_units_however_badly_random_play_does():
+    shown = evidence([IDLE, IDLE, SOLVES, SOLVES], np.random.default_rng(0))
+    for who, finals in {PLAIN: [-9.9, -10, -10, -10.1], GRU: [-8.9, -9, -9, -9.1]}.items():
+        shown.finals[who] = [run._replace(final_return=x + 10) for run, x in zip(shown.finals[who], finals)]
+    del shown.finals[SEEING], shown.finals[STACK]
+    shown = changed(shown, shift=-10, random_return=-500)
+    said = sentences(shown, decide(shown), None, [])[0]
+    # Each side's variance is 0.02 / 3, and Student's t for 6 degrees is 2.447: 2.447 × √(2 × 0.02 / 3 / 4) = 0.141.
+    assert said.startswith("The task needs memory: memory lowers the cost by 1.00 (95% interval 0.859 to 1.14), or 10%")
+
+
+def test_an_agent_that_loses_on_every_seed_is_not_called_as_good():
+    shown = evidence([IDLE, IDLE, SOLVES, SOLVES], np.random.default_rng(0))
+    for who, finals in {GRU: [1, 1, 1, 1], SEEING: [0.99, 0.99, 0.99, 0.2]}.items():  # too wide for Welch's test
+        shown.finals[who] = [run._replace(final_return=x) for run, x in zip(shown.finals[who], finals)]
+    assert "Not clearly worse" not in " ".join(sentences(shown, decide(shown), None, []))
+
+
+def test_a_longer_run_that_scores_higher_means_that_nothing_has_converged():
+    shown = evidence([SOLVES] * 4, np.random.default_rng(0))
+    assert decide(shown).converged
+    verdict = decide(shown._replace(control=[run._replace(final_return=1.2) for run in shown.control]))
+    assert (verdict.needs_memory, verdict.reason, verdict.converged) == ("open", "rising", False)
 
 
 def test_rounding_is_no_learning():
@@ -116,7 +157,7 @@ def test_rounding_is_no_learning():
     for runs in (*shown.finals.values(), *shown.trials.values(), shown.control):
         runs[:] = [run._replace(final_return=-1 + 1e-15) for run in runs]
     seen = SEEN._replace(random_return=-1, random_error=0)
-    assert decide(shown._replace(seen=seen, ceiling=-1 + 1e-15)).reason == "nothing learned"
+    assert decide(shown._replace(seen=seen)).reason == "nothing learned"
 
 
 def test_the_task_is_not_blamed_for_runs_that_were_too_short():

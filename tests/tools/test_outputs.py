@@ -194,4 +194,4 @@ def test_returns_keep_their_digits(capsys, pay, shown, in_a_table):
     assert f"mean_return {shown} (95% interval {shown} to {shown})" in said and f"mean return {shown}," in said
     assert f"all {shown:>10}" in said
     write_report()
-    assert f"| lstm | {in_a_table} |" in markdown()
+    assert f"| lstm | {in_a_table} (too few seeds) |" in markdown()

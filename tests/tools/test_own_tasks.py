@@ -19,7 +19,6 @@ from rightnet import dqn_atari, maml, ppo
 from rightnet.assistant.playing import patience, video
 from rightnet.assistant.playing.policy import UsageError, load_policy, read_run
 from rightnet.tools.play import collect, evaluate
-from rightnet.tools.report import intervals
 
 
 class Toy(gym.Env):
@@ -294,14 +293,6 @@ def test_the_success_rate_is_that_of_the_last_infos(monkeypatch, capsys):
     result = scored(capsys, "--gym-id", register(monkeypatch, Toy))
     assert (result["success_rate"], result["success_ci95"]) == (None, None)
     assert "success" not in evaluate.describe(result)
-
-
-@pytest.mark.parametrize(("share", "trials"), [(0, 10), (0.25, 8), (1, 3)])
-def test_wilsons_bounds_are_where_the_score_test_is_on_the_edge(share, trials):
-    low, high = intervals.wilson(share, trials)
-    assert 0 <= low < high <= 1
-    for bound in (low, high):
-        assert (share - bound) ** 2 == pytest.approx(3.84146 * bound * (1 - bound) / trials, abs=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*share an object")

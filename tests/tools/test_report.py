@@ -47,9 +47,10 @@ def test_the_figures_of_a_task(capsys):
     report.main(["runs"])
     memoryless, lstm = results()
     columns = ("seeds", "final_return", "ci95_low", "ci95_high", "train_minutes")
-    assert [float(memoryless[name]) for name in columns] == pytest.approx([3, 3, 1, 6, 0.5])
+    margin = 4.302653 * (7 / 3) ** 0.5  # Student's t for three seeds, whose variance is 7
+    assert [float(memoryless[name]) for name in columns] == pytest.approx([3, 3, 3 - margin, 3 + margin, 0.5])
     assert (memoryless["gpu_allocated_gb"], lstm["gpu_allocated_gb"], lstm["gpu_reserved_gb"]) == ("", "0.25", "0.5")
-    assert "| ppo-1 | 3.00 (1.00 to 6.00) | 3 | 1.00 / 2.00 / 6.00 |" in markdown()
+    assert "| ppo-1 | 3.00 (-3.57 to 9.57) | 3 | 1.00 / 2.00 / 6.00 |" in markdown()
     assert "success_rate" not in lstm and "Success rate" not in markdown()
     assert "The task needs memory" in capsys.readouterr().out
     figures = re.findall(r"\]\((figures/.*)\)", markdown())
@@ -216,7 +217,7 @@ def test_the_success_rate_is_that_of_the_last_hundred_episodes():
         write_report(folder)
         lstm, gru = results(folder)
         assert (float(lstm["success_rate"]), gru["success_rate"]) == (pytest.approx(0.6), "")
-        assert "| 0.600 (0.400 to 0.800) |" in markdown(folder)
+        assert "| 0.600 (too few seeds) |" in markdown(folder)
         assert "gru has no success rate" in markdown(folder)
 
 
@@ -290,7 +291,7 @@ def test_curves_against_time_stop_where_the_shortest_run_does():
 
 
 @pytest.mark.parametrize("rates", [[1e-3], [1e-3, 2e-3, 3e-3]])
-def test_a_family_has_one_colour_and_the_legend_covers_nothing(rates):
+def test_each_architecture_has_its_own_colour_and_the_legend_covers_nothing(rates):
     for architecture in SCRIPTS:
         for rate in rates:
             make_runs(architecture, [1], learning_rate=rate)
@@ -303,9 +304,7 @@ def test_a_family_has_one_colour_and_the_legend_covers_nothing(rates):
     assert 0 <= legend.x0 < legend.x1 <= figure.bbox.x1
     looks = [(line.get_color(), line.get_marker(), line.get_markerfacecolor()) for line in figure.axes[0].lines]
     assert len(set(looks)) == len(entries)
-    colours = np.array([colour for colour, *_ in looks]).reshape(4, -1)
-    assert len(set(colours[:, 0])) == 4
-    assert (colours == colours[:, :1]).all()
+    assert len({colour for colour, *_ in looks[:: len(rates)]}) == len(SCRIPTS)
 
 
 def test_scores_across_tasks():
@@ -315,8 +314,8 @@ def test_scores_across_tasks():
         make_runs("lstm", [lstm] * 2, gym_id=task, start=start)
     make_runs("mamba", [1e6] * 2, gym_id="A-v0")
     report.main(["runs"])
-    assert "| lstm | 0.600 (0.600 to 0.600) |\n| gru | 0.750 (0.750 to 0.750) |" in markdown()
-    assert "| lstm | – | 0.50 (0.50–0.50) |" in markdown()
+    assert "| lstm | 0.600 (too few seeds) |\n| gru | 0.750 (too few seeds) |" in markdown()
+    assert "| lstm | – | 0.50 (too few seeds) |" in markdown()
     assert "on each task: mamba." in markdown()
 
 
@@ -352,8 +351,8 @@ def test_the_t_mazes_count_as_one_task():
             finals = [final] * 2 + [0.9] * (length == 8)  # a seed that ran on one length only
             make_runs(architecture, finals, gym_id="TMaze-v0", env_kwargs=f'{{"length": {length}}}')
     write_report()
-    assert "Over 2 tasks" in markdown() and "| lstm | – | 0.50 (0.50–0.50) |" in markdown()
-    assert "| lstm | 0.750 (0.750 to 0.750) |\n| gru | 0.700 (0.700 to 0.700) |" in markdown()
+    assert "Over 2 tasks" in markdown() and "| lstm | – | 0.50 (too few seeds) |" in markdown()
+    assert "| lstm | 0.750 (too few seeds) |\n| gru | 0.700 (too few seeds) |" in markdown()
 
 
 def test_the_steps_to_a_solution_are_the_median_of_the_seeds_that_found_it():
@@ -368,8 +367,9 @@ def test_popgym_is_met_by_the_best_epoch_and_its_best_model_by_ours():
     make_runs("gru", [0.0], start=0.6, **task)  # 0.6 and 0.4 in the first epoch, 0.2 and 0 in the second
     make_runs("lstm", [0.3], **task)  # 0 and 0.1, then 0.2 and 0.3
     write_report()
-    assert re.search(r"\| gru \| 0[.0]* \| 0.500 \| 0.177 \|", markdown())
-    assert "| lstm | 0.300 | 0.250 | 0.509 (the best of 13 models) |" in markdown()
+    text = markdown().replace(" (too few seeds)", "")
+    assert re.search(r"\| gru \| 0[.0]* \| 0.500 \| 0.177 \|", text)
+    assert "| lstm | 0.300 | 0.250 | 0.509 (the best of 13 models) |" in text
 
 
 def test_the_memory_horizon():

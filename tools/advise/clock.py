@@ -15,12 +15,13 @@ from tqdm import tqdm
 from rightnet.stored.runs import read_json
 from rightnet.stored.usage import require
 from rightnet.tools.sweep.jobs import Job, Variant, latest_step
-from rightnet.tools.sweep.queue import Pool, Queue, StatusLine
+from rightnet.tools.sweep.queue import Failure, Pool, Queue, StatusLine, Worker, say
 
 # A step's cost beside the GRU's, until the architecture has been timed on this task. From the benchmark on CartPole.
 USUAL_COSTS = {"ppo-1": 0.6, "ppo-4": 0.7, "lstm": 1.2, "gru": 1.0, "trxl": 1.7, "gtrxl": 2.5, "mamba": 2.0}
 OTHER_COST = 2.0
 GRU_SECONDS, IMAGE_SECONDS = 6e-5, 3e-3  # of the GRU's step, on vectors and on images
+PATIENCE, FIRST_PATIENCE = 15.0, 90.0  # the least seconds without progress that are a hang; a first run may compile
 OVERTIME = 0.08  # of the whole time, after which runs that are still going are stopped
 
 
@@ -97,6 +98,7 @@ class TimedQueue(Queue):
         self.costs = costs
         self.save = save
         self.began: dict[Path, float] = {}  # when each run did
+        self.progress: dict[Path, tuple[int | None, float]] = {}  # each run's step, and when it got there
         self.stage = ""
         self.is_late = False
         self.runs_ended = 0  # in all the stages
@@ -108,13 +110,29 @@ class TimedQueue(Queue):
             self.waiting.clear()
         else:
             self.began[job.folder] = time.monotonic()
+            self.progress.pop(job.folder, None)
             super().start(job)
 
     def collect(self, line: StatusLine) -> None:
         if not self.is_late and self.clock.left() < -OVERTIME * self.clock.total:
             self.is_late = True
             self.stop_all()
+        for slot, (job, worker) in list(self.running.items()):
+            if seconds := self.seconds_hung(job, worker):
+                worker.kill()
+                del self.running[slot]
+                self.failures.append(Failure(job, f"it hung, with no progress in {seconds:.0f} seconds"))
+                say(f"{job.label}: {self.failures[-1].cause}; see {job.log}")
         super().collect(line)
+
+    def seconds_hung(self, job: Job, worker: Worker) -> float:
+        """0, unless it has stood still for as long as the whole run should take."""
+        step, now = worker.step(), time.monotonic()
+        if step is None or self.progress.get(job.folder, (None,))[0] != step:  # None waits for a machine
+            self.progress[job.folder] = step, now
+        still = now - self.progress[job.folder][1]
+        least = PATIENCE if job.variant.architecture in self.costs.speeds else FIRST_PATIENCE
+        return still if still > max(least, self.costs.seconds(job.variant, job.variant.args.total_timesteps)) else 0
 
     def conclude(self, job: Job, status: int) -> None:
         self.costs.learn(job, time.monotonic() - self.began[job.folder])

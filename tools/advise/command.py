@@ -15,19 +15,23 @@ import time
 from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
 
+from rightnet.plumbing.registry import search_here_first
 from rightnet.plumbing.spans import LONGEST_ROLLOUT, choose_spans, fewer_envs, longest_rollout
-from rightnet.stored.architectures import ARCHITECTURES, OTHER_ALGORITHMS, has_core
+from rightnet.stored.architectures import ARCHITECTURES, has_core, is_variant, named_flags
 from rightnet.stored.catalogue import load_script
+from rightnet.stored.core_digest import core_digest
 from rightnet.stored.migrations import RELEASES
 from rightnet.stored.protocols import Json
-from rightnet.stored.sources import source_of
+from rightnet.stored.sources import source_of, users_module
 from rightnet.stored.task_digest import task_digest
 from rightnet.stored.usage import UsageError, require, translated_errors
+from rightnet.tools.play.baseline import HELP as BASELINE_HELP
+from rightnet.tools.play.baseline import score_or_policy
 from rightnet.tools.sweep import options as sweep
-from rightnet.tools.sweep.command import claim
+from rightnet.tools.sweep.command import claim, score_baseline
 from rightnet.tools.sweep.flags import as_words, check_flags, split_flags
-from rightnet.tools.sweep.jobs import Variant, begun_in
-from rightnet.tools.sweep.plan import Task, plan_task, resolve
+from rightnet.tools.sweep.jobs import Variant, begun_in, note_baseline
+from rightnet.tools.sweep.plan import Task, is_ppo, plan_task, resolve
 from rightnet.tools.sweep.queue import Failure, Pool, say
 from rightnet.tools.sweep.ray import ray_pool
 
@@ -70,11 +74,18 @@ def first_variant(task: Task) -> Variant:
     return variant
 
 
+def code_of(variant: Variant) -> str | None:
+    """Of the user's modules in its agent."""
+    search_here_first(users_module(variant.args))
+    return core_digest(variant.script, variant.args)
+
+
 def what_is_asked(options: argparse.Namespace, task: Task) -> Json:
     """All that makes it another question. Where the runs compute does not."""
     first = first_variant(task)
     variants = [resolve(task, name) for name in options.archs]
-    return {
+    cores = {variant.architecture: code for variant in variants if (code := code_of(variant))}
+    return ({"cores": cores} if cores else {}) | {
         "settings": {variant.architecture: variant.settings for variant in variants},
         "edits": {variant.architecture: source_of(variant.script).edit for variant in variants},
         "task": source.digest if (source := task_digest(first.script, first.args)) else None,
@@ -195,6 +206,7 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
             stack.enter_context(claim(options.out))
             record = Record(options.out, what_is_asked(options, task))
             clock = Clock(60 * options.minutes, record.plan["seconds"], began)
+            baseline = score_baseline([first], options.baseline)
             seen = look_at_task(first, record.plan, clock)
             say(seen.describe())
             slots = options.jobs or first.script.usable_cores()
@@ -208,7 +220,10 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
             say(f"{clock.spent() / 60:.1f} minutes are spent already, and --minutes counts them: raise it to go on.")
         useful_run = costs.seconds(field.variants[field.cores()[0]], USEFUL_ROLLOUTS * field.usual.batch_size)
         least = RUNS_IN_ALL * useful_run / record.plan["slots"] / 60
-        conclude(field, record, clock, least)
+        for stage in (stages_of(x).get("finals") for x in record.plan["rounds"]):
+            if baseline and stage:
+                note_baseline([job for _, job in field.jobs("finals", stage)], baseline)
+        conclude(field, record, clock, least, failures)
     return int(bool(failures))
 
 
@@ -221,13 +236,20 @@ def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--minutes", type=sweep.positive, default=30, metavar="M", help="wall time, with that of earlier starts (30)")
     add("--out", type=Path, default=Path("runs/advice"), metavar="DIR", help="gets the runs and report (runs/advice)")
     add("--seed", type=sweep.seed, default=1, metavar="N", help="the first seed of the finals (1)")
-    choices = "the cores to try, your own as my_module:MyCore; ppo-1 and ppo-4 always run (the usual six)"
+    add("--baseline", type=score_or_policy, metavar="POLICY", help=BASELINE_HELP)
+    choices = f"the cores to try, {sweep.OWN}; ppo-1 and ppo-4 always run (the usual six)"
     add("--archs", nargs="+", type=sweep.architecture, default=[*ARCHITECTURES], metavar="NAME", help=choices)
     options, words = sweep.parse_with_places(parser, argv)
     require(options.seed < 2**62, f"--seed {options.seed} is out of range: give a smaller one")
-    for name in {*options.archs} & OTHER_ALGORITHMS.keys():
-        raise UsageError(f"--archs {name} is another algorithm, and advise compares PPO's networks: use the sweep")
-    require(any(map(has_core, options.archs)), "--archs names no core to compare with ppo-1: add one, such as gru")
+    for name in options.archs:
+        require(is_ppo(name), f"--archs {name} is another algorithm, and advise compares PPO's networks: use the sweep")
+        has_rate = "learning-rate" in {flag.name for flag in split_flags(named_flags(name))}
+        require(not has_rate, f"--archs {name} sets the rate, which advise chooses: drop that, or use the sweep")
+    if not any(has_core(name) and not is_variant(name) for name in options.archs):
+        require(
+            any(map(is_variant, options.archs)), "--archs names no core to compare with ppo-1: add one, such as gru"
+        )
+        options.archs.append("gru")  # a variant may differ in anything, and so cannot show what memory adds
     options.archs = list(dict.fromkeys(["ppo-1", "ppo-4", *options.archs]))
     return options, words
 

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean, pstdev
+
+from msgspec.structs import replace
 
 from rightnet.stored.catalogue import load_script
-from rightnet.stored.migrations import migrate_advice
+from rightnet.stored.migrations import find_plan, migrate_advice
 from rightnet.stored.protocols import Json
 from rightnet.stored.runs import Run, read_json
-from rightnet.stored.settings import digest
 from rightnet.stored.usage import require
-from rightnet.tools.report.advice import LEAST_SEEDS
+from rightnet.tools.report.intervals import LEAST_SEEDS
 from rightnet.tools.sweep.jobs import write_json
 from rightnet.tools.sweep.queue import say
 
-from .stages import Field, Results, Stage, runs_in
+from .stages import Contestant, Field, Results, Stage, runs_in
 from .verdict import Evidence
 
 FORMAT = 2
+NEARLY_ALL = 0.95
 
 
 def read_record(path: Path) -> Json:
@@ -32,7 +36,8 @@ def read_record(path: Path) -> Json:
 
 
 def was_asked(out: Path, about: Json) -> bool:
-    return digest(about) in read_record(out / "advise.json")["plans"]
+    plans = read_record(out / "advise.json")["plans"]
+    return find_plan(plans, about) in plans
 
 
 class Record:
@@ -42,9 +47,10 @@ class Record:
         self.path = out / "advise.json"
         self.contents = read_record(self.path)
         plans = self.contents["plans"]
-        if plans and digest(about) not in plans:
+        key = find_plan(plans, about)
+        if plans and key not in plans:
             say("The task, its code or the flags are new to this folder, so the advice starts afresh. Old runs stay.")
-        self.plan: Json = plans.setdefault(digest(about), {"about": about, "seconds": 0.0, "costs": {}, "rounds": []})
+        self.plan: Json = plans.setdefault(key, {"about": about, "seconds": 0.0, "costs": {}, "rounds": []})
 
     def save(self, seconds: float) -> None:
         self.plan["seconds"] = seconds
@@ -73,14 +79,33 @@ def gather(field: Field, rounds: list[Json]) -> Evidence:
             trials.setdefault(who, []).append(run)
     plain = [run for who, runs in trials.items() if who.architecture == "ppo-1" for run in runs]
     control = [run for run in plain if run.settings["total_timesteps"] >= 2 * steps]
-    bests = [x for x in (field.seen.best_return, *map(best_episode, runs_in(finals, trials))) if x is not None]
-    return Evidence(field.seen, finals, trials, control, max(bests, default=None), tuple(field.variants))
+    episodes = {run.folder: last_episodes(run) for run in runs_in(finals, trials)}
+    finals = {who: [with_spread(run, episodes[run.folder]) for run in runs] for who, runs in finals.items()}
+    perfect = perfect_players(finals, episodes, field.seen.best_return)
+    return Evidence(field.seen, finals, trials, control, perfect, tuple(field.variants))
 
 
-def best_episode(run: Run) -> float:
-    """Of its last hundred, or else the best stretch of its curve."""
+def last_episodes(run: Run) -> list[float]:
+    """The returns of its last hundred. Without a checkpoint, there is only their mean."""
     script = load_script("ppo")
-    recent = []
     with suppress(script.UsageError):
-        recent = script.load_checkpoint(run.folder)["envs"]["recent_returns"]
-    return float(max([*recent, run.final_return, run.curve.returns.max()]))
+        return [*map(float, script.load_checkpoint(run.folder)["envs"]["recent_returns"])]
+    return [run.final_return]
+
+
+def with_spread(run: Run, episodes: list[float]) -> Run:
+    """An earlier release's summary lacks it."""
+    if run.summary.final_return_std is not None:
+        return run
+    return run._replace(summary=replace(run.summary, final_return_std=pstdev(episodes)))
+
+
+def perfect_players(finals: Results, episodes: dict[Path, list[float]], by_luck: float | None) -> frozenset[Contestant]:
+    """The finalists whose episodes nearly all equal the best that any agent, or random play, has had."""
+    best = max([*map(max, episodes.values()), -math.inf if by_luck is None else by_luck])
+    shares = {
+        who: fmean(math.isclose(score, best) for run in runs for score in episodes[run.folder])
+        for who, runs in finals.items()
+        if len(runs) >= LEAST_SEEDS
+    }
+    return frozenset(who for who, share in shares.items() if share >= NEARLY_ALL)

@@ -5,22 +5,24 @@ from __future__ import annotations
 import sys
 from contextlib import redirect_stdout
 
-from rightnet.stored.architectures import has_core
+from rightnet.stored.architectures import has_core, short_name
 from rightnet.stored.protocols import Json
 from rightnet.stored.secrets import without_secrets
 from rightnet.tools.play.look_back import measure
 from rightnet.tools.report import look_back_record
 from rightnet.tools.report.command import publish
-from rightnet.tools.report.document import printable
+from rightnet.tools.report.document import listed, printable
 from rightnet.tools.sweep.flags import shell_command, split_flags
 from rightnet.tools.sweep.jobs import write_json
-from rightnet.tools.sweep.queue import say
+from rightnet.tools.sweep.queue import Failure, say
 
 from .clock import Clock
 from .record import Record, gather
 from .stages import Contestant, Field, mean_return, runs_in
 from .verdict import Evidence, Verdict, decide
 from .words import minutes_to_settle, sentences
+
+MOST_NAMED = 5
 
 
 def look_back(evidence: Evidence, verdict: Verdict, seconds: float) -> list[str]:
@@ -47,13 +49,21 @@ def words_for(field: Field, who: Contestant, steps: int) -> list[str]:
     return [word for own in flags.values() for word in (own[:1] if own[1:] == ["True"] else own)]
 
 
-def conclude(field: Field, record: Record, clock: Clock, least_minutes: float) -> None:
+def name_failures(failures: list[Failure]) -> list[str]:
+    """Without their errors, which may echo a credential."""
+    runs = listed([f"{short_name(job.variant.architecture)} on seed {job.seed}" for job, _ in failures[:MOST_NAMED]])
+    more = f", among {len(failures)}" * (len(failures) > MOST_NAMED)
+    return [f"These runs crashed or hung, and are not counted: {runs}{more}. Each has a log."] if failures else []
+
+
+def conclude(field: Field, record: Record, clock: Clock, least_minutes: float, failures: list[Failure]) -> None:
     """With less than `least_minutes` in all, the finals would be too short to tell much."""
     evidence = gather(field, record.plan["rounds"])
     verdict = decide(evidence)
     finals = runs_in(evidence.finals)
     more = minutes_to_settle(verdict, clock.total / 60, least_minutes)
     said = sentences(evidence, verdict, more, look_back(evidence, verdict, clock.reserve / 4))
+    said += name_failures(failures)
     winner = None if verdict.reason == "nothing learned" else verdict.best
     steps = finals[0].settings["total_timesteps"] if winner else field.usual.total_timesteps
     who = winner or field.usually(field.cores()[0])
@@ -61,8 +71,8 @@ def conclude(field: Field, record: Record, clock: Clock, least_minutes: float) -
     advice = {
         "needs_memory": verdict.needs_memory,
         "needs_action_and_reward": verdict.needs_action_and_reward,
-        "best": verdict.best and verdict.best.architecture,
-        "cheapest": verdict.cheapest and verdict.cheapest.architecture,
+        "best": verdict.best and short_name(verdict.best.architecture),
+        "cheapest": verdict.cheapest and short_name(verdict.cheapest.architecture),
         "converged": verdict.converged,
         "command": shell_command(who.architecture, without_secrets(words)),
         "reason": verdict.reason,

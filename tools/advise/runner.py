@@ -21,7 +21,7 @@ from pathlib import Path
 
 from rightnet.assistant.playing.instances import is_stock
 from rightnet.assistant.processes import Child, handling_stops
-from rightnet.stored.architectures import KNOWN
+from rightnet.stored.architectures import KNOWN, base_of, is_script
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.protocols import Script
 from rightnet.tools.sweep.jobs import Job, Variant, latest_step
@@ -97,6 +97,8 @@ class WarmPool(LocalPool):
 
 
 def can_keep_warm(variant: Variant) -> bool:
+    if is_script(base_of(variant.architecture)):  # which may keep state in its own module
+        return False
     return CAN_FORK or is_stock(variant.script, variant.args)
 
 

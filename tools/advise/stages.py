@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from rightnet.stored.architectures import has_core
+from rightnet.stored.architectures import is_variant, short_name
 from rightnet.stored.protocols import Json
 from rightnet.stored.runs import TUNING_FOLDER, Run, Unusable, read_json, read_run
 from rightnet.stored.usage import UsageError
@@ -36,6 +36,11 @@ LONGER = 3  # times the finals' steps, for the control without memory
 PREFERRED = ("lstm", "gru", "trxl", "mamba", "gtrxl", "mamba2")  # where trials cannot tell: reliable and cheap first
 
 
+def is_challenger(architecture: str) -> bool:
+    """The cores, and the user's variants, must earn their place in the finals. Below, all of them are called cores."""
+    return architecture not in ("ppo-1", "ppo-4")
+
+
 class Contestant(NamedTuple):
     architecture: str
     sees: bool  # its last action and reward
@@ -47,7 +52,7 @@ class Contestant(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.architecture + " with the last action and reward" * self.sees
+        return short_name(self.architecture) + " with the last action and reward" * self.sees
 
 
 Results = dict[Contestant, list[Run]]
@@ -89,8 +94,8 @@ class Field(NamedTuple):
         return Contestant(architecture, sees, self.variants[architecture].args.learning_rate)
 
     def cores(self) -> list[str]:
-        names = filter(has_core, self.variants)
-        return sorted(names, key=lambda name: [*PREFERRED, name].index(name))
+        names = filter(is_challenger, self.variants)
+        return sorted(names, key=lambda name: (is_variant(name), [*PREFERRED, name].index(name)))
 
     def variant(self, contestant: Contestant, steps: int) -> Variant:
         settings: dict[str, Any] = {"total_timesteps": steps}
@@ -206,7 +211,7 @@ class Round:
 
     def kinds(self, sees: bool) -> list[Contestant]:
         cores = [self.field.usually(name, shown) for name in self.field.cores() for shown in {False, sees}]
-        return [*cores, *(self.field.usually(name) for name in self.field.variants if not has_core(name))]
+        return [*cores, *(self.field.usually(name) for name in self.field.variants if not is_challenger(name))]
 
     def plan_first_rung(self, sees: bool) -> Stage:
         """Every architecture tries the same rates."""
@@ -221,9 +226,9 @@ class Round:
         """The better half of the cores go on, and all those without one, each at its two best rates."""
         order = self.ranked(first)
         kinds = list(dict.fromkeys(x.kind for x in order))
-        kept = [kind for kind in kinds if not has_core(kind[0])]
+        kept = [kind for kind in kinds if not is_challenger(kind[0])]
         for sees in (False, True):  # apart, or those that see would leave no rival to be compared with
-            cores = [kind for kind in kinds if has_core(kind[0]) and kind[1] == sees]
+            cores = [kind for kind in kinds if is_challenger(kind[0]) and kind[1] == sees]
             kept += cores[: math.ceil(len(cores) / (3 if any(shown for _, shown in kinds) else 2))]
         going_on = [x for kind in reversed(kept) for x in [y for y in order if y.kind == kind][:2]]
         if not going_on:
@@ -240,15 +245,17 @@ class Round:
     def finalists(self, first: Results, second: Results, sees: bool) -> list[Contestant]:
         """ppo-1, any stack, and the cores from the best down. The best has a twin that differs only in what it sees."""
         order = best_of_each([*self.ranked(second), *self.ranked(first), *self.kinds(sees)])
-        plain = sorted(x for x in order if not has_core(x.architecture))
-        cores = [x for x in order if has_core(x.architecture)]
-        leader = next(x for x in cores if x.sees == sees)
+        plain = sorted(x for x in order if not is_challenger(x.architecture))
+        cores = [x for x in order if is_challenger(x.architecture)]
+        stock = [x for x in cores if not is_variant(x.architecture)]  # which alone can show what memory adds
+        leader = next(x for x in stock if x.sees == sees)
         twin = next((x for x in cores if x.kind == (leader.architecture, not sees)), leader._replace(sees=not sees))
-        return list(dict.fromkeys([*plain, leader, twin, next(x for x in cores if not x.sees), *cores]))
+        variant = [x for x in cores if x not in stock][:1]
+        return list(dict.fromkeys([*plain, leader, twin, *variant, next(x for x in stock if not x.sees), *cores]))
 
     def plan_finals(self, ranking: list[Contestant]) -> Stage:
         size = self.field.rollout
-        plain = sum(not has_core(x.architecture) for x in ranking)
+        plain = sum(not is_challenger(x.architecture) for x in ranking)
         for cores, seeds in reversed(FIELDS):
             contestants = ranking[: plain + cores]
             seeds = max(seeds, min(10, self.queue.pool.slots // len(contestants)))

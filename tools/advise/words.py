@@ -5,15 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from rightnet.stored.architectures import has_core
-from rightnet.tools.report.curves import chance_of, goal_of, is_rising, is_split, solvers, was_lost
+from rightnet.stored.architectures import has_core, short_name
+from rightnet.tools.report.advice import on_kernels
+from rightnet.tools.report.baselines import against_baseline, baseline_of
+from rightnet.tools.report.curves import chance_of, goal_of, is_rising, is_split, small_gap, solvers, was_lost
 from rightnet.tools.report.document import listed, number
-from rightnet.tools.report.intervals import welch
 
 from .stages import Contestant, mean_return, runs_in
-from .verdict import CLEAR, FEWEST_POINTS, TOLERATED, Evidence, Jury, Verdict, is_memoryless, minutes_of, returns_of
+from .verdict import FEWEST_POINTS, Evidence, Jury, Verdict, is_clearly_ahead, lead_of, minutes_of, returns_of
 
 IS_OPEN = "Whether the task needs memory is open"
+
+
+def describe_lead(lead: float, low: float, high: float, without: float) -> str:
+    """In the task's units, and as a share too, unless the return changes its sign."""
+    is_cost = without < 0 and without + lead < 0
+    change = "lowers the cost" if is_cost else "raises the return"
+    words = f"memory {change} by {number(lead)} (95% interval {number(low)} to {number(high)})"
+    has_share = is_cost or lead < without
+    return f"{words}, or {100 * lead / abs(without):.2g}%" if has_share else words
 
 
 class Wording:
@@ -21,9 +31,8 @@ class Wording:
         self.jury = Jury(evidence)
         self.verdict = verdict
         self.finals = evidence.finals
-        ranked = sorted(self.jury.finals, key=lambda who: -mean_return(self.finals[who]))
-        self.plain = next(filter(is_memoryless, ranked), None)
-        self.remembering = [who for who in ranked if not is_memoryless(who)]
+        self.plain = self.jury.plain
+        self.remembering = self.jury.remembering
 
     def score(self, who: Contestant) -> str:
         """Its mean; but where some seeds learned and others stayed at chance, how many did."""
@@ -40,20 +49,24 @@ class Wording:
     def on_memory(self) -> str:
         if self.verdict.reason == "too short" or not self.plain:
             return f"{IS_OPEN}: the time was too short for three seeds of each finalist."
-        scores = f"without memory the return is {self.score(self.plain)}, the best with it is "
-        scores += f"{self.named(self.remembering[0])}, and random play scores {number(self.jury.baseline)}"
+        plain, best = self.finals[self.plain], self.remembering[0]
+        coverage = 1 - 0.05 / len(self.remembering)  # as the best of several was picked
+        lead, low, high = lead_of(self.finals[best], plain, coverage)
+        scores = f"without memory the return is {self.score(self.plain)}, and the best with it is {self.named(best)}"
+        said = f"{scores[0].upper()}{scores[1:]}."
+        gain = describe_lead(lead, low, high, mean_return(plain)) if lead > 0 else "some seeds do far better with it"
         return {
-            "clear": f"The task needs memory: {scores}.",
-            "solved": f"The task does not need memory: an agent without it comes close to the best episode that any "
-            f"agent played. In the finals, {scores}.",
-            "alike": f"The task does not need memory, as far as these runs can show: all levelled off alike. "
-            f"{scores[0].upper() + scores[1:]}.",
+            "clear": f"The task needs memory: {gain}. {said}",
+            "solved": f"The task does not need memory: without it, nearly every episode equals the best that any "
+            f"agent played. {said}",
+            "alike": f"The task does not need memory, as far as these runs can show: all have levelled off, and memory "
+            f"gains at most {number(max(high, 0))}. {said}",
             "nothing learned": f"{IS_OPEN}: no architecture did better than random play, which scores "
-            f"{number(self.jury.baseline)}. {self.why_nothing()}",
+            f"{number(self.jury.random)}. {self.why_nothing()}",
             "rising": f"{IS_OPEN}, since the returns had not levelled off. So far, {scores}.",
-            "slight": f"{IS_OPEN}: memory is ahead on every seed, but by little beside the gain on random play. Judge "
-            f"whether that matters to you: {scores}.",
-            "unclear": f"{IS_OPEN}, since the seeds differ too much. So far, {scores}.",
+            "slight": f"{IS_OPEN}: on every seed, {gain}. That is little beside the luck of an episode, so judge "
+            f"whether it matters to you. {said}",
+            "unclear": f"{IS_OPEN}: its gain may be anywhere from {number(low)} to {number(high)}. So far, {scores}.",
         }[self.verdict.reason]
 
     def why_nothing(self) -> str:
@@ -65,12 +78,13 @@ class Wording:
     def on_stacking(self) -> Iterator[str]:
         stack = next((who for who in self.remembering if not has_core(who.architecture)), None)
         if stack and self.verdict.needs_memory == "yes":
-            gap = self.jury.top - mean_return(self.finals[stack])
-            least = welch(returns_of(self.finals[self.remembering[0]]), returns_of(self.finals[stack]))[1]
-            if gap <= CLEAR * self.jury.gain:
-                yield f"Four stacked frames do about as well as a core ({self.score(stack)})."
+            best, stacked = self.finals[self.remembering[0]], self.finals[stack]
+            if is_clearly_ahead(best, stacked):
+                yield f"Four stacked frames do less well than a core ({self.score(stack)})."
+            elif mean_return(best) - mean_return(stacked) > small_gap(best):
+                yield f"Four stacked frames may be too little ({self.score(stack)})."
             else:
-                yield f"Four stacked frames {'are' if least > 0 else 'may be'} too little ({self.score(stack)})."
+                yield f"Four stacked frames do about as well as a core ({self.score(stack)})."
 
     def on_reward(self) -> Iterator[str]:
         best = self.verdict.best
@@ -84,16 +98,23 @@ class Wording:
         best, cheapest = self.verdict.best, self.verdict.cheapest
         if not (best and cheapest) or self.verdict.reason == "nothing learned":
             return
-        rivals = [who for who in self.jury.finals if who != best and not self.is_behind(who, best)]
+        others = [who for who in self.jury.finals if who != best]
+        rivals = [who for who in others if not is_clearly_ahead(self.finals[best], self.finals[who])]
         words = f"Use {best.label}" if self.verdict.converged else f"So far, use {best.label}"
         words += f": it scores {self.score(best)}, in {self.duration(best)} a run."
         yield words + (f" Not clearly worse: {listed([*map(self.named, rivals)])}." if rivals else "")
         if cheapest != best:
             yield f"The cheapest of those that come close is {cheapest.label}, at {self.duration(cheapest)} a run."
 
-    def is_behind(self, who: Contestant, best: Contestant) -> bool:
-        gap = mean_return(self.finals[best]) - mean_return(self.finals[who])
-        return gap > TOLERATED / 3 * self.jury.gain and self.jury.is_clearly_behind(who, best)
+    def on_kernels(self) -> Iterator[str]:
+        note = on_kernels({who.label: runs[0] for who, runs in self.jury.finals.items()})
+        if note and self.verdict.reason != "nothing learned":
+            yield note
+
+    def on_baseline(self) -> Iterator[str]:
+        if baseline := baseline_of(runs_in(self.finals)):
+            named = dict.fromkeys(filter(None, [self.verdict.best, self.plain]))
+            yield against_baseline(baseline, {who.label: returns_of(self.finals[who]) for who in named})
 
     def duration(self, who: Contestant) -> str:
         minutes = minutes_of(self.finals[who])
@@ -107,12 +128,13 @@ class Wording:
         reach = min(filter(None, spans), default=math.inf)
         if self.verdict.needs_memory != "yes" and reach < evidence.seen.long_length - 1:
             yield f"Episodes are longer than {reach:,} steps, and a need to remember beyond that may not have shown."
-        if untried := [name for name in evidence.offered if all(run.architecture != name for run in runs)]:
-            yield f"There was no time to try {listed(untried)}."
+        tried = {who.architecture for who in (*evidence.finals, *evidence.trials)}
+        if untried := [short_name(name) for name in evidence.offered if name not in tried]:
+            yield f"No run of {listed(untried)} was finished."
 
     def caveats(self) -> Iterator[str]:
         yield from self.on_limits() if self.verdict.best else ()
-        rising = [who.label for who, runs in self.jury.finals.items() if is_rising(runs)]
+        rising = [who.label for who, runs in self.jury.finals.items() if is_rising(runs, small_gap(runs))]
         if rising and self.verdict.reason != "nothing learned":
             yield f"Still rising at the end, so longer runs may change the order: {listed(rising)}."
         if (best := self.verdict.best) and (lost := sum(map(was_lost, self.finals[best]))):
@@ -131,7 +153,7 @@ def minutes_to_settle(verdict: Verdict, minutes: float, least: float) -> int | N
 def sentences(evidence: Evidence, verdict: Verdict, more_minutes: int | None, look_back: list[str]) -> list[str]:
     wording = Wording(evidence, verdict)
     said = [wording.on_memory(), *wording.on_stacking(), *wording.on_reward(), *wording.on_choice()]
-    said += [*look_back, *wording.caveats()]
+    said += [*wording.on_baseline(), *wording.on_kernels(), *look_back, *wording.caveats()]
     if more_minutes and verdict.reason == "nothing learned":
         said += [f"If it can, try again with --minutes {more_minutes}; a hard task may need far more."]
     elif more_minutes:

@@ -23,7 +23,7 @@ from rightnet.stored.secrets import without_secrets
 from rightnet.stored.settings import digest, portable
 from rightnet.stored.usage import UsageError, count, translated_errors
 from rightnet.tools.report import look_back_record
-from rightnet.tools.report.intervals import student_mean, wilson
+from rightnet.tools.report.intervals import share_interval, student_mean
 
 from . import look_back, open_loop
 from .command_line import BEST_HELP, add_code_flags, as_command, open_run
@@ -34,6 +34,7 @@ def summarise(episodes: list[Episode]) -> Json:
     lengths = [episode.length for episode in episodes]
     mean = student_mean(returns)
     rate = success_rate(episodes)
+    is_share = rate is not None and 0 <= rate <= 1
     return {
         "episodes": len(episodes),
         "mean_return": mean.value,
@@ -41,7 +42,7 @@ def summarise(episodes: list[Episode]) -> Json:
         "std_return": float(np.std(returns, ddof=1)) if len(returns) > 1 else None,
         "mean_length": float(np.mean(lengths)),
         "success_rate": rate,
-        "success_ci95": list(wilson(rate, len(episodes))) if rate is not None and 0 <= rate <= 1 else None,
+        "success_ci95": [*map(float, share_interval(rate, len(episodes)))] if is_share else None,
         "cut_off": sum(episode.cut_off for episode in episodes),
         "returns": returns,
         "lengths": lengths,

@@ -14,9 +14,9 @@ from rightnet.stored.settings import spell
 
 from . import figures
 from .advice import Judge
-from .document import BLANK, Block, Figure, Heading, Paragraph, Table, listed, with_interval
+from .document import BLANK, Block, Heading, Paragraph, Table, listed, with_interval
 from .groups import Comparison, Entry
-from .intervals import Estimate, interquartile_mean, probability_of_improvement
+from .intervals import LEAST_SEEDS, Estimate, interquartile_mean, probability_of_improvement
 
 TMAZE, TMAZE_LENGTH = "TMaze-v0", 8
 
@@ -83,17 +83,20 @@ def across_section(comparisons: list[Comparison]) -> Iterator[Block]:
         return
     by_task = [family_scores(family, names) for family in families(tasks)]
     scores = {name: [task[name] for task in by_task] for name in names}
-    means = {name: interquartile_mean(scores[name]) for name in names}
+    is_split = any(entry.humps for task in tasks for entry in task.entries)
+    means = {name: interquartile_mean(scores[name], is_split) for name in names}
     yield Heading(2, "Across tasks")
     on_mazes = " The T-mazes count as one task." if len(by_task) < len(tasks) else ""
     yield Paragraph(
         f"Over {len(by_task)} tasks, each scaled from its return before learning (0) to its best run (1). The 95% "
-        f"intervals resample each task's seeds, and need two or more.{on_mazes}"
+        f"intervals hold for these very tasks, and need {LEAST_SEEDS} seeds on each.{on_mazes}"
     )
     yield from (Paragraph(note, "note") for note in across_notes(comparisons, names, tasks))
-    png = figures.as_png(figures.scores_across_tasks(means))
-    yield Figure("across-tasks", "Interquartile mean of the normalised scores of each architecture", png)
-    yield Table([{"Architecture": name, "Interquartile mean": with_interval(means[name])} for name in names])
+    description = "Interquartile mean of the normalised scores of each architecture"
+    yield figures.block("across-tasks", description, figures.scores_across_tasks(means))
+    yield Table(
+        [{"Architecture": name, "Interquartile mean": with_interval(means[name])} for name in names], "across-tasks"
+    )
     yield Heading(3, "Probability of improvement")
     yield Paragraph("The chance that a run of the row's architecture beats one of the column's, on a random task.")
     yield improvement_table(scores)
@@ -120,7 +123,10 @@ def improvement_table(scores: dict[str, list[np.ndarray]]) -> Table:
             low, high = chance.bounds
             rows[first][second] += f" ({low:.2f}–{high:.2f})"
             rows[second][first] += f" ({abs(1 - high):.2f}–{abs(1 - low):.2f})"
-    return Table(list(rows.values()))
+        else:
+            rows[first][second] += " (too few seeds)"
+            rows[second][first] += " (too few seeds)"
+    return Table(list(rows.values()), "improvement")
 
 
 def maze_length(comparison: Comparison) -> int | None:
@@ -150,5 +156,6 @@ def horizon_section(comparisons: list[Comparison]) -> Iterator[Block]:
         "Success on the T-maze, where chance is 0.5. No gradient crosses the start of a rollout, so a cue that lies "
         "further back than the rollout is long cannot be learned directly."
     )
-    png = figures.as_png(figures.memory_horizon(sorted(lines.items(), key=lambda line: rank(line[0].architecture))))
-    yield from (Figure("memory-horizon", "Success against the length of the T-maze", png), Table(rows))
+    drawing = figures.memory_horizon(sorted(lines.items(), key=lambda line: rank(line[0].architecture)))
+    yield figures.block("memory-horizon", "Success against the length of the T-maze", drawing)
+    yield Table(rows, "memory-horizon")

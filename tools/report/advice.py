@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rightnet.stored.architectures import has_core
+from rightnet.stored.runs import Run
 
-from .curves import NEGLIGIBLE, beats_chance, is_rising
+from .curves import beats_chance, is_rising, negligible_gap
 from .document import listed, number
 from .groups import Comparison, Entry
-from .intervals import chance_of_such_a_spread, welch
+from .intervals import LEAST_SEEDS, chance_of_such_a_spread, welch
 
-LEAST_SEEDS = 3
 RISK = 0.05  # of calling a difference where there is none
 RECKLESS = 0.5  # a gap, as a share of what the best entry gained by training
 TOO_FEW, UNCLEAR, UNKNOWN = "too few seeds", "no clear difference", "cannot say"
@@ -49,6 +49,17 @@ def labels(entries: list[Entry]) -> str:
     return listed([entry.label for entry in entries])
 
 
+def on_kernels(runs: dict[str, Run]) -> str:
+    """Of one run for each label. Empty, unless some had faster code than the script's where others had none."""
+    paths = {label: set(run.backend.partition(",")[0].split("+")) for label, run in runs.items()}
+    with_core = [label for label, run in runs.items() if run.script != "ppo"]
+    plain = [label for label in with_core if "torch" in paths[label]]
+    unfused = [label for label in runs if "fused" not in paths[label]]
+    slowed = plain * (plain != with_core) + unfused * (len(unfused) < len(runs))
+    names = listed(list(dict.fromkeys(slowed)))
+    return names and f"The times overstate the cost of {names}, which ran in plain PyTorch where others had a kernel."
+
+
 class Judge:
     """Weighs the entries that have enough seeds. Every list of entries here has the highest mean first."""
 
@@ -64,13 +75,19 @@ class Judge:
     def rising(self) -> list[Entry]:
         return [entry for entry in self.entries if is_rising(entry.runs)]
 
+    def negligible(self, first: Entry, second: Entry) -> float:
+        return negligible_gap(first.runs + second.runs, self.gain)
+
     def differ(self, entries: list[Entry]) -> bool:
         """Two rows of three seeds can be dealt in too few ways for a permutation test, so a pair gets Welch's."""
-        if len(entries) < 2 or mean_of(entries[0]) - mean_of(entries[-1]) <= NEGLIGIBLE * self.gain:
+        if len(entries) < 2 or mean_of(entries[0]) - mean_of(entries[-1]) <= self.negligible(entries[0], entries[-1]):
             return False
         if len(entries) == 2:
             return welch(entries[0].returns, entries[1].returns, 1 - RISK)[1] > 0
         return chance_of_such_a_spread([entry.returns for entry in entries]) <= RISK
+
+    def always_loses(self, entry: Entry, best: Entry) -> bool:
+        return bool(best.returns.min() - entry.returns.max() > self.negligible(entry, best))
 
     def leaders(self, entries: list[Entry]) -> list[Entry]:
         """Drop the lowest for as long as those that are left differ."""
@@ -125,7 +142,7 @@ class Judge:
         if rising := [entry for entry in self.rising if entry is memoryless or entry in remembering]:
             return Answer(UNKNOWN, f"{IS_OPEN}: {scores} so far, with {labels(rising)} still rising.")
         most = max(welch(entry.returns, memoryless.returns)[2] for entry in remembering)
-        if most <= NEGLIGIBLE * self.gain:
+        if most <= self.negligible(remembering[0], memoryless):
             return Answer("no", f"The task does not need memory at this budget: the best with memory is {scores}.")
         return Answer(UNCLEAR, f"Memory makes {UNCLEAR}: {scores}. A gain of up to {number(most)} is not ruled out.")
 
@@ -160,6 +177,7 @@ class Judge:
             return Answer(UNKNOWN)
         best = self.level[0]
         equals = list(takewhile(lambda entry: not self.differ([best, entry]), self.level))
+        equals = [entry for entry in equals if not self.always_loses(entry, best)]
         minutes = {entry: entry.minutes for entry in equals if entry.minutes and entry.hardware == best.hardware}
         if best not in minutes:
             return Answer(UNKNOWN, f"The training time of {best.label} was not measured, so costs are not compared.")
@@ -173,6 +191,8 @@ class Judge:
                 words += f" Its return may be up to {number(loss)} lower."
             else:
                 short, words = TOO_FEW, f"{words} But there are {TOO_FEW} to rule out that it is far worse."
+        if note := on_kernels({entry.label: entry.timed[0] for entry in minutes}):
+            words += f" {note}"
         if apart := [entry for entry in equals if entry not in minutes]:
             words += f" Not timed on the same hardware, and so not considered: {labels(apart)}."
         return Answer(short, words)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import combinations
 from statistics import fmean, median
 
 from rightnet.stored.architectures import has_core
 from rightnet.stored.settings import differing
 
 from . import curves
-from .advice import LEAST_SEEDS, labels
+from .advice import labels
+from .baselines import against_baseline
 from .document import BLANK, listed, number
 from .groups import Comparison, Entry, group_by, machine_of
+from .intervals import LEAST_SEEDS
 from .look_back_record import stored_look_back
 
 CHOSEN_BY_SWEEPS = {"hidden_dim", "rnn_hidden_dim", "trxl_ff_dim", "d_state", "learning_rate"}
@@ -24,8 +27,13 @@ FEW_ROLLOUTS = 2  # in a minibatch
 
 def cautions(comparison: Comparison) -> list[str]:
     """The caveats that bear on the advice itself, and so go right under it, also in the terminal."""
-    kinds = (Comparison.notes, curve_cautions, reach_cautions, rate_cautions, minibatch_cautions)
+    kinds = (on_baseline, Comparison.notes, curve_cautions, reach_cautions, rate_cautions, minibatch_cautions)
     return [caution for kind in kinds for caution in kind(comparison)]
+
+
+def on_baseline(comparison: Comparison) -> Iterator[str]:
+    if comparison.baseline:
+        yield against_baseline(comparison.baseline, {comparison.best.label: comparison.best.returns})
 
 
 def solved_counts(comparison: Comparison) -> dict[Entry, str]:
@@ -144,7 +152,10 @@ def caveats(comparison: Comparison) -> Iterator[str]:
     if len({entry.hardware for entry in entries}) > 1:
         yield "The rows ran on different hardware, so their times cannot be compared directly."
     for name, namesakes in group_by(entries, lambda entry: entry.name).items():
-        if any(not differing([a.settings, b.settings]) for a in namesakes for b in namesakes if a is not b):
+        twins = [(a, b) for a, b in combinations(namesakes, 2) if not differing([a.settings, b.settings])]
+        if any(a.runs[0].core_code != b.runs[0].core_code for a, b in twins):
+            yield f"A module of yours in {name} was edited between its runs, so they are kept apart."
+        if any(a.runs[0].core_code == b.runs[0].core_code for a, b in twins):
             yield f"Runs of {name} on other hardware or backends are kept apart; --pool-machines joins them."
     yield from software_caveats(entries)
     for entry in entries:

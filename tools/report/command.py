@@ -27,17 +27,23 @@ from .caveats import cautions
 from .document import Block, Code, Figure, Heading, Paragraph, Table, as_csv, as_html, as_markdown, printable
 from .figures import drawing
 from .groups import Comparison, compare
+from .paper import FOLDER, files_for_a_paper
 from .task import CSV_COLUMNS, SUCCESS_COLUMNS, csv_rows, task_section
 
 METHOD = [
-    "A run's final return is the mean of its last 100 training episodes. Intervals and bands are 95% bootstrap "
-    "intervals of the mean over seeds; with fewer than about ten seeds they are too narrow.",
-    "The recommendations therefore rest on tests, and take three seeds or more: the lowest row is dropped for as long "
-    "as those left differ at the 5% level. A gap under 5% of what the best row gained by training counts as none.",
+    "A run's final return is the mean of its last 100 training episodes. Intervals and bands are Student's 95% "
+    "intervals of the mean over seeds. Where the seeds of any row split into two groups, those of all rows are widened "
+    "to allow for a group that their seeds have missed.",
+    "The recommendations rest on tests, and take three seeds or more: the lowest row is dropped for as long as those "
+    "left differ at the 5% level. A gap counts as none if it is small both beside what training gained and beside the "
+    "spread of one agent's episodes.",
     "Runs are averaged only if their settings, hardware and backend agree, unless a note says otherwise. Times are "
     "those of the training runs themselves, and include any slowing by runs beside them.",
 ]
-OUR_FIGURES = ("task-*-curves.png", "task-*-cost.png", "task-*-look-back.png", "across-tasks.png", "memory-horizon.png")
+OUR_NAMES: tuple[str, ...] = ("task-*-curves", "task-*-returns", "task-*-cost", "task-*-look-back")
+OUR_NAMES += ("across-tasks", "improvement", "memory-horizon")
+OUR_KINDS = ("figures/{}.png", "paper/{}.pdf", "paper/{}.svg", "paper/{}.tex")
+OUR_FILES = [kind.format(name) for kind in OUR_KINDS for name in OUR_NAMES]
 
 
 class StoredAdvice(msgspec.Struct):
@@ -102,11 +108,11 @@ def compose(root: Path, comparisons: list[Comparison], advice: list[Advice], lef
     return [*blocks, Heading(2, "Method"), *map(Paragraph, METHOD)]
 
 
-def write(folder: Path, texts: dict[str, str], figures: list[Figure]) -> None:
+def write(folder: Path, contents: dict[str, bytes]) -> None:
     """Figures of an earlier report go, once the new one is whole. Any other file in the folder stays."""
-    files = {folder / figure.path: figure.png for figure in figures}
-    write_together(files | {folder / name: text.encode() for name, text in texts.items()})
-    for path in [path for pattern in OUR_FIGURES for path in folder.glob(f"figures/{pattern}")]:
+    files = {folder / name: data for name, data in contents.items()}
+    write_together(files)
+    for path in [path for pattern in OUR_FILES for path in folder.glob(pattern)]:
         is_new = any(path.samefile(new) for new in files)  # some systems ignore a name's case
         if not is_new:
             path.unlink()
@@ -117,24 +123,32 @@ def print_advice(comparison: Comparison, advice: Advice) -> None:
     print("\n  ".join(map(printable, [comparison.title, *lines])))
 
 
-def publish(root: Path, pool_machines: bool = False, *, part: Path = Path(), quiet: bool = False) -> None:
-    """Write the report on the runs under `root`, and print its recommendations unless `quiet`."""
+def publish(
+    root: Path, pool_machines: bool = False, *, part: Path = Path(), quiet: bool = False, paper: bool = False
+) -> None:
+    """Write the report on the runs under `root`, and print its recommendations unless `quiet`.
+
+    Files for a paper are renewed once they have been asked for, so that they never show older runs than the page.
+    """
     runs, left_out = read_runs(root, part)
     comparisons = compare(runs, pool_machines, left_out)
     advice = [advice_on(comparison, root) for comparison in comparisons]
     folder = root / "report" / part
     with drawing():
         blocks = [*stored_lead(folder), *compose(root, comparisons, advice, left_out)]
+        files = files_for_a_paper(blocks) if paper or (folder / FOLDER).is_dir() else {}
+    files |= {block.path: block.png for block in blocks if isinstance(block, Figure)}
     title = f"Which network: {Path(root.resolve().name, part).as_posix()}"
     rows = [row for comparison in comparisons for row in csv_rows(comparison)]
-    columns = CSV_COLUMNS + [name for name in (*SUCCESS_COLUMNS, "task_code") if any(name in row for row in rows)]
+    optional = (*SUCCESS_COLUMNS, "task_code", "baseline")
+    columns = CSV_COLUMNS + [name for name in optional if any(name in row for row in rows)]
     texts = {
         "index.html": as_html(title, blocks),
         "results.md": as_markdown(title, blocks),
         "results.csv": as_csv(columns, rows),
     }
     try:
-        write(folder, texts, [block for block in blocks if isinstance(block, Figure)])
+        write(folder, files | {name: text.encode() for name, text in texts.items()})
     except OSError as error:
         raise UsageError(f"{folder} cannot be written ({error.strerror}): link the runs into another folder") from None
     if quiet:
@@ -160,9 +174,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--pool-machines", action="store_true", help=pooling)
     only = "report only this part, such as rate-tuning, into report/NAME/"
     parser.add_argument("--part", type=Path, default=Path(), metavar="NAME", help=only)
+    for_a_paper = "also write the figures as PDF and SVG, and the tables as LaTeX, into report/paper/"
+    parser.add_argument("--paper", action="store_true", help=for_a_paper)
     options = parser.parse_args(argv)
     try:
         check_tree(options.root, options.part)
-        publish(options.root, options.pool_machines, part=options.part)
+        publish(options.root, options.pool_machines, part=options.part, paper=options.paper)
     except UsageError as error:
         sys.exit(f"error: {error}")

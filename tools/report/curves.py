@@ -13,6 +13,7 @@ from rightnet.stored.runs import Run
 from .intervals import student_t
 
 NEGLIGIBLE = 0.05  # a gap, as a share of what was gained by training
+SMALL = 1 / 3  # a gap, as a share of the standard deviation of a trained agent's episodes
 SOLVED, FAILED = 0.75, 0.2  # shares of the way from chance to the best run
 LAST_STRETCH, BLOCKS = 0.3, 10  # the end of a run in which a rise is sought, and the means that it is cut into
 
@@ -51,6 +52,20 @@ def chance_of(runs: list[Run]) -> Chance:
     return Chance(float(firsts.mean()), spread / math.sqrt(len(runs)), is_measured=False)
 
 
+def small_gap(runs: list[Run]) -> float:
+    """A gap in return that the luck of an episode dwarfs. It depends neither on the reward's zero nor on random play.
+
+    It is infinite if some run has not recorded how its episodes spread.
+    """
+    spreads = [math.inf if (spread := run.summary.final_return_std) is None else spread for run in runs]
+    return SMALL * math.sqrt(np.mean(np.square(spreads)))
+
+
+def negligible_gap(runs: list[Run], gain: float) -> float:
+    """Where a bad action costs dearly, the gain on chance is huge, and says little of what matters."""
+    return min(NEGLIGIBLE * gain, small_gap(runs))
+
+
 def beats_chance(runs: list[Run], chance: Chance | None = None) -> bool:
     """Whether the runs together, or any one of them, ended clearly above chance."""
     chance = chance or chance_of(runs)
@@ -78,12 +93,13 @@ def rise_of(values: np.ndarray) -> tuple[float, float]:
     return float(rise), math.sqrt(misses @ misses / (len(values) - 2) / (places @ places))
 
 
-def is_rising(runs: list[Run]) -> bool:
-    """Whether the mean of these runs, which differ in their seed, was still climbing when they ended."""
+def is_rising(runs: list[Run], least: float | None = None) -> bool:
+    """Whether the mean of these runs, which differ in their seed, still climbed at their end, by over `least`."""
     blocks, chance = last_blocks(runs), chance_of(runs)
     if len(blocks) < 3 or not beats_chance(runs, chance):
         return False
-    least = NEGLIGIBLE * (float(np.mean([end_of(run) for run in runs])) - chance.value)
+    if least is None:
+        least = negligible_gap(runs, float(np.mean([end_of(run) for run in runs])) - chance.value)
     rise, error = rise_of(blocks)
     if rise <= max(least, student_t(len(blocks) - 2, 0.98) * error):
         return False

@@ -9,7 +9,7 @@ import io
 import math
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .intervals import Estimate
 
@@ -34,6 +34,7 @@ class Code(NamedTuple):
 
 class Table(NamedTuple):
     rows: list[dict[str, str]]  # cells by column
+    name: str = ""  # of its file for a paper, if it gets one
 
     def grid(self) -> list[list[str]]:
         """The header and the rows, without the columns that hold nothing."""
@@ -46,6 +47,7 @@ class Figure(NamedTuple):
     name: str
     description: str
     png: bytes
+    drawing: Any  # Matplotlib's figure
 
     @property
     def path(self) -> str:
@@ -65,8 +67,9 @@ def number(value: float | None) -> str:
 
 
 def with_interval(estimate: Estimate) -> str:
-    interval = "" if estimate.low is None else f" ({number(estimate.low)} to {number(estimate.high)})"
-    return number(estimate.value) + interval
+    if estimate.wide_bounds:
+        return f"{number(estimate.value)} ({number(estimate.low)} to {number(estimate.high)})"
+    return f"{number(estimate.value)} ({'too few seeds' if estimate.low is None else 'no spread'})"
 
 
 def listed(words: list[str]) -> str:
@@ -90,7 +93,7 @@ def block_as_html(block: Block, index: int) -> str:
             return f'<p class="{style}">{escape_html(text)}</p>'
         case Code(text):
             return f"<pre><code>{escape_html(text)}</code></pre>"
-        case Figure(_, description, png):
+        case Figure(_, description, png, _):
             return (
                 f'<img alt="{escape_html(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
             )

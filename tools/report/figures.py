@@ -1,13 +1,13 @@
-"""A report's figures, as PNG. A family has one of Okabe and Ito's colours; lines and markers tell its members apart."""
+"""A report's figures. Each series has its own colour, and its own line and marker for print without colour."""
 
 from __future__ import annotations
 
 import io
 import textwrap
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import matplotlib.style
@@ -18,24 +18,29 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from rightnet.stored.metrics import CURVE_POINTS
-from rightnet.stored.runs import Run
+from rightnet.stored.runs import Baseline, Run
 
+from . import document
 from .document import printable
 from .groups import Entry
-from .intervals import Estimate, mean_band
+from .intervals import LEAST_SEEDS, Estimate, mean_band
 from .look_back_record import LookBack
 
-FAMILIES = {
-    "#444444": ["ppo-1", "ppo-4"],
-    "#0072B2": ["lstm", "gru"],
-    "#E69F00": ["trxl", "gtrxl"],
-    "#009E73": ["mamba", "mamba2"],
-    "#7F3FBF": ["mingru", "lru", "deltanet", "mamba3"],
-    "#CC79A7": ["dqn", "dueling-ddqn", "c51", "rainbow", "apex", "n-step-ddqn"],
-    "#D55E00": ["a2c", "impala", "sac", "cql", "bc"],
-    "#882255": ["maml", "mbmpo", "dreamer"],
+COLOURS = {  # from the colour-blind palettes of Okabe and Ito and of Tol, with a grey and a brown
+    "ppo-1": "#000000",
+    "ppo-4": "#999999",
+    "lstm": "#0072B2",
+    "gru": "#56B4E9",
+    "trxl": "#E69F00",
+    "gtrxl": "#D55E00",
+    "mamba": "#009E73",
+    "mamba2": "#999933",
+    "mingru": "#CC79A7",
+    "lru": "#332288",
+    "deltanet": "#882255",
+    "mamba3": "#664411",
 }
-OTHERS = "#56B4E9"
+SPARE_ORDER = (8, 5, 6, 9, 4, 10, 2, 7, 3, 11, 0, 1)  # in which other series take the looks that are free
 DASHES = ["-", (0, (4, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (9, 3)), (0, (4, 1.5, 1, 1.5, 1, 1.5))]
 MARKERS = "osD^vP*X<>ph"
 STYLE = {
@@ -46,6 +51,8 @@ STYLE = {
     "axes.axisbelow": True,
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # TrueType, as journals ask
+    "svg.hashsalt": "rightnet",  # so that the same runs give the same file
 }
 WIDTH, PLOT_HEIGHT, LEGEND_ROW = 10.0, 3.6, 0.24  # inches
 MOST_LEGEND_ROWS = 40
@@ -58,22 +65,21 @@ class Series(NamedTuple):
     architecture: str
 
 
+def look(number: int) -> Style:
+    """Beyond the colours, a colour comes again with another line and marker."""
+    turn, place = divmod(number, len(COLOURS))
+    colour = [*COLOURS.values()][place]
+    line = {"color": colour, "linestyle": DASHES[(place + turn) % len(DASHES)], "linewidth": 1.6}
+    face = "white" if (place + turn // len(MARKERS)) % 2 else colour
+    return line | {"marker": MARKERS[(place + 5 * turn) % len(MARKERS)], "markerfacecolor": face, "markersize": 6}
+
+
 def styles_for(series: list[Series]) -> list[Style]:
-    """An architecture always looks the same. Further series of it take the looks that its family leaves free."""
-    styles, extras, seen = [], Counter[str](), set()
-    for _, architecture in series:
-        colour = next((colour for colour, members in FAMILIES.items() if architecture in members), OTHERS)
-        members = FAMILIES.get(colour, [])
-        if architecture in members and architecture not in seen:
-            place = members.index(architecture)
-        else:
-            place = len(members) + extras[colour]
-            extras[colour] += 1
-        seen.add(architecture)
-        shape = MARKERS[([*FAMILIES, OTHERS].index(colour) + place // 2 * 5) % len(MARKERS)]
-        marker = {"marker": shape, "markerfacecolor": "white" if place % 2 else colour, "markersize": 6}
-        styles.append({"color": colour, "linestyle": DASHES[place % len(DASHES)], "linewidth": 1.6} | marker)
-    return styles
+    """The first series of one of our architectures always looks the same. No two series look alike."""
+    names = [architecture for _, architecture in series]
+    own = {names.index(name): number for number, name in enumerate(COLOURS) if name in names}  # by the series' places
+    spare = (number for number in chain(SPARE_ORDER, count(len(COLOURS))) if number not in own.values())
+    return [look(own[place] if place in own else next(spare)) for place in range(len(series))]
 
 
 @contextmanager
@@ -109,8 +115,17 @@ def as_png(figure: Figure) -> bytes:
     return png.getvalue()
 
 
+def block(name: str, description: str, figure: Figure) -> document.Figure:
+    return document.Figure(name, description, as_png(figure), figure)
+
+
 def series_of(entries: list[Entry]) -> list[Series]:
     return [Series(entry.label, entry.architecture) for entry in entries]
+
+
+def returns_at(grid: np.ndarray, runs: list[Run], axis: str) -> np.ndarray:
+    """[runs, points]"""
+    return np.array([np.interp(grid, getattr(run.curve, axis), run.curve.returns) for run in runs])
 
 
 def align(runs: list[Run], axis: str) -> tuple[np.ndarray, np.ndarray]:
@@ -118,23 +133,43 @@ def align(runs: list[Run], axis: str) -> tuple[np.ndarray, np.ndarray]:
     positions = [getattr(run.curve, axis) for run in runs]
     first, last = max(x[0] for x in positions), min(x[-1] for x in positions)
     grid = np.linspace(min(first, last), last, CURVE_POINTS)
-    return grid, np.array([np.interp(grid, x, run.curve.returns) for x, run in zip(positions, runs)])
+    return grid, returns_at(grid, runs, axis)
 
 
-def draw_curve(axes: Axes, x: np.ndarray, curves: np.ndarray, style: Style, place: int) -> None:
-    axes.plot(x, curves.mean(0), markevery=slice(10 + 3 * place % 30, None, 30), **style)
-    if len(curves) > 1:
-        axes.fill_between(x, *mean_band(curves), color=style["color"], alpha=0.12, linewidth=0)
+def draw_curves(axes: Axes, entries: list[Entry], axis: str, unit: float = 1) -> None:
+    """The runs set the view, and a wide band may leave it."""
+    all_runs = [run for entry in entries for run in entry.runs]
+    for place, (entry, style) in enumerate(zip(entries, styles_for(series_of(entries)))):
+        grid, curves = align(entry.runs if axis == "steps" else entry.timed, axis)
+        axes.plot(grid / unit, curves.mean(0), markevery=slice(10 + 3 * place % 30, None, 30), **style)
+        if len(curves) >= LEAST_SEEDS:
+            everyone = returns_at(grid, all_runs, axis)
+            band = mean_band(curves, (everyone.min(0), everyone.max(0)) if entry.humps else None)
+            axes.fill_between(grid / unit, *band, color=style["color"], alpha=0.1, linewidth=0)
+    returns = np.concatenate([run.curve.returns for run in all_runs])
+    if margin := 0.05 * np.ptp(returns):
+        axes.set_ylim(returns.min() - margin, returns.max() + margin)
 
 
-def learning_curves(title: str, entries: list[Entry]) -> Figure:
+def draw_baseline(panels: list[Axes], baseline: Baseline | None) -> None:
+    """The panels share their axis of returns, which is widened to show it."""
+    if baseline is None:
+        return
+    low, high = panels[0].get_ylim()
+    margin = 0.08 * (max(high, baseline.mean) - min(low, baseline.mean))
+    panels[0].set_ylim(min(low, baseline.mean - margin), max(high, baseline.mean + margin))
+    for axes in panels:
+        axes.axhline(baseline.mean, color="#555555", linewidth=1, linestyle=(0, (2, 2)), zorder=1)
+        axes.text(0.01, baseline.mean, "baseline", transform=axes.get_yaxis_transform(), color="#555555", va="bottom")
+
+
+def learning_curves(title: str, entries: list[Entry], baseline: Baseline | None = None) -> Figure:
     figure, (by_steps, by_time) = make_figure(title, series_of(entries), 2)
     longest = max(run.curve.seconds[-1] for entry in entries for run in entry.timed)
     unit, seconds = ("hours", 3600) if longest > 10_800 else ("minutes", 60) if longest > 180 else ("seconds", 1)
-    for place, (entry, style) in enumerate(zip(entries, styles_for(series_of(entries)))):
-        draw_curve(by_steps, *align(entry.runs, "steps"), style, place)
-        times, curves = align(entry.timed, "seconds")
-        draw_curve(by_time, times / seconds, curves, style, place)
+    draw_curves(by_steps, entries, "steps")
+    draw_curves(by_time, entries, "seconds", seconds)
+    draw_baseline([by_steps, by_time], baseline)
     by_steps.set(xlabel="environment steps", ylabel="return", xlim=(0, None))
     by_steps.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(6, steps=[1, 2, 5, 10]))
     by_time.set(xlabel=f"wall time, {unit}", xlim=(0, None))
@@ -148,7 +183,7 @@ def draw_estimate(axes: Axes, x: float, estimate: Estimate, style: Style) -> Non
     axes.plot([x], [estimate.value], **point)
 
 
-def return_against_cost(title: str, entries: list[Entry]) -> Figure:
+def return_against_cost(title: str, entries: list[Entry], baseline: Baseline | None = None) -> Figure:
     costs = {
         "training minutes": [entry.minutes for entry in entries],
         "inference latency, ms": [entry.cost("inference_latency_ms") for entry in entries],
@@ -164,6 +199,7 @@ def return_against_cost(title: str, entries: list[Entry]) -> Figure:
         axes.set(xlabel=name, xlim=(0, 1.1 * max(filter(None, values), default=1)))
         axes.xaxis.set_major_locator(MaxNLocator(5, prune="upper"))
     panels[0].set_ylabel("final return")
+    draw_baseline(panels, baseline)
     return figure
 
 

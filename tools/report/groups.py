@@ -14,11 +14,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from rightnet.stored.architectures import rank
-from rightnet.stored.runs import LeftOut, Run
+from rightnet.stored.runs import Baseline, LeftOut, Run
 from rightnet.stored.settings import Settings, differing, spell
 from rightnet.stored.sources import TaskSource
 
 from . import curves, intervals
+from .baselines import baseline_of
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -45,6 +46,7 @@ class Entry:
 
     runs: list[Run]
     label: str = ""  # unique within its comparison
+    humps: intervals.Span | None = None  # the lowest and the highest return of its comparison, if that has two humps
 
     @property
     def architecture(self) -> str:
@@ -69,13 +71,13 @@ class Entry:
 
     @cached_property
     def final_return(self) -> intervals.Estimate:
-        return intervals.mean(self.returns)
+        return intervals.mean(self.returns, self.humps)
 
     @cached_property
     def success_rate(self) -> intervals.Estimate | None:
         """If every run logged one. A mean over only some would leave out those that never succeeded."""
         rates = [run.success_rate for run in self.runs]
-        return None if None in rates else intervals.mean(np.array(rates))
+        return None if None in rates else intervals.mean_rate(np.array(rates), self.humps is not None)
 
     @cached_property
     def timed(self) -> list[Run]:
@@ -97,7 +99,9 @@ class Entry:
         return seconds and seconds / 60
 
     def traits(self) -> Settings:
-        return self.settings | {"hardware": self.hardware, "backend": self.timed[0].backend}
+        code = self.runs[0].core_code
+        traits = self.settings | {"hardware": self.hardware, "backend": self.timed[0].backend}
+        return traits if code in ("", self.settings.get("core_version")) else traits | {"code": code}
 
 
 @dataclass(eq=False)
@@ -130,6 +134,10 @@ class Comparison:
     @cached_property
     def chance(self) -> curves.Chance:
         return curves.chance_of(self.runs)
+
+    @cached_property
+    def baseline(self) -> Baseline | None:
+        return baseline_of(self.runs)
 
     @cached_property
     def goal(self) -> float:
@@ -199,6 +207,15 @@ def give_labels(entries: list[Entry]) -> None:
             labels = [f"{name} ({number})" for number in range(1, len(labels) + 1)]
         for entry, label in zip(namesakes, labels):
             entry.label = label if len(namesakes) > 1 else name
+
+
+def mark_humps(entries: list[Entry]) -> None:
+    """If one row's seeds have split, another's may only have been lucky, and every interval must allow for that."""
+    runs = [run for entry in entries for run in entry.runs]
+    if intervals.has_two_humps([entry.returns for entry in entries], curves.chance_of(runs).value):
+        returns = [run.final_return for run in runs]
+        for entry in entries:
+            entry.humps = min(returns), max(returns)
 
 
 def make_entry(runs: list[Run], left_out: list[LeftOut]) -> Entry:
@@ -279,7 +296,8 @@ def rows_of(runs: list[Run], pool_machines: bool) -> list[list[Run]]:
 
     def kind(run: Run) -> Hashable:
         settings = {name: value for name, value in run.settings.items() if value is not None}
-        return run.architecture, run.edit, json.dumps(settings, sort_keys=True), pool_machines or run.processor
+        code = run.edit, run.core_code
+        return run.architecture, code, json.dumps(settings, sort_keys=True), pool_machines or run.processor
 
     groups = list(group_by(runs, kind).values())
     return groups if pool_machines else [row for group in groups for row in by_backend(group)]
@@ -293,6 +311,7 @@ def compare(runs: list[Run], pool_machines: bool, left_out: list[LeftOut]) -> li
                 entries = [make_entry(alike, left_out) for alike in rows_of(own, pool_machines)]
                 entries.sort(key=lambda entry: (rank(entry.architecture), entry.edit or ""))
                 give_labels(entries)
+                mark_humps(entries)
                 remarks = tuple(remarks_on(version, versions, own))
                 comparisons.append(Comparison(task, steps, entries, remarks, mark_version(version, versions)))
     return sorted(comparisons, key=lambda c: (c.entries[0].settings["gym_id"], len(c.task), c.task, c.steps))

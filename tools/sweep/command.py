@@ -15,14 +15,16 @@ from pathlib import Path
 
 import filelock
 
+from rightnet.stored.architectures import short_name
 from rightnet.stored.protocols import CoreArgs
-from rightnet.stored.runs import read_json
-from rightnet.stored.usage import UsageError
+from rightnet.stored.runs import Baseline, read_json
+from rightnet.stored.usage import UsageError, require
+from rightnet.tools.play.baseline import measure_baseline
 from rightnet.tools.play.look_back import measure_best
 from rightnet.tools.report.command import publish
 
 from .flags import as_words, shell_command
-from .jobs import Job, Variant, find_job, write_json
+from .jobs import Job, Variant, find_job, note_baseline, write_json
 from .local import LocalPool
 from .options import parse_options
 from .plan import plan
@@ -74,7 +76,7 @@ def show_sizes(variants: list[Variant]) -> None:
 
 def describe_size(variant: Variant) -> str:
     sizes = " ".join(as_words(variant.sizes or {}))
-    return f"  {variant.architecture:<13}{variant.parameters:>11,} parameters  {sizes}".rstrip()
+    return f"  {short_name(variant.architecture):<13}{variant.parameters:>11,} parameters  {sizes}".rstrip()
 
 
 def tune(contests: list[Contest], queue: Queue, options: argparse.Namespace) -> list[Variant | None]:
@@ -125,10 +127,19 @@ def named_modules(variants: list[Variant]) -> tuple[set[str], set[str]]:
     return {x.args.gym_id for x in variants}, {x.args.core for x in variants if isinstance(x.args, CoreArgs)}
 
 
+def score_baseline(variants: list[Variant], given: float | str | None) -> Baseline | None:
+    if given is None:
+        return None
+    require(len({variant.task for variant in variants}) == 1, "--baseline is for one task: sweep each by itself")
+    with redirect_stdout(sys.stderr):
+        return measure_baseline(given, variants[0].script, variants[0].args)
+
+
 def sweep(contests: list[Contest], options: argparse.Namespace) -> int:
     """Returns the exit status."""
     variants = candidates(contests)
     runs = max(sum(len(contest.jobs()) for contest in contests), len(contests) * len(options.seeds))
+    baseline = score_baseline(variants, options.baseline)
     with ExitStack() as closing:
         pool: Pool
         if options.ray_address:
@@ -138,7 +149,9 @@ def sweep(contests: list[Contest], options: argparse.Namespace) -> int:
         closing.enter_context(claim(options.out))
         queue = Queue(pool)
         winners = tune(contests, queue, options)
-        queue.run(reported_jobs(winners, options))
+        queue.run(jobs := reported_jobs(winners, options))
+        if baseline:
+            note_baseline(jobs, baseline)
         for job, cause in queue.failures:
             say(f"failed: {job.label}: {cause}\n  its log: {job.log}")
         if not options.ray_address:  # there, this machine may be unable to play

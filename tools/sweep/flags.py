@@ -7,9 +7,10 @@ import shlex
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import NamedTuple
 
-from rightnet.stored.architectures import KNOWN
+from rightnet.stored.architectures import KNOWN, is_script
 from rightnet.stored.catalogue import ROOT, load_script
 from rightnet.stored.usage import UsageError, require
 
@@ -77,4 +78,6 @@ def quote(word: str) -> str:
 def shell_command(architecture: str, words: list[str]) -> str:
     name = KNOWN[architecture].script
     program = [str(ROOT / f"{name}.py")] if (ROOT / "pyproject.toml").exists() else ["-m", f"rightnet.{name}"]
+    if is_script(name):
+        program = [str(Path(name).absolute())]
     return " ".join(map(quote, [sys.executable, *program, *words]))

@@ -11,13 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from rightnet.assistant.machine.probe import Profile
 from rightnet.plumbing.consent import flags_to_repeat
-from rightnet.stored.architectures import KNOWN, architecture_of
+from rightnet.stored.architectures import KNOWN, architecture_of, short_name
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.migrations import migrate_config
 from rightnet.stored.protocols import Json, Script, ScriptArgs
-from rightnet.stored.runs import read_json
+from rightnet.stored.runs import Baseline, read_json
 from rightnet.stored.settings import MOVABLE, Settings, differing, digest, settings_of, slug, spell, task_name
 from rightnet.stored.sources import Lineage, TaskSource, recorded_lineage, recorded_source, source_of
 from rightnet.stored.task_digest import task_digest
@@ -49,6 +51,7 @@ class Variant(NamedTuple):
     begun: tuple[Begun, ...] = ()  # it goes on in the folders of one of these that has its settings
     profile: Profile | None = None  # of its task
     task_source: TaskSource | None = None  # the user's own code in its task, when the sweep was planned
+    core_digest: str | None = None  # and in its agent
 
     @property
     def script(self) -> Script:
@@ -64,7 +67,7 @@ class Variant(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.architecture} on {self.task}"
+        return f"{short_name(self.architecture)} on {self.task}"
 
     @property
     def stem(self) -> str:
@@ -74,7 +77,7 @@ class Variant(NamedTuple):
             if begun.architecture == self.architecture and not differing([begun.settings, settings]):
                 return begun.stem
         unusual = {name: value for name, value in settings.items() if value != usual.get(name)}
-        return f"{slug(self.task)}/{slug(self.architecture)}-{digest(unusual)[:8]}"
+        return f"{slug(self.task)}/{slug(short_name(self.architecture))}-{digest(unusual)[:8]}"
 
     def with_settings(self, **settings: object) -> Variant:
         return self._replace(words=[*self.words, *as_words(settings)], args=replace(self.args, **settings))
@@ -166,8 +169,10 @@ def lineage_of(folder: Path) -> Lineage:
 def edit_since(folder: Path, variant: Variant) -> str:
     """In words, the edit that sets the folder's run apart, other than one of the script since. Empty if none does."""
     lineage, now = lineage_of(folder), variant.task_source
-    if lineage.earlier_sources or lineage.earlier_task_sources:
+    if lineage.earlier_sources or lineage.earlier_task_sources or lineage.earlier_core_digests:
         return f"{folder} was resumed across an edit"
+    if lineage.core_digest and variant.core_digest and lineage.core_digest != variant.core_digest:
+        return f"a module of yours in the agent has been edited since {folder} was made"
     if not (now and (folder / "config.json").exists()):
         return ""
     then = lineage.task_source or first_task_source(folder.parent)
@@ -201,6 +206,14 @@ def check_settings(folder: Path, variant: Variant, seed: int) -> bool:
 def write_json(path: Path, contents: Json) -> None:
     path.parent.mkdir(exist_ok=True)
     load_script("ppo").write_atomically(path, json.dumps(contents, indent=2).encode())
+
+
+def note_baseline(jobs: list[Job], baseline: Baseline) -> None:
+    """In each finished run's config.json, so that it goes wherever the runs go."""
+    for job in jobs:
+        if (job := job.again()).state == "finished":
+            path = job.folder / "config.json"
+            write_json(path, read_json(path) | {"baseline": msgspec.to_builtins(baseline)})
 
 
 def latest_step(folder: Path) -> int:

@@ -9,11 +9,13 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from rightnet.stored.architectures import ARCHITECTURES, KNOWN, is_known
+from rightnet.stored.architectures import ARCHITECTURES, KNOWN, base_of, is_known, is_script, is_variant, short_name
 from rightnet.stored.usage import count, require
+from rightnet.tools.play import baseline
 
 SUMMARY = "Train architectures on tasks with several seeds, and report which to use."
-CHOICES = f"{', '.join(KNOWN)}, or your own core as my_module:MyCore"
+OWN = "your own core as my_module:MyCore, an edited script as my_variant.py, or flags as 'NAME=gru --ent-coef 0'"
+CHOICES = f"{', '.join(KNOWN)}, {OWN}"
 
 
 def seed(word: str) -> int:
@@ -37,8 +39,9 @@ def gpus(word: str) -> float:
 
 
 def architecture(name: str) -> str:
-    if is_known(name):
-        return name
+    with suppress(ValueError):  # of quotes that do not close
+        if is_known(name):
+            return name
     raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {CHOICES})")
 
 
@@ -53,10 +56,19 @@ def parse_with_places(parser: argparse.ArgumentParser, argv: list[str]) -> tuple
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_args(undash_tuned(argv[:split], set(parser._option_string_actions)))
     require(not unknown, f"this tool has no {' '.join(unknown)}: a script's flags go after --, and --help lists ours")
+    check_variants(options)
     for name in ("cpus_per_run", "gpus_per_run", "ray_files"):
         needless = getattr(options, name) and not options.ray_address
         require(not needless, f"--{name.replace('_', '-')} is for Ray: add --ray-address, or share out with --jobs")
     return options, argv[split + 1 :]
+
+
+def check_variants(options: argparse.Namespace) -> None:
+    for name in filter(is_variant, options.archs):
+        twins = {other for other in options.archs if short_name(other).lower() == short_name(name).lower()}
+        require(len(twins) == 1, f"--archs has two that would both be called {short_name(name)}: rename one")
+        is_edit = is_script(base_of(name))
+        require(not (is_edit and options.ray_address), f"--archs {name} cannot run on Ray: use --dry-run and Slurm")
 
 
 def undash_tuned(argv: list[str], ours: set[str]) -> list[str]:
@@ -80,8 +92,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--base-flags", action="append", default=[], metavar="'FLAGS'", help="for all tasks; their own override them")
     choices = f"{CHOICES} (the first 8)"
     add("--archs", nargs="+", type=architecture, default=[*ARCHITECTURES], metavar="NAME", help=choices)
-    add("--seeds", nargs="+", type=seed, default=[1, 2, 3], metavar="N", help="the seeds to report (1 2 3)")
+    add("--seeds", nargs="+", type=seed, metavar="N", help="the seeds to report (1 to 5)")
     add("--out", type=Path, default=Path("runs/sweep"), metavar="DIR", help="gets the runs and the report (runs/sweep)")
+    add("--baseline", type=baseline.score_or_policy, metavar="POLICY", help=baseline.HELP)
     add("--dry-run", action="store_true", help="print the commands that are still to run, one a line")
     add = parser.add_argument_group("a fair comparison").add_argument
     add("--params", type=count, metavar="N", help="size every architecture to N parameters, within 5%% (the LSTM's)")
@@ -98,6 +111,8 @@ def make_parser() -> argparse.ArgumentParser:
 def parse_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """The sweep's options, and the words for the scripts."""
     options, words = parse_with_places(make_parser(), argv)
+    options.has_default_seeds = not options.seeds
+    options.seeds = options.seeds or [1, 2, 3, 4, 5]
     for name in ("archs", "seeds", "learning_rates", "tuning_seeds"):
         setattr(options, name, list(dict.fromkeys(getattr(options, name) or [])))
     require(options.tune or not options.trials, "--trials has nothing to sample: add --tune")

@@ -14,14 +14,15 @@ from torch import nn
 
 from rightnet.assistant.machine.probe import profile_of
 from rightnet.assistant.playing.generators import own_generators
-from rightnet.stored.architectures import KNOWN, OTHER_ALGORITHMS, architecture_of, is_known
+from rightnet.stored.architectures import KNOWN, architecture_of, base_of, is_known, is_script, named_flags, short_name
 from rightnet.stored.catalogue import load_script
+from rightnet.stored.core_digest import core_digest
 from rightnet.stored.migrations import RELEASES, Release
 from rightnet.stored.protocols import ScanArgs, ScriptEnvs, WithCore, WithReplay, WithSpans
 from rightnet.stored.runs import TUNING_FOLDER
 from rightnet.stored.secrets import HIDDEN
 from rightnet.stored.settings import differing, keywords_of, portable, task_name
-from rightnet.stored.sources import core_digest
+from rightnet.stored.sources import users_module
 from rightnet.stored.task_digest import task_digest
 from rightnet.stored.usage import UsageError, require, translated_errors
 
@@ -41,6 +42,12 @@ class Task(NamedTuple):
     def given(self) -> set[str]:
         return {flag.name.replace("-", "_") for flag in self.flags}
 
+    def as_for(self, architecture: str) -> Task:
+        """A named set's flags come last, as they are what sets it apart."""
+        own = split_flags(named_flags(architecture))
+        check_flags(own, [architecture])
+        return self._replace(flags=self.flags + own)
+
 
 def read_tasks(options: argparse.Namespace, flags: list[Flag]) -> list[Task]:
     """--gym-id chooses the tasks, or else --task does. An id has a task for each --task that names it."""
@@ -53,7 +60,7 @@ def read_tasks(options: argparse.Namespace, flags: list[Flag]) -> list[Task]:
             own = split_flags(words)
             limit = [name for flag in own if flag.name == "archs" for name in read_architectures(flag)]
             own = [flag for flag in own if flag.name != "archs"]
-            check_flags(base + own, KNOWN)
+            check_flags(base + own, [*KNOWN, *options.archs])
             chosen = [name for name in options.archs if name in limit or not limit]
             tasks.append(Task(gym_id, base + own + flags, chosen))
     require(tasks, "there is no task: give --gym-id, as in --gym-id CartPole-v1")
@@ -69,6 +76,11 @@ def read_architectures(flag: Flag) -> list[str]:
     return names
 
 
+def is_ppo(architecture: str) -> bool:
+    """Only PPO's networks are brought to one size."""
+    return hasattr(load_script(KNOWN[architecture].script), "PPOSettings")
+
+
 def check_conflicts(task: Task, options: argparse.Namespace) -> None:
     if options.learning_rates and "learning_rate" in task.given:
         raise UsageError("--learning-rate contradicts --learning-rates, which chooses it: drop one")
@@ -79,10 +91,11 @@ def check_conflicts(task: Task, options: argparse.Namespace) -> None:
 
 def resolve(task: Task, architecture: str) -> Variant:
     name, own_flags = KNOWN[architecture]
-    preset = task.release.preset(name, task.gym_id) if task.release else {}
+    task = task.as_for(architecture)
+    preset = task.release.preset(name, task.gym_id) if task.release and not is_script(name) else {}
     words = ["--gym-id", task.gym_id, *own_flags, *as_words(preset), *words_for(name, task.flags)]
     variant = Variant(architecture, words, load_script(name).parse_args(words), begun=task.begun)
-    if task.release:
+    if task.release and not is_script(name):
         return variant.with_settings(**task.release.changes(asdict(variant.args), task.given))
     return variant
 
@@ -127,15 +140,19 @@ def plan_variant(
 ) -> Variant:
     variant = resolve(task, architecture)
     found = architecture_of(KNOWN[architecture].script, asdict(variant.args))
-    require(found == architecture, f"the flags turn it into {found}: drop them, and choose with --archs")
+    is_itself = found == short_name(architecture) or is_script(base_of(architecture))
+    require(is_itself, f"the flags turn it into {found}: drop them, and choose with --archs")
+    check_conflicts(task.as_for(architecture), options)
     for rate in options.learning_rates or [variant.args.learning_rate]:
         variant.script.check_args(replace(variant.args, learning_rate=rate))
-    if (digest := core_digest(variant.args)) and not vars(variant.args)["core_version"]:
+    digest = core_digest(variant.script, variant.args)
+    if digest and users_module(variant.args) and not vars(variant.args)["core_version"]:
         variant = variant.with_settings(core_version=digest[:8])  # so that an edit of a user's core gets new runs
     envs = open_envs(variant)
     variant = with_spans(variant, lengths)
-    if target and architecture not in OTHER_ALGORITHMS:
-        sizes = match_size(variant.script, variant.args, envs, target, task.given)
+    has_own_width = "hidden-dim" in {flag.name for flag in split_flags(named_flags(architecture))}
+    if target and is_ppo(architecture) and not has_own_width:
+        sizes = match_size(variant.script, variant.args, envs, target, task.as_for(architecture).given)
         variant = variant.with_settings(**sizes)._replace(sizes=sizes, target=target)
     if not (options.ray_address or options.dry_run):
         check_machine(variant, envs)
@@ -144,6 +161,7 @@ def plan_variant(
         sees_images="image0" in envs.shapes,
         profile=profile_of(envs),
         task_source=task_digest(variant.script, variant.args),
+        core_digest=digest,
     )
 
 
@@ -159,14 +177,14 @@ def naming_refusals(task: Task, architecture: str) -> Iterator[None]:
         with translated_errors(load_script(KNOWN[architecture].script)):
             yield
     except UsageError as error:
-        raise UsageError(f"{architecture} on {task.gym_id}: {error}") from None
+        raise UsageError(f"{short_name(architecture)} on {task.gym_id}: {error}") from None
 
 
 def plan_task(task: Task, options: argparse.Namespace) -> list[Variant]:
     check_conflicts(task, options)
     target, variants = None, []
     lengths: dict[str, int] = {}
-    if options.match_params and set(task.architectures) - OTHER_ALGORITHMS.keys():
+    if options.match_params and any(map(is_ppo, task.architectures)):
         with translated_errors(load_script(KNOWN["lstm"].script)):
             target = options.params or default_target(task)
     for name in task.architectures:
@@ -196,7 +214,7 @@ def release_of(task: Task, begun: tuple[Begun, ...], free: set[str]) -> Release 
 
 
 def as_begun(tasks: list[Task], options: argparse.Namespace, searched: Collection[str] = ()) -> list[Task]:
-    """The tasks, all with an earlier release's defaults if that began this sweep on any of them."""
+    """The tasks, all with an earlier release's defaults if that began this sweep on any of them. So are the seeds."""
     free = set(searched)
     free |= {"learning_rate"} if options.learning_rates else set()
     free |= {"hidden_dim", *FINE_SIZES} if options.match_params else set()
@@ -205,6 +223,8 @@ def as_begun(tasks: list[Task], options: argparse.Namespace, searched: Collectio
     for task in tasks:
         if release := release_of(task, begun[task.gym_id], free):
             print(f"note: {release.note}", file=sys.stderr)
+            if options.has_default_seeds:
+                options.seeds = [*release.seeds]
             return [task._replace(release=release, begun=begun[task.gym_id]) for task in tasks]
     return [task._replace(begun=tuple(filter(has_credentials, begun[task.gym_id]))) for task in tasks]
 

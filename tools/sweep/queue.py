@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from rightnet.assistant.processes import describe_exit, handling_stops
 from rightnet.plumbing.consent import resume_command
-from rightnet.stored.architectures import KNOWN
+from rightnet.stored.protocols import file_of
 from rightnet.stored.runs import read_json
 from rightnet.stored.sources import stored_script
 
@@ -64,7 +64,7 @@ def explain_passed_over(jobs: list[Job]) -> None:
 
 
 def why_passed_over(folder: Path, job: Job) -> str:
-    script = KNOWN[job.variant.architecture].script
+    script = file_of(job.variant.script).stem
     why = f"{script}.py has other code than made {folder}, so that run is left as it is, and a new one begins."
     stored = stored_script(folder, script)
     finished = read_json(folder / "summary.json").get("status") == "finished"

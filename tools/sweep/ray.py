@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 from rightnet.stored.architectures import KNOWN
 from rightnet.stored.catalogue import ROOT, load_script
+from rightnet.stored.core_digest import core_files
 from rightnet.stored.sources import users_module
 from rightnet.stored.task_digest import task_files
 from rightnet.stored.usage import UsageError, require
@@ -146,7 +147,7 @@ def stage_code(folder: Path, variants: list[Variant], extras: list[Path]) -> Non
     for path in (Path(module + suffix) for module in modules for suffix in ("", ".py")):
         if path.exists():
             copy(path, folder / path)
-    sources = {path for variant in variants for path in task_files(variant.script, variant.args).values()}
+    sources = {path for variant in variants for path in users_files(variant)}
     for path in [*extras, *(path for path in sources if path.is_relative_to(Path.cwd()))]:  # for equal digests there
         inside = Path(os.path.relpath(path))
         require(
@@ -154,6 +155,10 @@ def stage_code(folder: Path, variants: list[Variant], extras: list[Path]) -> Non
             f"--ray-files {path} is no file or folder below the working directory: name one that is",
         )
         copy(path, folder / inside)
+
+
+def users_files(variant: Variant) -> list[Path]:
+    return [path for files in (task_files, core_files) for path in files(variant.script, variant.args).values()]
 
 
 def copy(source: Path, target: Path) -> None:

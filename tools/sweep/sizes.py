@@ -14,8 +14,8 @@ import torch
 
 from rightnet.stored.protocols import AttentionArgs, Script, ScriptArgs, ScriptEnvs
 from rightnet.stored.settings import portable
-from rightnet.stored.sources import users_module
-from rightnet.stored.usage import UsageError
+from rightnet.stored.sources import source_of, users_module
+from rightnet.stored.usage import UsageError, require
 
 TOLERANCE = 0.05
 USERS_TOLERANCE = 0.2  # a user's core may take only a few widths; the report says if the sizes are unequal
@@ -24,9 +24,13 @@ CLOSE = 0.024  # two that are this close to the target are also within 5% of eac
 FINE_SIZES = {"rnn_hidden_dim", "trxl_ff_dim", "d_state"}
 
 
+def is_users(script: Script, args: ScriptArgs) -> bool:
+    return bool(users_module(args)) or source_of(script).edited
+
+
 def count_parameters(script: Script, args: ScriptArgs, envs: ScriptEnvs) -> int:
     """By building the script's own agent, on the meta device, where that takes neither time nor memory."""
-    with torch.device("cpu" if users_module(args) else "meta"):  # a user's core may read its weights as it is built
+    with torch.device("cpu" if is_users(script, args) else "meta"):  # a user's code may read a weight as it builds it
         return sum(parameter.numel() for parameter in script.Agent(portable(args), envs).parameters())
 
 
@@ -52,6 +56,7 @@ def first_reaching(count: Callable[[int], int], target: int, step: int = 1) -> i
     """The least multiple of `step` whose count reaches the target."""
     enough = step
     while count(enough) < target:
+        require(count(2 * enough) > count(enough), "its size does not follow the width: give --no-match-params")
         enough *= 2
     sizes = range(enough, enough // 2, -step)[::-1]
     return sizes[bisect_left(sizes, target, key=count)]
@@ -86,7 +91,7 @@ def match_size(script: Script, args: ScriptArgs, envs: ScriptEnvs, target: int, 
     if miss(best) > TOLERANCE:
         for name in FINE_SIZES & vars(args).keys() - fixed:
             best = min(best, *(refine(count, name, size, target) for size in multiples_around(width, step)), key=miss)
-    if miss(best) > (USERS_TOLERANCE if users_module(args) else TOLERANCE):
+    if miss(best) > (USERS_TOLERANCE if is_users(script, args) else TOLERANCE):
         raise UsageError(
             f"no size is within 5% of {target:,} parameters (the nearest has {count(**best):,}): choose another "
             "--params, or --no-match-params"

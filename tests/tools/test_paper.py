@@ -1,0 +1,47 @@
+"""What a report writes for a paper, and what it says of unequal kernels."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+from made_up_runs import make_runs, results, write_report
+
+from rightnet.tools.report.advice import on_kernels
+from rightnet.tools.report.paper import escape_latex
+
+
+def test_the_files_are_written_when_asked_for_and_then_kept_current():
+    make_runs("gru", [1, 2, 3, 4, 10, 20, 30, 100])
+    write_report()
+    assert not Path("runs/report/paper").exists()
+    assert float(results()[0]["iqm"]) == pytest.approx((3 + 4 + 10 + 20) / 4)
+    write_report("runs", "--paper")
+    paper = Path("runs/report/paper")
+    (pdf,), (svg,), (table,) = (paper.glob(end) for end in ("*-curves.pdf", "*-curves.svg", "*-returns.tex"))
+    assert pdf.read_bytes().startswith(b"%PDF") and b"/Type3" not in pdf.read_bytes()  # which journals refuse
+    assert ElementTree.parse(svg).getroot().tag.endswith("svg")
+    assert r"Final return (95\% interval)" in table.read_text() and "lstm" not in table.read_text()
+    make_runs("lstm", [1, 2, 3])
+    write_report()
+    assert "\nlstm & 2.00 (" in table.read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "latex"),
+    [
+        ("my_core:A&B 5% #1 $", r"my\_core:A\&B 5\% \#1 \$"),
+        (r"\input{x}", r"\textbackslash{}input\{x\}"),
+        ("ppo-1 --flag", "ppo-1 -{}-flag"),
+        ("-3.5 (-4 to 1e-05)", "$-$3.5 ($-$4 to 1e-05)"),
+    ],
+)
+def test_a_name_stays_text_in_latex(text, latex):
+    assert escape_latex(text) == latex
+
+
+def test_a_comparison_of_costs_names_those_that_had_no_kernel():
+    gru = SimpleNamespace(script="ppo_lstm", backend="numba+fused, native")
+    own = SimpleNamespace(script="ppo_core", backend="torch, native")
+    assert "overstate the cost of mine:Core," in on_kernels({"gru": gru, "mine:Core": own})
+    assert not on_kernels({"gru": gru, "lstm": gru}) and not on_kernels({"mine:Core": own, "mine:Other": own})
