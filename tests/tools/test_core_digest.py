@@ -84,8 +84,6 @@ def test_a_report_gives_each_version_its_row():
 
 def test_arm_processors_are_told_apart_by_their_parts():
     graviton = "processor\t: 0\nBogoMIPS\t: 243.75\nCPU implementer\t: 0x41\nCPU part\t: {}\n"
-    assert [processor_in(graviton.format(part) * 2) for part in ("0xd0c", "0xd40")] == [
-        "ARM 0x41/0xd0c",
-        "ARM 0x41/0xd40",
-    ]
+    assert processor_in(graviton.format("0xd0c") * 2) == "ARM 0x41/0xd0c"
+    assert processor_in(graviton.format("0xd40") * 2) == "ARM 0x41/0xd40"
     assert processor_in("processor\t: 0\nmodel name\t: AMD EPYC\n") == "AMD EPYC"

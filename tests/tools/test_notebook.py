@@ -13,9 +13,8 @@ from rightnet.tools.notebook.functions import as_words
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
-DEFINITIONS, SWEEP, ADVISE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/notebooks.md").read_text("utf-8"), re.S)[
-    :3
-]
+MANUAL = (ROOT / "docs/notebooks.md").read_text("utf-8")
+DEFINITIONS, SWEEP, ADVISE = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 SMALL = 'flags={"total_timesteps": 256, "num_envs": 4, "num_steps": 16, "hidden_dim": 8}, match_params=False'
 
 

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from made_up_runs import make_runs, markdown, results, write_report
@@ -48,6 +49,7 @@ def score(monkeypatch):
     Path("rules.py").write_text(RULES)
     yield lambda name: measure_baseline(name, ppo, ppo.parse_args(["--gym-id", "rules:Wages-v0"]))
     sys.modules.pop("rules", None)
+    gym.registry.pop("Wages-v0", None)
 
 
 def test_a_policy_plays_in_the_tasks_own_terms_and_a_factory_is_called_for_each_episode(score):

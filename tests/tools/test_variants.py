@@ -18,9 +18,8 @@ from rightnet.tools.sweep import command as sweep
 def variant(monkeypatch):
     """A copy of ppo_lstm.py with another activation."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    Path("my_variant.py").write_text(
-        (ROOT / "ppo_lstm.py").read_text("utf-8").replace("nn.Tanh()", "nn.ELU()"), "utf-8"
-    )
+    stock = (ROOT / "ppo_lstm.py").read_text("utf-8")
+    Path("my_variant.py").write_text(stock.replace("nn.Tanh()", "nn.ELU()"), "utf-8")
     load_script.cache_clear()
     yield Path("my_variant.py")
     load_script.cache_clear()

@@ -1,7 +1,7 @@
 """What the runs of `advise` show. docs/advise.md gives the rules.
 
-Gaps are judged among the trained agents alone, by their seeds and by the spread of their episodes. So no verdict depends
-on the reward's zero, or on how badly random play does. That only tells whether anything was learned at all.
+Gaps are judged among the trained agents alone, by their seeds and by the spread of their episodes. So no verdict
+depends on the reward's zero, or on how badly random play does. That only tells whether anything was learned at all.
 
 Only the finals give figures. But a trial can refute: if any run did well without something, that thing is not needed.
 """
