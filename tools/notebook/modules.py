@@ -12,6 +12,7 @@ import inspect
 import io
 import pickle
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -150,7 +151,7 @@ def name_of(thing: Any) -> str:
     return f"{module.write(name)}:{name}"
 
 
-def id_of(task: str | type[gym.Env]) -> str:
+def id_of(task: str | Callable[..., gym.Env]) -> str:
     """An id that another process can make. The task is an id, which a cell may have registered, or a class."""
     spec = gym.registry.get(task) if isinstance(task, str) else EnvSpec(f"{task.__name__}-v0", task)
     if spec is None or (isinstance(task, str) and not was_registered_here(spec)):
