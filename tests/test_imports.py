@@ -22,10 +22,10 @@ BELOW = {
     "tools.deploy": ["tools.play"],
     "tools.sweep": ["tools.play"],
     "tools.advise": ["tools.sweep"],
+    "tools.notebook": ["stored"],
     "tools.speed": ["assistant"],
     "tools.sync": ["assistant"],
-    "tools.conformance": ["stored"],
-    "scripts": ["tools.advise", "tools.deploy", "tools.speed", "tools.sync"],
+    "scripts": ["tools.advise", "tools.deploy", "tools.notebook", "tools.speed", "tools.sync"],
 }
 
 

@@ -140,7 +140,7 @@ def test_an_edit_of_the_core_is_pointed_out_when_its_run_is_played_or_resumed(ca
     file.write_text(file.read_text().replace("gain=1.0", "gain=2.0"))
     load_policy("run", core="edited_core:Steps")
     ppo_core.main(["--resume", "run", "--total-timesteps", "32"])
-    assert capsys.readouterr().err.count("warning: the file of edited_core:Steps has changed") == 2
+    assert capsys.readouterr().err.count("warning: edited_core.py has changed") == 2
 
 
 def test_a_lone_copy_trains_and_resumes_a_copy_of_one_of_ours():

@@ -51,6 +51,7 @@ def test_the_files_of_a_run():
         "status": "finished",
         "global_step": 16,
         "final_return": 15,
+        "final_return_std": 0,
         "episodes": 4,
         "parameters": encoder + lstm + heads,
         "train_seconds": logged("metrics/train_seconds", folder)[-1],

@@ -289,7 +289,7 @@ def test_the_success_rate_is_that_of_the_last_infos(monkeypatch, capsys):
     train("--gym-id", register(monkeypatch, Luck), script=ppo)
     result = scored(capsys, "--episodes", 8, "--num-envs", 2)
     assert result["success_rate"] == 0.25
-    assert "success_rate 0.25 (95% interval 0.07 to 0.59)" in evaluate.describe(result)
+    assert "success_rate 0.25 (95% interval 0.03 to 0.65)" in evaluate.describe(result)  # Clopper and Pearson's
     result = scored(capsys, "--gym-id", register(monkeypatch, Toy))
     assert (result["success_rate"], result["success_ci95"]) == (None, None)
     assert "success" not in evaluate.describe(result)

@@ -91,7 +91,7 @@ def test_each_architecture_is_reported_with_its_own_winner(monkeypatch, capsys):
     records = json.loads(Path("out/sweep.json").read_text()).values()
     assert [record["tuned"] for record in records] == [{"ent_coef": x, "learning_rate": 0.1} for x in (0, 0.5)]
     (comparison,) = compare(read_runs(Path("out"))[0], False, [])
-    assert len(comparison.runs) == 6 and "ent_coef" not in comparison.unequal_settings()
+    assert len(comparison.runs) == 10 and "ent_coef" not in comparison.unequal_settings()
     assert "lstm has ent_coef 0.5" in " ".join(comparison.notes())
     Path("out/sweep.json").unlink()
     assert "ent_coef" in compare(read_runs(Path("out"))[0], False, [])[0].unequal_settings()
