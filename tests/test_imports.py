@@ -25,6 +25,7 @@ BELOW = {
     "tools.notebook": ["stored"],
     "tools.speed": ["assistant"],
     "tools.sync": ["assistant"],
+    "tools.conformance": ["stored"],
     "scripts": ["tools.advise", "tools.deploy", "tools.notebook", "tools.speed", "tools.sync"],
 }
 

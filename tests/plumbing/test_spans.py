@@ -61,10 +61,15 @@ def test_the_look_at_the_episodes_leaves_no_trace_in_the_run(task, monkeypatch):
     assert looked["envs"]["episodes"] == told["envs"]["episodes"]
 
 
+def test_a_rollout_that_stays_shorter_than_an_episode_says_so(capsys):
+    ppo_lstm.set_up_for_memory(ppo_lstm.parse_args(maze(1500)))
+    assert "--num-steps 1024 --num-envs 8. Gradients still span less than an episode" in capsys.readouterr().err
+
+
 def test_a_run_stores_its_spans_says_so_and_resumes_with_them(monkeypatch, capsys):
     monkeypatch.setattr(ppo_lstm, "FEWEST_UPDATES", 1)
     ppo_lstm.main([*maze(200), "--total-timesteps", "4096", "--update-epochs", "1", "--run-dir", "run"])
-    assert "up to 201 steps, so this run has --num-steps 512 --num-envs 8" in capsys.readouterr().err
+    assert "up to 201 steps, so this run has --num-steps 512 --num-envs 8\n" in capsys.readouterr().err
     ppo_lstm.main(["--resume", "run", "--total-timesteps", "8192"])
     saved = torch.load("run/checkpoint.pt")
     assert (saved["args"]["num_steps"], saved["args"]["num_envs"], saved["meters"]["updates"]) == (512, 8, 2)

@@ -1,4 +1,4 @@
-"""Runs whose agents had other code are told apart, also where the edit is in a module that the core imports."""
+"""Runs of other code are told apart, also where the edit is in a module that the core imports."""
 
 import sys
 from pathlib import Path
@@ -11,6 +11,7 @@ from tiny_runs import read, train
 from rightnet import ppo_core
 from rightnet.assistant.machine.details import processor_in
 from rightnet.scripts.policy import load_policy
+from rightnet.tools.play import evaluate
 from rightnet.tools.sweep.jobs import find_job
 
 CORE = """
@@ -54,6 +55,21 @@ def test_a_run_keeps_the_code_and_playing_it_names_the_module_that_changed(set_g
     set_gain("-25.0")
     load_policy("run", core="layered:Core")
     assert "warning: parts.py has changed" in capsys.readouterr().err
+
+
+def test_evaluating_on_an_edited_task_names_the_file(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    task = Path("own_pole.py")
+    task.write_text(
+        "import gymnasium\ngymnasium.register('OwnPole-v0', 'gymnasium.envs.classic_control:CartPoleEnv')\n"
+    )
+    words = ["--gym-id", "own_pole:OwnPole-v0"]
+    train(*words, "--max-episode-steps", 5)
+    evaluate.main(["run", *words, "--episodes", "2"])
+    assert "edited" not in capsys.readouterr().err
+    task.write_text(task.read_text() + "GRAVITY = 1.6\n")
+    evaluate.main(["run", *words, "--episodes", "2"])
+    assert "the task has been edited since this run trained, in own_pole.py" in capsys.readouterr().err
 
 
 def test_a_resume_across_an_edit_keeps_both_versions(set_gain):

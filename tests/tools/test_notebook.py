@@ -2,13 +2,18 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 from start_up import python_path
 from tiny_runs import ROOT
 
-from rightnet.tools.notebook.functions import as_words
+from rightnet.stored.usage import UsageError
+from rightnet.tools.notebook.functions import as_words, sweep
+from rightnet.tools.notebook.modules import Module
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
@@ -45,6 +50,22 @@ def test_what_cells_define_is_swept_and_shown_and_an_edit_gets_new_runs():
     assert (result(baseline), result(rows)) == ("1.0", "[1.0, 5.0]")
     assert "invalid choice" in result(said)
     assert len([*Path("runs/sweep").glob("*/*/summary.json")]) == 2
+    (earlier,) = Path("from_cells/earlier").iterdir()
+    assert "PRIZE = 1.0" in earlier.read_text() and "PRIZE = 5.0" in Path("from_cells/Recall_v0.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: sweep(gym.make("CartPole-v1")), "the task is a TimeLimit: give its id or its class"),
+        (lambda: sweep("CartPole-v1", baseline=partial(max, 1)), "is no class and no function"),
+        (lambda: sweep("CartPole-v1", seeds=3), r"range\(5\) for five"),
+        (lambda: Module().expression({"noise": np.random.default_rng(0)}, "config"), "config holds a random generator"),
+    ],
+)
+def test_a_natural_mistake_is_named(mistake, message):
+    with pytest.raises(UsageError, match=message):
+        mistake()
 
 
 @pytest.mark.long

@@ -5,10 +5,12 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
-from made_up_runs import make_runs, results, write_report
+from made_up_runs import make_runs, markdown, results, write_report
 
 from rightnet.tools.report.advice import on_kernels
 from rightnet.tools.report.paper import escape_latex
+
+EDITED = {"digest": "a" * 16, "edited": True}
 
 
 def test_the_files_are_written_when_asked_for_and_then_kept_current():
@@ -38,6 +40,13 @@ def test_the_files_are_written_when_asked_for_and_then_kept_current():
 )
 def test_a_name_stays_text_in_latex(text, latex):
     assert escape_latex(text) == latex
+
+
+def test_neither_a_twentieth_of_the_time_nor_the_folder_of_an_edited_script_is_a_finding():
+    make_runs("gru", [100, 101, 103], seconds=63)
+    make_runs("lstm", [100, 101, 102], seconds=60, config={"git_commit": None, "source": EDITED})
+    write_report()
+    assert "is gru itself" in markdown() and "(edited" in markdown() and "differ in their software" not in markdown()
 
 
 def test_a_comparison_of_costs_names_those_that_had_no_kernel():

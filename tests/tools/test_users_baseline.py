@@ -38,6 +38,9 @@ def counting():
     numbers = iter([2, 4, 6])
     return lambda obs: next(numbers)
 
+def greedy(obs):
+    return 9
+
 def wrong(obs):
     return obs.size_of_order
 """
@@ -58,11 +61,16 @@ def test_a_policy_plays_in_the_tasks_own_terms_and_a_factory_is_called_for_each_
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("rules:wrong", "size_of_order"), ("rules:ehco", "ehco"), ("no:f", "'no'")]
+    ("name", "cause"), [("rules:wrong", "size_of_order.* of rules.py"), ("rules:ehco", "ehco"), ("no:f", "'no'")]
 )
 def test_a_policy_that_fails_is_named_with_its_error(score, name, cause):
     with pytest.raises(UsageError, match=f"--baseline {name} .*{cause}"):
         score(name)
+
+
+def test_a_choice_that_the_task_lacks_is_not_scored(score):
+    with pytest.raises(UsageError, match=r"the action 9, which is not in Discrete\(9\)"):
+        score("rules:greedy")
 
 
 @pytest.mark.parametrize("word", ["nan", "inf", "rules.py:echo", "rules"])

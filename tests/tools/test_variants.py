@@ -45,6 +45,11 @@ def test_variants_train_get_rows_of_their_own_and_are_not_trained_twice(variant,
     assert script == str(variant.absolute())
 
 
+def test_an_edited_script_takes_flags_under_a_name(variant):
+    (mine,) = planned("--gym-id CartPole-v1 --archs 'mine=my_variant.py --rnn-type gru' --no-match-params")
+    assert (mine.args.rnn_type, mine.label) == ("gru", "mine=my_variant on CartPole-v1")
+
+
 def test_a_variant_gets_the_lstms_size_unless_it_names_a_width(variant):
     archs = "lstm my_variant.py 'deep=gru --num-layers 2' 'thin=gru --hidden-dim 8'"
     lstm, edited, deep, thin = planned(f"--gym-id CartPole-v1 --archs {archs}")

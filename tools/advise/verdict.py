@@ -15,6 +15,7 @@ import numpy as np
 
 from rightnet.stored.architectures import is_variant
 from rightnet.stored.runs import Run
+from rightnet.tools.report.advice import TIMING_NOISE
 from rightnet.tools.report.curves import is_rising, small_gap
 from rightnet.tools.report.intervals import LEAST_SEEDS, welch
 
@@ -159,7 +160,7 @@ class Jury:
     def cheapest_of(self, contestants: list[Contestant]) -> Contestant:
         """Times within a tenth of each other are a matter of chance, so there the simpler is taken."""
         least = min(minutes_of(self.finals[who]) for who in contestants)
-        cheap = [who for who in contestants if minutes_of(self.finals[who]) <= 1.1 * least]
+        cheap = [who for who in contestants if minutes_of(self.finals[who]) <= TIMING_NOISE * least]
         return min(cheap, key=lambda who: (not is_memoryless(who), who.sees, minutes_of(self.finals[who])))
 
     def has_converged(self, best: Contestant, plain: list[Run]) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 from rightnet.stored.catalogue import ROOT
 from rightnet.stored.protocols import Json
 from rightnet.stored.runs import read_json
-from rightnet.stored.usage import UsageError
+from rightnet.stored.usage import UsageError, require
 
 from .modules import id_of, name_of
 
@@ -90,7 +90,7 @@ def run_tool(name: str, words: list[str]) -> None:
             print(process.communicate()[0], end="")
             raise
     if process.returncode and not line.startswith("The report is"):  # runs that failed are named, and the rest stands
-        raise UsageError(line.rpartition("error: ")[2].strip())
+        raise UsageError(line.rpartition("error: ")[2].strip().replace("go after --", "go in flags={...}"))
 
 
 def sweep(tasks: Any, *, out: Folder = "runs/sweep", flags: Mapping[str, Any] | None = None, **options: Any) -> Report:
@@ -102,6 +102,7 @@ def sweep(tasks: Any, *, out: Folder = "runs/sweep", flags: Mapping[str, Any] | 
         flags: for the scripts, as in {"total_timesteps": 1e5}.
         options: those of the command, as in archs=["gru", MyCore], seeds=range(10) or baseline=my_policy.
     """
+    require(not isinstance(options.get("seeds"), int), "seeds are a list: give range(5) for five, or [5] for that one")
     ids = [id_of(task) for task in (tasks if is_many(tasks) else [tasks])]
     run_tool("sweep", [*as_words({"gym_id": ids, "out": out} | options), "--", *as_words(flags or {}, True)])
     return Report(Path(out, "report"))

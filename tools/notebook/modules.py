@@ -11,6 +11,7 @@ import dis
 import inspect
 import io
 import pickle
+import random
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,16 +20,23 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from rightnet.stored.files import write_together
 from rightnet.stored.settings import slug
+from rightnet.stored.task_digest import fingerprint
 from rightnet.stored.usage import UsageError, require
 
 PACKAGE = "from_cells"  # a folder in the working directory
 HEADER = "# rightnet wrote this from a notebook's cells, and will write it again: edit the cells.\n"
 DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
 REGISTERED = ("max_episode_steps", "reward_threshold", "nondeterministic", "additional_wrappers")
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+SAME_DRAWS = (
+    "holds a random generator, so every seed would get the same draws: in a task, draw from self.np_random, after "
+    "super().reset(seed=seed)"
+)
 UNPICKLE = """def _unpickle(data):
     import io, pickle
     class Unpickler(pickle.Unpickler):
@@ -49,8 +57,12 @@ def statements_so_far() -> list[ast.stmt]:
     return statements
 
 
+def is_definition(thing: Any) -> bool:
+    return inspect.isclass(thing) or inspect.isfunction(thing)
+
+
 def is_from_cells(thing: Any) -> bool:
-    return (inspect.isclass(thing) or inspect.isfunction(thing)) and thing.__module__ == "__main__"
+    return is_definition(thing) and thing.__module__ == "__main__"
 
 
 def sets_part_of(statement: ast.stmt, name: str) -> bool:
@@ -118,6 +130,7 @@ class Module:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, part: Any) -> str | None:
+                require(not isinstance(part, GENERATORS), f"{name} {SAME_DRAWS}")
                 return module.expression(part, name) if is_from_cells(part) else None
 
         try:
@@ -136,7 +149,10 @@ class Module:
         path, text = Path(PACKAGE, f"{stem}.py"), HEADER + "\n\n".join(self.parts) + "\n"
         before = path.read_text("utf-8") if path.exists() else HEADER
         require(before.startswith(HEADER), f"{path} is not rightnet's, and would be replaced: move it")
-        write_together({path: text.encode()})
+        files = {path: text.encode()}
+        if before not in (HEADER, text):  # which earlier runs may have been trained on
+            files[Path(PACKAGE, "earlier", f"{stem}.{fingerprint(before)[:8]}.py")] = before.encode()
+        write_together(files)
         for cached in path.parent.glob(f"__pycache__/{stem}.*.pyc"):  # which may miss an edit within the same second
             cached.unlink()
         return f"{PACKAGE}.{stem}"
@@ -144,6 +160,7 @@ class Module:
 
 def name_of(thing: Any) -> str:
     """A class or a function as the tools take it: module:name."""
+    require(is_definition(thing), f"{thing!r} is no class and no function: wrap it in a `def`")
     if not is_from_cells(thing):
         return f"{thing.__module__}:{thing.__name__}"
     module = Module()
@@ -153,6 +170,8 @@ def name_of(thing: Any) -> str:
 
 def id_of(task: str | Callable[..., gym.Env]) -> str:
     """An id that another process can make. The task is an id, which a cell may have registered, or a class."""
+    fix = 'give its id or its class, and its arguments as flags={"env_kwargs": {...}}'
+    require(isinstance(task, str) or is_definition(task), f"the task is a {type(task).__name__}: {fix}")
     spec = gym.registry.get(task) if isinstance(task, str) else EnvSpec(f"{task.__name__}-v0", task)
     if spec is None or (isinstance(task, str) and not was_registered_here(spec)):
         return str(task)

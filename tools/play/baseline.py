@@ -8,8 +8,10 @@ import inspect
 import math
 import re
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -52,11 +54,19 @@ def find_policy(name: str) -> Callable[[], Act]:
     return function
 
 
+def check_choice(action: Any, space: gym.Space) -> None:
+    """Many tasks take any number for a choice, and would score it. An amount out of bounds is theirs to clip."""
+    if isinstance(space, gym.spaces.Discrete) and action not in range(space.start, space.start + space.n):
+        raise UsageError(f"it gave the action {action!r}, which is not in {space}")
+
+
 def play_episode(env: gym.Env, act: Act, seed: int | None) -> float:
     obs, _ = env.reset(seed=seed)
     score = 0.0
     for _ in range(LONGEST_EPISODE):
-        obs, reward, terminated, truncated, _ = env.step(act(obs))
+        action = act(obs)
+        check_choice(action, env.action_space)
+        obs, reward, terminated, truncated, _ = env.step(action)
         score += float(reward)
         if terminated or truncated:
             return score
@@ -83,7 +93,9 @@ def measure_baseline(given: float | str, script: Script, args: ScriptArgs) -> Ba
         raise UsageError(f"--baseline {given}: {error}") from None
     except Exception as error:  # a user's code raises all kinds
         form = "it must map an observation to an action, or take no argument and return a function that does"
-        raise UsageError(f"--baseline {given} cannot play {args.gym_id} ({error!r}): {form}") from None
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{error!r}, at line {last.lineno} of {Path(last.filename).name}"
+        raise UsageError(f"--baseline {given} cannot play {args.gym_id} ({cause}): {form}") from None
     require(np.isfinite(returns).all(), f"--baseline {given} gets a return that is no finite number: check its actions")
     error_of_mean = float(np.std(returns, ddof=1)) / math.sqrt(len(returns))
     return Baseline(float(np.mean(returns)), given, error_of_mean, len(returns), time.time())

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from rightnet.assistant.playing.policy import SavedRun, read_run
-from rightnet.stored.usage import UsageError
+from rightnet.stored.runs import read_json
+from rightnet.stored.sources import recorded_lineage, warn
+from rightnet.stored.task_digest import task_digest
+from rightnet.stored.usage import UsageError, translated_errors
 
 BEST_HELP = "the weights that scored best under --eval-interval, not the latest"
 
@@ -27,7 +30,21 @@ def add_code_flags(parser: argparse.ArgumentParser) -> None:
 def open_run(options: argparse.Namespace, *more: str, **changes: Any) -> SavedRun:
     """`more` names further options that replace the run's settings."""
     given = {name: getattr(options, name) for name in ("gym_id", "env_kwargs", "core", *more)}
-    return read_run(options.run_dir, options.script, **given | changes)
+    run = read_run(options.run_dir, options.script, **given | changes)
+    warn_if_task_changed(options.run_dir, run)
+    return run
+
+
+def warn_if_task_changed(folder: Path, run: SavedRun) -> None:
+    """Another id than the run's is another task on purpose."""
+    path = folder / "config.json"
+    if run.args.gym_id != run.checkpoint["args"]["gym_id"] or not read_json(path).get("task_source"):
+        return
+    before = recorded_lineage(read_json(path), path).task_source
+    with translated_errors(run.script):
+        now = task_digest(run.script, run.args)
+    if before and now and before.digest != now.digest:
+        warn(f"the task has been edited since this run trained, in {before.changes(now)}")
 
 
 @contextmanager

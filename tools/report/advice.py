@@ -16,6 +16,7 @@ from .document import listed, number
 from .groups import Comparison, Entry
 from .intervals import LEAST_SEEDS, chance_of_such_a_spread, welch
 
+TIMING_NOISE = 1.1  # a ratio of times that is a matter of chance
 RISK = 0.05  # of calling a difference where there is none
 RECKLESS = 0.5  # a gap, as a share of what the best entry gained by training
 TOO_FEW, UNCLEAR, UNKNOWN = "too few seeds", "no clear difference", "cannot say"
@@ -57,7 +58,7 @@ def on_kernels(runs: dict[str, Run]) -> str:
     unfused = [label for label in runs if "fused" not in paths[label]]
     slowed = plain * (plain != with_core) + unfused * (len(unfused) < len(runs))
     names = listed(list(dict.fromkeys(slowed)))
-    return names and f"The times overstate the cost of {names}, which ran in plain PyTorch where others had a kernel."
+    return names and f"The times overstate the cost of {names}, which lacked a kernel that others had."
 
 
 class Judge:
@@ -182,6 +183,8 @@ class Judge:
         if best not in minutes:
             return Answer(UNKNOWN, f"The training time of {best.label} was not measured, so costs are not compared.")
         cheapest = min(minutes, key=minutes.__getitem__)
+        if minutes[best] <= TIMING_NOISE * minutes[cheapest]:
+            cheapest = best
         short, words = cheapest.label, f"The cheapest that the data cannot tell from the best is {cheapest.label}"
         if cheapest is best:
             words += f" itself, at {number(minutes[best])} minutes a run."

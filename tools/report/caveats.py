@@ -163,7 +163,11 @@ def caveats(comparison: Comparison) -> Iterator[str]:
 
 
 def software_caveats(entries: list[Entry]) -> Iterator[str]:
-    if names := differing([run.software for entry in entries for run in entry.runs]):
+    stock = [run.software for entry in entries for run in entry.runs if not run.edit]
+    names = differing([run.software for entry in entries for run in entry.runs])
+    if "commit" in names and "commit" not in differing(stock):  # an edited script has the commit of its own folder
+        names.remove("commit")
+    if names:
         mixed = [entry.label for entry in entries if differing([run.software for run in entry.runs])]
         within = f", also among the seeds that are averaged for {listed(mixed)}" if mixed else ""
         yield f"The runs differ in their software ({', '.join(names)}){within}."
