@@ -802,7 +802,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "b79f7debe0d2ee1d"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "7689283ea5b9bec4"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -3078,11 +3078,11 @@ def set_up_for_memory(args: Args) -> Envs:
     if not fitted:
         return envs
     flags = " ".join(f"--{name.replace('_', '-')} {size}" for name, size in fitted.items())
-    is_short = fitted.get("num_steps", args.num_steps) < length
+    vars(args).update(fitted)
+    is_short = vars(args)["num_steps"] < length
     caveat = ". Gradients still span less than an episode: --num-steps sets a longer rollout" if is_short else ""
     print(f"note: a random episode lasts up to {length:,} steps, so this run has {flags}{caveat}", file=sys.stderr)
     envs.vector.close()
-    vars(args).update(fitted)
     assistant().check_settings(args)
     callers_defaults = envs.callers_defaults
     envs = set_up(args)

@@ -124,11 +124,11 @@ def set_up_for_memory(args: Args) -> Envs:
     if not fitted:
         return envs
     flags = " ".join(f"--{name.replace('_', '-')} {size}" for name, size in fitted.items())
-    is_short = fitted.get("num_steps", args.num_steps) < length
+    vars(args).update(fitted)
+    is_short = vars(args)["num_steps"] < length
     caveat = ". Gradients still span less than an episode: --num-steps sets a longer rollout" if is_short else ""
     print(f"note: a random episode lasts up to {length:,} steps, so this run has {flags}{caveat}", file=sys.stderr)
     envs.vector.close()
-    vars(args).update(fitted)
     assistant().check_settings(args)
     callers_defaults = envs.callers_defaults
     envs = set_up(args)

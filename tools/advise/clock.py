@@ -79,7 +79,7 @@ class Clock:
     def __init__(self, total: float, spent_before: float, began: float) -> None:
         self.total = total
         self.origin = began - spent_before
-        self.reserve = min(0.1 * total, 120)  # for the report
+        self.reserve = min(0.1 * total, 15 + total / 100, 120)  # for the report
 
     def spent(self) -> float:
         return time.monotonic() - self.origin

@@ -18,6 +18,7 @@ from rightnet.stored.architectures import is_variant, short_name
 from rightnet.stored.protocols import Json
 from rightnet.stored.runs import TUNING_FOLDER, Run, Unusable, read_json, read_run
 from rightnet.stored.usage import UsageError
+from rightnet.tools.report.curves import small_gap
 from rightnet.tools.report.document import listed, number
 from rightnet.tools.sweep.jobs import Job, Variant, find_job, write_json
 from rightnet.tools.sweep.queue import say
@@ -27,10 +28,11 @@ from .survey import Survey
 
 TRIALS_FOLDER = Path(TUNING_FOLDER, "advice-trials")  # which a report leaves out
 TRIAL_SEEDS = 1_000_000  # above the first reported seed
-SHARES = {"questions": 0.13, "first rung": 0.2, "second rung": 0.24}  # of the time that is then left
+SHARES = {"questions": 0.08, "first rung": 0.15, "second rung": 0.16}  # of the time that is then left
 RATES = (1, 3, 1 / 3)  # multiples of the default, in the order in which they are afforded
 FEWEST_ROLLOUTS, ENOUGH_ROLLOUTS = 4, 8  # for a trial to be worth making, and to afford another rate
-FIELDS = [(3, 4), (4, 5), (5, 5), (7, 6), (12, 10)]  # cores and seeds in the finals, as far as they stay long enough
+# The cores and the seeds of the finals. There are more only if the runs can still be as long as a script's own.
+FIELDS = [(2, 4), (3, 4), (4, 5), (5, 5), (7, 6), (12, 10)]
 MOST_SEEDS = 200
 LONGER = 3  # times the finals' steps, for the control without memory
 PREFERRED = ("lstm", "gru", "trxl", "mamba", "gtrxl", "mamba2")  # where trials cannot tell: reliable and cheap first
@@ -242,9 +244,20 @@ class Round:
         order = [x for kind in self.kinds(sees=True) for x in results if x.kind == kind.kind]
         return sorted(order, key=lambda x: -progress_of(results[x], self.field.seen))
 
+    def cheap_leaders_first(self, results: Results) -> list[Contestant]:
+        """As ranked, but by cost among those within a small gap of the best core: the cheaper get longer finals."""
+        order = self.ranked(results)
+        progress = {x: progress_of(results[x], self.field.seen) for x in order}
+        best = next((x for x in order if is_challenger(x.architecture)), None)
+        if not best or not progress[best] or math.isinf(gap := small_gap(results[best])):
+            return order
+        level = [x for x in order if progress[x] >= progress[best] - gap]
+        level.sort(key=lambda x: self.queue.costs.step_seconds(self.field.variants[x.architecture]))
+        return level + order[len(level) :]
+
     def finalists(self, first: Results, second: Results, sees: bool) -> list[Contestant]:
         """ppo-1, any stack, and the cores from the best down. The best has a twin that differs only in what it sees."""
-        order = best_of_each([*self.ranked(second), *self.ranked(first), *self.kinds(sees)])
+        order = best_of_each([*self.cheap_leaders_first(second), *self.ranked(first), *self.kinds(sees)])
         plain = sorted(x for x in order if not is_challenger(x.architecture))
         cores = [x for x in order if is_challenger(x.architecture)]
         stock = [x for x in cores if not is_variant(x.architecture)]  # which alone can show what memory adds
@@ -255,9 +268,10 @@ class Round:
 
     def plan_finals(self, ranking: list[Contestant]) -> Stage:
         size = self.field.rollout
-        plain = sum(not is_challenger(x.architecture) for x in ranking)
+        extras = sum(not is_challenger(x.architecture) for x in ranking)
+        extras += any(is_variant(x.architecture) for x in ranking)
         for cores, seeds in reversed(FIELDS):
-            contestants = ranking[: plain + cores]
+            contestants = ranking[: extras + cores]
             seeds = max(seeds, min(10, self.queue.pool.slots // len(contestants)))
             rollouts = self.rollouts(contestants * seeds, 0.97, longer=(ranking[0],) * 2)
             if rollouts >= self.field.usual.total_timesteps // size:
