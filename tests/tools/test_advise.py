@@ -15,12 +15,15 @@ from tiny_runs import ROOT, contents, read
 
 from rightnet import ppo
 from rightnet.plumbing import spans
+from rightnet.stored.runs import read_run
 from rightnet.tools.advise import check as advise_check
 from rightnet.tools.advise import clock as advise_clock
 from rightnet.tools.advise import command as advise
 from rightnet.tools.advise import record as advise_record
 from rightnet.tools.advise import report as advise_report
+from rightnet.tools.advise import stages
 from rightnet.tools.advise import survey as advise_survey
+from rightnet.tools.advise.truth import Truth, find_truth
 from rightnet.tools.report.command import publish
 from rightnet.tools.sweep import queue as sweep_queue
 
@@ -98,6 +101,8 @@ class Machine:
     def __init__(self, monkeypatch):
         self.now, self.started, self.stop_at = 0.0, [], None
         self.hangs = lambda job: False
+        self.gains = {"trxl": 0.4, "gru": 0.2}
+        self.slowness = {}
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self.sleep)
         for module in (advise, advise_clock, sweep_queue):
             monkeypatch.setattr(module, "time", clock)
@@ -113,15 +118,17 @@ class Machine:
 
     def start(self, job, slot):
         args, name = job.variant.args, job.variant.architecture
-        seconds = args.total_timesteps / 1e4
-        final = 0.5 + {"trxl": 0.4 + 0.1 * (args.learning_rate == 9e-3), "gru": 0.2}.get(name, 0) + job.seed % 3 / 1e3
+        seconds = args.total_timesteps / 1e4 * self.slowness.get(name, 1)
+        at_its_best = (name, args.learning_rate) == ("trxl", 9e-3)
+        final = 0.5 + self.gains.get(name, 0) + 0.1 * at_its_best + job.seed % 3 / 1e3
         began, hangs = self.now, self.hangs(job)
 
         def poll():
             if hangs or self.now < began + seconds:
                 return None
             settings = asdict(args) | {"seed": job.seed, "climb": 0.3}
-            make_run(job.folder, name, final, seconds, 0.5, 30, summary={"episodes": 1000}, **settings)
+            summary = {"episodes": 1000, "final_return_std": 0.1}
+            make_run(job.folder, name, final, seconds, 0.5, 30, summary=summary, **settings)
             return 0
 
         self.started.append(job)
@@ -151,7 +158,9 @@ def test_it_keeps_to_its_time_tunes_equally_and_reports_fresh_seeds(monkeypatch,
     assert {name for name, *_ in rungs[1]} == {"ppo-1", "ppo-4", "trxl", "gru"}
     finals, trials = ({job.seed for job in machine.started if (job.root.name == "runs") == x} for x in (True, False))
     assert len(finals) >= 4 and not finals & trials
-    assert {row["architecture"] for row in results()} == {"ppo-1", "ppo-4", "trxl", "gru"}
+    assert {row["architecture"] for row in results()} == {"ppo-1", "ppo-4", "trxl"}
+    assert ", or 100%." in advice["sentences"][0]
+    assert "Only short trials chose trxl over the other cores." in advice["sentences"]
 
 
 def test_it_goes_on_after_a_stop_and_more_minutes_add_to_it(monkeypatch):
@@ -176,12 +185,12 @@ def test_it_goes_on_after_a_stop_and_more_minutes_add_to_it(monkeypatch):
 
 def test_a_run_that_hangs_is_named_and_the_rest_give_the_answer_beside_the_baseline(monkeypatch):
     machine = Machine(monkeypatch)
-    machine.hangs = lambda job: (job.variant.architecture, job.seed) == ("gru", 2)
+    machine.hangs = lambda job: (job.variant.architecture, job.seed) == ("ppo-4", 2)
     assert machine.advise(5, "--baseline 0.75") == 1
     assert machine.now <= 300
     advice = read("advice", "runs/report")
     assert (advice["needs_memory"], advice["best"]) == ("yes", "trxl")
-    assert "crashed or hung, and are not counted: gru on seed 2." in advice["sentences"][-1]
+    assert "crashed or hung, and are not counted: ppo-4 on seed 2." in advice["sentences"][-1]
     assert any(x.startswith("Your baseline is 0.750: trxl is ahead by 0.25") for x in advice["sentences"])
     assert {row["baseline"] for row in results()} == {"0.75"}
 
@@ -250,3 +259,47 @@ def test_the_check_counts_a_false_need_or_a_missed_one_as_wrong():
     assert judged("open", False, "yes", True) == "open"
     wrong = [("no", False, "open", False), ("yes", False, "yes", True), ("open", True, "no", False)]
     assert [judged(*case) for case in wrong] == ["wrong"] * 3
+
+
+@pytest.mark.parametrize("random_return", [-1000, -7000, -1e6])
+def test_the_cost_of_random_play_decides_neither_the_order_of_trials_nor_who_sees_the_reward(random_return):
+    seen = advise_survey.Survey(3e-5, 2048, 64, 64, False, random_return, 1, None, True, False)
+
+    def trial(name, final, climb):
+        folder = make_run(name, "gru", final, start=random_return, climb=climb, summary={"final_return_std": 150})
+        return [read_run(folder)]
+
+    early, better = trial("early", -890, climb=0.1), trial("better", -836, climb=0.5)
+    assert stages.progress_of(better, seen) > stages.progress_of(early, seen)
+    blind, seeing = (stages.Contestant("gru", sees, 0.003) for sees in (False, True))
+    assert stages.reward_may_help({blind: early, seeing: better}, seen)
+    assert not stages.reward_may_help({blind: early, seeing: trial("level", -880, climb=0.1)}, seen)
+
+
+def test_the_truth_needs_a_lead_on_every_seed_and_of_over_a_twentieth():
+    def needs_memory(plain, gru, **others):
+        return Truth({"ppo-1": plain, "gru": gru, **others}, None).needs_memory()
+
+    assert needs_memory([-110, -108], [-100, -100])
+    assert not needs_memory([-105, -104], [-100, -100])
+    assert not needs_memory([-200, -99], [-100, -100])
+    assert not needs_memory([-110, -108], [-100, -100], **{"advised=ppo-1": [-101, -102]})
+
+
+def test_the_truth_trains_the_advised_command_twenty_times_as_long():
+    command = "python ppo.py --gym-id CartPole-v1 --hidden-dim 24 --num-steps 8 --total-timesteps 128"
+    truth = find_truth("CartPole-v1", {"best": "ppo-1", "command": command}, [], [7], Path("long"))
+    assert truth.advised == "advised=ppo-1" and [*map(len, truth.returns.values())] == [1, 1]
+    settings = [read("config", path.parent)["args"] for path in Path("long").rglob("config.json")]
+    assert [(x["total_timesteps"], x["seed"]) for x in settings] == [(2560, 7)] * 2
+    assert sum((x["hidden_dim"], x["num_steps"]) == (24, 8) for x in settings) == 1
+
+
+def test_of_cores_that_are_level_the_cheaper_gets_the_finals_and_a_short_time_keeps_the_field_small(monkeypatch):
+    machine = Machine(monkeypatch)
+    machine.gains = {"trxl": 0.42, "gru": 0.4}
+    machine.slowness = {"trxl": 3}
+    machine.advise(5, "-- --learning-rate 0.003")
+    assert {row["architecture"] for row in results()} == {"ppo-1", "ppo-4", "gru"}
+    finals = [job for job in machine.started if job.root.name == "runs"]
+    assert min(job.variant.args.total_timesteps for job in finals) >= 130_000  # 60% of 600 s, in 22 runs' worth

@@ -301,10 +301,14 @@ def mean_return(runs: list[Run]) -> float:
 
 
 def progress_of(runs: list[Run], seen: Survey) -> float:
-    """What it gained on random play, at its end and along the way; 0 if that may be noise."""
+    """What it gained on random play, at its end and over its later half; 0 if that may be noise.
+
+    The first half is left out, as there the cost of early mistakes would outweigh all else.
+    """
+    later = fmean(run.curve.returns[len(run.curve.returns) // 2 :].mean() for run in runs)
     gain = mean_return(runs) - seen.baseline(runs)
-    on_the_way = fmean(run.curve.returns.mean() for run in runs) - seen.baseline(runs)
-    return gain + max(0, on_the_way) / 2 if gain > 3 * seen.noise(runs) else 0.0
+    late_gain = max(0, later - seen.baseline(runs))
+    return (gain + late_gain) / 2 if gain > 3 * seen.noise(runs) else 0.0
 
 
 def reward_may_help(answers: Results, seen: Survey) -> bool:
@@ -314,7 +318,7 @@ def reward_may_help(answers: Results, seen: Survey) -> bool:
     if not shown or not any(progress_of(runs, seen) for runs in others):
         return True
     lead = mean_return(shown) - max(map(mean_return, others))
-    return lead > max(2 * seen.noise(shown), 0.1 * (mean_return(shown) - seen.baseline(shown)))
+    return lead > small_gap(shown) / 2
 
 
 def say_first_signs(answers: Results, seen: Survey) -> None:

@@ -23,7 +23,10 @@ def describe_lead(lead: float, low: float, high: float, without: float) -> str:
     change = "lowers the cost" if is_cost else "raises the return"
     words = f"memory {change} by {number(lead)} (95% interval {number(low)} to {number(high)})"
     has_share = is_cost or lead < without
-    return f"{words}, or {100 * lead / abs(without):.2g}%" if has_share else words
+    if not has_share:
+        return words
+    share = float(f"{100 * lead / abs(without):.2g}")
+    return f"{words}, or {share:g}%"
 
 
 class Wording:
@@ -131,6 +134,9 @@ class Wording:
         tried = {who.architecture for who in (*evidence.finals, *evidence.trials)}
         if untried := [short_name(name) for name in evidence.offered if name not in tried]:
             yield f"No run of {listed(untried)} was finished."
+        cores = {who.architecture for who in evidence.finals if has_core(who.architecture)}
+        if len(cores) == 1 and sum(map(has_core, tried)) > 1 and self.verdict.best in self.remembering:
+            yield f"Only short trials chose {short_name(cores.pop())} over the other cores."
 
     def caveats(self) -> Iterator[str]:
         yield from self.on_limits() if self.verdict.best else ()
