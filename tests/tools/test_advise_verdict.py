@@ -152,6 +152,14 @@ def test_a_longer_run_that_scores_higher_means_that_nothing_has_converged():
     assert (verdict.needs_memory, verdict.reason, verdict.converged) == ("open", "rising", False)
 
 
+def test_an_open_answer_gives_the_gain_so_far_and_what_the_control_reached():
+    shown = evidence([IDLE, IDLE, SOLVES, SOLVES], np.random.default_rng(0))
+    shown = shown._replace(control=[run._replace(final_return=0.9) for run in shown.control])
+    said = sentences(shown, decide(shown), None, [])[0]
+    assert "is open" in said and "At this length, memory raises the return by" in said
+    assert said.endswith("With 300,000 steps, ppo-1 reaches 0.900.")
+
+
 def test_rounding_is_no_learning():
     shown = evidence([IDLE] * 4, np.random.default_rng(0))
     for runs in (*shown.finals.values(), *shown.trials.values(), shown.control):

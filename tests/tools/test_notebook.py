@@ -41,13 +41,13 @@ def test_what_cells_define_is_swept_and_shown_and_an_edit_gets_new_runs():
         "from rightnet.scripts.notebook import UsageError, report, sweep",
         DEFINITIONS,
         call,
-        "report('runs/sweep').rows[0]['baseline']",
+        "[report('runs/sweep').rows[0][name] for name in ('baseline', 'seeds')]",
         "PRIZE = 5.0",
         f"sorted(row['baseline'] for row in {call}.rows)",
         refusal,
     )
     assert "MyCore" in result(shown, "text/html") and "data:image/png" in result(shown, "text/html")
-    assert (result(baseline), result(rows)) == ("1.0", "[1.0, 5.0]")
+    assert (result(baseline), result(rows)) == ("[1.0, 1]", "[1.0, 5.0]")
     assert "invalid choice" in result(said)
     assert len([*Path("runs/sweep").glob("*/*/summary.json")]) == 2
     (earlier,) = Path("from_cells/earlier").iterdir()

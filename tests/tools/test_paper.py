@@ -5,9 +5,11 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
-from made_up_runs import make_runs, markdown, results, write_report
+from made_up_runs import make_run, make_runs, markdown, results, write_report
 
+from rightnet.stored.runs import read_run
 from rightnet.tools.report.advice import on_kernels
+from rightnet.tools.report.figures import view_of
 from rightnet.tools.report.paper import escape_latex
 
 EDITED = {"digest": "a" * 16, "edited": True}
@@ -27,6 +29,13 @@ def test_the_files_are_written_when_asked_for_and_then_kept_current():
     make_runs("lstm", [1, 2, 3])
     write_report()
     assert "\nlstm & 2.00 (" in table.read_text()
+    assert table.read_text().startswith(r"\begin{tabular}{lrr")
+
+
+@pytest.mark.parametrize(("start", "final", "lowest"), [(-7000, -800, -880), (-2000, -800, -2000), (20, 500, 20)])
+def test_only_huge_early_costs_are_cut_from_the_curves(start, final, lowest):
+    run = read_run(make_run("run", start=start, final=final, rows=100, climb=0.05))
+    assert view_of([run]) == pytest.approx((lowest, final))
 
 
 @pytest.mark.parametrize(

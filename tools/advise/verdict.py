@@ -172,8 +172,10 @@ class Jury:
         answer, reason = self.on_memory()
         if not self.plain or reason == "too short":
             return Verdict(answer, reason)
-        tied = [*self.finals] if reason == "nothing learned" else [*self.level_with_the_top(1), *self.evidence.perfect]
-        best = self.cheapest_of(tied)
+        tied = [*self.level_with_the_top(1 / 2), *self.evidence.perfect]
+        if answer == "no":
+            tied.append(self.plain)
+        best = self.cheapest_of([*self.finals] if reason == "nothing learned" else tied)
         cheapest = self.cheapest_of([best, *self.level_with_the_top(3)])
         converged = self.has_converged(best, self.finals[self.plain])
         return Verdict(answer, reason, self.needs_action_and_reward(), best, cheapest, converged)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from rightnet.stored.architectures import has_core, short_name
+from rightnet.stored.runs import Run
 from rightnet.tools.report.advice import on_kernels
 from rightnet.tools.report.baselines import against_baseline, baseline_of
 from rightnet.tools.report.curves import chance_of, goal_of, is_rising, is_split, small_gap, solvers, was_lost
@@ -66,11 +67,19 @@ class Wording:
             f"gains at most {number(max(high, 0))}. {said}",
             "nothing learned": f"{IS_OPEN}: no architecture did better than random play, which scores "
             f"{number(self.jury.random)}. {self.why_nothing()}",
-            "rising": f"{IS_OPEN}, since the returns had not levelled off. So far, {scores}.",
+            "rising": f"{IS_OPEN}, since the returns had not levelled off. So far, {scores}."
+            + (f" At this length, {gain}." if low > 0 else "")
+            + self.on_control(plain),
             "slight": f"{IS_OPEN}: on every seed, {gain}. That is little beside the luck of an episode, so judge "
             f"whether it matters to you. {said}",
             "unclear": f"{IS_OPEN}: its gain may be anywhere from {number(low)} to {number(high)}. So far, {scores}.",
         }[self.verdict.reason]
+
+    def on_control(self, plain: list[Run]) -> str:
+        if not self.jury.longer_does_better(plain):
+            return ""
+        control = self.jury.evidence.control
+        return f" With {control[0].summary.global_step:,} steps, ppo-1 reaches {number(mean_return(control))}."
 
     def why_nothing(self) -> str:
         run = self.finals[self.remembering[0]][0]
@@ -101,7 +110,8 @@ class Wording:
         best, cheapest = self.verdict.best, self.verdict.cheapest
         if not (best and cheapest) or self.verdict.reason == "nothing learned":
             return
-        others = [who for who in self.jury.finals if who != best]
+        top = next(iter(self.jury.finals.values()))
+        others = [who for who, runs in self.jury.finals.items() if who != best and not is_clearly_ahead(top, runs)]
         rivals = [who for who in others if not is_clearly_ahead(self.finals[best], self.finals[who])]
         words = f"Use {best.label}" if self.verdict.converged else f"So far, use {best.label}"
         words += f": it scores {self.score(best)}, in {self.duration(best)} a run."

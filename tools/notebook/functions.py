@@ -21,6 +21,13 @@ from rightnet.stored.usage import UsageError, require
 from .modules import id_of, name_of
 
 Folder = str | os.PathLike[str]
+COUNTS = ("total_timesteps", "seeds", "parameters")  # the columns of whole numbers
+
+
+def as_value(column: str, cell: str | float) -> str | float | None:
+    if cell == "":
+        return None
+    return int(cell) if column in COUNTS else cell
 
 
 class Report:
@@ -32,7 +39,7 @@ class Report:
         self.page = (folder / "index.html").read_text("utf-8")
         with (folder / "results.csv").open(encoding="utf-8", newline="") as file:
             rows = csv.DictReader(file, quoting=csv.QUOTE_NONNUMERIC)
-            self.rows: list[Json] = [{name: None if x == "" else x for name, x in row.items()} for row in rows]
+            self.rows: list[Json] = [{name: as_value(name, x) for name, x in row.items()} for row in rows]
 
     def __repr__(self) -> str:
         return f"Report({str(self.folder)!r})"

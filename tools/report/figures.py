@@ -136,6 +136,15 @@ def align(runs: list[Run], axis: str) -> tuple[np.ndarray, np.ndarray]:
     return grid, returns_at(grid, runs, axis)
 
 
+def view_of(runs: list[Run]) -> tuple[float, float]:
+    """The lowest and the highest return to show. Huge costs in the first tenth would flatten the rest, and are cut."""
+    curves = [run.curve for run in runs]
+    lowest = min(curve.returns.min() for curve in curves)
+    highest = max(curve.returns.max() for curve in curves)
+    later = min(curve.returns[curve.steps >= curve.steps[-1] / 10].min() for curve in curves)
+    return (1.1 * later if lowest < 3 * later < 0 else lowest), highest
+
+
 def draw_curves(axes: Axes, entries: list[Entry], axis: str, unit: float = 1) -> None:
     """The runs set the view, and a wide band may leave it."""
     all_runs = [run for entry in entries for run in entry.runs]
@@ -146,9 +155,9 @@ def draw_curves(axes: Axes, entries: list[Entry], axis: str, unit: float = 1) ->
             everyone = returns_at(grid, all_runs, axis)
             band = mean_band(curves, (everyone.min(0), everyone.max(0)) if entry.humps else None)
             axes.fill_between(grid / unit, *band, color=style["color"], alpha=0.1, linewidth=0)
-    returns = np.concatenate([run.curve.returns for run in all_runs])
-    if margin := 0.05 * np.ptp(returns):
-        axes.set_ylim(returns.min() - margin, returns.max() + margin)
+    low, high = view_of(all_runs)
+    if margin := 0.05 * (high - low):
+        axes.set_ylim(low - margin, high + margin)
 
 
 def draw_baseline(panels: list[Axes], baseline: Baseline | None) -> None:

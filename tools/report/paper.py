@@ -29,10 +29,15 @@ def escape_latex(text: str) -> str:
     return re.sub(r"(?<![\w}-])-(?=\d)", "$-$", escaped)
 
 
+def alignment_of(column: tuple[str, ...]) -> str:
+    """Numbers stand to the right. The first cell is the heading."""
+    return "r" if all(cell == BLANK or re.match(r"-?\d", cell) for cell in column[1:]) else "l"
+
+
 def as_latex(table: Table) -> str:
     """For the package booktabs."""
     header, *rows = (" & ".join(map(escape_latex, row)) + r" \\" for row in table.grid())
-    columns = "l" * len(table.grid()[0])
+    columns = "".join(map(alignment_of, zip(*table.grid())))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", ""])
 
