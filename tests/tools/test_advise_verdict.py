@@ -91,6 +91,17 @@ def test_one_good_trial_without_memory_refutes_a_yes():
     assert decide(shown).needs_memory == "open"
 
 
+def test_a_core_that_keeps_its_lead_without_history_shows_no_need_for_memory():
+    rng = np.random.default_rng(0)
+    shown = evidence([IDLE, IDLE, SOLVES, SOLVES], rng)
+    assert decide(shown._replace(history_gain=0.9))[:2] == ("yes", "clear")
+    unused = shown._replace(history_gain=0.1)
+    assert decide(unused)[:2] == ("open", "unused") and decide(unused).best.architecture == "gru"
+    assert "wins as the better network" in sentences(unused, decide(unused), None, [])[0]
+    stacked = evidence([IDLE, SOLVES, SOLVES, SOLVES], rng)  # the same network with more frames is ahead too
+    assert decide(stacked._replace(history_gain=0.1)).needs_memory == "yes"
+
+
 def test_two_seeds_are_too_few_and_the_advice_says_how_long_to_run():
     shown = evidence([IDLE, IDLE, SOLVES, SOLVES], np.random.default_rng(0), seeds=2)
     verdict = decide(shown)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 from contextlib import redirect_stdout
 
-from rightnet.stored.architectures import has_core, short_name
+from rightnet.stored.architectures import has_core, is_variant, short_name
 from rightnet.stored.protocols import Json
+from rightnet.stored.runs import Run
 from rightnet.stored.secrets import without_secrets
 from rightnet.tools.play.look_back import measure
-from rightnet.tools.report import look_back_record
 from rightnet.tools.report.command import publish
 from rightnet.tools.report.document import listed, printable
+from rightnet.tools.report.look_back_record import LookBack, finding, stored_look_back
 from rightnet.tools.sweep.flags import shell_command, split_flags
 from rightnet.tools.sweep.jobs import write_json
 from rightnet.tools.sweep.queue import Failure, say
@@ -25,22 +26,34 @@ from .words import minutes_to_settle, sentences
 MOST_NAMED = 5
 
 
-def look_back(evidence: Evidence, verdict: Verdict, seconds: float) -> list[str]:
-    """At the best run of the best core. It is worth a sentence only if the task needs memory."""
+def core_to_look_at(evidence: Evidence, verdict: Verdict) -> Run | None:
+    """The best run of the best core."""
     cores = [runs for who, runs in evidence.finals.items() if has_core(who.architecture)]
     if not cores or verdict.reason in ("too short", "nothing learned"):
-        return []
+        return None
     runs = evidence.finals[verdict.best] if verdict.best and has_core(verdict.best.architecture) else None
-    run = max(runs or max(cores, key=mean_return), key=lambda run: run.final_return)
+    return max(runs or max(cores, key=mean_return), key=lambda run: run.final_return)
+
+
+def look_back(run: Run, seconds: float) -> LookBack | None:
     try:
         with redirect_stdout(sys.stderr):
             task: Json = {name: run.settings.get(name) for name in ("gym_id", "core")}
-            record = look_back_record.stored_look_back(run) or measure(run.folder, **task, seconds=seconds)
+            return stored_look_back(run) or measure(run.folder, **task, seconds=seconds)
     except Exception as error:  # a user's task may raise anything, and the advice still stands
         say(printable(f"no look-back for {run.folder}: {error}"))
-        return []
-    words = f"How far back the trained {run.architecture} looks: {look_back_record.finding(record)}"
-    return [words] if verdict.needs_memory == "yes" else []
+        return None
+
+
+def with_look_back(evidence: Evidence, seconds: float) -> tuple[Evidence, list[str]]:
+    """It is worth a sentence only if the task needs memory."""
+    run = core_to_look_at(evidence, decide(evidence))
+    if not run or not (record := look_back(run, seconds)):
+        return evidence, []
+    if not record.cut_at and not is_variant(run.architecture):  # an episode that is cut off may not have paid yet
+        evidence = evidence._replace(history_gain=record.shortfall(record.windows[0]).value)
+    words = f"How far back the trained {run.architecture} looks: {finding(record)}"
+    return evidence, [words] if decide(evidence).needs_memory == "yes" else []
 
 
 def words_for(field: Field, who: Contestant, steps: int) -> list[str]:
@@ -58,11 +71,11 @@ def name_failures(failures: list[Failure]) -> list[str]:
 
 def conclude(field: Field, record: Record, clock: Clock, least_minutes: float, failures: list[Failure]) -> None:
     """With less than `least_minutes` in all, the finals would be too short to tell much."""
-    evidence = gather(field, record.plan["rounds"])
+    evidence, on_history = with_look_back(gather(field, record.plan["rounds"]), clock.reserve / 4)
     verdict = decide(evidence)
     finals = runs_in(evidence.finals)
     more = minutes_to_settle(verdict, clock.total / 60, least_minutes)
-    said = sentences(evidence, verdict, more, look_back(evidence, verdict, clock.reserve / 4))
+    said = sentences(evidence, verdict, more, on_history)
     said += name_failures(failures)
     winner = None if verdict.reason == "nothing learned" else verdict.best
     steps = finals[0].settings["total_timesteps"] if winner else field.usual.total_timesteps

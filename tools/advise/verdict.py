@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rightnet.stored.architectures import is_variant
+from rightnet.stored.architectures import has_core, is_variant
 from rightnet.stored.runs import Run
 from rightnet.tools.report.advice import TIMING_NOISE
 from rightnet.tools.report.curves import is_rising, small_gap
@@ -26,7 +26,7 @@ RISK = 0.01  # of calling a lead where there is none
 CATCHING_UP = 1 / 3  # the share of memory's lead that longer training without it may close
 FEWEST_POINTS = 20  # of a curve, to tell that it has levelled off
 
-Reason = Literal["clear", "solved", "alike", "too short", "nothing learned", "rising", "slight", "unclear"]
+Reason = Literal["clear", "solved", "alike", "too short", "nothing learned", "rising", "unused", "slight", "unclear"]
 
 
 class Evidence(NamedTuple):
@@ -36,6 +36,7 @@ class Evidence(NamedTuple):
     control: list[Run]  # those of them without memory that trained at least twice as long as the finals
     perfect: frozenset[Contestant] = frozenset()  # the finalists whose episodes nearly all equal the best of any agent
     offered: tuple[str, ...] = ()  # the architectures that were to be tried
+    history_gain: float | None = None  # what a leading core loses when it is allowed one step of history
 
 
 class Verdict(NamedTuple):
@@ -115,6 +116,13 @@ class Jury:
     def longer_does_better(self, plain: list[Run]) -> bool:
         return self.gain_of_control(plain) > small_gap(plain)
 
+    def lead_without_history(self, leaders: Results, plain: list[Run]) -> bool:
+        """A core may be ahead only as the better network. Then it keeps most of its lead with one step of history."""
+        gain = self.evidence.history_gain
+        if gain is None or not all(has_core(who.architecture) for who in leaders):
+            return False
+        return gain < (max(map(mean_return, leaders.values())) - mean_return(plain)) / 2
+
     def on_memory(self) -> tuple[Literal["yes", "no", "open"], Reason]:
         if not (self.plain and self.remembering):
             return "open", "too short"
@@ -123,7 +131,12 @@ class Jury:
             return "open", "unclear" if some_did else "nothing learned"
         plain, remembering = self.finals[self.plain], [self.finals[who] for who in self.remembering]
         all_plain = [run for who, run in self.everyone if is_memoryless(who)]
-        if ahead := [run for runs in remembering if self.outdoes(runs, [plain], all_plain) for run in runs]:
+        leaders = {
+            who: self.finals[who] for who in self.remembering if self.outdoes(self.finals[who], [plain], all_plain)
+        }
+        if ahead := runs_in(leaders):
+            if self.lead_without_history(leaders, plain):
+                return "open", "unused"
             return ("open", "rising") if self.may_catch_up(plain, ahead) else ("yes", "clear")
         if self.plain in self.evidence.perfect:
             return "no", "solved"
