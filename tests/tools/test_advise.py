@@ -25,6 +25,7 @@ from rightnet.tools.advise import stages
 from rightnet.tools.advise import survey as advise_survey
 from rightnet.tools.advise.truth import Truth, find_truth
 from rightnet.tools.report.command import publish
+from rightnet.tools.report.look_back_record import LookBack, Window
 from rightnet.tools.sweep import queue as sweep_queue
 
 KNOWN = "rightnet.envs.known_answers:Known"
@@ -161,6 +162,15 @@ def test_it_keeps_to_its_time_tunes_equally_and_reports_fresh_seeds(monkeypatch,
     assert {row["architecture"] for row in results()} == {"ppo-1", "ppo-4", "trxl"}
     assert ", or 100%." in advice["sentences"][0]
     assert "Only short trials chose trxl over the other cores." in advice["sentences"]
+
+
+@pytest.mark.parametrize(("one_step", "cut_at", "reason"), [(0.5, None, "clear"), (1, None, "unused"), (1, 4, "clear")])
+def test_the_look_back_at_the_winner_can_withdraw_a_yes(monkeypatch, one_step, cut_at, reason):
+    record = LookBack(1, [Window(1, [one_step] * 5)], [1.0] * 5, history=9, cut_at=cut_at)
+    monkeypatch.setattr(advise_report, "measure", lambda *_, **__: record)
+    monkeypatch.setattr(advise_report, "publish", lambda *_, **__: None)
+    Machine(monkeypatch).advise(5)
+    assert read("advice", "runs/report")["reason"] == reason
 
 
 def test_it_goes_on_after_a_stop_and_more_minutes_add_to_it(monkeypatch):

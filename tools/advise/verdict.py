@@ -116,12 +116,13 @@ class Jury:
     def longer_does_better(self, plain: list[Run]) -> bool:
         return self.gain_of_control(plain) > small_gap(plain)
 
-    def lead_without_history(self, leaders: Results, plain: list[Run]) -> bool:
+    def lead_without_history(self, leaders: list[Contestant], plain: list[Run]) -> bool:
         """A core may be ahead only as the better network. Then it keeps most of its lead with one step of history."""
         gain = self.evidence.history_gain
         if gain is None or not all(has_core(who.architecture) for who in leaders):
             return False
-        return gain < (max(map(mean_return, leaders.values())) - mean_return(plain)) / 2
+        lead = mean_return(self.finals[leaders[0]]) - mean_return(plain)
+        return gain < lead / 2
 
     def on_memory(self) -> tuple[Literal["yes", "no", "open"], Reason]:
         if not (self.plain and self.remembering):
@@ -129,12 +130,11 @@ class Jury:
         if not any(map(self.has_learned, self.finals.values())):
             some_did = any(run.final_return > self.random + 5 * self.noise for _, run in self.everyone)
             return "open", "unclear" if some_did else "nothing learned"
-        plain, remembering = self.finals[self.plain], [self.finals[who] for who in self.remembering]
+        plain = self.finals[self.plain]
+        remembering = [self.finals[who] for who in self.remembering]
         all_plain = [run for who, run in self.everyone if is_memoryless(who)]
-        leaders = {
-            who: self.finals[who] for who in self.remembering if self.outdoes(self.finals[who], [plain], all_plain)
-        }
-        if ahead := runs_in(leaders):
+        leaders = [who for who in self.remembering if self.outdoes(self.finals[who], [plain], all_plain)]
+        if ahead := [run for who in leaders for run in self.finals[who]]:
             if self.lead_without_history(leaders, plain):
                 return "open", "unused"
             return ("open", "rising") if self.may_catch_up(plain, ahead) else ("yes", "clear")

@@ -70,8 +70,8 @@ class Wording:
             "rising": f"{IS_OPEN}, since the returns had not levelled off. So far, {scores}."
             + (f" At this length, {gain}." if low > 0 else "")
             + self.on_control(plain),
-            "unused": f"{IS_OPEN}: {best.label} is ahead, but keeps most of that lead when it is allowed no history. So "
-            f"far it wins as the better network, and not by its memory. {said}",
+            "unused": f"{IS_OPEN}: {best.label} is ahead, but keeps most of that lead when it is allowed no history. "
+            f"So far it wins as the better network, and not by its memory. {said}",
             "slight": f"{IS_OPEN}: on every seed, {gain}. That is little beside the luck of an episode, so judge "
             f"whether it matters to you. {said}",
             "unclear": f"{IS_OPEN}: its gain may be anywhere from {number(low)} to {number(high)}. So far, {scores}.",
