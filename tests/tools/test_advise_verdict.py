@@ -163,6 +163,16 @@ def test_a_longer_run_that_scores_higher_means_that_nothing_has_converged():
     assert (verdict.needs_memory, verdict.reason, verdict.converged) == ("open", "rising", False)
 
 
+def test_a_core_whose_curve_is_flat_has_not_converged_if_its_shorter_runs_did_far_worse():
+    shown = evidence([IDLE, IDLE, SOLVES, SOLVES], np.random.default_rng(0))
+    assert decide(shown).converged
+    for who in (GRU, SEEING):
+        shown.trials[who] = [run._replace(final_return=0.6) for run in shown.trials[who]]
+    verdict = decide(shown)
+    assert (verdict.needs_memory, verdict.converged) == ("yes", False)
+    assert any("a larger --total-timesteps" in sentence for sentence in sentences(shown, verdict, None, []))
+
+
 def test_an_open_answer_gives_the_gain_so_far_and_what_the_control_reached():
     shown = evidence([IDLE, IDLE, SOLVES, SOLVES], np.random.default_rng(0))
     shown = shown._replace(control=[run._replace(final_return=0.9) for run in shown.control])

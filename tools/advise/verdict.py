@@ -176,9 +176,16 @@ class Jury:
         cheap = [who for who in contestants if minutes_of(self.finals[who]) <= TIMING_NOISE * least]
         return min(cheap, key=lambda who: (not is_memoryless(who), who.sees, minutes_of(self.finals[who])))
 
+    def shorter_did_as_well(self, who: Contestant) -> bool:
+        """Only ppo-1 has a longer control. For the others, this is the sign that more steps would add little."""
+        runs = self.finals[who]
+        trials = {other: own for other, own in self.evidence.trials.items() if other.architecture == who.architecture}
+        return any(run.final_return >= mean_return(runs) - small_gap(runs) for run in runs_in(trials))
+
     def has_converged(self, best: Contestant, plain: list[Run]) -> bool:
         runs = self.finals[best]
         is_level = has_levelled_off(runs) and not self.longer_does_better(plain)
+        is_level = is_level and (is_memoryless(best) or self.shorter_did_as_well(best))
         return self.has_learned(runs) and (is_level or best in self.evidence.perfect)
 
     def verdict(self) -> Verdict:

@@ -118,6 +118,8 @@ class Wording:
         words = f"Use {best.label}" if self.verdict.converged else f"So far, use {best.label}"
         words += f": it scores {self.score(best)}, in {self.duration(best)} a run."
         yield words + (f" Not clearly worse: {listed([*map(self.named, rivals)])}." if rivals else "")
+        if not self.verdict.converged:
+            yield "More steps may well raise that: give the command below a larger --total-timesteps."
         if cheapest != best:
             yield f"The cheapest of those that come close is {cheapest.label}, at {self.duration(cheapest)} a run."
 
