@@ -83,7 +83,8 @@ def try_outside(name: str, first_seed: int, options: argparse.Namespace) -> Row:
     advice = get_advice(OUTSIDE[name], options.minutes, first_seed, out)
     truth = find_truth(OUTSIDE[name], advice, options.rivals, options.truth_seeds, out.with_name(f"{out.name}-truth"))
     memory = "yes" if truth.needs_memory() else "no"
-    best, advised = truth.best(), truth.advised
+    best = truth.best()
+    advised = truth.advised
     return {
         "Finals' steps": f"{final_steps(advice):,}",
         "Memory": f"{advice['needs_memory']} ({advice['reason']})",
