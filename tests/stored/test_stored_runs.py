@@ -112,7 +112,8 @@ def test_it_resumes_and_reports(stored):
     path = stored.unpack()["script"]
     script = import_users_script(path) if path else load_script(read("config")["script"])
     is_lone = path and read("config")["args"].get("eval_interval")  # and a lone copy cannot score as it trains
-    run = assert_resumes(script, *["--eval-interval=None"] * bool(is_lone))
+    task = as_flags({"gym_id": stored.recorded["gym_id"]})  # a user's module must be named again
+    run = assert_resumes(script, *task, *["--eval-interval=None"] * bool(is_lone))
     assert (run.edit is not None) == (stored.commit == "8c4c1f0" and bool(path))
 
 

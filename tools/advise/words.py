@@ -149,8 +149,9 @@ class Wording:
         if untried := [short_name(name) for name in evidence.offered if name not in tried]:
             yield f"No run of {listed(untried)} was finished."
         cores = {who.architecture for who in evidence.finals if has_core(who.architecture)}
-        if len(cores) == 1 and sum(map(has_core, tried)) > 1 and self.verdict.best in self.remembering:
-            yield f"Only short trials chose {short_name(cores.pop())} over the other cores."
+        best = self.verdict.best
+        if best and cores == {best.architecture} and sum(map(has_core, tried)) > 1:
+            yield f"Only short trials chose {short_name(best.architecture)} over the other cores."
 
     def caveats(self) -> Iterator[str]:
         yield from self.on_limits() if self.verdict.best else ()
