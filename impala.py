@@ -502,7 +502,6 @@ import numpy as np
 import tyro
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector.utils import iterate
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
@@ -520,7 +519,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "3279ac7ddc0710d8"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "209c27805bd49c1a"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -564,6 +563,7 @@ class CommonArgs:
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
     observe_action: bool = False  # show the agent its last action
     observe_reward: bool = False  # show the agent its last reward
+    hide_privileged: bool = True  # keep the observation's keys `critic` and `privileged_state` from the actor
     action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
     rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
     rescale_obs: bool = True  # let --norm-obs standardise images that are no pictures, such as boards
@@ -801,6 +801,39 @@ def mask_illegal(scores: Tensor, obs: Tensors) -> Tensor:
     return torch.where(newest, scores, -1e9)
 
 
+PRIVILEGED_KEYS = ("critic", "privileged_state")  # Isaac Lab's and MuJoCo Playground's names
+
+
+def private_keys(args: Args) -> set[str]:
+    usual = PRIVILEGED_KEYS if args.hide_privileged else ()
+    return {*usual, *getattr(args, "critic_keys", ())}
+
+
+def keys_in(space: Any) -> list[str]:
+    """Those of a Dict, and of the Dicts in it."""
+    if not isinstance(space, spaces.Dict):
+        return []
+    return [name for key, part in space.items() for name in (key, *keys_in(part))]
+
+
+def without_keys(space: Any, hidden: set[str]) -> Any:
+    if hidden.isdisjoint(keys_in(space)):
+        return space
+    return spaces.Dict([(key, without_keys(part, hidden)) for key, part in space.items() if key not in hidden])
+
+
+def actors_space(space: Any, args: Args) -> Any:
+    shown = without_keys(space, private_keys(args))
+    problem = f"all that {args.gym_id} shows is for the critic alone"
+    require(shown is space or len(shown) > 0, f"{problem}: shorten --critic-keys, or give --no-hide-privileged")
+    return shown
+
+
+def find_privileged(observer: Any, vector: Any, first: Any) -> Any:
+    """This script's critic sees what its actor does."""
+    return None
+
+
 NEEDS_RIGHTNET = "needs rightnet, which a lone copy of a script lacks: install it, or run from a checkout"
 
 
@@ -844,6 +877,17 @@ class Alone:
     def building(self, args: Any) -> AbstractContextManager[None]:
         """Explain why this block cannot build the task."""
         return nullcontext()
+
+    def find_batched(self, name: str) -> Any:
+        """If the id names a task that is a whole batch already, a registration with only a vector entry point."""
+
+    def make_batched(self, args: Any, spec: Any, render_mode: str | None) -> Any:
+        """The raw environments of such a task."""
+        raise UsageError(f"--gym-id {args.gym_id} is a batched task, and that {NEEDS_RIGHTNET}")
+
+    def adapt_envs(self, kind: Any, args: Any) -> Any:
+        """For a batched task, a subclass that knows of its idle steps and of its device."""
+        return kind
 
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
@@ -1023,23 +1067,24 @@ def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
 class Observer:
     """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis.
 
-    The parts are "vector", "image0", "image1" and so on, and the action "mask", as far as the task has them.
+    The parts are "vector", "image0", "image1" and so on, the action "mask", and what is "privileged" for a critic, as
+    far as the task has them.
     """
 
     blank: float = 0  # what is shown of the time before an episode
 
     def __init__(self, args: Args, vector: Any) -> None:
         self.args = args
-        self.space = vector.single_observation_space
+        self.space = actors_space(vector.single_observation_space, args)
         self.actions = vector.single_action_space
-        self.batched_actions = vector.action_space
         self.frozen = False  # whether the statistics stay as they are, as for a trained agent
         self.normalise = faster(normalise, args)
 
-        is_python = isinstance(vector, gym.vector.SyncVectorEnv)
+        is_python = isinstance(vector, gym.vector.SyncVectorEnv) or hasattr(vector, "rows")  # which may have masks
         first = vector.reset(seed=0)[0] if is_python else vector.observation_space.sample()
         can_mask = is_python and args.action_mask and count_options(self.actions)
-        self.maskers = vector.envs if can_mask and vector.envs[0].legal() is not None else []
+        tasks = (getattr(vector, "rows", None) or vector.envs) if can_mask else []
+        self.maskers = tasks if tasks and tasks[0].legal() is not None else []
 
         parts = self.split(first, np.float32)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
@@ -1063,6 +1108,7 @@ class Observer:
 
         frames = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(frame, args.frame_stack) for name, frame in frames.items()}
+        self.privileged = find_privileged(self, vector, first)
 
     def split(self, raw: Any, dtype: Any = float) -> dict[str, np.ndarray]:
         return split_observations(self.space, raw, self.args.gym_id, dtype, self.args.join_frames)
@@ -1078,10 +1124,10 @@ class Observer:
             return
         columns: list[Any] = []
         if self.args.observe_action:
-            columns.append([spaces.flatten(self.actions, action) for action in iterate(self.batched_actions, actions)])
+            columns += [as_columns(part, x) for part, x in leaves(self.actions, actions)]
         if self.args.observe_reward:
             columns.append(reward)
-        self.last = np.column_stack(columns)
+        self.last = np.column_stack(columns).astype(float)
         if not self.frozen:
             self.last_stats.update(self.last)
 
@@ -1115,6 +1161,8 @@ class Observer:
             parts = {name: pushed(self.stacks[name], frame, starts, self.blank) for name, frame in parts.items()}
         if keep:
             self.stacks = parts
+        if self.privileged and not self.frozen:  # a trained agent needs no critic
+            parts = parts | {"privileged": self.privileged(raw, learn=keep)}
         return {name: torch.from_numpy(x) for name, x in parts.items()}
 
 
@@ -1158,10 +1206,8 @@ def split_observations(
     for leaf, x in leaves(space, batch):
         if isinstance(leaf, spaces.Box) and (image := as_image(leaf, x, dtype, joins)) is not None:
             parts[f"image{len(parts)}"] = image
-        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
-            vectors.append(x.reshape(len(x), -1))
-        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
-            vectors.append(one_hot(leaf, x))
+        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDiscrete)):
+            vectors.append(as_columns(leaf, x))
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
     if vectors:
@@ -1189,6 +1235,10 @@ def channels_last(images: np.ndarray) -> np.ndarray:
     """The channels are the axis beside a square, or else the shorter of the first and the last."""
     a, b, c = images.shape[1:]
     return np.moveaxis(images, 1, 3) if a != b and (b == c or a < c) else images
+
+
+def as_columns(space: gym.Space, x: np.ndarray) -> np.ndarray:
+    return one_hot(space, x) if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) else x.reshape(len(x), -1)
 
 
 def one_hot(space: gym.Space, x: np.ndarray) -> np.ndarray:
@@ -1436,7 +1486,7 @@ def search_here_first(module: str) -> None:
 def import_task(module: str, name: str) -> tuple[EnvSpec, Any]:
     if module:
         importlib.import_module(module)
-    spec = find_registration(name)
+    spec = assistant().find_batched(name) or find_registration(name)
     return spec, load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
 
 
@@ -1456,6 +1506,8 @@ def find_registration(name: str) -> EnvSpec:
 
 
 def suite_of(spec: EnvSpec, creator: Any) -> str:
+    if spec.entry_point is None:  # it has only a vector entry point
+        return "batched"
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((name for name in SUITES if marks & set(SUITES[name].mark.split())), "other")
     is_variant = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
@@ -1680,6 +1732,8 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     seed_globals(seed_of_task(args))  # a constructor may draw from them
     spec, suite = find_task(args.gym_id)
     with assistant().building(args):
+        if suite == "batched":
+            return assistant().make_batched(args, spec, render_mode)
         if suite == "atari" and is_stock_game(spec):
             return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
         return faster(make_batch, args)(args, spec, suite, render_mode)
@@ -1769,6 +1823,7 @@ class Envs:
 
         self.observer = self.observer_kind(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
+        self.privileged_size = self.observer.privileged.size if self.observer.privileged else 0
 
         self.return_stats = RunningStats(())
         self.ceiling = Ceiling()
@@ -1786,6 +1841,8 @@ class Envs:
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats, **self.observer.image_stats}
         if self.observer.last.size:  # the last action or reward is shown
             self.normalisers["last"] = self.observer.last_stats
+        if self.observer.privileged:
+            self.normalisers["privileged"] = self.observer.privileged.stats
 
         self.episodes = 0  # that have ended
         self.recent_returns = deque[float](maxlen=100)
@@ -1925,7 +1982,7 @@ def set_up(args: Args, kind: Any = None) -> Any:
     found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
     choices_of(args.gym_id).update(found)
     seed_torch(seed_of_task(args))  # for the environments' constructors
-    envs = (kind or Envs)(args, pick_device(args))
+    envs = assistant().adapt_envs(kind or Envs, args)(args, pick_device(args))
     envs.callers_defaults = found
     assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
@@ -1940,12 +1997,12 @@ def set_up(args: Args, kind: Any = None) -> Any:
 
 # ----------------------------------------- The run folder -----------------------------------------
 def module_named(settings: dict[str, Any], name: str) -> str:
-    return str(settings.get(name, "")).removeprefix("rightnet.envs:").rpartition(":")[0]
+    return str(settings.get(name) or "").removeprefix("rightnet.envs:").rpartition(":")[0]
 
 
 def flags_to_repeat(settings: dict[str, Any]) -> dict[str, list[str]]:
     """Of a run's settings, those that import a module or take results from a cluster, as flags."""
-    names = [name for name in ("gym_id", "core") if module_named(settings, name)]
+    names = [name for name in ("gym_id", "core", "encoder") if module_named(settings, name)]
     if settings.get("ray_address") not in (None, "auto"):
         names.append("ray_address")
     return {name: [f"--{name.replace('_', '-')}", str(settings[name])] for name in names}

@@ -70,6 +70,9 @@ class PPOSettings:
     max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
     target_kl: float | None = None  # stop an update after an epoch that ends beyond this KL
     hidden_dim: Count = 64  # the width of the encoder and the heads
+    encoder: str | None = None  # in place of `Encoder`: resnet, or your own as my_module:MyEncoder
+    encoder_kwargs: str = "{}"  # a JSON object of further arguments for it
+    critic_keys: tuple[str, ...] = ()  # keys of the observation or of info for the critic alone, or `masked`
     layer_norm: bool = False  # normalise the encoder's features, and the heads' inputs
     init_log_std: Signed | None = None  # Box actions: the first log deviation; by default 0
     bfloat16: bool = False  # on a CPU that has it, the convolutions and Muon multiply in bfloat16
@@ -82,7 +85,10 @@ class PPOSettings:
 
     def defaults(self, suite: str) -> Args:
         """The settings that this command line starts from."""
-        return Args(**PRESETS.get(suite, {}))
+        preset = PRESETS.get(suite, {})
+        if suite == "batched":
+            preset = preset | for_many_envs(self.num_envs)
+        return Args(**preset)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -112,7 +118,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "box2d": dict(learning_rate=1e-3, gamma=0.997, gae_lambda=0.97, ent_coef=0.003),
     "minigrid": dict(total_timesteps=2_000_000, num_envs=64, num_steps=64, ent_coef=0.02),
     "vizdoom": dict(num_steps=32, learning_rate=4e-4, hidden_dim=128, norm_images=True),
+    "batched": dict(num_envs=256),
 }
+
+
+def for_many_envs(count: int) -> dict[str, int]:
+    """More environments get a shorter rollout, more minibatches and a longer run, so that enough updates remain."""
+    steps = min(max(4096 // count, 32), 128)
+    minibatches = math.gcd(count, min(max(count // 64, 4), 32))
+    return dict(num_steps=steps, num_minibatches=minibatches, total_timesteps=max(100 * count * steps, 10**6))
 
 
 @dataclass
@@ -343,19 +357,23 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, envs: Envs) -> None:
         super().__init__()
-        self.encoder = Encoder(envs.shapes, args)
+        self.encoder = OwnEncoder(envs.shapes, args) if args.encoder else Encoder(envs.shapes, args)
         self.core = Core(args)
         self.norm = nn.LayerNorm(self.core.output_dim) if args.layer_norm else nn.Identity()
         self.distribution = make_distribution(envs.action_space, args.init_log_std)
         head = (self.core.output_dim, args.hidden_dim, self.encoder.activation)
         self.actor = make_head(*head, outputs=self.distribution.size, gain=0.01)
         self.critic = make_head(*head, outputs=1, gain=1.0)
+        if envs.privileged_size:  # --critic-keys
+            self.insight = Encoder({"vector": (envs.privileged_size,)}, replace(args, hidden_dim=self.core.output_dim))
 
     def forward(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
         """For observations [B, T, ...]: logits or means [B, T, ·], values [B, T], next state."""
         features, state = self.core(self.encoder(obs), state, starts)
         features = self.norm(features)
         policy = mask_illegal(self.actor(features), obs)  # if the task has an action mask
+        if "privileged" in obs:  # only now, so that the policy cannot depend on it
+            features = features + self.insight({"vector": obs["privileged"]})
         return policy, self.critic(features).squeeze(-1), state
 
     def step(self, obs: Tensors, state: Tensors, starts: Tensor) -> tuple[Tensor, Tensor, Tensors]:
@@ -471,6 +489,7 @@ def minibatches(rollout: Rollout, count: int) -> Iterator[Rollout]:
 def learn_minibatch(agent: Agent, optimizer: Any, batch: Rollout, ent_coef: float, args: Args) -> Tensors:
     """Take one gradient step, and return its diagnostics. Each row is replayed from its first state."""
     policy, values, _ = agent(batch.obs, batch.state, batch.starts)
+    batch, policy, values = without_resets(batch, policy, values)  # some batched tasks spend a step on each
     logprobs, entropy = agent.distribution.logprob_and_entropy(policy, batch.actions)
     loss, stats = ppo_loss(logprobs, entropy, values, batch, ent_coef, args)
     stats["grad_norm"] = descend(optimizer, loss, args.max_grad_norm)
@@ -503,6 +522,7 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> 
 def summarise_update(history: list[Tensors], rollout: Rollout) -> Tensors:
     """Means over the minibatches. Drift is the first one's, whose weights are those that acted."""
     means = {f"losses/{tag}": torch.stack([x[tag] for x in history]).mean() for tag in history[0]}
+    (rollout,) = without_resets(rollout)
     returns = rollout.advantages + rollout.values
     unexplained = rollout.advantages.var(correction=0) / (returns.var(correction=0) + 1e-8)
     return means | {
@@ -642,7 +662,6 @@ import numpy as np
 import tyro
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector.utils import iterate
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
@@ -660,7 +679,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "e7352a8914955bc7"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "c294e1a75ead567b"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -704,6 +723,7 @@ class CommonArgs:
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
     observe_action: bool = False  # show the agent its last action
     observe_reward: bool = False  # show the agent its last reward
+    hide_privileged: bool = True  # keep the observation's keys `critic` and `privileged_state` from the actor
     action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
     rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
     rescale_obs: bool = True  # let --norm-obs standardise images that are no pictures, such as boards
@@ -947,6 +967,34 @@ def mask_illegal(scores: Tensor, obs: Tensors) -> Tensor:
     return torch.where(newest, scores, -1e9)
 
 
+PRIVILEGED_KEYS = ("critic", "privileged_state")  # Isaac Lab's and MuJoCo Playground's names
+
+
+def private_keys(args: Args) -> set[str]:
+    usual = PRIVILEGED_KEYS if args.hide_privileged else ()
+    return {*usual, *getattr(args, "critic_keys", ())}
+
+
+def keys_in(space: Any) -> list[str]:
+    """Those of a Dict, and of the Dicts in it."""
+    if not isinstance(space, spaces.Dict):
+        return []
+    return [name for key, part in space.items() for name in (key, *keys_in(part))]
+
+
+def without_keys(space: Any, hidden: set[str]) -> Any:
+    if hidden.isdisjoint(keys_in(space)):
+        return space
+    return spaces.Dict([(key, without_keys(part, hidden)) for key, part in space.items() if key not in hidden])
+
+
+def actors_space(space: Any, args: Args) -> Any:
+    shown = without_keys(space, private_keys(args))
+    problem = f"all that {args.gym_id} shows is for the critic alone"
+    require(shown is space or len(shown) > 0, f"{problem}: shorten --critic-keys, or give --no-hide-privileged")
+    return shown
+
+
 NEEDS_RIGHTNET = "needs rightnet, which a lone copy of a script lacks: install it, or run from a checkout"
 
 
@@ -990,6 +1038,17 @@ class Alone:
     def building(self, args: Any) -> AbstractContextManager[None]:
         """Explain why this block cannot build the task."""
         return nullcontext()
+
+    def find_batched(self, name: str) -> Any:
+        """If the id names a task that is a whole batch already, a registration with only a vector entry point."""
+
+    def make_batched(self, args: Any, spec: Any, render_mode: str | None) -> Any:
+        """The raw environments of such a task."""
+        raise UsageError(f"--gym-id {args.gym_id} is a batched task, and that {NEEDS_RIGHTNET}")
+
+    def adapt_envs(self, kind: Any, args: Any) -> Any:
+        """For a batched task, a subclass that knows of its idle steps and of its device."""
+        return kind
 
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
@@ -1169,23 +1228,24 @@ def standardise(stats: RunningStats, x: np.ndarray, wanted: bool) -> np.ndarray:
 class Observer:
     """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis.
 
-    The parts are "vector", "image0", "image1" and so on, and the action "mask", as far as the task has them.
+    The parts are "vector", "image0", "image1" and so on, the action "mask", and what is "privileged" for a critic, as
+    far as the task has them.
     """
 
     blank: float = 0  # what is shown of the time before an episode
 
     def __init__(self, args: Args, vector: Any) -> None:
         self.args = args
-        self.space = vector.single_observation_space
+        self.space = actors_space(vector.single_observation_space, args)
         self.actions = vector.single_action_space
-        self.batched_actions = vector.action_space
         self.frozen = False  # whether the statistics stay as they are, as for a trained agent
         self.normalise = faster(normalise, args)
 
-        is_python = isinstance(vector, gym.vector.SyncVectorEnv)
+        is_python = isinstance(vector, gym.vector.SyncVectorEnv) or hasattr(vector, "rows")  # which may have masks
         first = vector.reset(seed=0)[0] if is_python else vector.observation_space.sample()
         can_mask = is_python and args.action_mask and count_options(self.actions)
-        self.maskers = vector.envs if can_mask and vector.envs[0].legal() is not None else []
+        tasks = (getattr(vector, "rows", None) or vector.envs) if can_mask else []
+        self.maskers = tasks if tasks and tasks[0].legal() is not None else []
 
         parts = self.split(first, np.float32)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
@@ -1209,6 +1269,7 @@ class Observer:
 
         frames = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(frame, args.frame_stack) for name, frame in frames.items()}
+        self.privileged = find_privileged(self, vector, first)
 
     def split(self, raw: Any, dtype: Any = float) -> dict[str, np.ndarray]:
         return split_observations(self.space, raw, self.args.gym_id, dtype, self.args.join_frames)
@@ -1224,10 +1285,10 @@ class Observer:
             return
         columns: list[Any] = []
         if self.args.observe_action:
-            columns.append([spaces.flatten(self.actions, action) for action in iterate(self.batched_actions, actions)])
+            columns += [as_columns(part, x) for part, x in leaves(self.actions, actions)]
         if self.args.observe_reward:
             columns.append(reward)
-        self.last = np.column_stack(columns)
+        self.last = np.column_stack(columns).astype(float)
         if not self.frozen:
             self.last_stats.update(self.last)
 
@@ -1261,6 +1322,8 @@ class Observer:
             parts = {name: pushed(self.stacks[name], frame, starts, self.blank) for name, frame in parts.items()}
         if keep:
             self.stacks = parts
+        if self.privileged and not self.frozen:  # a trained agent needs no critic
+            parts = parts | {"privileged": self.privileged(raw, learn=keep)}
         return {name: torch.from_numpy(x) for name, x in parts.items()}
 
 
@@ -1304,10 +1367,8 @@ def split_observations(
     for leaf, x in leaves(space, batch):
         if isinstance(leaf, spaces.Box) and (image := as_image(leaf, x, dtype, joins)) is not None:
             parts[f"image{len(parts)}"] = image
-        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
-            vectors.append(x.reshape(len(x), -1))
-        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
-            vectors.append(one_hot(leaf, x))
+        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDiscrete)):
+            vectors.append(as_columns(leaf, x))
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
     if vectors:
@@ -1335,6 +1396,10 @@ def channels_last(images: np.ndarray) -> np.ndarray:
     """The channels are the axis beside a square, or else the shorter of the first and the last."""
     a, b, c = images.shape[1:]
     return np.moveaxis(images, 1, 3) if a != b and (b == c or a < c) else images
+
+
+def as_columns(space: gym.Space, x: np.ndarray) -> np.ndarray:
+    return one_hot(space, x) if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) else x.reshape(len(x), -1)
 
 
 def one_hot(space: gym.Space, x: np.ndarray) -> np.ndarray:
@@ -1579,10 +1644,24 @@ def search_here_first(module: str) -> None:
         sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
 
 
+def users_class(flag: str, name: str, choices: str) -> Any:
+    """What my_module:MyClass names."""
+    require(bool(re.fullmatch(r"\w[\w.-]*(?<!\.py):\w+", name)), f"{flag} {name} is unknown: {choices}")
+    module, _, kind = name.partition(":")
+    search_here_first(module)
+    try:
+        found = importlib.import_module(module)
+    except ImportError as error:
+        fix = "run from the folder that holds it, and install what it needs"
+        raise UsageError(f"{flag} {name} cannot be loaded ({error}): {fix}") from None
+    require(hasattr(found, kind), f"{flag} {name}: {found.__file__} has no {kind}: mend that name, or your file's")
+    return getattr(found, kind)
+
+
 def import_task(module: str, name: str) -> tuple[EnvSpec, Any]:
     if module:
         importlib.import_module(module)
-    spec = find_registration(name)
+    spec = assistant().find_batched(name) or find_registration(name)
     return spec, load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
 
 
@@ -1602,6 +1681,8 @@ def find_registration(name: str) -> EnvSpec:
 
 
 def suite_of(spec: EnvSpec, creator: Any) -> str:
+    if spec.entry_point is None:  # it has only a vector entry point
+        return "batched"
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((name for name in SUITES if marks & set(SUITES[name].mark.split())), "other")
     is_variant = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"
@@ -1826,6 +1907,8 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     seed_globals(seed_of_task(args))  # a constructor may draw from them
     spec, suite = find_task(args.gym_id)
     with assistant().building(args):
+        if suite == "batched":
+            return assistant().make_batched(args, spec, render_mode)
         if suite == "atari" and is_stock_game(spec):
             return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
         return faster(make_batch, args)(args, spec, suite, render_mode)
@@ -1915,6 +1998,7 @@ class Envs:
 
         self.observer = self.observer_kind(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
+        self.privileged_size = self.observer.privileged.size if self.observer.privileged else 0
 
         self.return_stats = RunningStats(())
         self.ceiling = Ceiling()
@@ -1932,6 +2016,8 @@ class Envs:
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats, **self.observer.image_stats}
         if self.observer.last.size:  # the last action or reward is shown
             self.normalisers["last"] = self.observer.last_stats
+        if self.observer.privileged:
+            self.normalisers["privileged"] = self.observer.privileged.stats
 
         self.episodes = 0  # that have ended
         self.recent_returns = deque[float](maxlen=100)
@@ -2071,7 +2157,7 @@ def set_up(args: Args, kind: Any = None) -> Any:
     found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
     choices_of(args.gym_id).update(found)
     seed_torch(seed_of_task(args))  # for the environments' constructors
-    envs = (kind or Envs)(args, pick_device(args))
+    envs = assistant().adapt_envs(kind or Envs, args)(args, pick_device(args))
     envs.callers_defaults = found
     assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
@@ -2086,12 +2172,12 @@ def set_up(args: Args, kind: Any = None) -> Any:
 
 # ----------------------------------------- The run folder -----------------------------------------
 def module_named(settings: dict[str, Any], name: str) -> str:
-    return str(settings.get(name, "")).removeprefix("rightnet.envs:").rpartition(":")[0]
+    return str(settings.get(name) or "").removeprefix("rightnet.envs:").rpartition(":")[0]
 
 
 def flags_to_repeat(settings: dict[str, Any]) -> dict[str, list[str]]:
     """Of a run's settings, those that import a module or take results from a cluster, as flags."""
-    names = [name for name in ("gym_id", "core") if module_named(settings, name)]
+    names = [name for name in ("gym_id", "core", "encoder") if module_named(settings, name)]
     if settings.get("ray_address") not in (None, "auto"):
         names.append("ray_address")
     return {name: [f"--{name.replace('_', '-')}", str(settings[name])] for name in names}
@@ -2824,11 +2910,112 @@ def check_args(args: Args) -> None:
     check_batch(args)
 
 
+def without_resets(batch: Any, *outputs: Tensor) -> tuple[Any, ...]:
+    """A Rollout and the agent's outputs for it. If some steps were idle, only the others are left, a row each."""
+    if "idle" not in batch.obs:
+        return batch, *outputs
+    played = ~batch.obs["idle"]
+    require(
+        int(played.sum()) > 1, "a minibatch holds almost only resets: lower --num-minibatches, or raise --num-steps"
+    )
+    kept = {name: getattr(batch, name)[played] for name in ("actions", "logprobs", "values", "advantages")}
+    obs = {name: part[played] for name, part in batch.obs.items()}
+    return batch._replace(obs=obs, **kept), *(x[played] for x in outputs)
+
+
+def find_encoder(name: str) -> Any:
+    if name != "resnet":
+        return users_class("--encoder", name, "give my_module:MyEncoder, without a folder or .py, or resnet")
+    fix = "run from a checkout, or copy encoders/resnet.py here and give --encoder resnet:ResNet"
+    require(type(assistant()) is not Alone, f"--encoder resnet needs rightnet's encoders/: {fix}")
+    return importlib.import_module("rightnet.encoders.resnet").ResNet
+
+
+class OwnEncoder(nn.Module):
+    """Gives the user's `network` one batch axis, and images as torch's layers take them: floats, channels first."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]], args: Any) -> None:
+        super().__init__()
+        self.axes = {name: len(shape) for name, shape in shapes.items()}
+        self.activation = nn.ReLU() if "image0" in shapes else nn.Tanh()  # of the heads
+        kind = find_encoder(args.encoder)
+        shown = {name: (shape[-1], *shape[:-1]) for name, shape in shapes.items()}
+        try:
+            self.network = kind(shown, args.hidden_dim, **json.loads(args.encoder_kwargs))
+        except (TypeError, ValueError, LookupError, AssertionError, ArithmeticError, RuntimeError) as error:
+            call = f"--encoder {args.encoder} cannot be built from {shown}, {args.hidden_dim} and {args.encoder_kwargs}"
+            fix = "it must take the shapes, the width, and then the entries of the JSON object in --encoder-kwargs"
+            raise UsageError(f"{call} ({type(error).__name__}: {error}): {fix}") from None
+
+    def forward(self, obs: Tensors) -> Tensor:
+        parts = {}
+        for name, axes in self.axes.items():
+            leading = obs[name].shape[:-axes]
+            x = obs[name].flatten(0, -axes - 1).movedim(-1, 1)
+            parts[name] = x / 255 if x.dtype == torch.uint8 else x
+        return self.network(parts).reshape(*leading, -1)
+
+
+def only_keys(space: Any, wanted: set[str]) -> spaces.Dict:
+    parts = space.items() if isinstance(space, spaces.Dict) else ()
+    kept = [(key, part if key in wanted else only_keys(part, wanted)) for key, part in parts]
+    return spaces.Dict([(key, part) for key, part in kept if not isinstance(part, spaces.Dict) or len(part)])
+
+
+class Privileged:
+    """Joins the private parts of an observation, entries of its `info` and its masked entries into one vector."""
+
+    def __init__(self, observer: Observer, vector: Any, first: Any) -> None:
+        self.observer = observer
+        self.vector = vector
+        self.args: Any = observer.args
+        self.space = only_keys(vector.single_observation_space, private_keys(self.args))
+        others = sorted(set(self.args.critic_keys) - set(keys_in(self.space)))
+        self.shows_masked = "masked" in others and bool(self.args.masked_indices)
+        self.info_keys = [key for key in others if key != "masked" or not self.shows_masked]
+        if self.info_keys:
+            require(
+                hasattr(vector, "envs") or hasattr(vector, "infos_of"), "--critic-keys cannot read this task's info"
+            )
+            self.tasks = getattr(vector, "envs", None)  # a fast simulator keeps no infos, so it hands over to these
+            first = vector.reset(seed=0)[0]
+        self.size = self.read(first).shape[1]
+        self.stats = RobustStats((self.size,))
+
+    def read(self, raw: Any) -> np.ndarray:
+        """[B, size], in the task's units."""
+        columns = [as_columns(part, x) for part, x in leaves(self.space, raw)]
+        columns += [self.from_infos(key) for key in self.info_keys]
+        if self.shows_masked:
+            columns.append(self.observer.split(raw)["vector"][:, self.args.masked_indices])
+        return np.hstack([x.reshape(len(x), -1) for x in columns], dtype=float)
+
+    def from_infos(self, key: str) -> np.ndarray:
+        try:
+            return np.array([task.info[key] for task in self.tasks] if self.tasks else self.vector.infos_of(key), float)
+        except KeyError:
+            places = "a key of the observation, a key of every info (the reset's too), or `masked` for --masked-indices"
+            raise UsageError(f"--critic-keys {key} is not in what {self.args.gym_id} returned: give {places}") from None
+        except (TypeError, ValueError):
+            raise UsageError(f"--critic-keys {key}: info[{key!r}] must be numbers, always of one shape") from None
+
+    def __call__(self, raw: Any, learn: bool) -> np.ndarray:
+        x = self.read(raw)
+        require(x.shape[1] == self.size, f"--critic-keys gave {self.size} numbers at first, and now {x.shape[1]}")
+        return self.observer.show(self.stats, x, learn, self.args.norm_obs)
+
+
+def find_privileged(observer: Observer, vector: Any, first: Any) -> Any:
+    args: Any = observer.args
+    has_any = args.critic_keys or observer.space is not vector.single_observation_space
+    return Privileged(observer, vector, first) if has_any else None
+
+
 LEAST_SPAN = 16  # steps; a window is a multiple of this
 LONGEST_ROLLOUT = 1024
 LONGEST_WINDOW = 512
 FEWEST_UPDATES = 30  # that a longer rollout must leave to a run
-SIZED_SUITES = ("other", "popgym")  # the others' episodes are known, and their presets suit them
+SIZED_SUITES = ("other", "popgym", "batched")  # the others' episodes are known, and their presets suit them
 
 
 class Open(int):

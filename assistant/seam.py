@@ -12,6 +12,9 @@ from rightnet.stored import files
 from rightnet.stored.migrations import migrate_checkpoint
 from rightnet.stored.secrets import refuse_hidden
 
+from .batches.envs import for_batches
+from .batches.making import make_batched
+from .batches.registry import find_batched
 from .machine import devices, sizes
 from .origin import script_of
 from .playing.counters import keeping_counters
@@ -83,6 +86,15 @@ class Installed(Alone):
         except Exception as error:
             loading.explain_construction(self.refusal, args, error)
             raise
+
+    def find_batched(self, name: str) -> Any:
+        return find_batched(name)
+
+    def make_batched(self, args: Any, spec: Any, render_mode: str | None) -> Any:
+        return make_batched(args, spec, render_mode)
+
+    def adapt_envs(self, kind: Any, args: Any) -> Any:
+        return for_batches(kind) if self.names["find_task"](args.gym_id)[1] == "batched" else kind
 
     def guard(self, envs: Any) -> None:
         with ExitStack() as if_refused:

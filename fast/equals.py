@@ -161,6 +161,7 @@ def can_fuse(request: Request) -> bool:
     if request.device.type != "cpu" or args.compile or sees_images:
         return False
     causes = {
+        "it has only the script's own encoder": getattr(args, "encoder", None),
         "it uses one thread, and --threads asks for more": torch.get_num_threads() > 1,
         "it has no --layer-norm or --muon": getattr(args, "layer_norm", False) or getattr(args, "muon", False),
     }

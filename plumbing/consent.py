@@ -12,12 +12,12 @@ from .errors import require
 
 
 def module_named(settings: dict[str, Any], name: str) -> str:
-    return str(settings.get(name, "")).removeprefix("rightnet.envs:").rpartition(":")[0]
+    return str(settings.get(name) or "").removeprefix("rightnet.envs:").rpartition(":")[0]
 
 
 def flags_to_repeat(settings: dict[str, Any]) -> dict[str, list[str]]:
     """Of a run's settings, those that import a module or take results from a cluster, as flags."""
-    names = [name for name in ("gym_id", "core") if module_named(settings, name)]
+    names = [name for name in ("gym_id", "core", "encoder") if module_named(settings, name)]
     if settings.get("ray_address") not in (None, "auto"):
         names.append("ray_address")
     return {name: [f"--{name.replace('_', '-')}", str(settings[name])] for name in names}

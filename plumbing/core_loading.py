@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import importlib
 import json
-import re
 from typing import Any
 
 from rightnet.ppo_core import Args, Example
 
 from .errors import UsageError, require
-from .registry import search_here_first
+from .registry import users_class
 from .seam import Alone, assistant
 
 SCRIPTS = ("ppo_core",)
@@ -27,16 +26,7 @@ def find_core(name: str) -> Any:
         return getattr(importlib.import_module(f"rightnet.cores.{name}"), NAMED_CORES[name])
     choices = f"give my_module:MyCore, without a folder or .py, or one of example, {', '.join(NAMED_CORES)}"
     others = "LSTM, GRU, the transformers, Mamba and Mamba-2 have scripts of their own"
-    require(bool(re.fullmatch(r"\w[\w.-]*(?<!\.py):\w+", name)), f"--core {name} is unknown: {choices}. {others}")
-    module, _, kind = name.partition(":")
-    search_here_first(module)
-    try:
-        found = importlib.import_module(module)
-    except ImportError as error:
-        fix = "run from the folder that holds it, and install what it needs"
-        raise UsageError(f"--core {name} cannot be loaded ({error}): {fix}") from None
-    require(hasattr(found, kind), f"--core {name}: {found.__file__} has no {kind}: mend that name, or your file's")
-    return getattr(found, kind)
+    return users_class("--core", name, f"{choices}. {others}")
 
 
 def build_core(args: Args, width: int) -> Any:

@@ -50,6 +50,7 @@ class Envs:
 
         self.observer = self.observer_kind(args, self.vector)
         self.shapes = {name: x.shape[1:] for name, x in self.observer.stacks.items() if name != "mask"}
+        self.privileged_size = self.observer.privileged.size if self.observer.privileged else 0
 
         self.return_stats = RunningStats(())
         self.ceiling = Ceiling()
@@ -67,6 +68,8 @@ class Envs:
         self.normalisers = {"obs": self.observer.stats, "return": self.return_stats, **self.observer.image_stats}
         if self.observer.last.size:  # the last action or reward is shown
             self.normalisers["last"] = self.observer.last_stats
+        if self.observer.privileged:
+            self.normalisers["privileged"] = self.observer.privileged.stats
 
         self.episodes = 0  # that have ended
         self.recent_returns = deque[float](maxlen=100)
@@ -206,7 +209,7 @@ def set_up(args: Args, kind: Any = None) -> Any:
     found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
     choices_of(args.gym_id).update(found)
     seed_torch(seed_of_task(args))  # for the environments' constructors
-    envs = (kind or Envs)(args, pick_device(args))
+    envs = assistant().adapt_envs(kind or Envs, args)(args, pick_device(args))
     envs.callers_defaults = found
     assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.

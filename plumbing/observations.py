@@ -9,12 +9,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector.utils import iterate
 
 from .actions import boxes_of, count_options, discrete_range
 from .errors import UsageError, require
 from .lesson import Args, Tensors
 from .masks import legal_actions
+from .private_keys import actors_space, find_privileged
 from .seam import faster
 from .statistics import RobustStats, RunningStats, standardise
 
@@ -22,23 +22,24 @@ from .statistics import RobustStats, RunningStats, standardise
 class Observer:
     """Turns raw observations into the agent's: split into parts, masked, normalised, and stacked on the last axis.
 
-    The parts are "vector", "image0", "image1" and so on, and the action "mask", as far as the task has them.
+    The parts are "vector", "image0", "image1" and so on, the action "mask", and what is "privileged" for a critic, as
+    far as the task has them.
     """
 
     blank: float = 0  # what is shown of the time before an episode
 
     def __init__(self, args: Args, vector: Any) -> None:
         self.args = args
-        self.space = vector.single_observation_space
+        self.space = actors_space(vector.single_observation_space, args)
         self.actions = vector.single_action_space
-        self.batched_actions = vector.action_space
         self.frozen = False  # whether the statistics stay as they are, as for a trained agent
         self.normalise = faster(normalise, args)
 
-        is_python = isinstance(vector, gym.vector.SyncVectorEnv)
+        is_python = isinstance(vector, gym.vector.SyncVectorEnv) or hasattr(vector, "rows")  # which may have masks
         first = vector.reset(seed=0)[0] if is_python else vector.observation_space.sample()
         can_mask = is_python and args.action_mask and count_options(self.actions)
-        self.maskers = vector.envs if can_mask and vector.envs[0].legal() is not None else []
+        tasks = (getattr(vector, "rows", None) or vector.envs) if can_mask else []
+        self.maskers = tasks if tasks and tasks[0].legal() is not None else []
 
         parts = self.split(first, np.float32)
         size = parts.pop("vector").shape[1] if "vector" in parts else 0
@@ -62,6 +63,7 @@ class Observer:
 
         frames = self.frames(first, np.ones(args.num_envs, bool), learn=False)
         self.stacks = {name: np.tile(frame, args.frame_stack) for name, frame in frames.items()}
+        self.privileged = find_privileged(self, vector, first)
 
     def split(self, raw: Any, dtype: Any = float) -> dict[str, np.ndarray]:
         return split_observations(self.space, raw, self.args.gym_id, dtype, self.args.join_frames)
@@ -77,10 +79,10 @@ class Observer:
             return
         columns: list[Any] = []
         if self.args.observe_action:
-            columns.append([spaces.flatten(self.actions, action) for action in iterate(self.batched_actions, actions)])
+            columns += [as_columns(part, x) for part, x in leaves(self.actions, actions)]
         if self.args.observe_reward:
             columns.append(reward)
-        self.last = np.column_stack(columns)
+        self.last = np.column_stack(columns).astype(float)
         if not self.frozen:
             self.last_stats.update(self.last)
 
@@ -114,6 +116,8 @@ class Observer:
             parts = {name: pushed(self.stacks[name], frame, starts, self.blank) for name, frame in parts.items()}
         if keep:
             self.stacks = parts
+        if self.privileged and not self.frozen:  # a trained agent needs no critic
+            parts = parts | {"privileged": self.privileged(raw, learn=keep)}
         return {name: torch.from_numpy(x) for name, x in parts.items()}
 
 
@@ -157,10 +161,8 @@ def split_observations(
     for leaf, x in leaves(space, batch):
         if isinstance(leaf, spaces.Box) and (image := as_image(leaf, x, dtype, joins)) is not None:
             parts[f"image{len(parts)}"] = image
-        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary)):
-            vectors.append(x.reshape(len(x), -1))
-        elif isinstance(leaf, (spaces.Discrete, spaces.MultiDiscrete)):
-            vectors.append(one_hot(leaf, x))
+        elif isinstance(leaf, (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDiscrete)):
+            vectors.append(as_columns(leaf, x))
         else:
             raise UsageError(f"--gym-id {gym_id} observes {leaf}: wrap it to show a Box or discrete values instead")
     if vectors:
@@ -188,6 +190,10 @@ def channels_last(images: np.ndarray) -> np.ndarray:
     """The channels are the axis beside a square, or else the shorter of the first and the last."""
     a, b, c = images.shape[1:]
     return np.moveaxis(images, 1, 3) if a != b and (b == c or a < c) else images
+
+
+def as_columns(space: gym.Space, x: np.ndarray) -> np.ndarray:
+    return one_hot(space, x) if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) else x.reshape(len(x), -1)
 
 
 def one_hot(space: gym.Space, x: np.ndarray) -> np.ndarray:

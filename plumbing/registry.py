@@ -66,10 +66,24 @@ def search_here_first(module: str) -> None:
         sys.path[:] = [os.getcwd(), *(folder for folder in sys.path if folder != os.getcwd())]
 
 
+def users_class(flag: str, name: str, choices: str) -> Any:
+    """What my_module:MyClass names."""
+    require(bool(re.fullmatch(r"\w[\w.-]*(?<!\.py):\w+", name)), f"{flag} {name} is unknown: {choices}")
+    module, _, kind = name.partition(":")
+    search_here_first(module)
+    try:
+        found = importlib.import_module(module)
+    except ImportError as error:
+        fix = "run from the folder that holds it, and install what it needs"
+        raise UsageError(f"{flag} {name} cannot be loaded ({error}): {fix}") from None
+    require(hasattr(found, kind), f"{flag} {name}: {found.__file__} has no {kind}: mend that name, or your file's")
+    return getattr(found, kind)
+
+
 def import_task(module: str, name: str) -> tuple[EnvSpec, Any]:
     if module:
         importlib.import_module(module)
-    spec = find_registration(name)
+    spec = assistant().find_batched(name) or find_registration(name)
     return spec, load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
 
 
@@ -89,6 +103,8 @@ def find_registration(name: str) -> EnvSpec:
 
 
 def suite_of(spec: EnvSpec, creator: Any) -> str:
+    if spec.entry_point is None:  # it has only a vector entry point
+        return "batched"
     marks = {spec.namespace, *(ancestor.__name__ for ancestor in getattr(creator, "__mro__", ()))}
     suite = next((name for name in SUITES if marks & set(SUITES[name].mark.split())), "other")
     is_variant = spec.kwargs.get("mode") or spec.kwargs.get("difficulty") or spec.kwargs.get("obs_type") == "ram"

@@ -58,6 +58,17 @@ class Alone:
         """Explain why this block cannot build the task."""
         return nullcontext()
 
+    def find_batched(self, name: str) -> Any:
+        """If the id names a task that is a whole batch already, a registration with only a vector entry point."""
+
+    def make_batched(self, args: Any, spec: Any, render_mode: str | None) -> Any:
+        """The raw environments of such a task."""
+        raise UsageError(f"--gym-id {args.gym_id} is a batched task, and that {NEEDS_RIGHTNET}")
+
+    def adapt_envs(self, kind: Any, args: Any) -> Any:
+        """For a batched task, a subclass that knows of its idle steps and of its device."""
+        return kind
+
     def guard(self, envs: Any) -> None:
         """Check what the task returns, and collect the measures in its infos."""
 

@@ -57,6 +57,7 @@ class CommonArgs:
     masked_indices: tuple[int, ...] = ()  # entries of the observation vector to hide, such as 1,3
     observe_action: bool = False  # show the agent its last action
     observe_reward: bool = False  # show the agent its last reward
+    hide_privileged: bool = True  # keep the observation's keys `critic` and `privileged_state` from the actor
     action_mask: bool = True  # take only the actions that the task's mask allows, if it has one
     rescale_actions: bool = True  # stretch the agent's [-1, 1] to the bounds of each entry of a Box action
     rescale_obs: bool = True  # let --norm-obs standardise images that are no pictures, such as boards

@@ -19,7 +19,7 @@ LEAST_SPAN = 16  # steps; a window is a multiple of this
 LONGEST_ROLLOUT = 1024
 LONGEST_WINDOW = 512
 FEWEST_UPDATES = 30  # that a longer rollout must leave to a run
-SIZED_SUITES = ("other", "popgym")  # the others' episodes are known, and their presets suit them
+SIZED_SUITES = ("other", "popgym", "batched")  # the others' episodes are known, and their presets suit them
 
 
 class Open(int):

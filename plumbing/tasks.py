@@ -62,6 +62,8 @@ def make_vector_env(args: Args, render_mode: str | None = None) -> Any:
     seed_globals(seed_of_task(args))  # a constructor may draw from them
     spec, suite = find_task(args.gym_id)
     with assistant().building(args):
+        if suite == "batched":
+            return assistant().make_batched(args, spec, render_mode)
         if suite == "atari" and is_stock_game(spec):
             return make_atari(args, spec.kwargs, json.loads(args.env_kwargs))
         return faster(make_batch, args)(args, spec, suite, render_mode)

@@ -1,4 +1,4 @@
-"""The user's own modules in an agent: a core's, and any that it or an edited script imports.
+"""The user's own modules in an agent: a core's, an encoder's, and any that they or an edited script import.
 
 They are found as a task's are, and digested as a script is.
 """
@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from .protocols import Script, ScriptArgs, file_of
-from .sources import digest_of, source_of, users_module
+from .sources import digest_of, source_of, users_modules
 from .task_digest import fingerprint, read_code, users_files
 
 FOLDER = "code"  # in a run folder
@@ -18,10 +18,11 @@ FOLDER = "code"  # in a run folder
 def core_files(script: Script, args: ScriptArgs) -> dict[str, Path]:
     """By their labels. A core that is installed as a library has only its own file. It must have been imported."""
     imports = read_code(file_of(script)).imports if source_of(script).edited else ()
-    files = users_files([users_module(args), *imports])
-    library = getattr(sys.modules.get(users_module(args)), "__file__", None)
-    if library and Path(library).is_file() and Path(library) not in files.values():
-        files[Path(library).name] = Path(library)
+    files = users_files([*users_modules(args), *imports])
+    for module in users_modules(args):
+        library = getattr(sys.modules.get(module), "__file__", None)
+        if library and Path(library).is_file() and Path(library) not in files.values():
+            files[Path(library).name] = Path(library)
     return files
 
 

@@ -47,6 +47,8 @@ def settings_of(args: Json) -> Settings:
         settings["eval_interval"] = args["eval_interval"]
     settings["env_kwargs"] = without_secrets(keywords_of(args))
     settings["masked_indices"] = sorted(set(args.get("masked_indices", ())))
+    if "critic_keys" in args:
+        settings["critic_keys"] = sorted(set(args["critic_keys"]))
     return settings
 
 

@@ -89,6 +89,16 @@ def users_module(args: ScriptArgs) -> str:
     return args.core.partition(":")[0] if isinstance(args, CoreArgs) and is_users_core(args.core) else ""
 
 
+def users_classes(args: ScriptArgs) -> list[str]:
+    """The user's own core and encoder, as far as the run has them, each as module:Class."""
+    names = [vars(args).get("core") or "", vars(args).get("encoder") or ""]
+    return [name for name in names if is_users_core(name)]
+
+
+def users_modules(args: ScriptArgs) -> list[str]:
+    return [name.partition(":")[0] for name in users_classes(args)]
+
+
 def source_of(script: Script) -> Source:
     """A script that cannot tell is a user's own."""
     if isinstance(script, SelfDescribing):

@@ -80,8 +80,11 @@ def fingerprint(text: str) -> str:
 def modules_of_task(gym_id: str) -> Iterator[str]:
     module, _, name = gym_id.rpartition(":")
     yield module
-    spec: EnvSpec | None = gym.registry.get(name)
-    for creator in [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)] if spec else []:
+    spec: EnvSpec | None = gym.registry.get(name) or gym.registry.get(name.removeprefix("vector/"))
+    if not spec:
+        return
+    own = spec.entry_point if spec.entry_point and spec.id == name else spec.vector_entry_point
+    for creator in [own, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]:
         function = getattr(creator, "func", creator)  # of a functools.partial
         yield creator.partition(":")[0] if isinstance(creator, str) else getattr(function, "__module__", None) or ""
 

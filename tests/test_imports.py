@@ -12,6 +12,7 @@ ALGORITHMS = {path.stem for path in ROOT.glob("*.py")}
 BELOW = {
     "algorithms": [],
     "cores": [],
+    "encoders": [],
     "envs": [],
     "plumbing": ["algorithms"],
     "stored": ["plumbing", "cores", "envs"],

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rightnet.assistant.batches.batch import Batch
 from rightnet.assistant.tasks.notices import say
 from rightnet.stored.protocols import Refusal
 
@@ -29,7 +30,8 @@ def settle_device(refusal: Refusal, envs: Any) -> None:
 
 
 def choose_device(envs: Any, args: Any) -> None:
-    stays = suits_cpu(args, "image0" in envs.shapes)
+    is_on_gpu = isinstance(envs.vector, Batch) and envs.vector.simulator.device.type == "cuda"
+    stays = suits_cpu(args, "image0" in envs.shapes) and not is_on_gpu
     args.device = "auto:cpu" if stays else "auto"
     envs.device = envs.deliver_to = torch.device("cpu" if stays else "cuda")
     if stays:

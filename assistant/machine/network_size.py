@@ -49,6 +49,7 @@ def measure(script: Any, args: Any, task: Profile, actions: gym.Space) -> Networ
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         observer = SimpleNamespace(stacks={name: torch.empty(1, *shape) for name, shape in shapes.items()})
         envs = SimpleNamespace(args=args, shapes=shapes, observer=observer, action_space=actions, units=(0, 1, None))
+        envs.privileged_size = 0  # one small layer
         agent = script.Agent(args, envs)
         networks = nn.ModuleList([agent])
         if hasattr(script, "Models"):  # MB-MPO's

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import torch
 
+from rightnet.assistant.batches.registry import is_batched
 from rightnet.stored.settings import portable
 
 from .limits import PROC, host_limits, read_size
@@ -68,6 +69,8 @@ def profile_task(script: Any, args: Any, count: int) -> Profile:
     """A task that fails here fails again in the run, which explains it."""
     profile = smallest_task()
     if sys.platform != "linux":  # elsewhere a fork is unsafe or impossible
+        return profile
+    if is_batched(script, args):  # its library has threads or a GPU, which no fork inherits
         return profile
     reader, writer = multiprocessing.Pipe(duplex=False)
     with ExitStack() as closing, suppress(OSError, EOFError):

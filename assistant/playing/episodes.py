@@ -17,6 +17,7 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
+from rightnet.assistant.batches.batch import Batch
 from rightnet.assistant.tasks.measures import measures_of
 from rightnet.stored.protocols import Info, MetaLearner, ScriptEnvs, SpaceValue, Task
 
@@ -70,9 +71,10 @@ class Referee(gym.vector.VectorWrapper):
     def step(self, actions: SpaceValue) -> tuple[SpaceValue, np.ndarray, np.ndarray, np.ndarray, Info]:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
         self.scores += rewards
-        self.lengths += 1
-        ended = np.logical_or(terminated, truncated)
-        cut_off = (self.lengths >= self.max_steps) & ~ended
+        played = ~getattr(self.unwrapped, "was_idle", np.False_)  # a batched task may spend a step on a reset
+        self.lengths += played
+        ended = np.logical_or(terminated, truncated) & played
+        cut_off = (self.lengths >= self.max_steps) & ~ended & played
         for n in np.flatnonzero(ended | cut_off).tolist():
             if self.owed[n]:
                 self.owed[n] -= 1
@@ -89,6 +91,8 @@ class Referee(gym.vector.VectorWrapper):
 
     def success(self, index: int) -> float | None:
         vector = self.env.unwrapped
+        if isinstance(vector, Batch):
+            return measures_of(vector.final_infos.get(index)).get("is_success")
         task = vector.envs[index] if isinstance(vector, gym.vector.SyncVectorEnv) else None
         return measures_of(task.info).get("is_success") if isinstance(task, Task) else None
 
@@ -142,6 +146,8 @@ def play_episodes(
         envs.vector = referee = Referee(envs.vector, count, max_steps, longest)
         player = Player(run, envs)
         lanes = 1 if is_ordered else min(count, lanes or MOST_ENVS)
+        if isinstance(referee.unwrapped, Batch):  # it may be unable to start one environment over, after --max-steps
+            lanes = count
         shares = np.bincount(np.arange(count) % lanes)
         for first in range(0, lanes, referee.num_envs):
             referee.take_lanes(first, shares[first : first + referee.num_envs], run.args.seed)

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from rightnet.assistant.batches.registry import is_batched
 from rightnet.assistant.tasks.changing_actions import HeldSpace
 from rightnet.assistant.workers.generators import OwnGenerators
 from rightnet.plumbing.surroundings import Surroundings, change_process
@@ -33,6 +34,8 @@ def is_stock(script: Script, args: ScriptArgs) -> bool:
 
 def most_at_a_time(script: Script, args: ScriptArgs) -> int:
     """A user's task may allow no more instances than its run had."""
+    if is_batched(script, args):
+        return args.num_envs
     return MOST_ENVS if is_stock(script, args) else min(args.num_envs, MOST_ENVS)
 
 

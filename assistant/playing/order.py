@@ -11,6 +11,7 @@ import pickle
 from contextlib import closing
 from typing import Any
 
+from rightnet.assistant.batches.registry import is_batched
 from rightnet.stored.protocols import Script, ScriptArgs
 from rightnet.stored.settings import portable
 
@@ -26,7 +27,7 @@ OTHER_SEEDS = range(1, 9)
 
 def comes_in_order(script: Script, args: ScriptArgs, episodes: int = MOST_RESETS) -> bool:
     """Whether, within so many episodes, anything but its seed shapes one. A wrong yes costs only time."""
-    if episodes < 2 or is_stock(script, args):
+    if episodes < 2 or is_stock(script, args) or is_batched(script, args):
         return False
     with keeping_counters(script, args), own_generators(args.seed):
         vector: Any = script.make_vector_env(portable(args, num_envs=1))

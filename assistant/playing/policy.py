@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, SupportsFloat, cast
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
 from rightnet.assistant.machine.devices import check_gpu
@@ -53,6 +53,7 @@ from rightnet.stored.usage import UsageError, translated_errors
 from .generators import own_generators
 from .inputs import MaskInInfo, as_reward, first_of, follow_run, take_over_masks
 from .instances import most_at_a_time
+from .single import SingleEnv
 
 __all__ = ["Policy", "UsageError", "load_policy"]
 
@@ -65,6 +66,7 @@ def load_policy(
     env_kwargs: Json | None = None,
     script: str | os.PathLike[str] | None = None,
     core: str | None = None,
+    encoder: str | None = None,
     best: bool = False,
 ) -> Policy:
     """The agent in a run folder's checkpoint, ready to begin an episode.
@@ -77,10 +79,12 @@ def load_policy(
         script: the path of the edited script that made the run; the run folder holds a copy. Without it only
             rightnet's own scripts are run, and a run that other code made is refused.
         core: the run's own core, my_module:MyCore. It is imported only if it is named here.
+        encoder: likewise the run's own encoder.
         best: take the weights that scored best under --eval-interval, instead of the latest.
     """
     kwargs = None if env_kwargs is None else json.dumps(env_kwargs)
-    run = read_run(Path(run_dir), script, device=str(device), gym_id=gym_id, core=core, env_kwargs=kwargs, best=best)
+    code = {"gym_id": gym_id, "core": core, "encoder": encoder}
+    run = read_run(Path(run_dir), script, device=str(device), env_kwargs=kwargs, best=best, **code)
     return Policy(run)
 
 
@@ -260,6 +264,7 @@ def read_run(
     *,
     gym_id: str | None = None,
     core: str | None = None,
+    encoder: str | None = None,
     best: bool = False,
     **changes: object,
 ) -> SavedRun:
@@ -277,13 +282,16 @@ def read_run(
     else:
         check_named_script(Path(script_path), folder, checkpoint)
     changes["gym_id"] = choose_task(folder, settings["gym_id"], gym_id)
-    changes["core"] = choose_core(folder, settings.get("core"), core)
+    changes["core"] = choose_class(folder, "core", settings.get("core"), core)
+    changes["encoder"] = choose_class(folder, "encoder", settings.get("encoder"), encoder)
     changes = {name: value for name, value in changes.items() if value is not None}
     with translated_errors(script):
         args = portable(script.saved_args(checkpoint), **changes)
         script.check_ranges(args)
         if core is not None:
             cast(Any, script).find_core(core)
+        if encoder is not None:
+            cast(Any, script).find_encoder(encoder)
         warn_if_core_changed(folder, script, args)
     return SavedRun(script, args, checkpoint)
 
@@ -314,14 +322,15 @@ def choose_task(folder: Path, saved_id: str, given_id: str | None) -> str:
     return gym_id
 
 
-def choose_core(folder: Path, saved: object, given: str | None) -> str | None:
-    """A core of the form module:Core imports that module, just as such a task does."""
+def choose_class(folder: Path, part: str, saved: object, given: str | None) -> str | None:
+    """A core or an encoder of the form module:Class imports that module, just as such a task does."""
     if given is not None and saved is None:
-        raise UsageError(f"--core {given} is only for a run of ppo_core.py: drop it")
+        runs = "a run of ppo_core.py" if part == "core" else "a run that was trained with it"
+        raise UsageError(f"--{part} {given} is only for {runs}: drop it")
     if given is None and is_users_core(str(saved)):
         raise UsageError(
-            f"the run's core {saved!r} would import the module {str(saved).partition(':')[0]!r}: if you trust that "
-            "module, repeat the name with --core (in Python, core=...)"
+            f"the run's {part} {saved!r} would import the module {str(saved).partition(':')[0]!r}: if you trust that "
+            f"module, repeat the name with --{part} (in Python, {part}=...)"
         )
     check_outside(folder, (given or "").rpartition(":")[0])
     return given
@@ -344,44 +353,9 @@ def make_single_env(script: Script, args: ScriptArgs, render_mode: str | None) -
         task: Any = vector.envs[0]
         task.env = held(task.env)
         return task
+    if suite == "batched":
+        return cast(Any, script).Task(SingleEnv(vector))  # which finds its action mask
     return make_atari_game(script, args, render_mode, vector) if suite == "atari" else SingleEnv(vector)
-
-
-class SingleEnv(gym.Env):
-    """A batch of one environment, as an ordinary environment."""
-
-    def __init__(self, vector: gym.vector.VectorEnv) -> None:
-        self.vector = vector
-        self.metadata = dict(vector.metadata)
-        self.render_mode = vector.render_mode
-        self.observation_space = vector.single_observation_space
-        self.action_space = vector.single_action_space
-
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[SpaceValue, Info]:
-        super().reset(seed=seed)
-        return self.unbatch(*self.vector.reset(seed=seed, options=options))
-
-    def step(self, action: SpaceValue) -> tuple[SpaceValue, float, bool, bool, Info]:
-        space = self.action_space
-        if isinstance(space, (gym.spaces.Tuple, gym.spaces.Dict)):
-            batch: Any = create_empty_array(space, 1)
-            actions = concatenate(space, [action], batch)
-        else:
-            actions = np.array([action], space.dtype)
-        obs, reward, terminated, truncated, info = self.vector.step(actions)
-        obs, info = self.unbatch(obs, info)
-        return obs, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
-
-    def unbatch(self, obs: SpaceValue, info: Info) -> tuple[SpaceValue, Info]:
-        entries = {name: x[0] for name, x in info.items() if isinstance(x, np.ndarray) and not name.startswith("_")}
-        return next(iterate(self.vector.observation_space, obs)), entries
-
-    def render(self) -> Any:
-        frames = self.vector.render()
-        return frames[0] if frames else None
-
-    def close(self) -> None:
-        self.vector.close()
 
 
 class ColourTwin(gym.Wrapper):

@@ -21,6 +21,7 @@ from rightnet.stored.protocols import Json, Refusal, StateDict
 
 from .cores import store_core, warn_if_core_changed
 from .deadline import set_deadline
+from .encoders import check_encoder
 from .init_from import recall_source, start_from
 from .tracking import track
 from .way_back import checkpoint_to_resume
@@ -29,6 +30,8 @@ from .way_back import checkpoint_to_resume
 def prepare(refusal: Refusal, run: Any, script: Path) -> None:
     """Before the run has a folder, so that a refusal leaves none."""
     run.config["backend"]["network"] = ledger.backend()
+    if getattr(run.args, "encoder", None):
+        check_encoder(refusal, script_of(run.args), run.args, run.envs.shapes)
     add_details(run.config, run.args, script)
     if run.args.capture_video:
         from rightnet.assistant.playing.video import Recorder  # slow to import

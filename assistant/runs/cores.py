@@ -17,7 +17,7 @@ from rightnet.stored.files import write_together
 from rightnet.stored.protocols import Refusal, Script, ScriptArgs
 from rightnet.stored.runs import read_json
 from rightnet.stored.settings import slug
-from rightnet.stored.sources import digest_of, warn
+from rightnet.stored.sources import digest_of, users_classes, warn
 
 Form = Callable[..., tuple[Tensor, Any]]  # the script's `run_steps`
 
@@ -25,7 +25,7 @@ Form = Callable[..., tuple[Tensor, Any]]  # the script's `run_steps`
 @contextmanager
 def examine_core(refusal: Refusal, core: nn.Module, form: Form, width: int) -> Iterator[None]:
     """Surrounds the script's own check with further ones, and explains an exception from the core's code."""
-    check_core_parts(refusal, core)
+    check_parts(refusal, core, called(core))
     try:
         yield
         check_core_acts(refusal, core, form, width)
@@ -43,23 +43,23 @@ def examine_core(refusal: Refusal, core: nn.Module, form: Form, width: int) -> I
         raise refusal(f"{called(core)} {fault}: {calls}{hint}") from None
 
 
-def check_core_parts(refusal: Refusal, core: nn.Module) -> None:
+def check_parts(refusal: Refusal, network: nn.Module, title: str) -> None:
     """Refuse weights that PPO could not train."""
-    for name, weight in core.named_parameters():
+    for name, weight in network.named_parameters():
         if nn.parameter.is_lazy(weight):
-            raise refusal(f"{called(core)} has a lazy weight, {name}: give its layer a size, as nn.Linear has")
+            raise refusal(f"{title} has a lazy weight, {name}: give its layer a size, as nn.Linear has")
         if weight.is_complex():
             fix = "store it as real numbers with a last axis of 2, and use torch.view_as_complex"
-            raise refusal(f"{called(core)} has a complex weight, {name}, which fused Adam cannot train: {fix}")
-    known = {id(weight) for weight in core.parameters()}
-    for module in core.modules():
+            raise refusal(f"{title} has a complex weight, {name}, which fused Adam cannot train: {fix}")
+    known = {id(weight) for weight in network.parameters()}
+    for module in network.modules():
         for name, value in vars(module).items():
             if any(id(weight) not in known for weight in weights_in(value)):
                 fix = "use nn.ModuleList, nn.ModuleDict or nn.ParameterList"
-                raise refusal(f"{called(core)} hides weights from the optimiser in `{name}`: {fix}")
+                raise refusal(f"{title} hides weights from the optimiser in `{name}`: {fix}")
             if isinstance(value, Tensor) and not value.is_leaf:
                 fix = "scale inside nn.Parameter(...), and take weight_norm from torch.nn.utils.parametrizations"
-                raise refusal(f"{called(core)} stores `{name}`, which is computed from a weight: {fix}")
+                raise refusal(f"{title} stores `{name}`, which is computed from a weight: {fix}")
 
 
 def weights_in(value: Any) -> list[Tensor]:
@@ -120,7 +120,7 @@ def warn_if_core_changed(folder: Path, script: Script, args: ScriptArgs) -> None
         changed = ", ".join(sorted(files.keys() - same)) or "what the agent imports"
         warn(f"{changed} has changed since it trained this run, so this is another agent: the old code is in {copies}")
     elif before not in map(digest_of, files.values()):
-        warn(f"the file of {vars(args).get('core', 'the agent')} has changed since it trained this run")
+        warn(f"the file of {' or '.join(users_classes(args)) or 'the agent'} has changed since it trained this run")
 
 
 def is_copy(first: Path, second: Path) -> bool:

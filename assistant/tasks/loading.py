@@ -8,6 +8,7 @@ import json
 import platform
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -15,6 +16,7 @@ from typing import NoReturn
 
 import gymnasium as gym
 
+from rightnet.assistant.batches.registry import SUITES, load_suite
 from rightnet.stored.protocols import Refusal, ScriptArgs
 
 PORT = (
@@ -83,6 +85,12 @@ def suggest_task(name: str) -> str:
     old_registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
     if name in getattr(old_registry, "env_specs", old_registry):
         return f"it is registered with the old Gym API, not with Gymnasium; {PORT}"
+    namespace, _, inner = name.partition("/")
+    if namespace == "vector" and inner in gym.registry:
+        return f"{inner} has no vector_entry_point, so drop `vector/`"
+    if namespace in SUITES:
+        nearest = difflib.get_close_matches(inner, load_suite(namespace).task_names())
+        return f"did you mean {namespace}/{nearest[0]}?" if nearest else f"{namespace} has no such task"
     namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
     namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest
     nearest = namesakes or difflib.get_close_matches(name, gym.registry)
@@ -122,6 +130,8 @@ def suggest_package(refusal: Refusal, gym_id: str, error: Exception) -> str | No
     if name in EXTRAS and not is_installed(name):
         extra = EXTRAS[name]
         raise refusal(f"--gym-id {gym_id} needs rightnet's extra `{extra}`: {install_command(extra)}") from None
+    if name == "gymnax":  # it would replace Gymnasium with an older one
+        return "pip install jax flax seaborn, and then pip install --no-deps gymnax"
     if name == "gym":  # installing it would mostly lead to the next error
         return f"it needs the old Gym API. If the code is yours, {PORT}. Otherwise, pip install gym"
     if gym_id.startswith((f"{name}:", f"{name}.")):
@@ -143,12 +153,21 @@ def explain_construction(refusal: Refusal, args: ScriptArgs, error: Exception) -
         raise refusal(f"""--env-kwargs {args.env_kwargs} is no JSON object: write '{{"length": 8}}'""") from None
     if isinstance(error, (ImportError, gym.error.DependencyNotInstalled)):
         refuse_missing_package(refusal, args.gym_id, error)
+    if is_a_batch(error):
+        fix = "register that function as its vector_entry_point, and let it take num_envs"
+        raise refusal(f"--gym-id {args.gym_id} has an entry point that returns a VectorEnv: {fix}") from None
     for symptom, meaning in BROKEN_RULES.items():
         if re.match(symptom, str(error)):
             raise refusal(f"--gym-id {args.gym_id} {meaning}") from None
     words = re.findall(r"\w+", str(error.__context__ or error))
     if isinstance(error, (TypeError, ValueError, gym.error.Error)) and kwargs.keys() & words:
         raise refusal(f"--env-kwargs {args.env_kwargs} does not suit {args.gym_id}: {error}") from None
+
+
+def is_a_batch(error: Exception) -> bool:
+    """Whether `gym.make` has failed on one."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is gym.make.__code__]
+    return any(isinstance(frame.f_locals.get("env"), gym.vector.VectorEnv) for frame in frames)
 
 
 def show_mujoco_warnings_once() -> None:

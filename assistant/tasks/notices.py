@@ -10,6 +10,8 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
+from rightnet.assistant.batches.batch import Batch
+
 from .api_checks import inside, layers, python_envs
 from .checked import warn
 
@@ -32,6 +34,8 @@ def time_limit(envs: Any) -> float:
     """The most steps that an episode can last, as far as can be told."""
     if envs.atari:
         return envs.args.max_episode_steps or ATARI_LIMIT
+    if isinstance(envs.vector, Batch):
+        return envs.vector.simulator.limit or math.inf
     return inside(python_envs(envs.vector)[0], time_limit_of_one)
 
 

@@ -9,8 +9,11 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 
+from rightnet.assistant.batches.batch import Batch
+from rightnet.assistant.batches.overview import describe_batch
 from rightnet.plumbing.action_units import Ranges, in_task_units
 from rightnet.plumbing.actions import boxes_of, count_options
+from rightnet.plumbing.private_keys import keys_in
 
 from .api_checks import inside, python_envs
 from .changing_actions import is_masked_by_its_space_alone
@@ -27,6 +30,8 @@ def describe_task(run: Any) -> None:
 def describe_simulator(envs: Any) -> str:
     if envs.atari:
         return "ALE's batched simulator, 4 frames a step"
+    if isinstance(envs.vector, Batch):
+        return describe_batch(envs.vector)
     if getattr(envs.vector, "has_handed_over", False):
         return "Python environments"
     if not isinstance(envs.vector, gym.vector.SyncVectorEnv):
@@ -54,7 +59,7 @@ def describe_observations(envs: Any, args: Any) -> list[str]:
             clauses.append(f"{name_of(keys)} {kind_of(part)} one-hot{', standardised' if args.norm_obs else ''}")
         else:
             clauses.append(f"{name_of(keys)} {kind_of(part)} {'standardised' if args.norm_obs else 'as it is'}")
-    return clauses + describe_omissions(envs) + describe_additions(envs, args)
+    return clauses + describe_omissions(envs) + describe_private_parts(envs) + describe_additions(envs, args)
 
 
 def plumbing_of(envs: Any) -> dict[str, Any]:
@@ -93,7 +98,8 @@ def minigrid_keys(env: gym.Env) -> list[str]:
 def describe_omissions(envs: Any) -> list[str]:
     """What a MiniGrid task shows and the agent does not see, and the entries that --masked-indices hides."""
     clauses, shown = [], envs.observer.space
-    if own := [] if envs.atari else inside(python_envs(envs.vector)[0], minigrid_keys):
+    tasks = python_envs(envs.vector)
+    if tasks and (own := inside(tasks[0], minigrid_keys)):
         kept = shown.spaces if isinstance(shown, spaces.Dict) else {}
         names = {"mission": "mission text", "direction": "direction"}
         left_out = [name for key, name in names.items() if key in own and key not in kept]
@@ -102,6 +108,17 @@ def describe_omissions(envs: Any) -> list[str]:
     if envs.args.masked_indices:
         clauses.append(f"entries {','.join(map(str, envs.args.masked_indices))} of the vector hidden")
     return clauses
+
+
+def describe_private_parts(envs: Any) -> list[str]:
+    whole, shown = envs.vector.single_observation_space, envs.observer.space
+    hidden = [key for key in keys_in(whole) if key not in keys_in(shown)]
+    names = [f"obs[{key!r}]" for key in hidden if key in plumbing_of(envs)["private_keys"](envs.args)] if hidden else []
+    if not (privileged := getattr(envs.observer, "privileged", None)):
+        return [f"{' and '.join(names)} hidden"] if names else []
+    names += [f"info[{key!r}]" for key in privileged.info_keys]
+    names += ["the hidden entries"] if privileged.shows_masked else []
+    return [f"{' and '.join(names)} for the critic alone"]
 
 
 def describe_additions(envs: Any, args: Any) -> list[str]:
@@ -154,6 +171,8 @@ def describe_mask(envs: Any) -> str:
         return "any mask ignored"
     if not envs.observer.maskers:
         return "no mask"
+    if isinstance(envs.vector, Batch):
+        return "mask from action_mask"
     if inside(envs.vector.envs[0], is_masked_by_its_space_alone):
         return "a mask only if the action space shrinks"
     source = source_of_mask(envs.vector.envs[0])

@@ -41,6 +41,8 @@ def step_apart(run: Any) -> None:
     if not isinstance(vector, gym.vector.SyncVectorEnv):
         if wanted and run.envs.atari:
             say("Note: --env-workers does nothing here, as ALE steps its games side by side on --threads.")
+        elif wanted:
+            say("Note: --env-workers does nothing here, as the task steps its own batch.")
         return
     if pool := getattr(vector.envs[0].unwrapped, "worker_pool", None):
         pool.step_together(vector)

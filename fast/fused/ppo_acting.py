@@ -108,10 +108,16 @@ class Actor:
         self.distribution = Choices(agent.distribution) if has_choices else agent.distribution
         self.encoder = weights_of(agent.encoder.parts["vector"])
         self.heads = [(weights_of(head[0]), weights_of(head[2])) for head in (agent.actor, agent.critic)]
+        self.insight = weights_of(agent.insight.parts["vector"]) if hasattr(agent, "insight") else None
         self.player: Any = None
 
     def decide(self, features: Array, obs: Tensors) -> tuple[Tensor, Tensor]:
-        policy, value = [dense(dense_tanh(features, *hidden), *last) for hidden, last in self.heads]
+        known = features  # to the critic
+        if self.insight and "privileged" in obs:
+            known = features + dense_tanh(array(obs["privileged"]), *self.insight)
+        policy, value = [
+            dense(dense_tanh(x, *hidden), *last) for x, (hidden, last) in zip((features, known), self.heads)
+        ]
         if "mask" in obs:
             policy = np.where(obs["mask"].numpy()[:, -policy.shape[1] :], policy, FORBIDDEN)
         return torch.from_numpy(policy), torch.from_numpy(value[:, 0])

@@ -23,6 +23,7 @@ from rightnet.fast.kernels.products import (
 from rightnet.fast.stand_ins import Function, Stepping
 from rightnet.fast.tracing import Calls
 from rightnet.fast.trust import Declined, Trust
+from rightnet.plumbing.idle_steps import without_resets
 
 from . import adam_numba
 from .ppo_loss_numba import FORBIDDEN, TAGS, categorical, gaussian, policy_loss, standardised, value_loss
@@ -57,6 +58,21 @@ def loss_gradients(
     return dpolicy, args.vf_coef * dvalues, [loss, critic_loss, entropies.mean(), *stats]
 
 
+def played_gradients(
+    distribution: Any, policy: Array, values: Array, old: Any, *settings: Any
+) -> tuple[Array, Array, list[float]]:
+    """The same, without the steps that were spent on a reset. Their gradients are 0."""
+    if "idle" not in old.obs:
+        return loss_gradients(distribution, policy, values, old, *settings)
+    played = ~old.obs["idle"].numpy().ravel()
+    (old,) = without_resets(old._replace(obs={"idle": old.obs["idle"]}))
+    dpolicy, dvalues = zeros(policy.shape), zeros(values.shape)
+    dpolicy[played], dvalues[played], stats = loss_gradients(
+        distribution, policy[played], values[played], old, *settings
+    )
+    return dpolicy, dvalues, stats
+
+
 def back_through(layer: Any, x: Array, dy: Array, gradients: Gradients, dx: Array | None = None) -> None:
     """Note the gradients of a linear layer's weights, and add that of its inputs to dx."""
     gradients[layer.weight], gradients[layer.bias] = layer_gradients(x, dy)
@@ -80,19 +96,27 @@ def differentiate(agent: Any, batch: Any, ent_coef: float, args: Any) -> tuple[G
         x = torch.from_numpy(encoded).view(*batch.starts.shape, -1).requires_grad_()
         y, _ = core(x, batch.state, batch.starts)
         features = rows(y)
-    hiddens = [dense_tanh(features, *weights_of(head[0])) for head in heads]
+    inputs = [features, features]  # of the heads
+    if "privileged" in batch.obs:
+        insight = dense_tanh(rows(batch.obs["privileged"]), *weights_of(agent.insight.parts["vector"]))
+        inputs[1] = features + insight
+    hiddens = [dense_tanh(x, *weights_of(head[0])) for x, head in zip(inputs, heads)]
     policy, values = (dense(hidden, *weights_of(head[2])) for head, hidden in zip(heads, hiddens))
 
     legal = rows(batch.obs["mask"])[:, -policy.shape[1] :] if "mask" in batch.obs else None
     if legal is not None:
         policy = np.where(legal, policy, FORBIDDEN)
-    *doutputs, stats = loss_gradients(agent.distribution, policy, values, batch, ent_coef, args, gradients)
+    *doutputs, stats = played_gradients(agent.distribution, policy, values, batch, ent_coef, args, gradients)
     if legal is not None:
         doutputs[0] *= legal
     dfeatures = zeros(features.shape)
-    for (first, _, last), hidden, doutput in zip(heads, hiddens, doutputs):
-        back_through(last, hidden, doutput, gradients, dhidden := zeros(hidden.shape))
-        back_through(first, features, tanh_backward(hidden, dhidden), gradients, dfeatures)
+    for n in (1, 0) if "privileged" in batch.obs else (0, 1):
+        first, _, last = heads[n]
+        back_through(last, hiddens[n], doutputs[n], gradients, dhidden := zeros(hiddens[n].shape))
+        back_through(first, inputs[n], tanh_backward(hiddens[n], dhidden), gradients, dfeatures)
+        if inputs[n] is not features:  # so far, dfeatures is the critic's alone
+            dinsight = tanh_backward(insight, dfeatures.copy())
+            back_through(agent.insight.parts["vector"], rows(batch.obs["privileged"]), dinsight, gradients)
     if core is not None:
         dfeatures = back_through_core(core, x, y, dfeatures, gradients)
     back_through(encoder, obs, tanh_backward(encoded, dfeatures), gradients)

@@ -20,6 +20,7 @@ IF_ABSENT: Json = {
     "rescale_obs": True,
     "join_frames": False,
     "task_seed": None,
+    "hide_privileged": False,
 }
 # These are for the scripts that have the setting on the left, which a user's renamed copy has too.
 IF_ABSENT_BESIDE: dict[str, Json] = {
@@ -31,6 +32,9 @@ IF_ABSENT_BESIDE: dict[str, Json] = {
         "layer_norm": False,
         "bfloat16": False,
         "cuda_graphs": False,
+        "encoder": None,
+        "encoder_kwargs": "{}",
+        "critic_keys": (),
     },
     "rnn_type": {"num_layers": 1, "rnn_skip": False},
     "mamba_version": {"num_layers": 1, "mamba_lr_scale": 1.0, "head_dim": None},

@@ -72,6 +72,7 @@ PRESETS_0_1: Presets = PRESETS_0_3 | {
 # The settings that bear on learning, and that came after each release.
 SINCE_0_3 = {"steer_kl", "muon", "layer_norm", "rnn_skip", "mamba_lr_scale", "head_dim", "rescale_obs"}
 SINCE_0_3 |= {"join_frames", "rescale_rewards", "float64_replay", "task_seed"}
+SINCE_0_3 |= {"hide_privileged", "critic_keys", "encoder", "encoder_kwargs"}
 SINCE_0_1 = SINCE_0_3 | {"adv_floor", "amsgrad", "huber", "observe_action", "observe_reward", *TASK_AS_IT_COMES}
 
 

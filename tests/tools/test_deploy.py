@@ -19,10 +19,10 @@ from tiny_runs import ROOT, checkpoint, contents, train
 from toy_envs import register
 
 from rightnet import a2c, apex_dqn, cql, dqn_atari, impala, ppo, ppo_core, ppo_lstm, sac
+from rightnet.assistant.frozen import inputs as deploy_inputs
 from rightnet.assistant.playing.policy import import_users_script, load_policy
 from rightnet.tools.deploy import command as deploy
 from rightnet.tools.deploy import graph as deploy_graph
-from rightnet.tools.deploy import inputs as deploy_inputs
 from rightnet.tools.play import collect
 
 pytest.importorskip("onnxscript")

@@ -22,7 +22,7 @@ from rightnet.stored.catalogue import load_script
 from rightnet.stored.core_digest import core_digest
 from rightnet.stored.migrations import RELEASES
 from rightnet.stored.protocols import Json
-from rightnet.stored.sources import source_of, users_module
+from rightnet.stored.sources import source_of, users_modules
 from rightnet.stored.task_digest import task_digest
 from rightnet.stored.usage import UsageError, require, translated_errors
 from rightnet.tools.play.baseline import HELP as BASELINE_HELP
@@ -76,7 +76,8 @@ def first_variant(task: Task) -> Variant:
 
 def code_of(variant: Variant) -> str | None:
     """Of the user's modules in its agent."""
-    search_here_first(users_module(variant.args))
+    for module in users_modules(variant.args):
+        search_here_first(module)
     return core_digest(variant.script, variant.args)
 
 

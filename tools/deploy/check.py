@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rightnet.assistant.frozen.actions import nested
+from rightnet.assistant.frozen.inputs import leaves_of
 from rightnet.assistant.playing.inputs import first_of, split_mask
 from rightnet.assistant.playing.policy import Policy
 from rightnet.stored.usage import require
 
-from .actions import nested
 from .graph import Step
-from .inputs import leaves_of
 
 SECONDS = 20  # after which the check ends, even within an episode
 MOST_STEPS = 2000  # of an episode

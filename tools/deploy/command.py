@@ -96,7 +96,9 @@ def describe_input(name: str, dtype: Any, shape: tuple[int, ...]) -> str:
 
 
 def loading_arguments(options: argparse.Namespace) -> dict[str, Any]:
-    given = {name: str(x) for name in ("run_dir", "gym_id", "script", "core") if (x := getattr(options, name))}
+    given = {
+        name: str(x) for name in ("run_dir", "gym_id", "script", "core", "encoder") if (x := getattr(options, name))
+    }
     return given | ({"env_kwargs": json.loads(options.env_kwargs)} if options.env_kwargs else {})
 
 

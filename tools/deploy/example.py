@@ -11,13 +11,13 @@ from typing import Any
 
 from gymnasium import spaces
 
+from rightnet.assistant.frozen.inputs import Leaf
 from rightnet.assistant.tasks.notices import time_limit_of_one
 from rightnet.plumbing.actions import count_options
 from rightnet.plumbing.masks import has_parts_of
 from rightnet.stored.secrets import without_secrets
 
 from .graph import Step
-from .inputs import Leaf
 from .task import RawTask
 
 PRESSING_FIRE = "obs = env.step(1)[0] if env.unwrapped.get_action_meanings()[1] == 'FIRE' else obs"
@@ -41,7 +41,7 @@ def is_of(suite: Any, gym_id: str) -> bool:
 
 
 def needs_rightnet(task: RawTask) -> bool:
-    return bool(task.is_drawn or task.added or task.needs_its_holder)
+    return bool(task.is_drawn or task.suite == "batched" or task.added or task.needs_its_holder)
 
 
 def making(script: Any, task: RawTask, loading: dict[str, Any]) -> str:

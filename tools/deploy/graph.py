@@ -14,12 +14,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rightnet.assistant.frozen.actions import ShownAction, TaskActions
+from rightnet.assistant.frozen.inputs import Frames, Scale, flatten
 from rightnet.plumbing.actions import count_numbers, count_options
 from rightnet.plumbing.masks import legal_actions
 from rightnet.stored.protocols import Tensors, has_memory
 
-from .actions import ShownAction, TaskActions
-from .inputs import Frames, Scale, flatten
 from .task import RawTask
 
 

@@ -12,13 +12,13 @@ from typing import Any, cast
 import gymnasium as gym
 from torch import Tensor
 
-from rightnet.assistant.playing.policy import Policy, SingleEnv, make_single_env
+from rightnet.assistant.frozen.inputs import Leaf, leaves_of
+from rightnet.assistant.playing.policy import Policy, make_single_env
+from rightnet.assistant.playing.single import SingleEnv
 from rightnet.assistant.tasks.api_checks import layers
 from rightnet.assistant.tasks.changing_actions import HeldSpace
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.sources import source_of
-
-from .inputs import Leaf, leaves_of
 
 GAME_KEYWORDS = ("repeat_action_probability", "max_num_frames_per_episode", "full_action_space")
 SUITE_KEYWORDS = {
@@ -37,7 +37,7 @@ class RawTask:
         self.env = policy.make_env()
         self.is_ale = self.suite == "atari" and isinstance(self.env, SingleEnv)  # one of ALE's own batched games
         self.counts_lives = self.is_ale and self.args.episodic_life
-        self.shown = list(leaves_of(self.env.observation_space))
+        self.shown = list(leaves_of(policy._observer.space))
         self.leaves = self.shown
         self.before = None
         ours = [layer for layer in layers(self.env) if is_added_by(layer, script) and not self.added]

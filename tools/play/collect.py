@@ -28,7 +28,8 @@ from rightnet.assistant.playing.generators import own_generators
 from rightnet.assistant.playing.inputs import MaskInInfo, sample_legal
 from rightnet.assistant.playing.order import comes_in_order, start_over
 from rightnet.assistant.playing.patience import endless, patience
-from rightnet.assistant.playing.policy import Policy, SingleEnv
+from rightnet.assistant.playing.policy import Policy
+from rightnet.assistant.playing.single import SingleEnv
 from rightnet.plumbing.logger import show_return
 from rightnet.plumbing.surroundings import seed_torch
 from rightnet.stored.catalogue import load_script

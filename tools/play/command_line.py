@@ -19,17 +19,18 @@ BEST_HELP = "the weights that scored best under --eval-interval, not the latest"
 
 
 def add_code_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags by which the user names a run's task, core and script, and so trusts them."""
+    """The flags by which the user names a run's task, core, encoder and script, and so trusts them."""
     add = parser.add_argument
     add("--gym-id", "--env-id", help="the task, in place of the run's; my_module:MyEnv-v0 must be repeated")
     add("--env-kwargs", metavar="JSON", help="keyword arguments for the environment, in place of the run's")
     add("--core", metavar="NAME", help="the run's own core; one of the form my_module:MyCore must be repeated")
+    add("--encoder", metavar="NAME", help="the run's own encoder, which must be repeated likewise")
     add("--script", type=Path, metavar="PATH", help="the run's edited script, as in RUN_DIR/ppo.py; it will be run")
 
 
 def open_run(options: argparse.Namespace, *more: str, **changes: Any) -> SavedRun:
     """`more` names further options that replace the run's settings."""
-    given = {name: getattr(options, name) for name in ("gym_id", "env_kwargs", "core", *more)}
+    given = {name: getattr(options, name) for name in ("gym_id", "env_kwargs", "core", "encoder", *more)}
     run = read_run(options.run_dir, options.script, **given | changes)
     warn_if_task_changed(options.run_dir, run)
     return run

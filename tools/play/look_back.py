@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import msgspec
 import torch
@@ -157,14 +158,19 @@ def store(folder: Path, record: LookBack, run: SavedRun) -> None:
 
 
 def measure(
-    folder: Path, gym_id: str | None = None, core: str | None = None, episodes: int = EPISODES, seconds: float = SECONDS
+    folder: Path,
+    gym_id: str | None = None,
+    core: str | None = None,
+    episodes: int = EPISODES,
+    seconds: float = SECONDS,
+    encoder: str | None = None,
 ) -> LookBack:
-    """Measure a run, and store the result in its folder. `gym_id` and `core` are as for `load_policy`.
+    """Measure a run, and store the result in its folder. `gym_id`, `core` and `encoder` are as for `load_policy`.
 
     Each window gets at most `episodes`. Keeping to `seconds` costs episodes first, then the longest windows.
     """
     require(episodes >= 1 and seconds > 0, f"{episodes} episodes in {seconds} seconds is no measurement: give more")
-    run = read_run(folder, None, gym_id=gym_id, core=core, device="cpu")
+    run = read_run(folder, None, gym_id=gym_id, core=core, encoder=encoder, device="cpu")
     with translated_errors(run.script):
         run = run.for_episodes(episodes)
     record = measure_run(run, episodes, seconds)
@@ -185,21 +191,20 @@ def best_runs(root: Path) -> Iterator[Run]:
 def measure_best(root: Path, gym_ids: Collection[str], cores: Collection[str], seconds: float) -> list[Path]:
     """Measure each task's best run with memory, unless that is stored, in about `seconds` for them all.
 
-    Of users' tasks and cores, only those in `gym_ids` and `cores` are imported. A run that cannot be measured gets a
-    line on standard error. Returns the folders of those that were measured.
+    Of users' tasks, cores and encoders, only those in `gym_ids` and `cores` are imported. A run that cannot be measured
+    gets a line on standard error. Returns the folders of those that were measured.
     """
     runs = [run for run in best_runs(root) if not stored_look_back(run)]
     measured = []
     deadline = monotonic() + seconds
     for place, run in enumerate(runs):
-        gym_id, core = run.settings["gym_id"], run.settings.get("core")
+        named = {name: run.settings.get(name) for name in ("gym_id", "core", "encoder")}
+        trusted: Any = {name: value for name, value in named.items() if value in {*gym_ids, *cores}}
         if (share := (deadline - monotonic()) / (len(runs) - place)) <= 0:
             break
         try:
             with redirect_stdout(sys.stderr):
-                measure(
-                    run.folder, gym_id if gym_id in gym_ids else None, core if core in cores else None, seconds=share
-                )
+                measure(run.folder, seconds=share, **trusted)
             measured.append(run.folder)
         except (Exception, SystemExit) as error:  # a user's task may raise anything
             print(printable(f"no look-back for {run.folder}: {error}"), file=sys.stderr)

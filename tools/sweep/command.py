@@ -16,8 +16,8 @@ from pathlib import Path
 import filelock
 
 from rightnet.stored.architectures import short_name
-from rightnet.stored.protocols import CoreArgs
 from rightnet.stored.runs import Baseline, read_json
+from rightnet.stored.sources import users_classes
 from rightnet.stored.usage import UsageError, require
 from rightnet.tools.play.baseline import measure_baseline
 from rightnet.tools.play.look_back import measure_best
@@ -123,8 +123,8 @@ def claim(out: Path) -> Iterator[None]:
 
 
 def named_modules(variants: list[Variant]) -> tuple[set[str], set[str]]:
-    """The tasks and the cores that the user has named, and that may therefore be imported."""
-    return {x.args.gym_id for x in variants}, {x.args.core for x in variants if isinstance(x.args, CoreArgs)}
+    """The tasks, and the cores and encoders, that the user has named, and that may therefore be imported."""
+    return {x.args.gym_id for x in variants}, {name for x in variants for name in users_classes(x.args)}
 
 
 def score_baseline(variants: list[Variant], given: float | str | None) -> Baseline | None:

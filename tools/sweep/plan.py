@@ -7,13 +7,14 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 
 from rightnet.assistant.machine.probe import profile_of
 from rightnet.assistant.playing.generators import own_generators
+from rightnet.assistant.runs.encoders import check_encoder
 from rightnet.stored.architectures import KNOWN, architecture_of, base_of, is_known, is_script, named_flags, short_name
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.core_digest import core_digest
@@ -145,6 +146,8 @@ def plan_variant(
     check_conflicts(task.as_for(architecture), options)
     for rate in options.learning_rates or [variant.args.learning_rate]:
         variant.script.check_args(replace(variant.args, learning_rate=rate))
+    if encoder := vars(variant.args).get("encoder"):
+        cast(Any, variant.script).find_encoder(encoder)  # its code is found once it is imported
     digest = core_digest(variant.script, variant.args)
     if digest and users_module(variant.args) and not vars(variant.args)["core_version"]:
         variant = variant.with_settings(core_version=digest[:8])  # so that an edit of a user's core gets new runs
@@ -154,6 +157,8 @@ def plan_variant(
     if target and is_ppo(architecture) and not has_own_width:
         sizes = match_size(variant.script, variant.args, envs, target, task.as_for(architecture).given)
         variant = variant.with_settings(**sizes)._replace(sizes=sizes, target=target)
+    if encoder:
+        check_encoder(UsageError, variant.script, variant.args, envs.shapes)
     if not (options.ray_address or options.dry_run):
         check_machine(variant, envs)
     return variant._replace(

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from rightnet.stored.architectures import KNOWN
 from rightnet.stored.catalogue import ROOT, load_script
 from rightnet.stored.core_digest import core_files
-from rightnet.stored.sources import users_module
+from rightnet.stored.sources import users_modules
 from rightnet.stored.task_digest import task_files
 from rightnet.stored.usage import UsageError, require
 
@@ -138,11 +138,11 @@ class RayPool:
 
 def stage_code(folder: Path, variants: list[Variant], extras: list[Path]) -> None:
     """The nodes' working directory: this very rightnet, the modules of the tasks and the cores, and --ray-files."""
-    packages = ("assistant", "cores", "envs", "fast", "plumbing", "scripts", "stored", "tools")
+    packages = ("assistant", "cores", "encoders", "envs", "fast", "plumbing", "scripts", "stored", "tools")
     for path in [*ROOT.glob("*.py"), *(path for name in packages for path in (ROOT / name).rglob("*.py"))]:
         copy(path, folder / "rightnet" / path.relative_to(ROOT))
     (folder / "rightnet" / "__init__.py").touch()  # so that it comes before any installed one
-    named = [name for v in variants for name in (v.args.gym_id.rpartition(":")[0], users_module(v.args))]
+    named = [name for v in variants for name in (v.args.gym_id.rpartition(":")[0], *users_modules(v.args))]
     modules = {name.partition(".")[0] for name in named} - {"", "rightnet"}
     for path in (Path(module + suffix) for module in modules for suffix in ("", ".py")):
         if path.exists():

@@ -14,7 +14,7 @@ import torch
 
 from rightnet.stored.protocols import AttentionArgs, Script, ScriptArgs, ScriptEnvs
 from rightnet.stored.settings import portable
-from rightnet.stored.sources import source_of, users_module
+from rightnet.stored.sources import source_of, users_module, users_modules
 from rightnet.stored.usage import UsageError, require
 
 TOLERANCE = 0.05
@@ -25,7 +25,7 @@ FINE_SIZES = {"rnn_hidden_dim", "trxl_ff_dim", "d_state"}
 
 
 def is_users(script: Script, args: ScriptArgs) -> bool:
-    return bool(users_module(args)) or source_of(script).edited
+    return bool(users_modules(args)) or source_of(script).edited
 
 
 def count_parameters(script: Script, args: ScriptArgs, envs: ScriptEnvs) -> int:

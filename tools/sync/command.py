@@ -36,7 +36,7 @@ COMMON = [
     ((*PPO, "a2c.py", "impala.py"), "Categorical Gaussian Mixed make_distribution make_head"),
     (("a2c.py", "impala.py"), "Encoder"),
     ((*PPO, "a2c.py"), "estimate_advantages"),
-    (PPO, "PPOSettings PRESETS RoundedConvNet Encoder ppo_loss minibatches update summarise_update"),
+    (PPO, "PPOSettings PRESETS for_many_envs RoundedConvNet Encoder ppo_loss minibatches update summarise_update"),
     (PPO, "orthogonalise Muon anneal steer"),
     (MEMORY, "Agent Rollout collect_rollout learn_minibatch make_optimizer train"),
     (("ppo_lstm.py", "impala.py"), "run_steps make_skip Core"),

@@ -142,11 +142,21 @@ class Frames(nn.Module):
         hidden = np.isin(np.arange(observer.stats.mean.size), args.masked_indices)
         self.register_buffer("hidden", torch.tensor(hidden) if hidden.any() else None)
 
-    def forward(self, arrays: list[Tensor]) -> dict[str, Tensor]:
+    def joined(self, arrays: list[Tensor]) -> dict[str, Tensor]:
         read = [(name, reader(x)) for name, reader, x in zip(self.names, self.readers, arrays)]
         parts = {name: x for name, x in read if name != "vector"}
         if "vector" in self.names:
-            vector = torch.cat([x for name, x in read if name == "vector"], 1)
-            parts["vector"] = vector if self.hidden is None else torch.where(self.get_buffer("hidden"), 0, vector)
-        parts |= {name: scale(parts[name]) for name, scale in self.scales.items()}
+            parts["vector"] = torch.cat([x for name, x in read if name == "vector"], 1)
+        return parts
+
+    def masked(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.hidden is None:
+            return parts
+        return parts | {"vector": torch.where(self.get_buffer("hidden"), 0, parts["vector"])}
+
+    def scaled(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        parts = parts | {name: scale(parts[name]) for name, scale in self.scales.items()}
         return {name: x if self.are_bytes[name] else x.float() for name, x in parts.items()}
+
+    def forward(self, arrays: list[Tensor]) -> dict[str, Tensor]:
+        return self.scaled(self.masked(self.joined(arrays)))

@@ -1,0 +1,1 @@
+"""Tasks that are a whole batch already: a Gymnasium VectorEnv, in NumPy, torch or JAX."""

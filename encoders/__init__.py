@@ -1,0 +1,1 @@
+"""Encoders for `--encoder`, written as a user would write theirs."""
