@@ -20,7 +20,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not long"
 
 # What `make test` leaves out: learning runs, Ray, installs and Triton's interpreter.
-test-long: .venv/installed-dev
+test-long: .venv/installed-dev .venv/installed-simulators
 	$(BIN)/pytest -q -n 2 --dist loadfile -m long
 
 # A sample: the first case of each file's first five tests.
@@ -44,5 +44,11 @@ test-gpu: .venv/installed-dev
 	$(BIN)/pip install -r requirements-dev.txt
 ifeq ($(shell uname -s),Linux)
 	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(BIN)/pip install --no-deps --no-build-isolation mamba-ssm==2.3.2.post1
+endif
+	touch $@
+
+.venv/installed-simulators: requirements-simulators.txt .venv/installed
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(BIN)/pip install --no-deps --no-compile --upgrade --target .venv/simulator-packages -r $<
 endif
 	touch $@

@@ -679,7 +679,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "c294e1a75ead567b"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "808c2228874e7cbd"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -2968,9 +2968,10 @@ class Privileged:
     def __init__(self, observer: Observer, vector: Any, first: Any) -> None:
         self.observer = observer
         self.vector = vector
-        self.args: Any = observer.args
+        args: Any = observer.args
+        self.args = args
         self.space = only_keys(vector.single_observation_space, private_keys(self.args))
-        others = sorted(set(self.args.critic_keys) - set(keys_in(self.space)))
+        others = sorted(set(args.critic_keys) - set(keys_in(self.space)))
         self.shows_masked = "masked" in others and bool(self.args.masked_indices)
         self.info_keys = [key for key in others if key != "masked" or not self.shows_masked]
         if self.info_keys:

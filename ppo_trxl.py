@@ -821,7 +821,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "cde9699db157b639"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "44d338a4101b7441"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -3113,9 +3113,10 @@ class Privileged:
     def __init__(self, observer: Observer, vector: Any, first: Any) -> None:
         self.observer = observer
         self.vector = vector
-        self.args: Any = observer.args
+        args: Any = observer.args
+        self.args = args
         self.space = only_keys(vector.single_observation_space, private_keys(self.args))
-        others = sorted(set(self.args.critic_keys) - set(keys_in(self.space)))
+        others = sorted(set(args.critic_keys) - set(keys_in(self.space)))
         self.shows_masked = "masked" in others and bool(self.args.masked_indices)
         self.info_keys = [key for key in others if key != "masked" or not self.shows_masked]
         if self.info_keys:

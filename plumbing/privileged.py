@@ -27,9 +27,10 @@ class Privileged:
     def __init__(self, observer: Observer, vector: Any, first: Any) -> None:
         self.observer = observer
         self.vector = vector
-        self.args: Any = observer.args
+        args: Any = observer.args
+        self.args = args
         self.space = only_keys(vector.single_observation_space, private_keys(self.args))
-        others = sorted(set(self.args.critic_keys) - set(keys_in(self.space)))
+        others = sorted(set(args.critic_keys) - set(keys_in(self.space)))
         self.shows_masked = "masked" in others and bool(self.args.masked_indices)
         self.info_keys = [key for key in others if key != "masked" or not self.shows_masked]
         if self.info_keys:

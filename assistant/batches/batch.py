@@ -109,6 +109,7 @@ class Batch(gym.vector.VectorEnv):
             return self.show(self.merged(waiting, self.copy_of(obs), self.next_obs), self.outcome.info, waiting, info)
         if not has_reset and self.ended.all():  # so the step that resets them is nobody's loss
             outcome = simulator.step(self.actions)
+            self.check_idle_steps(self.ended, *numbers_of(outcome))
             return self.show(self.copy_of(outcome.obs), outcome.info)
         if not has_reset:
             self.idle = self.ended
@@ -118,13 +119,11 @@ class Batch(gym.vector.VectorEnv):
         self.actions = actions
         self.outcome = outcome = self.simulator.step(actions)
         self.next_obs = self.copy_of(outcome.obs)
-        reward = as_array(outcome.reward).astype(float).ravel()
-        terminated = as_array(outcome.terminated).astype(bool).ravel()
-        truncated = as_array(outcome.truncated).astype(bool).ravel()
+        reward, terminated, truncated = numbers_of(outcome)
         self.ended = terminated | truncated
         self.was_idle, self.idle = self.idle, np.zeros_like(self.idle)
         if self.may_idle:
-            self.check_idle_steps(reward)
+            self.check_idle_steps(self.was_idle, reward, terminated, truncated)
         truncated |= self.is_out_of_time()
         self.final_infos = infos_by_row(outcome.measures(), terminated | truncated)
         obs, info = self.show_ends(outcome, truncated & ~terminated)
@@ -149,7 +148,7 @@ class Batch(gym.vector.VectorEnv):
             self.simulator.check_shapes(final)
             return self.copy_of(final)
         batch = self.copy_of(self.next_obs)
-        for row in np.flatnonzero(self.ended):
+        for row in np.flatnonzero(self.ended).tolist():
             map_parts(partial(put, row), self.single_observation_space, batch, final[row])
         return batch
 
@@ -163,12 +162,12 @@ class Batch(gym.vector.VectorEnv):
         simulator.require(simulator.resets_rows or not is_late.any(), problem)
         return is_late
 
-    def check_idle_steps(self, reward: np.ndarray) -> None:
+    def check_idle_steps(self, idle: np.ndarray, reward: np.ndarray, terminated: Any, truncated: Any) -> None:
         problem = f"says that it resets at the next step, but that step ended an episode again: {MODES}"
-        self.simulator.require(not (self.ended & self.was_idle).any(), problem)
-        if reward[self.was_idle].any():
+        self.simulator.require(not (terminated | truncated)[idle].any(), problem)
+        if reward[idle].any():
             self.voice.warn_once(f"paid a reward, which is dropped, for the step that should only reset: {MODES}")
-            reward[self.was_idle] = 0
+            reward[idle] = 0
 
     def check_values(self, unseen: np.ndarray) -> None:
         """A discrete value out of its range would pass for another. No agent acts on the `unseen` rows."""
@@ -202,6 +201,12 @@ class Row(gym.Env):
     def legal(self) -> Any:
         masks = self.batch.masks()
         return None if masks is None else masks[self.index]
+
+
+def numbers_of(outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Copies of the rewards, and of which episodes terminated and were truncated."""
+    terminated, truncated = (as_array(x).astype(bool).ravel() for x in (outcome.terminated, outcome.truncated))
+    return as_array(outcome.reward).astype(float).ravel(), terminated, truncated
 
 
 def put(row: int, space: Any, batch: Any, value: Any) -> None:

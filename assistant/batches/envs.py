@@ -37,12 +37,12 @@ class CountsPlayedRows(Observer):
         return super().show(stats, x, learn, wanted)
 
     def remember(self, actions: Any, reward: np.ndarray) -> None:
-        if self.frozen or not self.last.size or not self.batch.was_idle.any():
-            return super().remember(actions, reward)
-        self.frozen = True
+        was_frozen, self.frozen = self.frozen, True
         super().remember(actions, reward)
-        self.frozen = False
-        self.last_stats.update(self.last[~self.batch.was_idle])
+        self.frozen = was_frozen
+        played = ~self.batch.was_idle
+        if self.last.size and played.any() and not self.frozen:
+            self.last_stats.update(self.last[played])
 
 
 class KnowsItsBatch(Envs):

@@ -22,8 +22,8 @@ def make_batched(args: Any, spec: EnvSpec, render_mode: str | None) -> Batch:
     def make(registration: EnvSpec, count: int, settings: Any = args) -> Batch:
         return Batch(Simulator(script, settings, registration, count, render_mode))
 
-    def one_by_one(num_envs: int, **_: Any) -> gym.vector.VectorEnv:
-        makers = [lambda: SingleEnv(make(spec, 1))] * num_envs
+    def one_by_one(**_: Any) -> gym.vector.VectorEnv:
+        makers = [lambda: SingleEnv(make(spec, 1))] * args.num_envs
         return gym.vector.SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
 
     batch = make(spec, args.num_envs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -44,5 +44,5 @@ def as_batched(spec: EnvSpec) -> EnvSpec | None:
     if creator is None or (spec.vector_entry_point and module.startswith("mani_skill.")):
         return replace(spec, entry_point=None)
     if isinstance(creator, type) and issubclass(creator, gym.vector.VectorEnv):
-        return replace(spec, entry_point=None, vector_entry_point=creator)
+        return replace(spec, entry_point=None, vector_entry_point=cast(Any, creator))
     return None

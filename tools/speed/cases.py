@@ -132,6 +132,22 @@ def own_task() -> Group:
     return Group("A user's own Python task", [Case(on_own_task(name, "Puck")) for name in ("ppo-1", *CARTPOLE_CORES)])
 
 
+def batched() -> Group:
+    cases = []
+    for (name, script), count in product((("ppo-1", "ppo"), ("lstm", "ppo_lstm")), (16, 1024, 4096)):
+        flags = f"--gym-id vector/CartPole-v1 --num-envs {count} --num-steps {128 if count == 16 else 32}"
+        cases.append(Case(Job(f"{name}, {count:,} environments", script, flags, warm_up=2)))
+    return Group("Gymnasium's batched CartPole", cases)
+
+
+def own_parts() -> Group:
+    masked = with_flags(on_cartpole("gru"), "--masked-indices 1,3")
+    pixels = replace(on_breakout("ppo-4"), flags=f"{AS_TYPED} --frame-stack 4 --num-envs 16")
+    sizes = (masked, with_flags(masked, "--num-envs 256"))
+    cases = [Case(with_flags(job, "--critic-keys masked"), job) for job in sizes]
+    return Group("A privileged critic, and an encoder", [*cases, Case(with_flags(pixels, "--encoder resnet"), pixels)])
+
+
 def slow_task() -> Group:
     jobs = [replace(on_own_task(name, "SlowPuck"), iterations=1) for name in ("ppo-1", "lstm")]
     return Group("A task that takes 2 ms a step", [Case(with_flags(job, "--env-workers 2"), job, 1.6) for job in jobs])
@@ -209,6 +225,8 @@ GROUPS = {
     "leanrl": leanrl(),
     "own-task": own_task(),
     "slow-task": slow_task(),
+    "batched": batched(),
+    "own-parts": own_parts(),
     "dqn": dqn(),
     "sac": sac(),
     "simulators": simulators(),

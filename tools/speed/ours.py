@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 import json
 import sys
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -12,10 +14,13 @@ from typing import Any, Self
 
 import torch
 
+from rightnet.assistant.batches.batch import Batch
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.protocols import Json
 
 from .clock import ENDLESS, Clock, TimeIsUp, peak_rss_gb
+
+HANDLING = "metrics/handling_seconds"
 
 
 def split_time(rows: list[Json], args: Json) -> Json:
@@ -27,12 +32,33 @@ def split_time(rows: list[Json], args: Json) -> Json:
         acting += row["metrics/inference_latency"] * steps / args["num_envs"]
         updating += row["metrics/training_time_per_update"] * steps / steps_per_update
     steps, seconds = (rows[-1][tag] - rows[0][tag] for tag in ("global_step", "metrics/train_seconds"))
-    return {
+    handling = {"handling_share": (rows[-1][HANDLING] - rows[0][HANDLING]) / seconds} if HANDLING in rows[0] else {}
+    return handling | {
         "latency_ms": 1000 * acting / (steps / args["num_envs"]),
         "environment_share": 1 - (acting + updating) / seconds,
         "acting_share": acting / seconds,
         "update_share": updating / seconds,
     }
+
+
+def timing_steps(envs: Any) -> Callable[[Json], None]:
+    """Returns a function that adds to a row the seconds so far in `Envs.step`, other than the simulator's own."""
+    seconds = 0.0
+
+    def timed(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            nonlocal seconds
+            began = time.perf_counter()
+            result = function(*arguments, **keywords)
+            seconds += sign * (time.perf_counter() - began)
+            return result
+
+        return call
+
+    simulator = envs.vector.simulator.env
+    simulator.step = timed(simulator.step, -1)
+    envs.step = timed(envs.step, 1)
+    return lambda row: row.update({HANDLING: seconds})
 
 
 def count_compilations() -> int:
@@ -52,6 +78,8 @@ def time_training(order: Json, clock: Clock) -> Json:
         def __enter__(self) -> Self:
             super().__enter__()
             result.update(idle_rss_gb=peak_rss_gb(), parameters=sum(p.numel() for p in self.agent.parameters()))
+            if isinstance(self.envs.vector, Batch):
+                self.annotators.append(timing_steps(self.envs))
             return self
 
         def log(self, *args: object) -> None:

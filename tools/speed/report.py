@@ -137,6 +137,7 @@ def detail_row(job: Job, records: list[Record]) -> Row:
         "Peak GB": spread(peak_memory, own, ".2f"),
         "GPU GB": field("peak_gpu_gb", ".2f"),
         "Environment": field("environment_share", ".0%"),
+        "Of which ours": field("handling_share", ".1%"),
         "Acting": field("acting_share", ".0%"),
         "Update": field("update_share", ".0%"),
         "Parameters": field("parameters", ",.0f"),
