@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 SOURCE_FOLDERS = (".github", "assistant", "cores", "envs", "fast", "plumbing", "scripts", "stored", "tests", "tools")
+SOURCE_FOLDERS += ("encoders",)
 
 
 def prose(page):
