@@ -465,7 +465,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "a545fad91b686639"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "32c90a5a82429243"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -807,6 +807,10 @@ class Alone:
     def checking_core(self, core: Any, width: int, rebuild: Any) -> AbstractContextManager[None]:
         """Look for the rarer faults in a core, round the script's own check."""
         return nullcontext()
+
+    def script_core(self, args: Any) -> Any:
+        """The class of the core that --core names, from another script."""
+        raise UsageError(f"--core {args.core} {NEEDS_RIGHTNET}")
 
     def finding(self, gym_id: str) -> AbstractContextManager[None]:
         """Register rightnet's own tasks, and explain why this block finds no task."""

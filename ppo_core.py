@@ -139,7 +139,7 @@ def for_many_envs(count: int) -> dict[str, int]:
 class Settings(PPOSettings):
     """Train PPO with any memory core. Give --gym-id before --help to see that task's defaults."""
 
-    core: str = "example"  # mingru, lru, deltanet, mamba3, or your own as my_module:MyCore
+    core: str = "example"  # gru, mamba, mingru, lru, deltanet or any other of ours, or yours as my_module:MyCore
     core_kwargs: str = "{}"  # a JSON object of further arguments for it
     core_version: str = ""  # a label; runs with different ones are not pooled. Sweeps give its code's digest
     num_layers: Count = 1  # cores, each of which reads the outputs of the one below
@@ -164,6 +164,11 @@ class Example(nn.Module):
     def step(self, x: Tensor, state: Tensors) -> tuple[Tensor, Tensors]:
         h = torch.lerp(state["h"], self.write(x), self.rate.sigmoid())
         return x + h, {"h": h}
+
+
+def own_cores(args: Args) -> dict[str, Any]:
+    """Those that --core finds in this file."""
+    return {"example": Example}
 
 
 def has_forward(core: nn.Module) -> bool:
@@ -693,7 +698,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "4f383c40a7358e3c"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "ceeceba53028afe9"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -1044,6 +1049,10 @@ class Alone:
     def checking_core(self, core: Any, width: int, rebuild: Any) -> AbstractContextManager[None]:
         """Look for the rarer faults in a core, round the script's own check."""
         return nullcontext()
+
+    def script_core(self, args: Any) -> Any:
+        """The class of the core that --core names, from another script."""
+        raise UsageError(f"--core {args.core} {NEEDS_RIGHTNET}")
 
     def finding(self, gym_id: str) -> AbstractContextManager[None]:
         """Register rightnet's own tasks, and explain why this block finds no task."""
@@ -2914,6 +2923,34 @@ def check_batch(args: Args) -> None:
     require(size > count or not args.norm_adv, lone)
 
 
+NAMED_CORES = {"mingru": "MinGRU", "lru": "LRU", "deltanet": "GatedDeltaNet", "mamba3": "Mamba3"}  # in cores/NAME.py
+SCRIPT_CORES = ("lstm", "gru", "trxl", "gtrxl", "mamba", "mamba2")  # in the other PPO scripts
+
+
+def find_core(args: Any) -> Any:
+    name = args.core
+    if name in own_cores(args):
+        return own_cores(args)[name]
+    if name in NAMED_CORES:
+        fix = f"run from a checkout, or copy cores/{name}.py here and give --core {name}:{NAMED_CORES[name]}"
+        require(type(assistant()) is not Alone, f"--core {name} needs rightnet's cores/: {fix}")
+        return getattr(importlib.import_module(f"rightnet.cores.{name}"), NAMED_CORES[name])
+    if name in SCRIPT_CORES:
+        return assistant().script_core(args)
+    known = ", ".join(dict.fromkeys([*own_cores(args), *SCRIPT_CORES, *NAMED_CORES]))
+    return users_class("--core", name, f"give my_module:MyCore, without a folder or .py, or one of {known}")
+
+
+def build_core(args: Args, width: int) -> Any:
+    kind = find_core(args)
+    try:
+        return kind(width, **json.loads(args.core_kwargs))
+    except (TypeError, ValueError, AssertionError, ArithmeticError, RuntimeError) as error:
+        call = f"--core {args.core} cannot be built with width {width} and --core-kwargs {args.core_kwargs}"
+        fix = """it must take the width first, and then the entries of a JSON object such as '{"heads": 2}'"""
+        raise UsageError(f"{call} ({type(error).__name__}: {error}): {fix}") from None
+
+
 def check_core(core: Any, width: int, rebuild: Any = None) -> None:
     """Raise a UsageError that names the first fault of this core, built as MyCore(width). It is left unchanged.
 
@@ -2924,6 +2961,13 @@ def check_core(core: Any, width: int, rebuild: Any = None) -> None:
     require(has_parts and (hasattr(core, "step") or has_forward(core)), f"the core {type(core).__name__} {needs}")
     with torch.random.fork_rng([]), torch.no_grad(), assistant().checking_core(core, width, rebuild):
         try_core(deepcopy(core).cpu().train(), width)
+
+
+def check_named_core(args: Any) -> None:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)  # so that the verdict is the same each time
+        build = partial(build_core, args, args.hidden_dim)
+        check_core(build(), args.hidden_dim, build)
 
 
 def try_core(core: Any, width: int) -> None:
@@ -3009,31 +3053,6 @@ def check_gradient(core: Any, x: Tensor, starts: Tensor) -> None:
     refuse_if([False] * 35 + [not grad[0, :35].any()], core, "lets no gradient reach the past", fix)
 
 
-NAMED_CORES = {"mingru": "MinGRU", "lru": "LRU", "deltanet": "GatedDeltaNet", "mamba3": "Mamba3"}  # in cores/NAME.py
-
-
-def find_core(name: str) -> Any:
-    if name == "example":
-        return Example
-    if name in NAMED_CORES:
-        fix = f"run from a checkout, or copy cores/{name}.py here and give --core {name}:{NAMED_CORES[name]}"
-        require(type(assistant()) is not Alone, f"--core {name} needs rightnet's cores/: {fix}")
-        return getattr(importlib.import_module(f"rightnet.cores.{name}"), NAMED_CORES[name])
-    choices = f"give my_module:MyCore, without a folder or .py, or one of example, {', '.join(NAMED_CORES)}"
-    others = "LSTM, GRU, the transformers, Mamba and Mamba-2 have scripts of their own"
-    return users_class("--core", name, f"{choices}. {others}")
-
-
-def build_core(args: Args, width: int) -> Any:
-    kind = find_core(args.core)
-    try:
-        return kind(width, **json.loads(args.core_kwargs))
-    except (TypeError, ValueError, AssertionError, ArithmeticError, RuntimeError) as error:
-        call = f"--core {args.core} cannot be built with width {width} and --core-kwargs {args.core_kwargs}"
-        fix = """it must take the width first, and then the entries of a JSON object such as '{"heads": 2}'"""
-        raise UsageError(f"{call} ({type(error).__name__}: {error}): {fix}") from None
-
-
 def check_args(args: Args) -> None:
     check_ranges(args)
     assistant().check_settings(args)
@@ -3042,10 +3061,7 @@ def check_args(args: Args) -> None:
     fix = f"a minibatch holds whole sequences, so choose a divisor such as {math.gcd(envs, count)}"
     require(envs % count == 0, f"--num-minibatches {count} does not divide --num-envs {envs}: {fix}")
     check_batch(args)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)  # so that the verdict is the same each time
-        build = partial(build_core, args, args.hidden_dim)
-        check_core(build(), args.hidden_dim, build)
+    check_named_core(args)
 
 
 def without_resets(batch: Any, *outputs: Tensor) -> tuple[Any, ...]:

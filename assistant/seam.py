@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from .playing.counters import keeping_counters
 from .playing.instances import lending, make_by_borrowing
 from .runs import companion, cores, init_from, way_back
 from .runs.q_learning import check_q_learning
+from .runs.script_cores import ScriptCore
 from .runs.tracking import check_wandb
 from .tasks import guard, loading
 from .workers.joining import make_in_workers
@@ -71,6 +73,9 @@ class Installed(Alone):
             yield
         if rebuild:
             cores.check_core_reloads(self.refusal, rebuild, self.names["run_steps"], width)
+
+    def script_core(self, args: Any) -> Any:
+        return partial(ScriptCore, name=args.core, args=args)
 
     @contextmanager
     def finding(self, gym_id: str) -> Iterator[None]:

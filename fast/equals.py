@@ -23,7 +23,7 @@ from .stand_ins import Function, Kernel
 from .trust import Trust
 
 WIDEST = 256  # beyond this, the time goes to matrix products, at which PyTorch is as good
-LOOPS = ("run_steps", "selective_scan")  # torch.compile would unroll these into a huge graph
+LOOPS = ("run_steps", "run_gru", "selective_scan")  # torch.compile would unroll these into a huge graph
 
 
 class Request:
@@ -246,6 +246,7 @@ def edit_of(function: Function, name: str) -> str | None:
 
 OFFERS: dict[str, Callable[[Request], Function]] = {
     "run_steps": recurrence,
+    "run_gru": recurrence,
     "selective_scan": scan,
     "chunked_scan": scan,
     "causal_conv": convolution,

@@ -8,7 +8,7 @@ import numpy as np
 
 from .errors import require
 
-SCRIPTS = ("sac", "cql", "dreamer")
+SCRIPTS = ("sac", "sac_core", "cql", "dreamer")
 
 IS_SQUASHED = True
 

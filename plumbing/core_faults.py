@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 
 from rightnet.ppo_core import has_forward, run_sequence, run_steps
 
+from .core_loading import build_core
 from .errors import UsageError, require
 from .lesson import Tensors
 from .seam import assistant
 
-SCRIPTS = ("ppo_core",)
+SCRIPTS = ("ppo_core", "sac_core")
 
 
 def check_core(core: Any, width: int, rebuild: Any = None) -> None:
@@ -27,6 +29,13 @@ def check_core(core: Any, width: int, rebuild: Any = None) -> None:
     require(has_parts and (hasattr(core, "step") or has_forward(core)), f"the core {type(core).__name__} {needs}")
     with torch.random.fork_rng([]), torch.no_grad(), assistant().checking_core(core, width, rebuild):
         try_core(deepcopy(core).cpu().train(), width)
+
+
+def check_named_core(args: Any) -> None:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)  # so that the verdict is the same each time
+        build = partial(build_core, args, args.hidden_dim)
+        check_core(build(), args.hidden_dim, build)
 
 
 def try_core(core: Any, width: int) -> None:

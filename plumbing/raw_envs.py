@@ -15,7 +15,7 @@ from .rewards import Ceiling, centre, in_deviations
 from .statistics import standardise
 from .tensors import to_device
 
-SCRIPTS = ("dqn_atari", "apex_dqn", "sac", "dreamer")
+SCRIPTS = ("dqn_atari", "apex_dqn", "sac", "sac_core", "dreamer")
 
 
 class RawObserver(Observer):

@@ -50,6 +50,10 @@ class Alone:
         """Look for the rarer faults in a core, round the script's own check."""
         return nullcontext()
 
+    def script_core(self, args: Any) -> Any:
+        """The class of the core that --core names, from another script."""
+        raise UsageError(f"--core {args.core} {NEEDS_RIGHTNET}")
+
     def finding(self, gym_id: str) -> AbstractContextManager[None]:
         """Register rightnet's own tasks, and explain why this block finds no task."""
         return nullcontext()

@@ -289,7 +289,7 @@ def read_run(
         args = portable(script.saved_args(checkpoint), **changes)
         script.check_ranges(args)
         if core is not None:
-            cast(Any, script).find_core(core)
+            cast(Any, script).find_core(args)
         if encoder is not None:
             cast(Any, script).find_encoder(encoder)
         warn_if_core_changed(folder, script, args)
@@ -325,7 +325,7 @@ def choose_task(folder: Path, saved_id: str, given_id: str | None) -> str:
 def choose_class(folder: Path, part: str, saved: object, given: str | None) -> str | None:
     """A core or an encoder of the form module:Class imports that module, just as such a task does."""
     if given is not None and saved is None:
-        runs = "a run of ppo_core.py" if part == "core" else "a run that was trained with it"
+        runs = "a run of ppo_core.py or sac_core.py" if part == "core" else "a run that was trained with it"
         raise UsageError(f"--{part} {given} is only for {runs}: drop it")
     if given is None and is_users_core(str(saved)):
         raise UsageError(

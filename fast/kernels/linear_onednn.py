@@ -44,7 +44,10 @@ class Product(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """F.linear, on oneDNN if it is large enough."""
     if x.numel() * weight.shape[0] >= LEAST_PRODUCTS and x.is_cpu and x.dtype == torch.float32 and x.ndim > 1:
-        return Product.apply(x, weight, bias)
+        if x.ndim == 2:
+            return Product.apply(x, weight, bias)
+        # For more axes oneDNN would return a view, and autograd lets nothing change a Function's view in place.
+        return Product.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
     return nn.functional.linear(x, weight, bias)
 
 

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import math
-from functools import partial
-
-import torch
 
 from rightnet.ppo_core import Args, check_batch
 
-from ..core_faults import check_core
-from ..core_loading import build_core
+from ..core_faults import check_named_core
 from ..errors import require
 from ..seam import assistant
 from ..settings import check_ranges
@@ -26,7 +22,4 @@ def check_args(args: Args) -> None:
     fix = f"a minibatch holds whole sequences, so choose a divisor such as {math.gcd(envs, count)}"
     require(envs % count == 0, f"--num-minibatches {count} does not divide --num-envs {envs}: {fix}")
     check_batch(args)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)  # so that the verdict is the same each time
-        build = partial(build_core, args, args.hidden_dim)
-        check_core(build(), args.hidden_dim, build)
+    check_named_core(args)

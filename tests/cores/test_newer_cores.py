@@ -104,7 +104,7 @@ def test_each_passes_the_check_that_a_users_core_must(name, width):
         with pytest.raises(ppo_core.UsageError, match="no gradient"):
             ppo_core.check_core(LRU(1), 1)
     else:
-        ppo_core.check_core(ppo_core.find_core(name)(width), width)
+        ppo_core.check_core(ppo_core.find_core(ppo_core.Args(core=name))(width), width)
 
 
 @pytest.mark.parametrize("kind", [GatedDeltaNet, Mamba3])
@@ -145,7 +145,7 @@ def test_the_lru_starts_on_its_ring_with_states_of_one_size():
 @pytest.mark.parametrize("name", NEWER_CORES)
 def test_each_starts_with_a_memory_that_reaches_back_a_hundred_steps(name):
     torch.manual_seed(0)
-    core, x = ppo_core.find_core(name)(64), torch.randn(8, 101, 64).tanh().requires_grad_()
+    core, x = ppo_core.find_core(ppo_core.Args(core=name))(64), torch.randn(8, 101, 64).tanh().requires_grad_()
     y, _ = core(x, core.initial_state(8), torch.zeros(8, 101, dtype=torch.bool))
     (grad,) = torch.autograd.grad(y[:, -1], x, torch.randn(8, 64))
     assert grad[:, 0].norm() > 2e-4 * grad[:, -1].norm()  # as the cores with scripts of their own must

@@ -32,6 +32,7 @@ from .graph import Step
 from .task import RawTask
 
 SERVED = ("ppo", "ppo_lstm", "ppo_trxl", "ppo_mamba", "ppo_core", "dqn_atari", "sac", "cql", "a2c", "impala")
+SERVED += ("sac_core",)
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 USUAL_NAME = Path("policy.onnx")
 

@@ -25,16 +25,18 @@ RAY = ("impala.py", "apex_dqn.py")
 REPLAYS = ("dqn_atari.py", "apex_dqn.py")
 SOFT = ("sac.py", "cql.py")
 META = ("maml.py", "mbmpo.py")
-EVERY = (*PPO, "dqn_atari.py", "a2c.py", *RAY, *SOFT, *META, "dreamer.py")
+EVERY = (*PPO, "dqn_atari.py", "a2c.py", *RAY, *SOFT, *META, "dreamer.py", "sac_core.py")
 
 # The lessons, and the top-level functions, classes and constants that they have in common.
 COMMON = [
     (EVERY, "Tensors"),
-    ((*PPO, "dqn_atari.py", "a2c.py", *RAY), "orthogonal"),
+    ((*PPO, "dqn_atari.py", "a2c.py", *RAY, "sac_core.py"), "orthogonal"),
     ((*PPO, "dqn_atari.py", "a2c.py", *RAY, *META), "descend"),
-    ((*PPO, "a2c.py", *REPLAYS), "ConvNet"),
+    ((*PPO, "a2c.py", *REPLAYS, "sac_core.py"), "ConvNet"),
     ((*PPO, "a2c.py", "impala.py"), "Categorical Gaussian Mixed make_distribution make_head"),
-    (("a2c.py", "impala.py"), "Encoder"),
+    (("a2c.py", "impala.py", "sac_core.py"), "Encoder"),
+    (("ppo_core.py", "sac_core.py"), "has_forward run_steps reset run_sequence Core"),
+    (("sac.py", "sac_core.py"), "squash follow"),
     ((*PPO, "a2c.py"), "estimate_advantages"),
     (PPO, "PPOSettings PRESETS for_many_envs RoundedConvNet Encoder ppo_loss minibatches update summarise_update"),
     (PPO, "orthogonalise Muon anneal steer"),
