@@ -679,7 +679,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "537c005afff46a45"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "d3993b15de6621b8"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -2949,6 +2949,7 @@ class OwnEncoder(nn.Module):
         except (TypeError, ValueError, LookupError, AssertionError, ArithmeticError, RuntimeError) as error:
             call = f"--encoder {args.encoder} cannot be built from {shown}, {args.hidden_dim} and {args.encoder_kwargs}"
             fix = "it must take the shapes, the width, and then the entries of the JSON object in --encoder-kwargs"
+            fix = fix if isinstance(error, TypeError) else "choose an encoder that suits these parts"
             raise UsageError(f"{call} ({type(error).__name__}: {error}): {fix}") from None
 
     def forward(self, obs: Tensors) -> Tensor:

@@ -74,6 +74,7 @@ class Settings:
     learning_rate: float = 1e-3  # Adam's rate
     core_lr_scale: float = 0.3  # the cores' rate, relative to that
     gamma: Fraction = 0.99  # the discount γ
+    n_step: Count = 3  # rewards in a target, before the value of what follows
     tau: Fraction = 0.02  # how far the target critics move towards the critics in each update
     alpha: float = 0.1  # the temperature α at the start
     autotune: bool = True  # learn α
@@ -226,7 +227,8 @@ class Encoder(nn.Module):
         self.parts = nn.ModuleDict()
         for name, shape in shapes.items():
             if name == "vector":
-                self.parts[name] = orthogonal(nn.Linear(shape[0], width))
+                gain = math.sqrt(max(width / shape[0], 1))  # features of size 1, however few the inputs are
+                self.parts[name] = orthogonal(nn.Linear(shape[0], width), gain)
             else:
                 convs = ConvNet(shape)
                 self.parts[name] = nn.Sequential(convs, orthogonal(nn.Linear(convs.size, width)))
@@ -482,12 +484,15 @@ def taken_values(agent: Agent, features: Tensor, actions: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def soft_targets(agent: Agent, target: Critics, batch: Batch, policy: Tensor) -> Tensor:
-    """r + γ V⁻(h'), for all steps but the last, [B, T - 1]."""
+def soft_targets(agent: Agent, target: Critics, batch: Batch, policy: Tensor, args: Args) -> Tensor:
+    """r + γ V⁻(h'), for all steps but the last, [B, T - 1]. Each further round looks one reward farther ahead."""
     features, _ = target.memory(batch.obs, batch.states.critics, batch.starts)
     values, entropy = expectations(agent, target, policy, features)
-    soft_values = values + agent.log_alpha.exp() * entropy
-    return batch.rewards[:, :-1] + batch.discounts[:, :-1] * soft_values[:, 1:]
+    bonus = agent.log_alpha.exp() * entropy
+    for _ in range(args.n_step):
+        targets = batch.rewards[:, :-1] + batch.discounts[:, :-1] * (values + bonus)[:, 1:]
+        values[:, :-1] = torch.where(batch.counts[:, :-1], targets, values[:, :-1])
+    return targets
 
 
 def target_entropy(agent: Agent, policy: Tensor, args: Args) -> Tensor | float:
@@ -509,7 +514,7 @@ def learn(agent: Agent, target: Critics, optimizers: dict[str, Any], batch: Batc
     features, _ = agent.critics.memory(batch.obs, batch.states.critics, batch.starts)
 
     q = taken_values(agent, features, batch.actions)[..., :-1]
-    errors = q - soft_targets(agent, target, batch, policy)
+    errors = q - soft_targets(agent, target, batch, policy, args)
     critic_loss = mean_of(errors.square().sum(0) / 2, batch.counts[:, :-1])
     improve(optimizers["critic_optimizer"], critic_loss)
 
@@ -660,7 +665,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "c6a7ec391e367577"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "0cfeeb2510e6eb36"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

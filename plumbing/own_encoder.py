@@ -39,6 +39,7 @@ class OwnEncoder(nn.Module):
         except (TypeError, ValueError, LookupError, AssertionError, ArithmeticError, RuntimeError) as error:
             call = f"--encoder {args.encoder} cannot be built from {shown}, {args.hidden_dim} and {args.encoder_kwargs}"
             fix = "it must take the shapes, the width, and then the entries of the JSON object in --encoder-kwargs"
+            fix = fix if isinstance(error, TypeError) else "choose an encoder that suits these parts"
             raise UsageError(f"{call} ({type(error).__name__}: {error}): {fix}") from None
 
     def forward(self, obs: Tensors) -> Tensor:

@@ -41,6 +41,7 @@ OTHER_ALGORITHMS = {  # swept only when named, and at their own sizes
     "impala": Architecture("impala"),
     "apex": Architecture("apex_dqn"),
     "sac": Architecture("sac"),
+    "sac-gru": Architecture("sac_core", ("--core", "gru")),  # and likewise with any other core
     "cql": Architecture("cql"),
     "bc": Architecture("cql", ("--bc-iters", "1e15")),
     "maml": Architecture("maml"),
@@ -58,6 +59,8 @@ class Catalogue(dict[str, Architecture]):
             return Architecture(script, (*flags, "--exp-name", short_name(name)))
         if is_script(name):
             return Architecture(name)
+        if is_sac_core(name):
+            return Architecture("sac_core", ("--core", name.removeprefix("sac-")))
         if is_users_core(name):
             return Architecture("ppo_core", ("--core", name))
         raise KeyError(name)
@@ -70,6 +73,11 @@ MEMORY_CORES = [name for name, architecture in ARCHITECTURES.items() if architec
 
 def is_users_core(name: str) -> bool:
     return ":" in name
+
+
+def is_sac_core(name: str) -> bool:
+    core = name.removeprefix("sac-")
+    return core != name and (core in (*MEMORY_CORES, *NEWER_CORES) or is_users_core(core))
 
 
 def is_script(name: str) -> bool:
@@ -97,13 +105,14 @@ def short_name(name: str) -> str:
 
 def is_known(name: str) -> bool:
     base = base_of(name)
-    return not NAMED.match(base) and (base in KNOWN or is_script(base) or is_users_core(base))
+    return not NAMED.match(base) and (base in KNOWN or is_script(base) or is_users_core(base) or is_sac_core(base))
 
 
 def has_core(name: str) -> bool:
     """Whether it is known to be PPO with a memory."""
     base = name.partition("=")[2].partition(" ")[0] if NAMED.match(name) else name
-    return base in (*MEMORY_CORES, *NEWER_CORES, "example") or (is_users_core(base) and not is_script(base))
+    is_own = is_users_core(base) and not is_script(base) and not is_sac_core(base)
+    return is_own or base in (*MEMORY_CORES, *NEWER_CORES, "example")
 
 
 def architecture_of(script: str, args: Json) -> str:
@@ -114,6 +123,7 @@ def architecture_of(script: str, args: Json) -> str:
         "ppo_trxl": "gtrxl" if args.get("gating") else "trxl",
         "ppo_mamba": "mamba2" if args.get("mamba_version") == "v2" else "mamba",
         "ppo_core": str(args.get("core", "example")),
+        "sac_core": f"sac-{args.get('core', 'gru')}",
         "dqn_atari": dqn_variant(args),
         "apex_dqn": "apex",
         "cql": "bc" if args.get("bc_iters", 0) >= args.get("total_timesteps", 1) else "cql",

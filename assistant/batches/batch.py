@@ -11,14 +11,14 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from rightnet.assistant.tasks.checked import Voice
-from rightnet.assistant.tasks.observation_checks import DiscreteParts
+from rightnet.assistant.tasks.observation_checks import DiscreteParts, parts_of, pick
 
 from .arrays import as_array, choose_rows, map_parts
 from .simulator import MODES, Outcome, Simulator
 
 NO_FINAL = (
     "gives no final observation, so an episode that is cut off is valued from the one before. For exact values, "
-    'return it as info["final_obs"]'
+    'return it as info["final_obs"]. If `step` does not really reset what it ends, SAME_STEP is the wrong mode'
 )
 
 
@@ -106,7 +106,9 @@ class Batch(gym.vector.VectorEnv):
         self.lengths[rows if simulator.resets_rows else self.ended] = 0
         if waiting.any() and simulator.resets_rows:
             obs, info = simulator.reset(rows=waiting)
-            return self.show(self.merged(waiting, self.copy_of(obs), self.next_obs), self.outcome.info, waiting, info)
+            obs = self.copy_of(obs)
+            self.check_partial_reset(obs, ~waiting)
+            return self.show(self.merged(waiting, obs, self.next_obs), self.outcome.info, waiting, info)
         if not has_reset and self.ended.all():  # so the step that resets them is nobody's loss
             outcome = simulator.step(self.actions)
             self.check_idle_steps(self.ended, *numbers_of(outcome))
@@ -125,7 +127,7 @@ class Batch(gym.vector.VectorEnv):
         if self.may_idle:
             self.check_idle_steps(self.was_idle, reward, terminated, truncated)
         truncated |= self.is_out_of_time()
-        self.final_infos = infos_by_row(outcome.measures(), terminated | truncated)
+        self.final_infos = infos_by_row(self.simulator.measures(outcome), terminated | truncated)
         obs, info = self.show_ends(outcome, truncated & ~terminated)
         self.check_values(terminated)
         return obs, reward, terminated | self.was_idle, truncated, info
@@ -134,7 +136,8 @@ class Batch(gym.vector.VectorEnv):
         if not self.ended.any():
             return self.show(self.next_obs, outcome.info)
         if self.simulator.mode is not AutoresetMode.SAME_STEP:
-            self.simulator.require(outcome.final_obs is None, f"gives a final observation in its info, so {MODES}")
+            problem = f"says that its autoreset is {self.simulator.mode.name}, but gives a final observation: {MODES}"
+            self.simulator.require(outcome.final_obs is None, problem)
             return self.show(self.next_obs, outcome.info)
         if outcome.final_obs is None and cut_off.any():
             self.voice.warn_once(NO_FINAL)
@@ -145,7 +148,7 @@ class Batch(gym.vector.VectorEnv):
     def read_final(self, final: Any) -> Any:
         """Gymnasium gives an object for each environment, and the others a whole batch."""
         if not (isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)):
-            self.simulator.check_shapes(final)
+            self.simulator.check_shapes(final, "final_obs")
             return self.copy_of(final)
         batch = self.copy_of(self.next_obs)
         for row in np.flatnonzero(self.ended).tolist():
@@ -168,6 +171,15 @@ class Batch(gym.vector.VectorEnv):
         if reward[idle].any():
             self.voice.warn_once(f"paid a reward, which is dropped, for the step that should only reset: {MODES}")
             reward[idle] = 0
+
+    def check_partial_reset(self, obs: Any, others: np.ndarray) -> None:
+        """Observations may be noisy, so that a change of the other rows does not tell by itself."""
+        if self.simulator.options.was_read:
+            return
+        paths = [keys for keys, part in parts_of(self.single_observation_space) if part.shape is not None]
+        has_changed = any((pick(obs, keys)[others] != pick(self.next_obs, keys)[others]).any() for keys in paths)
+        problem = 'says that its autoreset is DISABLED, but ignores options["reset_mask"]: reset only those rows'
+        self.simulator.require(not has_changed, problem)
 
     def check_values(self, unseen: np.ndarray) -> None:
         """A discrete value out of its range would pass for another. No agent acts on the `unseen` rows."""

@@ -144,7 +144,7 @@ class DeviceSteps:
     def record(self, outcome: Outcome) -> Record:
         reward = self.convert(outcome.reward).flatten().double().masked_fill(self.idle, 0)
         terminated, truncated = (self.convert(x).flatten() != 0 for x in (outcome.terminated, outcome.truncated))
-        measures = {key: self.convert(x).clone() for key, x in outcome.measures().items()}
+        measures = {key: self.convert(x).clone() for key, x in self.simulator.measures(outcome).items()}
         has_final = outcome.final_obs is not None or self.simulator.mode is not AutoresetMode.SAME_STEP
         return Record(reward, terminated, truncated, self.idle, measures, has_final)
 

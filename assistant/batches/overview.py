@@ -5,10 +5,13 @@ from __future__ import annotations
 from gymnasium.vector import AutoresetMode
 
 from .batch import Batch
+from .simulator import GYMNASIUMS
 
 
 def describe_batch(batch: Batch) -> str:
     simulator = batch.simulator
+    if type(simulator.env) in GYMNASIUMS:
+        return f"a batch of {batch.num_envs:,} that Gymnasium steps one by one"
     place = "" if simulator.device.type == "cpu" else f" on {simulator.device}"
     return f"its own batch of {batch.num_envs:,} in {simulator.library}{place} ({describe_resets(batch)})"
 

@@ -49,12 +49,20 @@ class Outcome(NamedTuple):
         final = self.info.get("final_info")
         return final if isinstance(final, Mapping) else self.info
 
-    def measures(self) -> dict[str, Any]:
-        """The entries of the final info that have one number for each environment."""
-        entries = self.final_info.items()
-        wanted = {key: x for key, x in entries if key not in NO_MEASURES and not str(key).startswith("_")}
-        count = len(self.reward)
-        return {key: x for key, x in wanted.items() if getattr(x, "shape", ()) == (count,) and x.dtype != object}
+
+class Options(dict[str, Any]):
+    """Notes whether a `reset` has looked into it."""
+
+    was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("get", "pop", "items", "keys", "values", "copy"):
+            self.was_read = True
+        return super().__getattribute__(name)
+
+    def __getitem__(self, key: str) -> Any:
+        self.was_read = True
+        return super().__getitem__(key)
 
 
 class Simulator:
@@ -105,7 +113,8 @@ class Simulator:
             "resets by itself, so it must keep the time limit too: let its entry point take `max_episode_steps`",
         )
         self.send = sender_like(None)
-        obs, _ = self.reset([0] * self.count)
+        obs, info = self.reset([0] * self.count)
+        self.keys_of_reset = set(info)
         example = pick(obs, next(parts_of(self.observation_space))[0])
         self.device = device_of(example)
         self.send = sender_like(example)
@@ -124,7 +133,8 @@ class Simulator:
 
     def reset(self, seeds: Any = None, rows: Any = None) -> tuple[Any, Any]:
         seed = seeds if seeds is None or type(self.env) in GYMNASIUMS else int(np.ravel(seeds)[0])
-        settings = {"seed": seed} if rows is None else {"options": {"reset_mask": self.send(rows)}}
+        self.options = Options() if rows is None else Options(reset_mask=self.send(rows))
+        settings = {"seed": seed} if rows is None else {"options": self.options}
         result = self.call(self.env.reset, **settings)
         fault = fault_in_tuple(result, "reset") or fault_in_info(result[1], "reset")
         self.require(not fault, f"breaks Gymnasium's API: {fault}")
@@ -141,20 +151,31 @@ class Simulator:
                 self.refuse(f"returned `{name}` of shape {shape}: give one for each of {self.count} environments")
         return Outcome(*result)
 
-    def check_shapes(self, obs: Any) -> None:
+    def check_shapes(self, obs: Any, title: str = "obs") -> None:
         """Axes of length 1 do not count."""
         for keys, part in parts_of(self.observation_space):
+            name = title + name_of(keys).removeprefix("obs")
             try:
                 x = pick(obs, keys)
             except (LookupError, TypeError):
-                self.refuse(f"returned no {name_of(keys)}: return a batch for each part of the space")
+                self.refuse(f"returned no {name}: return a batch for each part of the space")
             if part.shape is None:
                 continue
             shape = shape_of(x)
             wanted = [self.count, *part.shape]
             if shape != wanted and [n for n in shape if n != 1] != [n for n in wanted if n != 1]:
-                fix = "mend that, or single_observation_space, which describes one environment"
-                self.refuse(f"returned {name_of(keys)} of shape {shape}, and not {wanted}: {fix}")
+                fix = "give a row for every environment, in the shape of single_observation_space"
+                self.refuse(f"returned {name} of shape {shape}, and not {wanted}: {fix}")
+
+    def measures(self, outcome: Outcome) -> dict[str, Any]:
+        """The entries of an episode's last info that have one number for each environment."""
+        entries = outcome.final_info.items()
+        wanted = {key: x for key, x in entries if key not in NO_MEASURES and not str(key).startswith("_")}
+        columns = {key: x for key, x in wanted.items() if getattr(x, "shape", ()) == (self.count,)}
+        measures = {key: x for key, x in columns.items() if x.dtype != object}
+        if self.mode is AutoresetMode.SAME_STEP and outcome.final_info is outcome.info:
+            return {key: x for key, x in measures.items() if key not in self.keys_of_reset}  # these may be the next's
+        return measures
 
     def read(self, obs: Any, convert: Any) -> Any:
         """An observation's parts, each converted, and in the shape that its space declares."""

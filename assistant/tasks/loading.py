@@ -89,7 +89,7 @@ def suggest_task(name: str) -> str:
     if namespace == "vector" and inner in gym.registry:
         return f"{inner} has no vector_entry_point, so drop `vector/`"
     if namespace in SUITES:
-        nearest = difflib.get_close_matches(inner, load_suite(namespace).task_names())
+        nearest = difflib.get_close_matches(inner, load_suite(namespace).task_names(), cutoff=0.5)
         return f"did you mean {namespace}/{nearest[0]}?" if nearest else f"{namespace} has no such task"
     namesakes = [known for known, spec in gym.registry.items() if spec.name.lower() == name.split("-v")[0].lower()]
     namesakes.sort(key=lambda known: (known[-1], -len(known)), reverse=True)  # the newest, then the plainest

@@ -30,6 +30,12 @@ def test_outputs_and_gradients_equal_torchs_in_float64(network, shape):
     torch.testing.assert_close(*results, check_dtype=False, atol=1e-5, rtol=1e-4)
 
 
+def test_a_layer_may_work_in_place_on_its_outputs():
+    weight, x = torch.randn(128, 128, requires_grad=True), torch.randn(8, 64, 128)
+    ours, theirs = (linear(x, weight, None).relu_().sum() for linear in (linear_onednn.linear, nn.functional.linear))
+    torch.testing.assert_close(*(torch.autograd.grad(y, weight) for y in (ours, theirs)), atol=1e-3, rtol=1e-4)
+
+
 def test_only_large_layers_change_and_checkpoints_do_not(network):
     before = copy.deepcopy(network.state_dict())
     layers.speed_up(network, compiled=False)

@@ -128,6 +128,12 @@ def test_without_a_final_observation_the_one_before_is_valued_and_that_is_said(c
     assert capsys.readouterr().err.count("gives no final observation") == 1
 
 
+def test_an_info_that_may_be_the_next_episodes_gives_no_measure():
+    envs = opened(*task(final=None))
+    play(envs)
+    assert envs.episodes and "charts/is_success" not in envs.ended
+
+
 @pytest.fixture
 def as_if_on_a_gpu(monkeypatch):
     monkeypatch.setattr(on_device, "is_off_the_host", lambda device: True)
@@ -251,12 +257,13 @@ def test_the_defaults_follow_the_number_of_environments(count):
         (task("FaultyBatch", fault="range"), "out of its range"),
         (task("FaultyBatch", fault="nan"), "non-finite observation"),
         (task("FaultyBatch", fault="mode"), "that step ended an episode again"),
+        (task("FaultyBatch", fault="mask"), "reset only those rows"),
         (["--gym-id=vector/Pendulum-v1"], "has no vector_entry_point"),
     ],
 )
 def test_a_mistake_is_named(flags, cause):
     with pytest.raises(SystemExit, match=cause):
-        train(*flags, "--total-timesteps=256")
+        train(*flags, "--total-timesteps=1024")
 
 
 def test_a_lone_copy_says_what_it_lacks(monkeypatch):

@@ -122,6 +122,9 @@ class Faulty(WalkBatch):
         if fault == "mode":
             self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed, options=None if self.fault == "mask" else options)
+
     def step(self, actions):
         obs, reward, *flags, info = super().step(actions)
         changes = {"shape": {"policy": obs["policy"][:, :2]}, "range": {"parity": obs["parity"] + 2}}

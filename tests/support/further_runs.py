@@ -1,6 +1,6 @@
 """Tiny runs of the further algorithms. Actors play without Ray."""
 
-from rightnet import a2c, apex_dqn, cql, dreamer, impala, maml, mbmpo, sac
+from rightnet import a2c, apex_dqn, cql, dreamer, impala, maml, mbmpo, sac, sac_core
 from rightnet.tools.play import collect
 
 TINY = "--num-envs 2 --hidden-dim 8 --total-timesteps 32 --log-interval 8 --max-episode-steps 3 --no-cuda --threads 1"
@@ -10,6 +10,7 @@ FLAGS = {
     impala: "--gym-id CartPole-v1 --num-steps 4 --num-actors 0 --rnn-type lstm",
     apex_dqn: f"--gym-id CartPole-v1 --num-steps 4 --num-actors 0 {REPLAY}",
     sac: f"--gym-id Pendulum-v1 {REPLAY}",
+    sac_core: f"--gym-id Pendulum-v1 {REPLAY} --batch-length 4 --burn-in 1 --mlp-dim 8",
     cql: "--dataset-id random-v0 --batch-size 4 --bc-iters 8 --eval-interval 16 --lagrange-threshold 1",
     maml: "--num-tasks 1 --max-episode-steps 2",
     mbmpo: "--num-tasks 2 --max-episode-steps 2 --imagined-envs 2 --meta-steps 1 --model-hidden-dim 8 --target-kl 1e9",

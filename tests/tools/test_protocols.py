@@ -25,13 +25,13 @@ def test_each_optional_part_is_found_where_it_is():
     def having(protocol, part=lambda script: script):
         return {name for name, script in scripts.items() if isinstance(part(script), protocol)}
 
-    replays = {"apex_dqn", "dqn_atari", "dreamer", "sac"}
+    replays = {"apex_dqn", "dqn_atari", "dreamer", "sac", "sac_core"}
     assert having(protocols.MetaLearner) == {"maml"}
     assert having(protocols.Predictor) == {"dreamer"}
     assert having(protocols.WithReplay) == having(protocols.ReplayArgs, lambda script: script.Args()) == replays
     assert having(protocols.WithCore) >= having(protocols.ScanArgs, lambda script: script.Args()) == {"ppo_mamba"}
     assert having(protocols.AttentionArgs, lambda script: script.Args()) == {"ppo_trxl"}
-    assert having(protocols.CoreArgs, lambda script: script.Args()) == {"ppo_core"}
+    assert having(protocols.CoreArgs, lambda script: script.Args()) == {"ppo_core", "sac_core"}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -42,7 +42,7 @@ def test_an_agent_with_memory_is_told_from_one_without(name):
     envs = script.Envs(args, torch.device("cpu"))
     with closing(envs.vector):
         agent = script.Agent(args, envs)
-    assert protocols.has_memory(agent) == (name.startswith("ppo_") or name in ("impala", "dreamer"))
+    assert protocols.has_memory(agent) == (name.startswith("ppo_") or name in ("impala", "dreamer", "sac_core"))
 
 
 def test_portable_settings_run_anywhere():

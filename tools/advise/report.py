@@ -38,7 +38,7 @@ def core_to_look_at(evidence: Evidence, verdict: Verdict) -> Run | None:
 def look_back(run: Run, seconds: float) -> LookBack | None:
     try:
         with redirect_stdout(sys.stderr):
-            task: Json = {name: run.settings.get(name) for name in ("gym_id", "core")}
+            task: Json = {name: run.settings.get(name) for name in ("gym_id", "core", "encoder")}
             return stored_look_back(run) or measure(run.folder, **task, seconds=seconds)
     except Exception as error:  # a user's task may raise anything, and the advice still stands
         say(printable(f"no look-back for {run.folder}: {error}"))

@@ -34,7 +34,7 @@ COMMON = [
     ((*PPO, "dqn_atari.py", "a2c.py", *RAY, *META), "descend"),
     ((*PPO, "a2c.py", *REPLAYS, "sac_core.py"), "ConvNet"),
     ((*PPO, "a2c.py", "impala.py"), "Categorical Gaussian Mixed make_distribution make_head"),
-    (("a2c.py", "impala.py", "sac_core.py"), "Encoder"),
+    (("a2c.py", "impala.py"), "Encoder"),
     (("ppo_core.py", "sac_core.py"), "has_forward run_steps reset run_sequence Core"),
     (("sac.py", "sac_core.py"), "squash follow"),
     ((*PPO, "a2c.py"), "estimate_advantages"),
