@@ -74,7 +74,7 @@ class Settings:
     learning_rate: float = 1e-3  # Adam's rate
     core_lr_scale: float = 0.3  # the cores' rate, relative to that
     gamma: Fraction = 0.99  # the discount γ
-    n_step: Count = 3  # rewards in a target, before the value of what follows
+    n_step: Count = 10  # Discrete actions: how far ahead a target looks
     tau: Fraction = 0.02  # how far the target critics move towards the critics in each update
     alpha: float = 0.1  # the temperature α at the start
     autotune: bool = True  # learn α
@@ -476,22 +476,28 @@ def expectations(agent: Agent, critics: Critics, policy: Tensor, features: Tenso
     return critics(features, actions).amin(0)[..., 0], -logprobs
 
 
-def taken_values(agent: Agent, features: Tensor, actions: Tensor) -> Tensor:
+def taken_values(agent: Agent, critics: Critics, features: Tensor, actions: Tensor) -> Tensor:
     """Both critics' values of these actions, [2, B, T]."""
     if agent.chooses:
-        return agent.critics(features).take_along_dim(actions.long()[None], -1)[..., 0]
-    return agent.critics(features, actions)[..., 0]
+        return critics(features).take_along_dim(actions.long()[None], -1)[..., 0]
+    return critics(features, actions)[..., 0]
 
 
 @torch.no_grad()
 def soft_targets(agent: Agent, target: Critics, batch: Batch, policy: Tensor, args: Args) -> Tensor:
-    """r + γ V⁻(h'), for all steps but the last, [B, T - 1]. Each further round looks one reward farther ahead."""
+    """r + γ V⁻(h'), for all steps but the last, [B, T - 1]."""
     features, _ = target.memory(batch.obs, batch.states.critics, batch.starts)
     values, entropy = expectations(agent, target, policy, features)
-    bonus = agent.log_alpha.exp() * entropy
-    for _ in range(args.n_step):
-        targets = batch.rewards[:, :-1] + batch.discounts[:, :-1] * (values + bonus)[:, 1:]
-        values[:, :-1] = torch.where(batch.counts[:, :-1], targets, values[:, :-1])
+    discounts = batch.discounts[:, :-1]
+    targets = batch.rewards[:, :-1] + discounts * (values + agent.log_alpha.exp() * entropy)[:, 1:]
+    if not agent.chooses:
+        return targets
+    # Tree backup (Precup et al. 2000): add the later steps' errors, each by the chance that π would get that far.
+    errors = targets - taken_values(agent, target, features, batch.actions).amin(0)[:, :-1]
+    chances = policy.softmax(-1).take_along_dim(batch.actions.long(), -1)[..., 0] * batch.counts
+    for _ in range(args.n_step - 1):
+        errors = discounts * F.pad(chances[:, 1:-1] * errors[:, 1:], (0, 1))
+        targets += errors
     return targets
 
 
@@ -513,7 +519,7 @@ def learn(agent: Agent, target: Critics, optimizers: dict[str, Any], batch: Batc
     policy, _ = agent(batch.obs, batch.states.actor, batch.starts)
     features, _ = agent.critics.memory(batch.obs, batch.states.critics, batch.starts)
 
-    q = taken_values(agent, features, batch.actions)[..., :-1]
+    q = taken_values(agent, agent.critics, features, batch.actions)[..., :-1]
     errors = q - soft_targets(agent, target, batch, policy, args)
     critic_loss = mean_of(errors.square().sum(0) / 2, batch.counts[:, :-1])
     improve(optimizers["critic_optimizer"], critic_loss)
@@ -665,7 +671,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "0cfeeb2510e6eb36"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "d831af3d5ecc40c1"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

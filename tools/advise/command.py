@@ -39,6 +39,7 @@ from .clock import GRU_SECONDS, IMAGE_SECONDS, Clock, Costs, TimedQueue
 from .record import Record, gather, is_enough, stages_of, was_asked
 from .report import conclude
 from .runner import WarmPool, can_keep_warm
+from .slow import advise_on_slow_task, is_too_slow_for_ppo
 from .stages import TRIALS_FOLDER, Field, Round
 from .survey import Survey, describe_spans, survey
 from .verdict import decide
@@ -211,6 +212,9 @@ def advise(options: argparse.Namespace, words: list[str], began: float) -> int:
             seen = look_at_task(first, record.plan, clock)
             say(seen.describe())
             slots = options.jobs or first.script.usable_cores()
+        if is_too_slow_for_ppo(first, seen, record.plan, clock.total * slots / RUNS_IN_ALL, task.given):
+            return advise_on_slow_task(options, task, seen, record, clock, slots)
+        with redirect_stdout(sys.stderr):
             field = lay_out(options, task, first, seen, fit_rollout(first, seen, record.plan, clock, slots))
         start_up = 8.0 if options.ray_address or first.args.env_workers or not can_keep_warm(first) else 0.5
         costs = Costs(record.plan["costs"], seen.step_seconds, start_up)

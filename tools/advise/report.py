@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from rightnet.stored.architectures import has_core, is_variant, short_name
 from rightnet.stored.protocols import Json
@@ -58,7 +59,11 @@ def with_look_back(evidence: Evidence, seconds: float) -> tuple[Evidence, list[s
 
 def words_for(field: Field, who: Contestant, steps: int) -> list[str]:
     """They train a final run again, under another name."""
-    flags = {flag.name: flag.words for flag in split_flags(field.variant(who, steps).words)}  # the last of each holds
+    return plain_words(field.variant(who, steps).words)
+
+
+def plain_words(words: list[str]) -> list[str]:
+    flags = {flag.name: flag.words for flag in split_flags(words)}  # the last of each holds
     return [word for own in flags.values() for word in (own[:1] if own[1:] == ["True"] else own)]
 
 
@@ -82,6 +87,7 @@ def conclude(field: Field, record: Record, clock: Clock, least_minutes: float, f
     who = winner or field.usually(field.cores()[0])
     words = words_for(field, who, steps)
     advice = {
+        "algorithm": "ppo",
         "needs_memory": verdict.needs_memory,
         "needs_action_and_reward": verdict.needs_action_and_reward,
         "best": verdict.best and short_name(verdict.best.architecture),
@@ -95,11 +101,17 @@ def conclude(field: Field, record: Record, clock: Clock, least_minutes: float, f
         "task": field.seen._asdict(),
         "finals": [run.folder.relative_to(field.out).as_posix() for run in finals],
     }
+    heading = "To train it:" if winner else "Meanwhile, this is a good start:"
+    deliver(field.out, record, advice, heading, shell_command(who.architecture, words))
+
+
+def deliver(out: Path, record: Record, advice: Json, heading: str, command: str) -> None:
+    """Unlike the advice's, this `command` has its credentials."""
     record.plan["advice"] = advice  # which outlasts advice on another task in the same folder
     record.save(record.plan["seconds"])
-    write_json(field.out / "report" / "advice.json", advice)
-    publish(field.out, quiet=True)
-    print("", *map(printable, said), "", sep="\n")
-    print("To train it:" if winner else "Meanwhile, this is a good start:")
-    print(f"  {shell_command(who.architecture, words)}")
-    print(printable(f"The report is {field.out / 'report' / 'index.html'}."))
+    write_json(out / "report" / "advice.json", advice)
+    publish(out, quiet=True)
+    print("", *map(printable, advice["sentences"]), "", sep="\n")
+    print(heading)
+    print(f"  {command}")
+    print(printable(f"The report is {out / 'report' / 'index.html'}."))

@@ -16,7 +16,7 @@ class Job:
     name: str
     script: str
     flags: str
-    # JAX_PEER, LEANRL or the algorithm of Stable-Baselines3 that runs instead, with the script's settings
+    # a peer named below, or the algorithm of Stable-Baselines3, that runs instead, with the script's settings
     peer: str | None = None
     warm_up: int = 1  # iterations
     seconds: float = 3.0  # timing ends with the first iteration that completes this many
@@ -38,6 +38,7 @@ class Group(NamedTuple):
 
 JAX_PEER, JAX_FILE = "PureJaxRL", "purejaxrl/ppo_rnn.py"
 LEANRL, LEANRL_FILE = "LeanRL", "leanrl/ppo_atari_envpool_torchcompile.py"
+POMDP_PEER, POMDP_FILE = "pomdp-baselines", "policies/models/policy_rnn.py"
 ROLLOUTS = 25  # timed on a small task
 PATIENCE = 12.0  # seconds, after which a slow side ends short of those
 BREAKOUT_AIM = 450 / 230  # of the speed of SB3's PPO on 4 frames
@@ -187,6 +188,17 @@ def sac() -> Group:
     return Group("SAC on HalfCheetah", [Case(ours, peer, 1.5), *others])
 
 
+def sac_core() -> Group:
+    """Our default sizes, and the batch and the width of Ni et al. A step has one update."""
+    small = "8 × 64", "--log-interval 50", 5  # with the iterations that fill the replay
+    large = "32 × 200", "--batch-size 32 --batch-length 200 --hidden-dim 128 --log-interval 5", 42
+    cases = []
+    for (size, flags, filling), core in product((small, large), ("gru", "lstm")):
+        ours = Job(f"{core}, {size}", "sac_core", f"--core {core} --learning-starts 200 {flags}", warm_up=filling)
+        cases.append(Case(ours, replace(ours, name=f"Ni et al.'s {ours.name}", peer=POMDP_PEER, warm_up=1), aim=2))
+    return Group("Recurrent SAC on Pendulum", cases)
+
+
 def simulators() -> Group:
     memory = Job(
         "MemoryS11 lstm", "ppo_lstm", "--gym-id MiniGrid-MemoryS11-v0 --agent-view-size 3 --max-episode-steps 96"
@@ -229,6 +241,7 @@ GROUPS = {
     "own-parts": own_parts(),
     "dqn": dqn(),
     "sac": sac(),
+    "sac-core": sac_core(),
     "simulators": simulators(),
     "growth": growth(),
     "compile": compiled(),

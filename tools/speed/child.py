@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from .cases import JAX_PEER, LEANRL
+from .cases import JAX_PEER, LEANRL, POMDP_PEER
 from .clock import Clock
 
 
@@ -18,6 +18,8 @@ def main(argv: list[str]) -> None:
         from .purejaxrl import time_training
     elif order["peer"] == LEANRL:
         from .leanrl import time_training
+    elif order["peer"] == POMDP_PEER:
+        from .pomdp_baselines import time_training
     else:
         from .sb3 import time_training
     clock = Clock(order["launched"], order["warm_up"], order["seconds"], order["device"], order["iterations"])

@@ -28,7 +28,7 @@ from rightnet.assistant.processes import handling_stops
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.usage import UsageError, count, require, translated_errors
 
-from .cases import GROUPS, JAX_FILE, JAX_PEER, LEANRL, LEANRL_FILE, Group, Job, jobs_of
+from .cases import GROUPS, JAX_FILE, JAX_PEER, LEANRL, LEANRL_FILE, POMDP_FILE, POMDP_PEER, Group, Job, jobs_of
 from .launch import Setting, measure
 from .report import Record, best_threads, describe, speed
 
@@ -44,7 +44,7 @@ def thread_counts(job: Job, earlier: list[Record]) -> list[int | None]:
 
 
 def measure_group(name: str, group: Group, options: argparse.Namespace) -> Iterator[Record]:
-    setting = Setting(options.device, options.jax_python, options.purejaxrl, options.leanrl)
+    setting = Setting(options.device, options.jax_python, options.purejaxrl, options.leanrl, options.pomdp_baselines)
     records: list[Record] = []
     for repeat in range(options.repeats or group.repeats):
         for job in jobs_of(group):
@@ -92,6 +92,8 @@ def unmet_need(group: Group, options: argparse.Namespace) -> str | None:
             return "--device cpu"
     if any(job.peer == LEANRL for job in jobs) and not options.leanrl:
         return "--leanrl DIR"
+    if any(job.peer == POMDP_PEER for job in jobs) and not options.pomdp_baselines:
+        return "--pomdp-baselines DIR"
     if any("--no-cuda-graphs" in job.flags for job in jobs) and not options.device.startswith("cuda"):
         return "--device cuda"
     return None
@@ -111,7 +113,7 @@ def check_peers(groups: dict[str, Group]) -> None:
     jobs = [job for group in groups.values() for job in jobs_of(group)]
     if any(job.peer == LEANRL for job in jobs):
         require(importlib.util.find_spec("tensordict"), "LeanRL needs tensordict: pip install tensordict")
-    peers = [job for job in jobs if job.peer not in (None, JAX_PEER, LEANRL)]
+    peers = [job for job in jobs if job.peer not in (None, JAX_PEER, LEANRL, POMDP_PEER)]
     needed = {
         "stable_baselines3": bool(peers),
         "sb3_contrib": any(job.peer == "RecurrentPPO" for job in peers),
@@ -152,6 +154,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--jax-python", type=interpreter, metavar="PATH", help="for the group jax: a Python that can run PureJaxRL")
     add("--purejaxrl", type=partial(checkout, JAX_PEER, JAX_FILE), metavar="DIR", help="for jax: your checkout of it")
     add("--leanrl", type=partial(checkout, LEANRL, LEANRL_FILE), metavar="DIR", help="for leanrl: your checkout of it")
+    add("--pomdp-baselines", type=partial(checkout, POMDP_PEER, POMDP_FILE), metavar="DIR", help="for sac-core")
     add("--json", type=Path, default=record, metavar="FILE", help="gets each measurement as it ends (a file in runs/)")
     return parser
 

@@ -29,6 +29,7 @@ class Setting:
     jax_python: str | None = None
     purejaxrl: str | None = None
     leanrl: str | None = None
+    pomdp_baselines: str | None = None
 
 
 def resolve_args(job: Job) -> Json:
