@@ -65,7 +65,7 @@ class Settings:
 
     total_timesteps: Count = 20_000  # environment steps, in whole multiples of --num-envs
     num_envs: Count = 1  # environments stepped together; the periods below count all their steps
-    buffer_size: Count = 1_000_000  # steps in the replay
+    buffer_size: Count = 200_000  # steps in the replay
     learning_starts: int = 1000  # steps before the first update
     train_frequency: Count = 1  # steps for each update
     batch_size: Count = 8  # stretches in an update
@@ -315,8 +315,10 @@ class Agent(nn.Module):
         policy, state = self(as_sequence(obs), state, starts[:, None])
         policy = policy[:, 0]
         if self.chooses:
-            return policy.argmax(1, keepdim=True) if greedy else policy.softmax(1).multinomial(1), state
-        return policy.chunk(2, 1)[0].tanh() if greedy else sample(policy)[0], state
+            actions = policy.argmax(1, keepdim=True) if greedy else policy.softmax(1).multinomial(1)
+        else:
+            actions = policy.chunk(2, 1)[0].tanh() if greedy else sample(policy)[0]
+        return actions, state
 
 
 def as_sequence(obs: Tensors) -> Tensors:
@@ -421,13 +423,12 @@ class Replay:
         args, envs = self.args, self.envs
         counts = self.count_entries()
         tapes = torch.tensor(counts).float().multinomial(args.batch_size, replacement=True)
-        picks = zip(tapes.tolist(), torch.rand(args.batch_size, dtype=torch.float64).tolist())
-        places, stored = zip(*(self.entries[tape][int(share * counts[tape])] for tape, share in picks))
+        picks = (torch.rand(args.batch_size, dtype=torch.float64) * torch.tensor(counts)[tapes]).long()
+        entries = [self.entries[tape][pick] for tape, pick in zip(tapes.tolist(), picks.tolist())]
+        places, stored = zip(*entries)
         steps = torch.arange(args.batch_length)
-        raw = {
-            name: ring[tapes[:, None], (torch.tensor(places)[:, None] + steps) % self.size]
-            for name, ring in self.rings.items()
-        }
+        slots = (torch.tensor(places)[:, None] + steps) % self.size
+        raw = {name: ring[tapes[:, None], slots] for name, ring in self.rings.items()}
         is_burn_in = ~raw["starts"][:, :1] & (steps < args.burn_in)
         numbers = {
             "actions": raw["actions"],
@@ -443,9 +444,9 @@ class Replay:
     def state_dict(self) -> dict[str, Any]:
         if not self.args.save_replay:
             return {}
-        rings = [
-            {name: ring[n, :count].clone() for name, ring in self.rings.items()} for n, count in enumerate(self.written)
-        ]
+        rings = []
+        for tape, count in enumerate(self.written):
+            rings.append({name: ring[tape, :count].clone() for name, ring in self.rings.items()})
         return {"rings": rings, "written": self.written, "ages": self.ages, "entries": [*map(list, self.entries)]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -471,7 +472,9 @@ def expectations(agent: Agent, critics: Critics, policy: Tensor, features: Tenso
     if agent.chooses:
         logprobs = policy.log_softmax(-1)
         probs = logprobs.exp()
-        return (probs * critics(features).amin(0).detach()).sum(-1), -(probs * logprobs).sum(-1)
+        values = critics(features).amin(0).detach()
+        entropy = -(probs * logprobs).sum(-1)
+        return (probs * values).sum(-1), entropy
     actions, logprobs = sample(policy)
     return critics(features, actions).amin(0)[..., 0], -logprobs
 
@@ -671,7 +674,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "d831af3d5ecc40c1"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "abea9223eb8747df"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

@@ -180,6 +180,8 @@ def id_of(task: str | Callable[..., gym.Env]) -> str:
     if isinstance(creator, str) and creator.startswith("__main__:"):
         creator = module.namespace[creator.partition(":")[2]]
     arguments = {"id": spec.id, "entry_point": creator} | {name: getattr(spec, name) for name in REGISTERED}
+    if creator is None:
+        arguments["vector_entry_point"] = spec.vector_entry_point
     words = [f"{name}={module.expression(value, f'the {name} of {spec.id}')}" for name, value in arguments.items()]
     keywords = [f"{name!r}: {module.expression(value, name)}" for name, value in spec.kwargs.items()]
     module.parts += ["import gymnasium", f"gymnasium.register({', '.join(words)}, kwargs={{{', '.join(keywords)}}})"]
