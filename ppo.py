@@ -586,7 +586,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "96d3316c8cd2e1bf"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "39b5a9e01f3d50c1"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -957,8 +957,8 @@ class Alone:
         """The raw environments of such a task."""
         raise UsageError(f"--gym-id {args.gym_id} is a batched task, and that {NEEDS_RIGHTNET}")
 
-    def adapt_envs(self, kind: Any, args: Any) -> Any:
-        """For a batched task, a subclass that knows of its idle steps and of its device."""
+    def for_batches(self, kind: Any) -> Any:
+        """A subclass of this `Envs` that knows of such a task's idle steps, and of its device."""
         return kind
 
     def guard(self, envs: Any) -> None:
@@ -2063,7 +2063,10 @@ def set_up(args: Args, kind: Any = None) -> Any:
     found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
     choices_of(args.gym_id).update(found)
     seed_torch(seed_of_task(args))  # for the environments' constructors
-    envs = assistant().adapt_envs(kind or Envs, args)(args, pick_device(args))
+    kind = kind or Envs
+    if find_task(args.gym_id)[1] == "batched":
+        kind = assistant().for_batches(kind)
+    envs = kind(args, pick_device(args))
     envs.callers_defaults = found
     assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.
@@ -2849,7 +2852,7 @@ class OwnEncoder(nn.Module):
     def __init__(self, shapes: dict[str, tuple[int, ...]], args: Any) -> None:
         super().__init__()
         self.axes = {name: len(shape) for name, shape in shapes.items()}
-        self.activation = nn.ReLU() if "image0" in shapes else nn.Tanh()  # of the heads
+        self.activation = nn.Tanh() if list(shapes) == ["vector"] else nn.ReLU()  # of the heads
         kind = find_encoder(args.encoder)
         shown = {name: (shape[-1], *shape[:-1]) for name, shape in shapes.items()}
         try:

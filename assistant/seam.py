@@ -98,8 +98,8 @@ class Installed(Alone):
     def make_batched(self, args: Any, spec: Any, render_mode: str | None) -> Any:
         return make_batched(args, spec, render_mode)
 
-    def adapt_envs(self, kind: Any, args: Any) -> Any:
-        return for_batches(kind) if self.names["find_task"](args.gym_id)[1] == "batched" else kind
+    def for_batches(self, kind: Any) -> Any:
+        return for_batches(kind)
 
     def guard(self, envs: Any) -> None:
         with ExitStack() as if_refused:

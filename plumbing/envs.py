@@ -15,7 +15,7 @@ from .actions import boxes_of, to_env_actions
 from .devices import pick_device, usable_cores
 from .lesson import Args, Tensors
 from .observations import Observer, check_finite
-from .registry import choices_of
+from .registry import choices_of, find_task
 from .rewards import Ceiling, centre, in_deviations, scale_rewards
 from .seam import assistant, faster
 from .statistics import RunningStats
@@ -209,7 +209,10 @@ def set_up(args: Args, kind: Any = None) -> Any:
     found = change_process(USUAL_DEFAULTS)  # a program may have imported the task already
     choices_of(args.gym_id).update(found)
     seed_torch(seed_of_task(args))  # for the environments' constructors
-    envs = assistant().adapt_envs(kind or Envs, args)(args, pick_device(args))
+    kind = kind or Envs
+    if find_task(args.gym_id)[1] == "batched":
+        kind = assistant().for_batches(kind)
+    envs = kind(args, pick_device(args))
     envs.callers_defaults = found
     assistant().settle_device(envs)
     # A small network gains nothing from threads, and loses a lot when they have to share cores with other runs.

@@ -31,7 +31,7 @@ class OwnEncoder(nn.Module):
     def __init__(self, shapes: dict[str, tuple[int, ...]], args: Any) -> None:
         super().__init__()
         self.axes = {name: len(shape) for name, shape in shapes.items()}
-        self.activation = nn.ReLU() if "image0" in shapes else nn.Tanh()  # of the heads
+        self.activation = nn.Tanh() if list(shapes) == ["vector"] else nn.ReLU()  # of the heads
         kind = find_encoder(args.encoder)
         shown = {name: (shape[-1], *shape[:-1]) for name, shape in shapes.items()}
         try:

@@ -69,8 +69,8 @@ class Alone:
         """The raw environments of such a task."""
         raise UsageError(f"--gym-id {args.gym_id} is a batched task, and that {NEEDS_RIGHTNET}")
 
-    def adapt_envs(self, kind: Any, args: Any) -> Any:
-        """For a batched task, a subclass that knows of its idle steps and of its device."""
+    def for_batches(self, kind: Any) -> Any:
+        """A subclass of this `Envs` that knows of such a task's idle steps, and of its device."""
         return kind
 
     def guard(self, envs: Any) -> None:

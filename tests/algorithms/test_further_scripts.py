@@ -12,7 +12,7 @@ from further_runs import FLAGS, prepared, tiny
 from platforms import needs, needs_memory_size
 from tiny_runs import ALONE, TASKS, checkpoint, logged, read, same_weights, spawn
 
-from rightnet import a2c, apex_dqn, cql, dreamer, impala, maml, mbmpo, sac
+from rightnet import a2c, apex_dqn, cql, dreamer, impala, maml, mbmpo, sac, sac_core
 from rightnet.tools.play import evaluate
 
 
@@ -39,7 +39,8 @@ def test_a_run_resumes_and_is_evaluated(script, capsys):
     assert logged("global_step") == list(range(8, 65, 8))
     assert read("summary")["episodes"] == 2 * first["envs"]["episodes"] > 0
     updates = second["meters"]["updates"]
-    unspent = {sac: 4, apex_dqn: 4, dreamer: 3}.get(script, 0)  # by the first half, to fill the replay, which is back
+    # The first half leaves some unspent, to fill the replay, which is back for the second.
+    unspent = {sac: 4, sac_core: 3, apex_dqn: 4, dreamer: 3}.get(script, 0)
     assert updates == 2 * first["meters"]["updates"] + unspent
     epochs = 5 if script in (maml, mbmpo) else 1
     assert second.get("optimizer", second.get("critic_optimizer"))["state"][0]["step"] == epochs * updates
@@ -149,6 +150,14 @@ def test_updates_mix_no_devices_and_never_wait(script, monkeypatch):
         parts = {"optimizer": agent.model, "actor_optimizer": agent.actor, "critic_optimizer": agent.critic}
         optimizers = {name: torch.optim.Adam(part.parameters()) for name, part in parts.items()}
         stats = dreamer.learn(agent, optimizers, replay.sample(), args)
+    elif script is sac_core:
+        replay, states = sac_core.Replay(args, envs), sac_core.initial_states(agent, 2)
+        for _ in range(8):
+            states = sac_core.play(agent, envs, states, replay, sac_core.Meters(envs.device))
+        blank, envs.device = sac_core.initial_states(agent, 1), meta
+        agent.to(meta)
+        optimizers = {f"{name}_optimizer": torch.optim.Adam(agent.parameters()) for name in ("critic", "actor")}
+        stats = sac_core.learn(agent, agent.critics, optimizers, replay.sample(blank), args)
     else:
         data = script.Batch(*(torch.empty(9, *shape, device=meta) for shape in ([3], [1], [], [], [3])))
         batch, agent = cql.draw(data, 4), agent.to(meta)

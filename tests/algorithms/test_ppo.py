@@ -377,6 +377,7 @@ def test_schedules_three_quarters_through(script, settings, expected):
 @every_script
 def test_encoder_and_heads_start_orthogonal(name):
     envs = SimpleNamespace(shapes={"image0": (36, 36, 1), "vector": (4,)}, action_space=spaces.Discrete(3))
+    envs.privileged_size = 0
     agent = ARCHITECTURES[name][0].Agent(make_args(name), envs)
     gains = {agent.actor[-1]: 0.01, agent.critic[-1]: 1}
     gains[agent.encoder.parts["vector"]] = math.sqrt(6 / 4)  # 6 features of size 1, from 4 inputs of size 1

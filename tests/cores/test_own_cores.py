@@ -104,7 +104,7 @@ def test_the_arguments_and_the_rate_reach_the_core():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--core lstm", "mingru, lru, deltanet, mamba3.* scripts of their own"),
+        ("--core rnn", "one of example, lstm, gru, trxl, .* deltanet, mamba3"),
         ("--core own_cores.py:Steps", "without a folder or .py"),
         ("--core no_such_module:Core", "cannot be loaded .* run from the folder that holds it"),
         ("--core own_cores:Step", "own_cores.py has no Step"),

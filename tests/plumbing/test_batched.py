@@ -16,6 +16,7 @@ from rightnet import a2c, dqn_atari, ppo, ppo_lstm
 from rightnet.assistant.batches import on_device
 from rightnet.assistant.playing.episodes import play_episodes
 from rightnet.assistant.playing.policy import load_policy, read_run
+from rightnet.tools.play import collect
 
 ROWS = 4
 RAW = ["--no-norm-obs", "--no-norm-reward", "--no-centre-rewards"]
@@ -202,6 +203,16 @@ def test_a_run_trains_resumes_and_is_played(mode):
     assert [x.score for x in play_episodes(run, 5, True, None)] == [score] * 5
     assert [x.length for x in play_episodes(run, 5, False, 2)] == [2] * 5
     export(*flags[:2])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_dataset_is_collected(mode):
+    minari = pytest.importorskip("minari")
+    collect.main([*task(mode=mode), "--dataset-id=walk-v0", "--steps=20"])
+    for episode in minari.load_dataset("walk-v0").iterate_episodes():
+        places = episode.observations["policy"][:, 0]
+        assert places.tolist() == [0, *episode.actions.cumsum()]
+        assert episode.rewards.tolist() == (places[1:] - 2.5).tolist()
 
 
 @pytest.mark.parametrize("script", [a2c, dqn_atari])

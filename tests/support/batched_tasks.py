@@ -73,7 +73,8 @@ class WalkBatch(gym.vector.VectorEnv):
         if options and self.mode == "Disabled":
             self.restart(self.taken(options["reset_mask"]))
         elif seed is None:
-            self.restart(torch.ones_like(self.ended))
+            self.ended = torch.zeros_like(self.ended)
+            self.restart(~self.ended)
         else:
             self.begin(self.place.device)
         return tuple(map(self.given, self.show()))

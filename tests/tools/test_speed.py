@@ -308,10 +308,10 @@ def test_the_rollout_is_timed_beside_the_emulator(monkeypatch, capsys):
 
 def test_groups_that_lack_something_are_left_out_with_a_note(capsys):
     kept = speed.keep_possible(GROUPS, speed.make_parser().parse_args([]))
-    assert GROUPS.keys() - kept.keys() == {"jax", "leanrl", "cuda-graphs", "gpu-or-cpu"}
-    assert capsys.readouterr().err.count("is left out, as it needs --") == 4
+    assert GROUPS.keys() - kept.keys() == {"jax", "leanrl", "sac-core", "cuda-graphs", "gpu-or-cpu"}
+    assert capsys.readouterr().err.count("is left out, as it needs --") == 5
     options = speed.make_parser().parse_args(["--device", "cuda:1"])
-    options.jax_python = options.purejaxrl = options.leanrl = "given"
+    options.jax_python = options.purejaxrl = options.leanrl = options.pomdp_baselines = "given"
     assert GROUPS.keys() - speed.keep_possible(GROUPS, options).keys() == {"jax"}
 
 

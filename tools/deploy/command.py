@@ -31,8 +31,8 @@ from .example import example
 from .graph import Step
 from .task import RawTask
 
-SERVED = ("ppo", "ppo_lstm", "ppo_trxl", "ppo_mamba", "ppo_core", "dqn_atari", "sac", "cql", "a2c", "impala")
-SERVED += ("sac_core",)
+PPO = ("ppo", "ppo_lstm", "ppo_trxl", "ppo_mamba", "ppo_core")
+SERVED = (*PPO, "dqn_atari", "sac", "sac_core", "cql", "a2c", "impala")
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 USUAL_NAME = Path("policy.onnx")
 
