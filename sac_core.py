@@ -5,7 +5,7 @@
 
 SAC is explained in sac.py, and what a core is in ppo_core.py. Here a history takes the place of the
 state. The actor and the critics each have a core of their own, which sees the observations and the
-last action (Ni et al. 2022). A core learns at a far lower rate than the heads, as a small change of
+last action (Ni et al. 2022). A core learns at a lower rate than the heads, as a small change of
 its weights adds up over an episode (Luo et al. 2024). For Discrete actions the expectations over π
 are exact sums, and not samples (Christodoulou 2019):
 
@@ -13,6 +13,9 @@ are exact sums, and not samples (Christodoulou 2019):
     critics   ½ (Qᵢ(h, a) - r - γ V⁻(h'))²,    where V⁻ takes the critics' slowly moving copies
     actor     -V(h)
     α         -log α (target entropy - entropy)
+
+For Discrete actions, `soft_targets` also adds the errors of the steps that follow, as far as π would
+take the same actions.
 
 The replay is a tape: episodes laid end to end, without padding (Morad et al. 2024). A batch is a few
 stretches of it. Each begins with an episode, and the cores forget wherever another begins. So they
@@ -395,8 +398,8 @@ class Replay:
         args, entries = self.args, self.entries[tape]
         stride = args.batch_length - 1 - args.burn_in
         if is_start:
-            is_needless = self.ages[tape] > stride and (self.ages[tape] - 1) % stride < args.burn_in
-            if is_needless and entries:  # the last episode ended within that entry's burn-in
+            later_entries, steps_since = divmod(self.ages[tape] - 1, stride)  # in the episode that has ended
+            if later_entries > 0 and steps_since < args.burn_in:  # the last of those would have no loss in it
                 entries.pop()
             self.ages[tape] = 0
             entries.append((self.written[tape], None))
@@ -510,7 +513,7 @@ def target_entropy(agent: Agent, policy: Tensor, args: Args) -> Tensor | float:
     if agent.chooses:
         legal = (policy > -1e8).sum(-1)
         return ENTROPY_SHARE * legal.log()
-    return -policy.shape[-1] / 2
+    return -policy.shape[-1] / 2  # -A, as each entry has a μ and a log σ
 
 
 def mean_of(x: Tensor, counts: Tensor) -> Tensor:
@@ -674,7 +677,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "736462c892efd3b8"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "6ae7be7c4dcc6b03"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -3037,9 +3040,10 @@ def check_args(args: Args) -> None:
     require(args.burn_in <= most, f"--burn-in {args.burn_in} takes half of --batch-length: give at most {most}")
     require(args.alpha > 0, f"--alpha {args.alpha} has no logarithm: give a small positive number")
     require(args.rescale_actions, "--no-rescale-actions would keep the policy within [-1, 1]: drop the flag")
-    if max(args.learning_starts, args.batch_length * args.num_envs) >= args.total_timesteps:
-        waits = f"--learning-starts {args.learning_starts}, and --batch-length steps of an environment"
-        print(f"warning: nothing is learned before {waits}: lower them", file=sys.stderr)
+    waits = {"learning-starts": args.learning_starts, "batch-length": args.batch_length * args.num_envs}
+    for flag, steps in waits.items():
+        if steps >= args.total_timesteps:
+            print(f"warning: this run will make no update, as --{flag} waits for {steps} steps", file=sys.stderr)
     check_named_core(args)
 
 

@@ -29,7 +29,8 @@ def check_args(args: Args) -> None:
     require(args.burn_in <= most, f"--burn-in {args.burn_in} takes half of --batch-length: give at most {most}")
     require(args.alpha > 0, f"--alpha {args.alpha} has no logarithm: give a small positive number")
     require(args.rescale_actions, "--no-rescale-actions would keep the policy within [-1, 1]: drop the flag")
-    if max(args.learning_starts, args.batch_length * args.num_envs) >= args.total_timesteps:
-        waits = f"--learning-starts {args.learning_starts}, and --batch-length steps of an environment"
-        print(f"warning: nothing is learned before {waits}: lower them", file=sys.stderr)
+    waits = {"learning-starts": args.learning_starts, "batch-length": args.batch_length * args.num_envs}
+    for flag, steps in waits.items():
+        if steps >= args.total_timesteps:
+            print(f"warning: this run will make no update, as --{flag} waits for {steps} steps", file=sys.stderr)
     check_named_core(args)

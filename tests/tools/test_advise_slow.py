@@ -56,7 +56,7 @@ def test_when_sac_is_tried(change, expected):
 @pytest.mark.parametrize(
     ("sac", "ppo", "algorithm", "words"),
     [
-        ([90, 80], [70, 30], "sac", "SAC scores 85.0 and PPO 50.0, and random play 20.0. Use SAC: each of its 2"),
+        ([90, 80], [70, 30], "sac", "SAC scores 85.0 and PPO 50.0, and random play about 20.0. Use SAC: each of its 2"),
         ([30, 40], [70, 50], "ppo", "Use PPO: each of its 2"),
         ([30, 60], [70, 50], "sac", "cannot tell them apart"),
         ([30], [70], "sac", "cannot tell them apart"),

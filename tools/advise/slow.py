@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, redirect_stdout, suppress
@@ -91,7 +92,7 @@ def judge(seen: Survey, steps: int, sac: list[float], ppo: list[float]) -> tuple
     """The algorithm to advise, and why. PPO must win on every seed, as it usually needs several times the steps."""
     if not (sac and ppo):
         return "sac", "The time was too short to compare the two. Use SAC, which usually needs far fewer steps."
-    random = "" if seen.random_return is None else f", and random play {number(seen.random_return)}"
+    random = "" if seen.random_return is None else f", and random play about {number(seen.random_return)}"
     scores = f"After {steps:,} steps, SAC scores {number(fmean(sac))} and PPO {number(fmean(ppo))}{random}."
     has_seeds = min(len(sac), len(ppo)) >= SEEDS
     if has_seeds and min(ppo) > max(sac):
@@ -128,19 +129,20 @@ def advise_on_slow_task(
     steps, seeds = record.plan["duel"]["steps"], record.plan["duel"]["seeds"]
     is_possible = steps >= vars(variants[1].args)["num_envs"] * vars(variants[1].args)["num_steps"]
     jobs = [find_job(x, seed, options.out) for seed in seeds for x in at_length(variants, steps) if is_possible]
-    say(f"That is too slow for PPO's trials in this time. So SAC and PPO get {steps:,} steps a run, with one core.")
+    say(f"That is too slow for PPO's trials in this time. So SAC and PPO get {steps:,} steps a run.")
     failures = train(options, jobs, record, clock, costs) if jobs else []
 
     results = [list(late_returns(jobs[n::2])) for n in (0, 1)]
     algorithm, reason = judge(seen, steps, *([score for _, score in own] for own in results))
     advised = variants[algorithm == "ppo"]
     words = plain_words(advised.words)
-    hours = advised.args.total_timesteps * costs.step_seconds(advised) / 3600
+    minutes = math.ceil(advised.args.total_timesteps * costs.step_seconds(advised) / 60)
     said = [
         f"A step takes {number(1000 * seen.step_seconds)} ms, so there is no time to compare PPO's networks.",
         reason,
+        f"Both had the core {variants[1].architecture}, and SAC began to learn within the first quarter of each run.",
         "Whether the task needs memory is open, and no other core or rate was tried.",
-        f"The command trains for {advised.args.total_timesteps:,} steps, which would take {number(hours)} hours.",
+        f"The command trains for {advised.args.total_timesteps:,} steps, in about {minutes:,} minutes.",
         *name_failures(failures),
     ]
     advice = {
@@ -148,7 +150,7 @@ def advise_on_slow_task(
         "needs_memory": "open",
         "needs_action_and_reward": False,
         "best": advised.architecture,
-        "cheapest": advised.architecture,
+        "cheapest": None,
         "converged": False,
         "command": shell_command(advised.architecture, without_secrets(words)),
         "reason": "slow task",
