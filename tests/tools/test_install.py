@@ -19,7 +19,7 @@ from tiny_runs import ROOT, TINY, read
 from rightnet.assistant import processes
 from rightnet.scripts import cli
 
-PACKAGES = ("assistant", "cores", "envs", "fast", "plumbing", "scripts", "stored", "tools")
+PACKAGES = ("assistant", "cores", "encoders", "envs", "fast", "plumbing", "scripts", "stored", "tools")
 USERS_ENVS = """
 import gymnasium as gym
 
