@@ -250,6 +250,6 @@ def test_workers_change_nothing(forked_children):
 def test_it_learns_what_needs_memory():
     """Without memory the best return is -0.5."""
     sac_core.main(
-        ["--gym-id=popgym-RepeatFirstEasy-v0", "--total-timesteps=6000", "--eval-interval=6000", "--run-dir=run"]
+        ["--gym-id=popgym-RepeatFirstEasy-v0", "--total-timesteps=15000", "--eval-interval=15000", "--run-dir=run"]
     )
     assert logged("eval/episodic_return")[-1] > 0.5

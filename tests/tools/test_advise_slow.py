@@ -71,7 +71,7 @@ def test_the_verdict(sac, ppo, algorithm, words):
 @pytest.mark.long
 def test_both_are_trained_and_one_is_advised(capsys):
     Path("slow_task.py").write_text(SLOW_TASK)
-    words = shlex.split("--gym-id slow_task:Slow-v0 --minutes 5 --jobs 2 --out runs -- --total-timesteps 512")
+    words = shlex.split("--gym-id slow_task:Slow-v0 --minutes 5 --out runs -- --num-envs 4 --total-timesteps 512")
     assert command.main(words) == 0
     advice = read("advice", "runs/report")
     settings = [json.loads(Path("runs", run, "config.json").read_text()) for run in advice["finals"]]
