@@ -80,6 +80,7 @@ def test_both_are_trained_and_one_is_advised(capsys):
     assert ("sac_core" in advice["command"]) == (advice["algorithm"] == "sac")
     assert "After 512 steps, SAC scores" in capsys.readouterr().out
     assert "After 512 steps" in Path("runs/report/index.html").read_text()
-    assert sac_core.load_checkpoint(Path("runs", advice["finals"][0]))["meters"]["updates"] > 300
+    updates = sac_core.load_checkpoint(Path("runs", advice["finals"][0]))["meters"]["updates"]
+    assert updates >= 512 - 4 * 63  # from the step that gives each of the four tapes a whole stretch
     assert command.main(words) == 0  # from the stored runs
     assert read("advice", "runs/report")["finals"] == advice["finals"]
