@@ -123,7 +123,8 @@ class Batch(gym.vector.VectorEnv):
         self.next_obs = self.copy_of(outcome.obs)
         reward, terminated, truncated = numbers_of(outcome)
         self.ended = terminated | truncated
-        self.was_idle, self.idle = self.idle, np.zeros_like(self.idle)
+        self.was_idle = self.idle
+        self.idle = np.zeros_like(self.idle)
         if self.may_idle:
             self.check_idle_steps(self.was_idle, reward, terminated, truncated)
         truncated |= self.is_out_of_time()
