@@ -399,7 +399,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "1dcd40519068c7da"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "116358ca3b9646c7"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1
@@ -567,7 +567,7 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, ...] = (0, 1, None)) -> Any:
     """The policy's actions as a batch of tasks takes them. `units` are those of `action_units`."""
-    batch = actions.cpu().numpy().reshape(len(actions), -1)
+    batch = actions.cpu().numpy().reshape(actions.shape[0], -1)
     if isinstance(space, spaces.Box):
         return as_part(space, in_task_units(batch, units))
     if space.shape is not None:  # only a Tuple or a Dict has none
@@ -591,9 +591,10 @@ def as_part(space: Any, batch: np.ndarray) -> np.ndarray:
     batch = batch.reshape(len(batch), *space.shape)
     if not isinstance(space, spaces.Box):
         return (batch + getattr(space, "start", 0)).astype(space.dtype)
-    require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
+    is_finite = np.count_nonzero(np.isfinite(batch)) == batch.size
+    require(is_finite, "the policy gave a non-finite action: lower --learning-rate")
     if space.dtype.kind == "f":
-        return batch.clip(space.low, space.high).astype(space.dtype)
+        return np.minimum(np.maximum(batch, space.low), space.high).astype(space.dtype)
     highest = np.minimum(space.high, np.nextafter(2.0**63, 0))  # as a float, the largest int64 rounds up and overflows
     return batch.round().clip(space.low, highest).astype(space.dtype)
 
@@ -640,12 +641,13 @@ def legal_actions(space: gym.Space, masks: list[Any]) -> np.ndarray:
 
     None allows all. So does a choice with nothing legal, which some tasks have where any action ends the episode.
     """
+    flat = np.array([flat_mask(space, mask) for mask in masks], bool)
+    if isinstance(space, spaces.Discrete):
+        return flat | ~flat.any(1, keepdims=True)
     options = np.array(count_options(space))
     exists = np.arange(options.max()) < options[:, None]
-    legal = np.tile(exists, (len(masks), 1, 1))
-    for row, mask in zip(legal, masks):
-        if mask is not None:
-            row[exists] = flat_mask(space, mask)
+    legal = np.zeros((len(masks), *exists.shape), bool)
+    legal[:, exists] = flat
     legal |= exists & ~legal.any(-1, keepdims=True)
     numbers = np.ones((len(masks), count_numbers(space)), bool)
     return np.hstack([numbers, legal.reshape(len(masks), -1)])
@@ -1124,7 +1126,7 @@ def one_hot(space: gym.Space, x: np.ndarray) -> np.ndarray:
     first, options = discrete_range(space)
     offsets = options.cumsum() - options  # where each value's options begin
     vector = np.zeros((len(x), options.sum()), np.float32)
-    np.put_along_axis(vector, x.reshape(len(x), -1) - first + offsets, 1, axis=1)
+    vector[np.arange(len(x))[:, None], x.reshape(len(x), -1) - first + offsets] = 1
     return vector
 
 
@@ -1302,10 +1304,11 @@ class Surroundings:
 
 def in_one_call(step: Callable[[Any], Any], environments: list[Surroundings]) -> Callable[[Any], Any]:
     """A batch's `step`, which pays for one `call` instead of one each, until they have directories of their own."""
+    first, *others = environments
+    owns = [each.own for each in environments]
 
     def step_all(actions: Any) -> Any:
-        first, *others = environments
-        if any(each.own for each in environments):
+        if any(owns):
             return step(actions)
         result = first.call(step, actions)
         for other in others if first.own else ():  # any of them may be the one that moved
@@ -1400,15 +1403,16 @@ def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, know
 
     `lengths` are those of the episodes that this step ends, or 0 at a time limit. `known` is `Envs.centring`.
     """
-    known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
-    every_step = np.ones_like(terminated)
-    for constant, sample, rows in (("offset", "rewards", every_step), ("bonus", "ends", terminated)):
-        if len(known[sample]) < 1000 and rows.any():
-            known[sample] = known[sample] + reward[rows].tolist()
+    if len(lengths):
+        known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
+    for constant, sample, rows in (("offset", "rewards", True), ("bonus", "ends", terminated)):
+        if len(known[sample]) < 1000 and np.count_nonzero(rows):
+            known[sample] = known[sample] + reward[rows].ravel().tolist()
             known[constant] = constant_part(known[sample], args)
         if len(known["lengths"]) > 1:  # then it is the pay for living long, or for finishing
             known[constant] = 0.0
-        reward = reward - known[constant] * rows
+        if known[constant]:
+            reward = reward - known[constant] * rows
     return reward
 
 
@@ -1445,7 +1449,7 @@ class Ceiling:
         """The very same array, unless some reward is beyond the ceiling."""
         self.count += len(reward)
         self.came_late = False
-        size = abs(reward).max()
+        size = np.maximum.reduce(abs(reward))
         if size <= self.largest[-1]:
             return reward
         let_pass = 0 if self.largest[2] else self.largest[0]
@@ -1581,8 +1585,11 @@ class Task(gym.Wrapper):
         return self.obs, self.info
 
     def step(self, action: Any) -> Any:
-        self.obs, reward, terminated, truncated, self.info = self.surroundings.call(self.env.step, action)
-        return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
+        result = self.env.step(action) if Surroundings.is_inside else self.surroundings.call(self.env.step, action)
+        self.obs, reward, terminated, truncated, self.info = result
+        if type(reward) not in (float, int):
+            reward = np.asarray(reward).item()
+        return self.obs, reward, terminated, truncated, self.info
 
     def render(self) -> Any:
         return self.surroundings.call(self.env.render)

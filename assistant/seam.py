@@ -35,6 +35,7 @@ class Installed(Alone):
         self.names = names
         self.refusal = names["UsageError"]  # each script has its own
         self.equals: dict[Any, Any] = {}  # of the functions that are asked for without settings
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of the observations of the latest run
 
     def faster(self, function: Any, args: Any = None, agent: Any = None) -> Any:
         if args is None and function in self.equals:
@@ -42,7 +43,7 @@ class Installed(Alone):
         role = self.role_of(function)
         if role == "make_env":
             return make_by_borrowing() or make_in_workers(self.refusal, args, function) or function
-        equal = equals.faster(role, equals.Request(self.names, function, args, agent))
+        equal = equals.faster(role, equals.Request(self.names, function, args, agent, self.shapes))
         if args is None:
             self.equals[function] = equal
         return equal
@@ -114,6 +115,7 @@ class Installed(Alone):
         return keeping_counters(script_of(args), args)
 
     def settle_device(self, envs: Any) -> None:
+        self.shapes = envs.shapes
         devices.settle_device(self.refusal, envs)
 
     def take_normalisers(self, envs: Any) -> None:

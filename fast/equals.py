@@ -22,18 +22,20 @@ from .kernels import scans
 from .stand_ins import Function, Kernel
 from .trust import Trust
 
-WIDEST = 256  # beyond this, the time goes to matrix products, at which PyTorch is as good
+LARGE_IMAGE = 36  # pixels on each side
+LARGEST_STATE = 4096  # numbers for each environment
 LOOPS = ("run_steps", "run_gru", "selective_scan")  # torch.compile would unroll these into a huge graph
 
 
 class Request:
-    """What a script asks for. `names` are its globals."""
+    """What a script asks for. `names` are its globals, and `shapes` those of the parts of its task's observation."""
 
-    def __init__(self, names: dict[str, Any], plain: Function, args: Any, agent: Any) -> None:
+    def __init__(self, names: dict[str, Any], plain: Function, args: Any, agent: Any, shapes: Any) -> None:
         self.names = names
         self.plain = plain
         self.args = args
         self.agent = agent
+        self.shapes = shapes
 
     @property
     def device(self) -> torch.device:
@@ -85,12 +87,26 @@ def is_sequence(device: str, rnn: Any, x: Tensor, *_: Any) -> bool:
 
 
 def recurrence(request: Request) -> Function:
-    suits = partial(is_sequence, request.device.type)
-    if request.device.type == "cpu":
-        from .kernels import rnn_numba
+    """For a loop of equal steps, or for `run_sequence`, which equals one."""
+    if request.device.type == "cuda" and request.plain is not request.names.get("run_sequence"):
+        return request.kernel(rnn_cuda.run, "the recurrence", partial(is_sequence, "cuda"))
+    if request.device.type != "cpu" or request.args.compile:
+        return request.plain
+    from .traces.differentiable import TracedRecurrence
 
-        return request.kernel(rnn_numba.run, "the recurrence", suits, "numba")
-    return request.kernel(rnn_cuda.run, "the recurrence", suits) if request.device.type == "cuda" else request.plain
+    is_any_core = request.plain is request.names.get("run_sequence")
+    loop = request.names["run_steps"] if is_any_core else request.plain
+    if cause := edit_of(request.plain, request.plain.__name__) or edit_of(loop, "run_steps"):
+        ledger.decline("the traced loop over time", cause)
+        return request.plain
+    return TracedRecurrence(request.plain, loop, has_small_steps if is_any_core else partial(is_sequence, "cpu"))
+
+
+def has_small_steps(core: Any, x: Tensor, state: dict[str, Tensor], starts: Tensor) -> bool:
+    """A core's own `forward` is the faster form if each step would have to move a large state."""
+    has_forward = type(core).forward is not torch.nn.Module.forward
+    is_large = sum(part[0].numel() for part in state.values()) > LARGEST_STATE
+    return is_sequence("cpu", core, x) and hasattr(core, "step") and not (has_forward and is_large)
 
 
 def scan(request: Request) -> Function:
@@ -101,25 +117,13 @@ def scan(request: Request) -> Function:
         raise request.names["UsageError"](str(error)) from None
     if not equal:
         return request.plain
-    return request.kernel(equal, "the scan", lambda x, *_: is_real(x, device.type), backend, shared=(2,))
+    return request.kernel(equal, "the scan", partial(suits_scan, device.type), backend, shared=(2,))
 
 
-def convolution(request: Request) -> Function:
-    if request.device.type != "cpu" or request.args.scan == "torch":
-        return request.plain
-    from .kernels import conv_numba
-
-    return request.kernel(conv_numba.causal_conv, "the convolution", lambda conv, x, *_: is_real(x))
-
-
-def mambas_gate(request: Request) -> Function:
-    if request.device.type != "cpu" or request.args.scan == "torch":
-        return request.plain
-    from .fused import mamba_numba
-
-    return request.kernel(
-        mamba_numba.gated_output, "the gate", lambda y, *_: is_real(y) and y.requires_grad, shared=(1,)
-    )
+def suits_scan(device: str, x: Tensor, *_: Any) -> bool:
+    """Within a trace, the lesson's own single step is faster than a call of the kernel."""
+    is_traced = device == "cpu" and (Trust.is_strict or Trust.is_paused)
+    return is_real(x, device) and not (is_traced and x.shape[1] == 1)
 
 
 def attention(request: Request) -> Function:
@@ -129,14 +133,6 @@ def attention(request: Request) -> Function:
 
     equal = attention_numba.banded_attention
     return request.kernel(equal, "attention", lambda q, *_: q.shape[2] > 1 and is_real(q), "numba")
-
-
-def transformers_gate(request: Request) -> Function:
-    if request.device.type != "cpu":
-        return request.plain
-    from .kernels import gates_numba
-
-    return request.kernel(gates_numba.gate, "the gate", lambda gate, x, y: is_real(x) and x.requires_grad)
 
 
 # ----------------------------------------------- Acting and learning ------------------------------------------------
@@ -154,57 +150,43 @@ def graph(request: Request) -> Function:
     return Graphed(request.plain) if wants_graphs(request) else request.plain
 
 
-def can_fuse(request: Request) -> bool:
-    """The fused code is for a small network on vectors, on a CPU."""
+def can_trace(request: Request) -> bool:
+    """Traces are for one core of a CPU. With large images the time goes to convolutions, for which threads pay."""
     args = request.args
-    sees_images = any(isinstance(layer, torch.nn.Conv2d) for layer in request.agent.modules())
-    if request.device.type != "cpu" or args.compile or sees_images:
+    sees_large_images = any(min(shape[:2]) >= LARGE_IMAGE for shape in request.shapes.values() if len(shape) > 1)
+    if request.device.type != "cpu" or args.compile or sees_large_images:
         return False
-    causes = {
-        "it has only the script's own encoder": getattr(args, "encoder", None),
-        "it uses one thread, and --threads asks for more": torch.get_num_threads() > 1,
-        "it has no --layer-norm or --muon": getattr(args, "layer_norm", False) or getattr(args, "muon", False),
-    }
-    cause = next((cause for cause, applies in causes.items() if applies), None)
-    if cause:
-        ledger.decline("the fused CPU code", cause)
-    return not cause
+    if (args.threads or 1) > 1:
+        ledger.decline("traces", "they use one thread, and --threads asks for more")
+    return (args.threads or 1) == 1
 
 
 def ppo_rollout(request: Request) -> Function:
     if wants_graphs(request):
         return ppo_graphs.GraphedRollout(request.plain, request.names)
-    if not can_fuse(request) or request.args.hidden_dim > WIDEST:
+    if not can_trace(request):
         return request.plain
-    if not stock.is_stock(request.plain):  # it is given a stand-in for the agent, and a state in another form
-        ledger.decline("fused acting", "collect_rollout is edited or your own")
-        return request.plain
-    from .fused import ppo_acting
+    from .traces.ppo import TracedRollout
 
-    return ppo_acting.FusedRollout(request.plain)
+    return TracedRollout(request.plain, request.agent)
 
 
 def ppo_step(request: Request) -> Function:
     if wants_graphs(request):
         return Graphed(request.plain)
-    if not can_fuse(request) or request.args.hidden_dim > WIDEST:
+    if not can_trace(request):
         return request.plain
-    if hasattr(request.agent.distribution, "choices"):
-        ledger.decline("the fused update", "the actions are both discrete and continuous")
-        return request.plain
-    from .fused import ppo_update
+    from .traces.ppo import TracedStep
 
-    return ppo_update.FusedStep(request.plain)
+    return TracedStep(request.plain)
 
 
 def sac_step(request: Request) -> Function:
-    """Not on ARM, where PyTorch may have a matrix unit that the kernels lack."""
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not is_x86 or request.args.batch_size < 2 or not can_fuse(request):
+    if not can_trace(request):
         return request.plain
-    from .fused import sac_update
+    from .traces.whole import TracedLearning
 
-    return sac_update.stand_in(request.plain, has_helper=request.args.threads is None)
+    return TracedLearning(request.plain, "the traced update")
 
 
 # --------------------------------------------------- The plumbing ---------------------------------------------------
@@ -247,12 +229,10 @@ def edit_of(function: Function, name: str) -> str | None:
 OFFERS: dict[str, Callable[[Request], Function]] = {
     "run_steps": recurrence,
     "run_gru": recurrence,
+    "run_sequence": recurrence,
     "selective_scan": scan,
     "chunked_scan": scan,
-    "causal_conv": convolution,
-    "gated_output": mambas_gate,
     "banded_attention": attention,
-    "gated_update": transformers_gate,
     "collect_rollout": ppo_rollout,
     "learn_minibatch": ppo_step,
     "learn": sac_step,

@@ -5,7 +5,6 @@ A layer becomes a subclass with the same weights and hooks. None of a script's c
 
 import ctypes
 import platform
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -43,11 +42,6 @@ def faster_kind(layer: Any) -> tuple[Any, str | None]:
         return deconv.ConvTranspose2d, "deconv"
     if type(layer) is nn.Tanh and linear_onednn.pays_here():
         return Tanh, None
-    if type(layer) is nn.RMSNorm and torch.get_num_threads() == 1:
-        with suppress(ImportError):  # of Numba, which `faster` has named
-            from .kernels import norm_numba
-
-            return (norm_numba.RMSNorm if norm_numba.suits(layer) else None), None
     return None, None
 
 

@@ -10,7 +10,7 @@ from typing import Protocol
 from tqdm import tqdm
 
 KERNELS = ("numba", "triton", "mamba-ssm")
-OTHERS = ("compile", "onednn", "deconv", "fused", "sparse", "graphs")
+OTHERS = ("compile", "onednn", "deconv", "fused", "graphs")
 
 
 class Offer(Protocol):

@@ -59,15 +59,19 @@ class Kernel(StandIn):
     def results(self, function: Function, inputs: tuple[Any, ...], modules: list[nn.Module]) -> Results:
         sample = [x if n in self.shared else tree_map_only(Tensor, first_rows, x) for n, x in enumerate(inputs)]
         sample = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), sample)
-        outputs = tree_leaves(function(*sample))
-        results = [("an output", x) for x in outputs]
         sources = [*tree_leaves(sample), *(weight for module in modules for weight in module.parameters())]
-        sources = [x for x in sources if isinstance(x, Tensor) and x.requires_grad]
-        if torch.is_grad_enabled() and sources:
-            total = torch.stack([(x * torch.randn(x.shape).to(x)).sum() for x in outputs]).sum()
-            gradients = torch.autograd.grad(total, sources, materialize_grads=True)
-            results += [("a gradient", x) for x in gradients]
-        return results
+        return with_gradients(tree_leaves(function(*sample)), sources)
+
+
+def with_gradients(outputs: list[Tensor], sources: list[Any]) -> Results:
+    """The outputs, and the gradients of a random sum of them."""
+    results = [("an output", x) for x in outputs]
+    sources = [x for x in sources if isinstance(x, Tensor) and x.requires_grad]
+    if torch.is_grad_enabled() and sources:
+        total = torch.stack([(x * torch.randn(x.shape).to(x)).sum() for x in outputs]).sum()
+        gradients = torch.autograd.grad(total, sources, materialize_grads=True)
+        results += [("a gradient", x) for x in gradients]
+    return results
 
 
 def first_rows(x: Tensor) -> Tensor:

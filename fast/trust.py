@@ -32,7 +32,8 @@ class Declined(Exception):
 class Trust:
     """Of one faster path. `name` is what a message calls it, and `label` what config.json does."""
 
-    is_paused = False  # no trust is examined while a CUDA graph is captured
+    is_paused = False  # no trust is examined while a graph or a trace is recorded
+    is_strict = False  # and each is whenever a trace that holds it is
 
     def __init__(self, name: str, label: str | None = None) -> None:
         self.name = name
@@ -51,7 +52,7 @@ class Trust:
         if Trust.is_paused:
             return False
         self.calls[kind] += 1
-        return self.calls[kind] in CHECKED_CALLS or self.watch.sees_change(parts)
+        return Trust.is_strict or self.calls[kind] in CHECKED_CALLS or self.watch.sees_change(parts)
 
     def objection_to(self, called: tracing.Called) -> str | None:
         """Why this function must not be bypassed, if it must not."""
@@ -107,6 +108,15 @@ def paused() -> Iterator[None]:
         yield
     finally:
         Trust.is_paused = before
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    before, Trust.is_strict = Trust.is_strict, True
+    try:
+        yield
+    finally:
+        Trust.is_strict = before
 
 
 def refuse_hooks(parts: list[Any]) -> None:

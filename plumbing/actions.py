@@ -49,7 +49,7 @@ def discrete_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def to_env_actions(space: Any, actions: Tensor, units: tuple[Any, ...] = (0, 1, None)) -> Any:
     """The policy's actions as a batch of tasks takes them. `units` are those of `action_units`."""
-    batch = actions.cpu().numpy().reshape(len(actions), -1)
+    batch = actions.cpu().numpy().reshape(actions.shape[0], -1)
     if isinstance(space, spaces.Box):
         return as_part(space, in_task_units(batch, units))
     if space.shape is not None:  # only a Tuple or a Dict has none
@@ -73,8 +73,9 @@ def as_part(space: Any, batch: np.ndarray) -> np.ndarray:
     batch = batch.reshape(len(batch), *space.shape)
     if not isinstance(space, spaces.Box):
         return (batch + getattr(space, "start", 0)).astype(space.dtype)
-    require(bool(np.isfinite(batch).all()), "the policy gave a non-finite action: lower --learning-rate")
+    is_finite = np.count_nonzero(np.isfinite(batch)) == batch.size
+    require(is_finite, "the policy gave a non-finite action: lower --learning-rate")
     if space.dtype.kind == "f":
-        return batch.clip(space.low, space.high).astype(space.dtype)
+        return np.minimum(np.maximum(batch, space.low), space.high).astype(space.dtype)
     highest = np.minimum(space.high, np.nextafter(2.0**63, 0))  # as a float, the largest int64 rounds up and overflows
     return batch.round().clip(space.low, highest).astype(space.dtype)

@@ -20,12 +20,13 @@ def legal_actions(space: gym.Space, masks: list[Any]) -> np.ndarray:
 
     None allows all. So does a choice with nothing legal, which some tasks have where any action ends the episode.
     """
+    flat = np.array([flat_mask(space, mask) for mask in masks], bool)
+    if isinstance(space, spaces.Discrete):
+        return flat | ~flat.any(1, keepdims=True)
     options = np.array(count_options(space))
     exists = np.arange(options.max()) < options[:, None]
-    legal = np.tile(exists, (len(masks), 1, 1))
-    for row, mask in zip(legal, masks):
-        if mask is not None:
-            row[exists] = flat_mask(space, mask)
+    legal = np.zeros((len(masks), *exists.shape), bool)
+    legal[:, exists] = flat
     legal |= exists & ~legal.any(-1, keepdims=True)
     numbers = np.ones((len(masks), count_numbers(space)), bool)
     return np.hstack([numbers, legal.reshape(len(masks), -1)])

@@ -200,7 +200,7 @@ def one_hot(space: gym.Space, x: np.ndarray) -> np.ndarray:
     first, options = discrete_range(space)
     offsets = options.cumsum() - options  # where each value's options begin
     vector = np.zeros((len(x), options.sum()), np.float32)
-    np.put_along_axis(vector, x.reshape(len(x), -1) - first + offsets, 1, axis=1)
+    vector[np.arange(len(x))[:, None], x.reshape(len(x), -1) - first + offsets] = 1
     return vector
 
 

@@ -15,15 +15,16 @@ def centre(reward: np.ndarray, terminated: np.ndarray, lengths: np.ndarray, know
 
     `lengths` are those of the episodes that this step ends, or 0 at a time limit. `known` is `Envs.centring`.
     """
-    known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
-    every_step = np.ones_like(terminated)
-    for constant, sample, rows in (("offset", "rewards", every_step), ("bonus", "ends", terminated)):
-        if len(known[sample]) < 1000 and rows.any():
-            known[sample] = known[sample] + reward[rows].tolist()
+    if len(lengths):
+        known["lengths"] = list({*known["lengths"], *lengths.tolist()})[:2]
+    for constant, sample, rows in (("offset", "rewards", True), ("bonus", "ends", terminated)):
+        if len(known[sample]) < 1000 and np.count_nonzero(rows):
+            known[sample] = known[sample] + reward[rows].ravel().tolist()
             known[constant] = constant_part(known[sample], args)
         if len(known["lengths"]) > 1:  # then it is the pay for living long, or for finishing
             known[constant] = 0.0
-        reward = reward - known[constant] * rows
+        if known[constant]:
+            reward = reward - known[constant] * rows
     return reward
 
 
@@ -60,7 +61,7 @@ class Ceiling:
         """The very same array, unless some reward is beyond the ceiling."""
         self.count += len(reward)
         self.came_late = False
-        size = abs(reward).max()
+        size = np.maximum.reduce(abs(reward))
         if size <= self.largest[-1]:
             return reward
         let_pass = 0 if self.largest[2] else self.largest[0]

@@ -94,10 +94,11 @@ class Surroundings:
 
 def in_one_call(step: Callable[[Any], Any], environments: list[Surroundings]) -> Callable[[Any], Any]:
     """A batch's `step`, which pays for one `call` instead of one each, until they have directories of their own."""
+    first, *others = environments
+    owns = [each.own for each in environments]
 
     def step_all(actions: Any) -> Any:
-        first, *others = environments
-        if any(each.own for each in environments):
+        if any(owns):
             return step(actions)
         result = first.call(step, actions)
         for other in others if first.own else ():  # any of them may be the one that moved

@@ -32,8 +32,11 @@ class Task(gym.Wrapper):
         return self.obs, self.info
 
     def step(self, action: Any) -> Any:
-        self.obs, reward, terminated, truncated, self.info = self.surroundings.call(self.env.step, action)
-        return self.obs, np.asarray(reward).item(), terminated, truncated, self.info
+        result = self.env.step(action) if Surroundings.is_inside else self.surroundings.call(self.env.step, action)
+        self.obs, reward, terminated, truncated, self.info = result
+        if type(reward) not in (float, int):
+            reward = np.asarray(reward).item()
+        return self.obs, reward, terminated, truncated, self.info
 
     def render(self) -> Any:
         return self.surroundings.call(self.env.render)

@@ -121,13 +121,15 @@ class OwnGenerators(gym.Wrapper):
     def step(self, action: Any) -> Any:
         """`put_in_place` and `take_back` are written out, since calls would double the cost."""
         set_bit_generator(self.numpy_state)
-        self.words[:], self.python.gauss_next = self.python_state, self.spare_normal
+        self.words[:] = self.python_state
+        self.python.gauss_next = self.spare_normal
         for space, generator in self.space_generators:
             space._np_random = generator
         if self.steps_with_torch:
             torch.default_generator.set_state(self.torch_state)
         result = self.env.step(action)
-        self.python_state, self.spare_normal = self.words.tobytes(), self.python.gauss_next
+        self.python_state = self.words.tobytes()
+        self.spare_normal = self.python.gauss_next
         if self.steps_with_torch:
             self.torch_state = torch.default_generator.get_state()
         return result

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rightnet.fast.helper import Helper
+from rightnet.fast.trust import Trust
 
 
 def suits(layer: nn.Conv2d) -> bool:
@@ -22,7 +23,8 @@ def suits(layer: nn.Conv2d) -> bool:
 
 class Conv2d(nn.Conv2d):
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
-        if not (x.is_cpu and x.ndim == 4 and weight.requires_grad and torch.is_grad_enabled()):
+        learns = weight.requires_grad and torch.is_grad_enabled()
+        if not (x.is_cpu and x.ndim == 4 and learns) or Trust.is_paused:  # a trace sees only its own thread
             return super()._conv_forward(x, weight, bias)
         if torch.is_autocast_enabled("cpu"):
             x, weight, bias = (part.to(torch.get_autocast_dtype("cpu")) for part in (x, weight, bias))

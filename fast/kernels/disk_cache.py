@@ -54,7 +54,8 @@ class Cache(FunctionCache):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self._cache_file = Files(self.cache_path, self._impl.filename_base, self._impl.locator.get_source_stamp())
+        self.files = Files(self.cache_path, self._impl.filename_base, self._impl.locator.get_source_stamp())
+        self._cache_file = self.files
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         with suppress(Exception):

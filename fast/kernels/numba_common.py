@@ -16,6 +16,8 @@ from numpy import float32
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rightnet.fast.traces.recorder import outside_torch
+
 from .disk_cache import kept_on_disk
 from .simd import if_less, split_power
 
@@ -24,7 +26,7 @@ Array = NDArray[Any]
 ONE, TWO = float32(1), float32(2)
 LOG2_E = float32(math.log2(math.e))
 EXP2_TAYLOR = tuple(float32(math.log(2) ** i / math.factorial(i)) for i in reversed(range(8)))
-HELPERS = ("numba_common", "simd", "products", "sparse_products")
+HELPERS = ("numba_common", "simd", "products")
 SOURCES = [*Path(__file__).parents[1].glob("*/*_numba.py"), *(Path(__file__).with_stem(name) for name in HELPERS)]
 CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in sorted(SOURCES)))
 
@@ -55,20 +57,6 @@ def exp(z: Any) -> Any:
     return two_to_k * series
 
 
-@inline
-def sigmoid(z: Any) -> Any:
-    return ONE / (ONE + exp(z * -ONE))
-
-
-@inline
-def tanh(z: Any) -> Any:
-    """2 σ(2z) - 1. Near 0 that difference cancels, so a Padé approximant takes over."""
-    square = z * z
-    above = if_less(square, 0.25, z * (float32(105) + float32(10) * square), TWO)
-    below = if_less(square, 0.25, float32(105) + (float32(45) + square) * square, ONE + exp(z * -TWO))
-    return above / below - if_less(square, 0.25, 0, ONE)
-
-
 @kernel
 def empty(shape: Any) -> Array:
     """A float32 array that begins at a cache line, so that no vector straddles two."""
@@ -89,7 +77,11 @@ def zeros(shape: Any) -> Array:
 
 def call(function: Callable[..., tuple[Array, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
     """Apply a function of arrays to tensors. Contiguous tensors are shared, not copied."""
-    return tuple(map(torch.from_numpy, function(*[tensor.contiguous().numpy(force=True) for tensor in tensors])))
+
+    def on_arrays(*given: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.from_numpy, function(*[tensor.numpy(force=True) for tensor in given])))
+
+    return outside_torch(on_arrays, [tensor.contiguous() for tensor in tensors])
 
 
 def check_inputs(names: str, inputs: tuple[Tensor, ...], expected: tuple[tuple[int, ...], ...]) -> None:

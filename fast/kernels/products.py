@@ -1,9 +1,8 @@
-"""Matrix products and dense layers for small networks, where a call into PyTorch costs more than its arithmetic."""
+"""Small matrix products, for use within a kernel."""
 
 import numpy as np
-from torch import Tensor, nn
 
-from .numba_common import ONE, Array, empty, kernel, tanh, zeros
+from .numba_common import Array, empty, kernel
 from .simd import LANES, load, store
 
 TERMS = 128  # of each sum at a time, so that their part of w stays in the nearest cache
@@ -43,56 +42,3 @@ def transposed(x: Array) -> Array:
         for i in range(x.shape[0]):
             result[j, i] = x[i, j]
     return result
-
-
-@kernel
-def dense(x: Array, weight: Array, bias: Array) -> Array:
-    """x [M, K] weight [K, N] + bias [N]. An empty bias is none."""
-    if x.shape[1] != len(weight):
-        raise ValueError("the inputs do not suit the layer")
-    y = empty((len(x), weight.shape[1]))
-    for i in range(len(y)):
-        for j in range(0, y.shape[1], LANES):
-            store(y, (i, j), load(bias, (j,)))
-    add_product(y, x, weight)
-    return y
-
-
-@kernel
-def dense_tanh(x: Array, weight: Array, bias: Array) -> Array:
-    y = dense(x, weight, bias)
-    for i in range(len(y)):
-        for j in range(0, y.shape[1], LANES):
-            store(y, (i, j), tanh(load(y, (i, j))))
-    return y
-
-
-@kernel
-def tanh_backward(y: Array, dy: Array) -> Array:
-    dx = empty(y.shape)
-    for i in range(len(y)):
-        for j in range(0, y.shape[1], LANES):
-            squashed = load(y, (i, j))
-            store(dx, (i, j), load(dy, (i, j)) * (ONE - squashed * squashed))
-    return dx
-
-
-@kernel
-def layer_gradients(x: Array, dy: Array) -> tuple[Array, Array]:
-    """Those of an nn.Linear's weight [N, K] and bias [N], given its inputs and the gradient of its outputs."""
-    dweight, dbias = zeros((dy.shape[1], x.shape[1])), zeros((dy.shape[1],))
-    add_product(dweight, dy.T, x)
-    for i in range(len(dy)):
-        for j in range(0, len(dbias), LANES):
-            store(dbias, (j,), load(dbias, (j,)) + load(dy, (i, j)))
-    return dweight, dbias
-
-
-def array(tensor: Tensor) -> Array:
-    """The tensor's own memory, if that is contiguous."""
-    return tensor.detach().contiguous().numpy()
-
-
-def weights_of(layer: nn.Linear) -> tuple[Array, Array]:
-    """The layer's present weights, as `dense` takes them."""
-    return transposed(array(layer.weight)), np.zeros(0, np.float32) if layer.bias is None else array(layer.bias)

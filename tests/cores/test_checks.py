@@ -1,16 +1,11 @@
 """A wrong kernel never trains."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 from core_cases import assert_same_with_gradients, flatten, make_core, make_inputs, used_state
 
-from rightnet import ppo_lstm
 from rightnet.fast import ledger
-from rightnet.fast.fused import mamba_numba
-from rightnet.fast.kernels import attention_numba, conv_numba, gates_numba, rnn_numba, scan_numba
+from rightnet.fast.kernels import attention_numba, scan_numba
 
 
 def spoiled(kernel, place, change):
@@ -31,12 +26,7 @@ def crash(x):
 
 SCAN = "mamba", scan_numba, "selective_scan"
 FAULTS = [
-    ("lstm", rnn_numba, "run", 1, steeper, "a gradient differs"),
-    ("gru", rnn_numba, "run", 3, torch.zeros_like, "an output differs"),  # it ignores resets
-    ("mamba2", conv_numba, "causal_conv", 1, steeper, "a gradient differs"),
-    ("mamba", mamba_numba, "gated_output", 3, steeper, "a gradient differs"),
     ("trxl", attention_numba, "banded_attention", 2, steeper, "a gradient differs"),
-    ("gtrxl", gates_numba, "gate", 2, steeper, "a gradient differs"),
     *((*SCAN, place, steeper, "a gradient differs") for place in range(6)),
     (*SCAN, 5, lambda h: 0 * h, "an output differs"),
     (*SCAN, 6, torch.zeros_like, "an output differs"),
@@ -53,23 +43,14 @@ def test_a_wrong_kernel_is_retired_with_one_line(name, module, function, place, 
     x, starts = make_inputs(35)
     assert_same_with_gradients(flatten(*core(x, state, starts)), flatten(*plain(x, state, starts)), [x])
     lines = capsys.readouterr().err.splitlines()
-    assert len(lines) == 1 + (name == "gtrxl")  # its two gates differ by other amounts
+    assert len(lines) == 1
     assert lines[0].startswith("note: running without the kernel for") and cause in lines[0]
 
 
-@pytest.mark.parametrize("name", ["lstm", "mamba", "mamba2", "gtrxl"])
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "gtrxl"])
 def test_a_right_one_stays_and_its_checks_draw_nothing_from_the_runs_generator(name, capsys):
     core, (x, starts) = make_core(name), make_inputs(35)
     state = torch.get_rng_state()
     core(x, core.initial_state(4), starts)
     assert torch.equal(torch.get_rng_state(), state)
     assert ledger.backend() == "numba" and capsys.readouterr().err == ""
-
-
-def test_a_copy_of_a_core_has_its_own_trust_and_a_pickled_one_the_plain_code(capsys):
-    core, (x, starts) = make_core("gru"), make_inputs(5)
-    twin = copy.deepcopy(core)
-    twin.rnn.register_forward_hook(lambda *_: torch.zeros(4, 6))
-    assert not twin(x, core.initial_state(4), starts)[0].any()
-    assert core(x, core.initial_state(4), starts)[0].all() and core.run_steps.trust.holds
-    assert pickle.loads(pickle.dumps(core)).run_steps is ppo_lstm.run_steps

@@ -18,8 +18,6 @@ from core_cases import (
     used_state,
 )
 
-from rightnet.fast.fused import trxl_numba
-
 both = pytest.mark.parametrize("name", ["trxl", "gtrxl"])
 
 
@@ -98,16 +96,8 @@ def test_outputs_and_gradients_match_the_papers(name, encoding, width, heads, wi
     expected = [transcription(core, x[steps], name == "gtrxl", window, heads, encoding) for steps in episodes(starts)]
     assert_same_with_gradients([y[0]], [torch.cat(expected)], [x, *core.parameters()])
     with torch.no_grad():  # acting
-        y, state = run_in_parts(core, x[None], core.initial_state(1), starts[None], range(12))
+        y, _ = run_in_parts(core, x[None], core.initial_state(1), starts[None], range(12))
     assert_same([y[0]], [torch.cat(expected)])
-    assert trxl_numba.suits(core) == (encoding != "absolute")
-    if trxl_numba.suits(core):
-        with torch.no_grad():
-            player = trxl_numba.Player(core, core.initial_state(1), len(x))
-        state = player.first
-        for x_t, start, y_t in zip(x.detach().numpy(), starts.numpy(), torch.cat(expected)):
-            y, state = player.step(x_t[None], state, start[None])
-            assert_same([torch.from_numpy(y[0])], [y_t])
 
 
 @both

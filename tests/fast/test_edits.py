@@ -13,13 +13,16 @@ import pytest
 import torch
 from tiny_runs import ROOT, TINY, checkpoint, logged, read, same_weights, train
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from traces import impatient, notes  # noqa: F401
 
 from rightnet import ppo, ppo_lstm
 from rightnet.fast import stock
-from rightnet.fast.fused import ppo_update
 from rightnet.fast.simulators import shipped
+from rightnet.fast.traces.whole import TracedLearning
 
-RUN = "--total-timesteps=32"
+pytestmark = pytest.mark.usefixtures("impatient")
+RUN = "--total-timesteps=48"
+LOSS = '    stats["grad_norm"] = descend('  # in `learn_minibatch`
 LOOP = "            schedule = {"  # in `train`, after each update
 
 
@@ -31,10 +34,6 @@ def edited(old, new, script=ppo):
     module = sys.modules["my_copy"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def notes(capsys):
-    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("note: running without")]
 
 
 def assert_runs_as_alone(script, *flags):
@@ -58,30 +57,38 @@ def test_the_record_of_stock_code_holds_the_scripts_that_have_equals():
         ("    eps = args.clip_coef\n", "    eps = args.clip_coef  # a comment\n\n"),
         ("gain=0.01", "gain=0.1"),
         ("    history = []\n", "    history = []\n    rollout = rollout._replace(values=rollout.values.sign())\n"),
+        ("errors.mean() / 2", "errors.mean()"),
+        ("    return layer\n", "    return nn.Sequential(layer)\n"),
+        ("else nn.Tanh()", "else nn.GELU()"),
+        ("self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()", "self.norm = nn.Dropout(0.1)"),
+        (LOSS, f"    loss = loss + ent_coef * agent.encoder(batch.obs).square().mean()\n{LOSS}"),
+        ("        steps.append((obs,", "        agent.actor[2].weight.data *= 2\n        steps.append((obs,"),
+        ("else torch.optim.Adam", "else torch.optim.AdamW"),
+        ("eps=1e-5, amsgrad=args.amsgrad, fused=True", "eps=1e-5"),
     ],
 )
-def test_an_edit_that_nothing_bypasses_keeps_every_fast_path(old, new, capsys):
+def test_an_edit_that_only_computes_keeps_every_fast_path(old, new, capsys):
     assert_runs_as_alone(edited(old, new))
     assert notes(capsys) == [] and read("config")["backend"]["network"] == "torch+fused"
 
 
-def test_an_edited_loss_is_named_in_one_line_and_acting_stays_fused(capsys):
-    assert_runs_as_alone(edited("errors.mean() / 2", "errors.mean()"))
-    assert notes(capsys) == ["note: running without the fused update, which is slower: ppo_loss is edited or your own"]
-    assert read("config")["backend"]["network"] == "torch+fused"
+def test_a_print_in_the_loss_is_named_in_one_line_and_the_network_is_still_traced(capsys):
+    assert_runs_as_alone(edited(LOSS, f"    print('mine')\n{LOSS}"))
+    said = capsys.readouterr()
+    assert said.out.count("mine") == 2 * 6 * 2  # in two runs of six updates
+    cause = "learn_minibatch uses print, which a trace would not repeat"
+    assert [line for line in said.err.splitlines() if line.startswith("note:")] == [
+        f"note: running without the traced update, which is slower: {cause}"
+    ]
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("    return layer\n", "    return nn.Sequential(layer)\n"),
-        ("else nn.Tanh()", "else nn.GELU()"),
-        ("self.norm = nn.LayerNorm(width) if args.layer_norm else nn.Identity()", "self.norm = nn.Hardtanh(-9, 9)"),
-    ],
-)
-def test_another_layer_runs_even_if_it_changes_nothing_at_first(old, new, capsys):
-    assert_runs_as_alone(edited(old, new))
-    assert len(notes(capsys)) == 2 and read("config")["backend"]["network"] == "torch"
+def test_features_that_the_agent_keeps_for_a_loss_of_ones_own_are_traced(capsys):
+    keeping = "        features = self.norm(self.encoder(obs))\n"
+    script = edited(LOSS, f"    loss = loss + agent.features.square().mean()\n{LOSS}")
+    Path("first.py").write_text(Path(script.__file__).read_text("utf-8"), "utf-8")
+    script.__file__ = "first.py"
+    assert_runs_as_alone(edited(keeping, f"{keeping}        self.features = features\n", script))
+    assert notes(capsys) == []
 
 
 @pytest.mark.parametrize(
@@ -114,22 +121,22 @@ def test_a_recurrence_that_is_swapped_between_updates_acts_and_trains():
 def test_a_metric_of_ones_own_may_have_gaps(capsys):
     script = edited(LOOP, f"            tags['charts/mine'] = run.meters.updates % 2 or math.nan\n{LOOP}")
     train(RUN, script=script)
-    assert logged("charts/mine") == [1, 1] and capsys.readouterr().err.count("charts/mine is nan") == 1
+    assert logged("charts/mine") == [1, 1, 1] and capsys.readouterr().err.count("charts/mine is nan") == 1
 
 
 def test_loading_a_fast_path_is_no_training_time(monkeypatch):
-    """The clock stands still, but for an hour in which the fused update is prepared."""
-    now, prepare = [0.0], ppo_update.FusedStep.prepare
+    """The clock stands still, but for an hour in which the update is traced."""
+    now, record = [0.0], TracedLearning.record
 
     def tick():
         now[0] += 1e-6
         return now[0]
 
     monkeypatch.setattr("time.perf_counter", tick)
-    monkeypatch.setattr(ppo_update.FusedStep, "prepare", lambda *x: prepare(*x) or now.insert(0, now[0] + 3600))
+    monkeypatch.setattr(TracedLearning, "record", lambda *x: now.insert(0, now[0] + 3600) or record(*x))
     train(RUN, script=ppo)
     assert now[0] > 3600 and 0 < read("summary")["train_seconds"] < 1
-    assert 0 < logged("metrics/training_time_per_update")[0] < 1
+    assert 0 < logged("metrics/training_time_per_update")[1] < 1
 
 
 def test_torchs_global_hooks_see_every_call(capsys):
@@ -139,8 +146,8 @@ def test_torchs_global_hooks_see_every_call(capsys):
         torch.nn.modules.module.register_module_forward_hook(lambda layer, *_: layers.append(type(layer))),
     ):
         train(RUN, "--max-episode-steps=99")
-    assert len(steps) == 4 * 2
-    assert layers.count(torch.nn.LSTMCell) == 4 * (4 + 1 + 2 * 4)  # acting, the last value and two minibatches
+    assert len(steps) == 6 * 2
+    assert layers.count(torch.nn.LSTMCell) == 6 * (4 + 1 + 2 * 4)  # acting, the last value and two minibatches
     assert all("hooks" in line for line in notes(capsys))
 
 
@@ -155,7 +162,7 @@ def test_an_edit_that_was_imported_runs_after_it_is_undone_on_disk():
     script = edited("    loss = policy_loss + ", "    loss = 0 * policy_loss + 0 * ")
     shutil.copy(ppo.__file__, "my_copy.py")
     train(RUN, "--ent-coef=0", script=script)
-    assert logged("losses/grad_norm") == [0] * 4
+    assert logged("losses/grad_norm") == [0] * 6
 
 
 def test_under_a_debugger_the_scripts_own_code_runs(capsys):
@@ -165,7 +172,7 @@ def test_under_a_debugger_the_scripts_own_code_runs(capsys):
         train(RUN, script=ppo)
     finally:
         sys.settrace(None)
-    assert entered.count("ppo_loss") == 4 * 2
+    assert entered.count("ppo_loss") == 6 * 2
     (line,) = notes(capsys)
     assert "a debugger or a tracer is attached" in line
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 from replayed import stand_in  # noqa: F401
 from tiny_runs import ROOT, checkpoint, read
+from traces import impatient  # noqa: F401
 
 from rightnet.fast.fused import statistics
 from rightnet.fast.stock import functions_in
@@ -47,7 +48,7 @@ def mutation(name):
 
 
 @pytest.fixture(autouse=True)
-def fused_statistics_from_the_start(monkeypatch):
+def fast_paths_from_the_start(monkeypatch, impatient):  # noqa: F811
     monkeypatch.setattr(statistics, "PLAIN_CALLS", 0)
 
 
@@ -75,7 +76,7 @@ def run(case, folder, wanted, alone=False):
     return Counter(script.CALLS)
 
 
-def assert_every_mutation_runs(case, skipped=(), backend=("fused", "sparse")):
+def assert_every_mutation_runs(case, skipped=(), backend="fused"):
     expected = run(case, "alone", lambda name: not name.startswith((*RECORDING, "Alone.")), alone=True)
     run(case, "stock", lambda name: False)
     assert read("config", "stock")["backend"]["network"].endswith(backend)
@@ -98,7 +99,7 @@ def called_in(case):
     [
         ("lstm", None, {"run_steps", "ppo_loss", "Task.step", "RunningStats.update", "Categorical.sample"}),
         ("ppo", "lstm", set()),
-        ("gtrxl", "lstm", {"banded_attention", "gated_update"}),
+        ("gtrxl", "lstm", {"banded_attention", "Gate.forward"}),
         ("mamba", "lstm", {"selective_scan", "causal_conv", "gated_output"}),
         ("mamba2", "mamba", {"head_scan", "into_chunks"}),
         ("own core", "lstm", {"Example.step"}),

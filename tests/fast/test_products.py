@@ -28,8 +28,10 @@ def test_vectors_of_eight_serve_a_processor_without_avx_512(tmp_path):
     code = """
 import numpy as np
 from rightnet.fast.kernels import products, simd
-x, w, bias = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((5, 9), (9, 21), 21))
-np.testing.assert_allclose(products.dense_tanh(x, w, bias), np.tanh(x @ w + bias), atol=2e-6)
+x, w, out = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((5, 9), (9, 21), (5, 21)))
+expected = out + x @ w
+products.add_product(out, x, w)
+np.testing.assert_allclose(out, expected, atol=4e-6)
 print(simd.LANES)
 """
     older = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2", "NUMBA_CACHE_DIR": str(tmp_path)}

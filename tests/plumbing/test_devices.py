@@ -107,6 +107,6 @@ def test_a_run_that_stays_on_the_cpu_has_its_kernels_and_its_settings_can_serve_
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)  # Adam asks
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)  # and this, in a CUDA build
     ppo_lstm.train(args)
-    assert read("config")["device"] == "cpu" and read("config")["backend"]["network"].startswith("numba")
+    assert read("config")["device"] == "cpu" and read("config")["backend"]["network"].endswith("fused")
     assert "training on cpu" in capsys.readouterr().out
     assert ppo_lstm.set_up(replace(args, hidden_dim=512)).device.type == "cuda"

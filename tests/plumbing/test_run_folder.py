@@ -37,7 +37,7 @@ def test_the_files_of_a_run():
     assert (config["format_version"], config["script"], config["device"]) == (2, "ppo_lstm", "cpu")
     assert config["args"]["seed"] == 7 and config["args"]["gamma"] == 0.99
     assert config["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
-    assert config["backend"] == {"network": "numba+fused", "envs": "gymnasium.vector.sync_vector_env"}
+    assert config["backend"] == {"network": "torch+fused", "envs": "gymnasium.vector.sync_vector_env"}
     assert {"git_commit", "hardware"} <= config.keys()
 
     assert logged("global_step", folder) == [8, 16] and logged("charts/episodic_return", folder) == [15, 15]

@@ -139,7 +139,7 @@ def test_a_real_batch_holds_more_than_was_estimated(command, monkeypatch):
     """The oracle is autograd, which tells of each tensor that it keeps for the backward pass, and of its end."""
     name, *flags = command.split()
     script, held, peak = load_script(name), {}, [0]
-    monkeypatch.setattr("rightnet.fast.equals.can_fuse", lambda request: False)  # the fused code skips autograd
+    monkeypatch.setattr("rightnet.fast.equals.can_trace", lambda request: False)  # a trace skips autograd
     once = ["--update-epochs=1"] if name.startswith("ppo") else []
     args = script.parse_args([*flags, *once, "--total-timesteps=512", "--device=cpu", "--no-save-model"])
 

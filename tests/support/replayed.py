@@ -86,9 +86,9 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(graphs, "capture", capture)
     monkeypatch.setattr(tracing, "LIBRARIES", tracing.LIBRARIES | {__name__})  # for the cells below
-    monkeypatch.setattr(equals, "can_fuse", lambda request: False)
+    monkeypatch.setattr(equals, "can_trace", lambda request: False)
     monkeypatch.setattr(layers, "faster_kind", lambda layer: (None, None))
-    for role in ("selective_scan", "chunked_scan", "causal_conv", "gated_output", "banded_attention", "gated_update"):
+    for role in ("selective_scan", "chunked_scan", "banded_attention", "run_sequence"):
         monkeypatch.setitem(equals.OFFERS, role, lambda request: request.plain)
     monkeypatch.setitem(equals.OFFERS, "run_steps", recurrence_as_on_a_gpu)
     with torch.library._scoped_library("aten", "IMPL") as aten:  # torch has these cells only for CUDA

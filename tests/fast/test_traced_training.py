@@ -1,13 +1,15 @@
-"""fast/'s rollout and update, against the lessons' own."""
+"""Runs on traces, against the lessons' own."""
 
-import numpy as np
 import pytest
 import torch
-from architectures import ARCHITECTURES
+from replayed import EVERY_CORE as ARCHITECTURES
 from tiny_runs import checkpoint, logged, read, rows, train
+from traces import impatient, notes  # noqa: F401
 
-from rightnet import ppo, ppo_lstm
-from rightnet.fast.fused import ppo_acting, ppo_loss_numba, ppo_update
+from rightnet import ppo, ppo_lstm, sac, sac_core
+from rightnet.fast.traces.program import Program
+
+pytestmark = pytest.mark.usefixtures("impatient")
 
 # Three updates, with episodes that are cut off within a rollout, and a width that fills no whole vector.
 RUN = "--num-envs 4 --num-steps 19 --total-timesteps 228 --update-epochs 2 --hidden-dim 22 --max-episode-steps 13"
@@ -18,10 +20,17 @@ def without_fast(script, monkeypatch):
     monkeypatch.setattr(script, "speed_up", lambda *_: None)
 
 
+def counting_runs(monkeypatch):
+    runs, run = [], Program.run
+    monkeypatch.setattr(Program, "run", lambda *given: runs.append(1) or run(*given))
+    return runs
+
+
 def assert_trains_as_the_lesson(name, flags, monkeypatch, capsys):
     script, own = ARCHITECTURES[name]
+    runs = counting_runs(monkeypatch)
     train(*RUN.split(), *own, *flags.split(), script=script, folder="fast")
-    assert "running without" not in capsys.readouterr().err
+    assert notes(capsys) == [] and len(runs) > 3 * 19
     without_fast(script, monkeypatch)
     train(*RUN.split(), *own, *flags.split(), script=script, folder="plain")
     assert read("config", "fast")["backend"]["network"].endswith("+fused")
@@ -62,6 +71,8 @@ def test_a_run_learns_what_the_lesson_does(name, task, monkeypatch, capsys):
         ("lstm", "--num-layers 3 --rnn-hidden-dim 9"),
         ("trxl", "--trxl-num-layers 2 --trxl-memory-length 5 --trxl-positional-encoding learned"),
         ("gtrxl", "--trxl-positional-encoding absolute"),
+        ("gru", "--layer-norm --muon --hidden-dim 32"),
+        ("gru", "--gym-id vector/CartPole-v1"),  # which spends steps on resets
     ],
 )
 def test_so_it_does_with_other_flags(name, flags, monkeypatch, capsys):
@@ -91,8 +102,7 @@ def test_an_edited_core_is_the_one_that_acts(monkeypatch):
 
     monkeypatch.setattr(ppo_lstm.Core, "forward", edited)
     train()
-    examined = ppo_acting.EXAMINED_STEPS + 2
-    assert lengths.count((2, 1)) == 2 * (4 + 1) + examined  # each step of two rollouts, and the value after them
+    assert lengths.count((2, 1)) == 2 * (4 + 1)  # each step of two rollouts, and the value after them
 
 
 def test_an_edited_optimiser_is_the_one_that_steps(monkeypatch):
@@ -149,35 +159,20 @@ def test_a_users_own_distribution_is_the_one_that_trains(monkeypatch):
     assert max(logged("losses/entropy")) == pytest.approx(1.42, abs=1e-6)
 
 
-def test_a_wrong_update_is_replaced_with_a_warning(monkeypatch, capsys):
-    monkeypatch.setattr(ppo_update, "tanh_backward", lambda _, dy: dy)
-    train(script=ppo, folder="fast")
-    assert capsys.readouterr().err.count("without the fused update, which is slower: it failed its check") == 1
-    without_fast(ppo, monkeypatch)
-    train(script=ppo, folder="plain")
-    assert logged("losses/grad_norm", "fast") == pytest.approx(logged("losses/grad_norm", "plain"), rel=1e-4)
-
-
-def test_choices_of_unequal_sizes_have_torchs_gradients():
-    distribution = ppo.Categorical([2, 5, 3])
-    logits = torch.randn(7, distribution.size, requires_grad=True)
-    actions = distribution.sample(logits)
-    expected = distribution.logprob_and_entropy(logits, actions)
-    gradients = [torch.autograd.grad(x.sum(), logits, retain_graph=True)[0] for x in expected]
-    results = ppo_loss_numba.categorical(logits.detach().numpy(), distribution.padding.numpy(), actions.numpy())
-    for ours, theirs in zip(results, (*expected, *gradients), strict=True):
-        np.testing.assert_allclose(ours, theirs.detach(), atol=1e-5)
-
-
-def test_nan_reaches_the_losses():
-    nan, one = np.float32([np.nan]), np.float32([1])
-    assert np.isnan(ppo_loss_numba.policy_loss(nan.astype(float), one, one, 0.2)[1][0])
-    assert np.isnan(ppo_loss_numba.value_loss(nan[None], one, one, 0.2)[1])
-
-
-def test_choices_draw_what_the_lesson_does():
-    plain, logits, drawn = ppo.Categorical([2, 5, 3]), 2 * torch.randn(500, 15), []
-    for distribution in (plain, ppo_acting.Choices(plain)):
-        torch.manual_seed(1)
-        drawn.append((distribution.sample(logits), torch.rand(())))
-    torch.testing.assert_close(*drawn, atol=0, rtol=0)
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        (sac, "--gym-id Hopper-v5"),
+        (sac_core, "--batch-length 6 --burn-in 2"),
+        (sac_core, "--batch-length 6 --burn-in 2 --gym-id CartPole-v1"),
+    ],
+)
+def test_sac_learns_what_its_lesson_does(script, flags, monkeypatch, capsys):
+    words = f"{flags} --hidden-dim 10 --batch-size 6 --learning-starts 20 --total-timesteps 32 --device cpu".split()
+    runs = counting_runs(monkeypatch)
+    script.main([*words, "--run-dir", "fast"])
+    assert notes(capsys) == [] and len(runs) >= 10
+    without_fast(script, monkeypatch)
+    script.main([*words, "--run-dir", "plain"])
+    for part in ("agent", "target"):
+        torch.testing.assert_close(checkpoint("fast")[part], checkpoint("plain")[part], atol=2e-5, rtol=1e-4)

@@ -1,0 +1,284 @@
+"""Runs a function on real tensors, and notes each of torch's operations as nodes, those of a backward pass too."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rightnet.fast.trust import Declined, paused
+
+from .arithmetic import COMPARISONS, ON_ANY, OPERATIONS
+from .graph import Buffer, Call, Map, Node, Product, View, make_map
+from .loops import LANES, neutral
+from .rewrites import rewrite_of
+from .trees import filler, tensors_in
+from .vectors import KINDS
+
+MOST_NODES = 40_000
+REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
+VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # which their schemas do not admit
+FACTORIES = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")  # they read only a shape
+
+
+class Deviation(Declined):
+    """Python read a tensor's value while it was traced, and now the value is another. Nothing has been changed yet."""
+
+    def __init__(self) -> None:
+        super().__init__("its Python depends on a tensor's values, as with `.item()` or an `if`")
+
+
+class Recorder(TorchDispatchMode):
+    """`known` are the tensors that the function may read beside its inputs, such as weights."""
+
+    active: ClassVar["Recorder | None"] = None
+
+    def __init__(self, known: list[Tensor]) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self.buffers: dict[StorageWeakRef, Buffer] = {}  # a weak key frees the memory, but is never another's key
+        self.known = known
+        self.ports: set[Buffer] = set()  # of the inputs and the outputs
+        self.rewriting: list[Any] = []
+        self.is_aside = False
+        for x in known:
+            self.register(x).kept = x.detach()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        Recorder.active = self
+        try:
+            with paused(), self:
+                yield
+        finally:
+            Recorder.active = None
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Nothing in this block is noted."""
+        before, self.is_aside = self.is_aside, True
+        try:
+            yield
+        finally:
+            self.is_aside = before
+
+    def register(self, x: Tensor) -> Buffer:
+        storage = x.untyped_storage()
+        return self.buffers.setdefault(StorageWeakRef(storage), Buffer(storage.nbytes()))
+
+    def buffer_of(self, x: Tensor) -> Buffer | None:
+        return self.buffers.get(StorageWeakRef(x.untyped_storage()))
+
+    def input_like(self, x: Tensor) -> Tensor:
+        """A copy with the same strides, whose buffer begins where it does."""
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
+        copy = x.detach().as_strided([extent], [1]).clone()
+        self.ports.add(self.register(copy))
+        return copy.as_strided(x.shape, x.stride()).detach()
+
+    def output_of(self, x: Tensor, least_share: float = math.inf) -> Tensor:
+        """While recording: a copy in a buffer of its own, unless x fills this share of one that is free for that."""
+        buffer = self.view(x).buffer
+        is_free = buffer.kept is None and buffer not in self.ports and not self.is_gradient(buffer)
+        is_laid_out = least_share < 1 or x.is_contiguous()
+        if not (is_free and is_laid_out and 0 not in x.stride() and x.nbytes >= least_share * buffer.size):
+            x = x.detach().clone(memory_format=torch.contiguous_format)
+        self.ports.add(self.register(x))
+        return x.detach()
+
+    def is_gradient(self, buffer: Buffer) -> bool:
+        return any(x.is_leaf and x.grad is not None and self.buffer_of(x.grad) is buffer for x in self.known)
+
+    def refuse_writes_to(self, inputs: list[Tensor]) -> None:
+        if {*map(self.register, inputs)} & {view.buffer for node in self.nodes for view in node.writes}:
+            raise Declined("it changes an input in place")
+
+    def view(self, x: Tensor) -> View:
+        is_plain = x.is_cpu and x.layout == torch.strided and not x.is_conj() and not x.is_neg()
+        if not is_plain or type(x) not in (Tensor, torch.nn.Parameter):
+            raise Declined("it has a kind of tensor that a trace cannot hold")
+        buffer = self.buffer_of(x) if x.numel() else Buffer(0)
+        if buffer is None:
+            raise Declined("it reads a tensor that comes from NumPy, a cache, a thread or an earlier backward pass")
+        return View(buffer, x.dtype, int(x.storage_offset()), tuple(x.shape), x.stride())
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.is_aside or operation.namespace == "profiler":
+            return operation(*args, **kwargs)
+        if len(self.nodes) > MOST_NODES:
+            raise Declined(f"it has over {MOST_NODES:,} operations")
+        for way in (self.by_parts, self.as_made, self.as_node, self.by_rewrite):
+            if (result := way(operation, args, kwargs)) is not NotImplemented:
+                return result
+        return self.as_call(operation, args, kwargs)
+
+    def by_parts(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        with self:
+            return operation.decompose(*args, **kwargs)
+
+    def by_rewrite(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        has_out = any(argument.is_out for argument in operation._schema.arguments)
+        is_usual = all(x.dtype in KINDS for x in tensors_in(args)) or operation.namespace == "prims"
+        if has_out or not is_usual or operation in self.rewriting or not (rewrite := rewrite_of(operation)):
+            return NotImplemented
+        self.rewriting.append(operation)
+        try:
+            with self:
+                return rewrite(*args, **kwargs)
+        finally:
+            self.rewriting.pop()
+
+    def as_made(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        """Views, and tensors whose values do not depend on another's."""
+        name = operation.overloadpacket.__name__
+        if name == "lift_fresh":  # torch.tensor made it
+            return self.constant(args[0])
+        if (operation.is_view and operation.namespace != "prims") or name in VIEWS:
+            return operation(*args, **kwargs)
+        if torch.Tag.inplace_view in operation.tags and not name.startswith(("resize", "set")):
+            return operation(*args, **kwargs)
+        if "empty" in name:
+            result = operation(*args, **kwargs)
+            self.register(result)
+            return result
+        is_random = torch.Tag.nondeterministic_seeded in operation.tags
+        if is_random or (tensors_in((args, kwargs)) and name not in FACTORIES):
+            return NotImplemented
+        result = operation(*args, **kwargs)
+        return self.constant(result) if isinstance(result, Tensor) else result
+
+    def constant(self, x: Tensor) -> Tensor:
+        """A copy, as the function may change it in place."""
+        result = torch.empty_like(x)
+        self.register(result)
+        self.register(x).kept = x
+        is_uniform = x.numel() and x.dtype in KINDS and bool((x == x.flatten()[0]).all())
+        value = x.flatten()[0].item() if is_uniform else x
+        with self:
+            return result.fill_(value) if is_uniform else result.copy_(x)
+
+    def as_node(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        name = operation.overloadpacket.__name__.removesuffix("_")
+        is_usual = all(x.dtype in KINDS and x.numel() for x in tensors_in(args))
+        if not is_usual or operation.namespace != "aten" or kwargs.get("dtype") not in (None, *KINDS):
+            return NotImplemented
+        if name in ("clone", "_to_copy", "copy", "fill"):
+            out = operation(*args, **kwargs)
+            return self.add_map("copy", out.dtype, out, [args[name in ("copy", "fill")]])
+        if name in REDUCTIONS and kwargs.keys() <= {"dtype"}:
+            return self.add_reduction(REDUCTIONS[name], operation(*args, **kwargs), *args)
+        if kwargs:
+            return NotImplemented
+        if operation.overloadpacket.__name__ in ("mm", "bmm", "addmm") and args[0].is_floating_point():
+            return self.add_product(operation, args)
+        is_elementary = name in ON_ANY or (name in OPERATIONS and args[0].is_floating_point())
+        if not is_elementary or len(args) > (3 if name == "where" else 2):
+            return NotImplemented
+        out = operation(*args)
+        return self.add_map(name, torch.result_type(*args) if name in COMPARISONS else out.dtype, out, args)
+
+    def add_map(self, name: str, dtype: torch.dtype, out: Tensor, operands: Any) -> Tensor:
+        views = [self.view(x.expand_as(out)) if isinstance(x, Tensor) else x for x in operands]
+        self.register(out)
+        self.nodes.append(make_map(name, dtype, self.view(out), views, self.view(out)))
+        return out
+
+    def add_reduction(self, name: str, out: Tensor, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
+        axes = {axis % max(x.ndim, 1) for axis in axes or range(x.ndim)}
+        self.register(out)
+        kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        totals = self.view(out.view(kept).expand_as(x))
+        node = make_map(name, out.dtype, totals, [totals, self.view(x)], self.view(x))
+        self.add_map("copy", out.dtype, out, [neutral(node)])
+        self.nodes.append(node)
+        return out
+
+    def add_product(self, operation: Any, args: Any) -> Tensor:
+        *start, a, b = args
+        rows, terms = a.shape[-2:]
+        is_dense = b.stride(-1) == 1
+        with self:
+            if terms == 1:  # these are no matrices to speak of
+                return sum(start, a * b)
+            if b.shape[-1] == 1:
+                return sum(start, (a * b.mT).sum(-1, keepdim=True))
+            if rows == 1 and not is_dense:
+                return sum(start, (a * b.mT).sum(-1).unsqueeze(-2))
+        b = b if is_dense else self.transposed(b)
+        out = operation(*start, a, b)
+        self.register(out)
+        views = [self.view(x if x.ndim == 3 else x[None]) for x in (out, a, b, *(x.expand_as(out) for x in start))]
+        self.nodes.append(Product(views[0], views[1], views[2], views[3] if start else None))
+        return out
+
+    def transposed(self, b: Tensor) -> Tensor:
+        """A copy with dense rows, made a strip of columns at a time, so that the lines being read stay in the cache."""
+        out = b.contiguous()
+        self.register(out)
+        width = LANES if b.shape[-1] % LANES == 0 else b.shape[-1]
+        strips, old = (self.view(x.unflatten(-1, (-1, width)).transpose(-2, -3)) for x in (out, b))
+        self.nodes.append(Map("copy", out.dtype, strips.merged(), (old.merged(),)))
+        return out
+
+    def as_call(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        inputs = tensors_in((args, kwargs))
+        by_numbers = operation is torch.ops.aten.index.Tensor and all(x.dtype != torch.bool for x in inputs[1:])
+        if torch.Tag.dynamic_output_shape in operation.tags and not by_numbers:
+            raise Declined("the shape of a tensor depends on its values, as with x[mask]")
+        if torch.Tag.inplace_view in operation.tags:
+            raise Declined("it resizes a tensor in place")
+        fill = filler((args, kwargs))
+
+        def call(*tensors: Tensor) -> Any:
+            args, kwargs = fill(iter(tensors))
+            return operation(*args, **kwargs)
+
+        schema = operation._schema.arguments
+        given = dict(zip((argument.name for argument in schema), args)) | kwargs
+        changed = tensors_in([given.get(x.name) for x in schema if x.alias_info and x.alias_info.is_write])
+        if torch.Tag.data_dependent_output in operation.tags:
+            return self.add_check(call, inputs)
+        return self.add_call(call, inputs, changed)
+
+    def add_check(self, read: Callable[..., Any], inputs: list[Tensor]) -> Any:
+        if any(view.buffer.kept is not None for node in self.nodes for view in node.writes):
+            raise Declined("Python reads a tensor's value, as `.item()` does, after a weight has changed")
+        value = read(*inputs)
+
+        def check(*tensors: Tensor) -> None:
+            if read(*tensors) != value:
+                raise Deviation
+
+        self.nodes.append(Call(check, [*map(self.view, inputs)], []))
+        return value
+
+    def add_call(self, function: Callable[..., Any], inputs: list[Tensor], changed: list[Tensor]) -> Any:
+        """It may change some of its inputs, and return those or new tensors."""
+        reads = [*map(self.view, inputs)]
+        with self.aside():
+            result = function(*inputs)
+        outputs = tensors_in(result)
+        fresh = [n for n, x in enumerate(outputs) if not any(x is other for other in changed)]
+        for n in fresh:
+            self.register(outputs[n])
+        count = len(inputs)
+
+        def call(*tensors: Tensor) -> None:
+            results = tensors_in(function(*tensors[:count]))
+            for n, place in zip(fresh, tensors[count:]):
+                place.copy_(results[n])
+
+        self.nodes.append(Call(call, reads, [*map(self.view, [*(outputs[n] for n in fresh), *changed])]))
+        return result
+
+
+def outside_torch(function: Callable[..., Any], inputs: list[Tensor], changed: list[Tensor] | None = None) -> Any:
+    """Call a function that works on the tensors' memory, as a kernel does. A trace then calls it too."""
+    if Recorder.active and not Recorder.active.is_aside:
+        return Recorder.active.add_call(function, inputs, changed or [])
+    return function(*inputs)
