@@ -3,8 +3,6 @@
 A layer becomes a subclass with the same weights and hooks. None of a script's code is bypassed.
 """
 
-import ctypes
-import platform
 from typing import Any
 
 import torch
@@ -16,7 +14,6 @@ from .kernels import conv_shards, deconv, linear_onednn
 
 
 def speed_up(network: nn.Module, compiled: bool) -> None:
-    keep_freed_memory()
     if compiled:
         compile_forward(network)
         ledger.offers["compile"].append(ledger.Always())
@@ -62,15 +59,6 @@ class TanhBySigmoid(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return torch.ops.aten.tanh_backward(grad, *ctx.saved_tensors)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands freed memory back to the system, and then faults every page of it in again in the next update."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 2**25)  # the most that it allows
-        mallopt(trim_threshold, 2**28)
 
 
 def compile_forward(network: nn.Module) -> None:

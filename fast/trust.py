@@ -29,6 +29,10 @@ class Declined(Exception):
     """Its message is the cause."""
 
 
+class Needless(Declined):
+    """The plain code is as fast here, so there is nothing to say."""
+
+
 class Trust:
     """Of one faster path. `name` is what a message calls it, and `label` what config.json does."""
 
@@ -70,6 +74,8 @@ class Trust:
             with ledger.off_the_clock(), tracing.traced(wanted=False):
                 yield
             self.watch = Watch(parts, calls)
+        except Needless:
+            self.holds = False
         except Declined as cause:
             self.decline(str(cause))
         except Exception as error:  # compilers and drivers raise all kinds

@@ -3,6 +3,7 @@
 reads.py        finds what the function's Python reads, and whether it does more than compute on tensors
 recorder.py     runs the function once, and notes its operations as the nodes of graph.py
 rewrites.py     expresses torch's larger operations in smaller ones, with convolutions.py
+windows.py      lets a state that slides do so without a copy
 schedule.py     drops, lifts and fuses nodes, and gives their buffers a place
 loops.py        writes a node as loops for LLVM, with the vectors of vectors.py and the functions of arithmetic.py
 program.py      compiles and runs those

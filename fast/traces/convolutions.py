@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-MOST_ENTRIES = 2**24  # in all patches; beyond this, torch's kernel is the faster
+MOST_ENTRIES = 2**23  # in all patches; beyond this, torch's kernel is the faster
 
 
 def suits(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, transposed: bool, *others: Any) -> bool:

@@ -39,7 +39,7 @@ class Passes:
         with recorder.recording():
             ys, after = step(xs, before)
             self.outputs = [*map(recorder.output_of, ys)]
-            next_state = [recorder.output_of(x, least_share=1) for x in after]
+            next_state = [recorder.output_of(x, may_be_itself=True) for x in after]
         recorder.refuse_writes_to(xs + before)
         if [(x.shape, x.dtype) for x in before] != [(x.shape, x.dtype) for x in after]:
             raise ValueError("a step changes the shape or the type of its state")
@@ -107,7 +107,8 @@ class Passes:
                 self.tape_size += schedule.padded(self.length * buffer.size)
 
     def __call__(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        results = Steps.apply(self, *(x.contiguous() for x in inputs), *state, *self.weights)
+        inputs = [copy_of(x) if x.is_inference() else x.contiguous() for x in inputs]  # which autograd could not save
+        results = Steps.apply(self, *inputs, *state, *self.weights)
         return list(results[: len(self.outputs)]), list(results[len(self.outputs) :])
 
     def split(self, tensors: Any) -> tuple[Tensors, Tensors]:

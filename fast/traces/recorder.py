@@ -1,6 +1,5 @@
 """Runs a function on real tensors, and notes each of torch's operations as nodes, those of a backward pass too."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rightnet.fast.trust import Declined, paused
+from rightnet.fast.trust import Declined, Needless, paused
 
 from .arithmetic import COMPARISONS, ON_ANY, OPERATIONS
 from .graph import Buffer, Call, Map, Node, Product, View, make_map
@@ -18,8 +17,10 @@ from .loops import LANES, neutral
 from .rewrites import rewrite_of
 from .trees import filler, tensors_in
 from .vectors import KINDS
+from .windows import Window, resized
 
 MOST_NODES = 40_000
+MOST_BYTES = 2**25  # in a buffer. Beside larger ones Python costs nothing, and a trace would hold much memory
 REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # which their schemas do not admit
 FACTORIES = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")  # they read only a shape
@@ -43,6 +44,7 @@ class Recorder(TorchDispatchMode):
         self.buffers: dict[StorageWeakRef, Buffer] = {}  # a weak key frees the memory, but is never another's key
         self.known = known
         self.ports: set[Buffer] = set()  # of the inputs and the outputs
+        self.windows: dict[Buffer, Window] = {}  # the inputs that may be appended to
         self.rewriting: list[Any] = []
         self.is_aside = False
         for x in known:
@@ -68,24 +70,25 @@ class Recorder(TorchDispatchMode):
 
     def register(self, x: Tensor) -> Buffer:
         storage = x.untyped_storage()
+        if storage.nbytes() > MOST_BYTES and Recorder.active:
+            raise Needless
         return self.buffers.setdefault(StorageWeakRef(storage), Buffer(storage.nbytes()))
 
     def buffer_of(self, x: Tensor) -> Buffer | None:
         return self.buffers.get(StorageWeakRef(x.untyped_storage()))
 
-    def input_like(self, x: Tensor) -> Tensor:
-        """A copy with the same strides, whose buffer begins where it does."""
+    def input_like(self, x: Tensor, spare: int = 0) -> Tensor:
+        """A copy with the same strides, whose buffer begins where it does, and has spare elements after it."""
         extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
-        copy = x.detach().as_strided([extent], [1]).clone()
+        copy = x.detach().as_strided([extent + spare], [1]).clone()
         self.ports.add(self.register(copy))
         return copy.as_strided(x.shape, x.stride()).detach()
 
-    def output_of(self, x: Tensor, least_share: float = math.inf) -> Tensor:
-        """While recording: a copy in a buffer of its own, unless x fills this share of one that is free for that."""
+    def output_of(self, x: Tensor, may_be_itself: bool = False) -> Tensor:
+        """While recording: x with a whole buffer of its own."""
         buffer = self.view(x).buffer
         is_free = buffer.kept is None and buffer not in self.ports and not self.is_gradient(buffer)
-        is_laid_out = least_share < 1 or x.is_contiguous()
-        if not (is_free and is_laid_out and 0 not in x.stride() and x.nbytes >= least_share * buffer.size):
+        if not (may_be_itself and is_free and x.is_contiguous() and x.nbytes == buffer.size):
             x = x.detach().clone(memory_format=torch.contiguous_format)
         self.ports.add(self.register(x))
         return x.detach()
@@ -94,7 +97,8 @@ class Recorder(TorchDispatchMode):
         return any(x.is_leaf and x.grad is not None and self.buffer_of(x.grad) is buffer for x in self.known)
 
     def refuse_writes_to(self, inputs: list[Tensor]) -> None:
-        if {*map(self.register, inputs)} & {view.buffer for node in self.nodes for view in node.writes}:
+        writes = [view for node in self.nodes for view in node.writes if view.buffer in self.ports]
+        if any(view.buffer is x.buffer and view.overlaps(x) for x in map(self.view, inputs) for view in writes):
             raise Declined("it changes an input in place")
 
     def view(self, x: Tensor) -> View:
@@ -112,7 +116,7 @@ class Recorder(TorchDispatchMode):
             return operation(*args, **kwargs)
         if len(self.nodes) > MOST_NODES:
             raise Declined(f"it has over {MOST_NODES:,} operations")
-        for way in (self.by_parts, self.as_made, self.as_node, self.by_rewrite):
+        for way in (self.by_parts, self.as_made, self.as_appended, self.as_node, self.by_rewrite):
             if (result := way(operation, args, kwargs)) is not NotImplemented:
                 return result
         return self.as_call(operation, args, kwargs)
@@ -156,11 +160,28 @@ class Recorder(TorchDispatchMode):
         """A copy, as the function may change it in place."""
         result = torch.empty_like(x)
         self.register(result)
+        first = x.flatten()[:1]
+        if x.numel() and x.dtype in KINDS and (x == first).all():
+            return self.add_map("copy", x.dtype, result.copy_(x), [first.item()])
         self.register(x).kept = x
-        is_uniform = x.numel() and x.dtype in KINDS and bool((x == x.flatten()[0]).all())
-        value = x.flatten()[0].item() if is_uniform else x
         with self:
-            return result.fill_(value) if is_uniform else result.copy_(x)
+            return result.copy_(x)
+
+    def as_appended(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        """`cat` of an input's end and something short, as a sliding window does. Given room, nothing is moved."""
+        if operation is not torch.ops.aten.cat.default or len(args[0]) != 2 or len(args) != 2:
+            return NotImplemented
+        (old, new), axis = args[0], args[1] % args[0][0].ndim
+        window = self.windows.get(self.view(old).buffer)
+        if not window or not window.can_take(old, new, axis):
+            return NotImplemented
+        window.take(axis, new.shape[axis])
+        if not window.has_room:
+            return NotImplemented
+        whole = resized(old, axis, old.shape[axis] + new.shape[axis])
+        with self:
+            whole.narrow(axis, old.shape[axis], new.shape[axis]).copy_(new)
+        return whole
 
     def as_node(self, operation: Any, args: Any, kwargs: Any) -> Any:
         name = operation.overloadpacket.__name__.removesuffix("_")

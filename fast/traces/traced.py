@@ -99,7 +99,7 @@ class Traced(StandIn):
         if Recorder.active:  # this is a part of another trace
             return self.replay(case, tensors) if case and case.trace else self.plain(*inputs)
         if not case:
-            return self.study(inputs, arguments)
+            return self.study(inputs, key)
         if self.era is None or case.era is not self.era:
             case.era = self.era
             if change := case.reads.change():
@@ -128,7 +128,7 @@ class Traced(StandIn):
         if self.setbacks > MOST_SETBACKS + self.calls / 2000:
             self.trust.decline(cause)
 
-    def study(self, inputs: tuple[Any, ...], arguments: Any) -> Any:
+    def study(self, inputs: tuple[Any, ...], key: Any) -> Any:
         lines = Lines()
         with lines.noting(), strict():
             result = self.plain(*inputs)
@@ -141,7 +141,7 @@ class Traced(StandIn):
                 self.visit_more(inputs)
             reads = Reads(lines, roots)
             self.slots += [new for new in reads.slots if not any(is_same_slot(new, old) for old in self.slots)]
-            self.cases[self.layout(arguments)[0]] = Case(lines, reads)
+            self.cases[key] = Case(lines, reads)
         if Lines.active:
             Lines.active.include(lines)
         return result

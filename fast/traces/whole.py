@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,46 +20,75 @@ from .reads import Reads
 from .recorder import Recorder, outside_torch
 from .traced import Traced
 from .trees import filler, refill, tensors_in
+from .windows import Room, Window
 
 
 class Trace:
-    """Of `function(*tree)`. It leaves the weights' gradients as that does, always in the same tensors."""
+    """Of `function(*tree)`. It leaves the weights' gradients as that does, always in the same tensors.
 
-    def __init__(self, function: Callable[..., Any], tree: Any, reads: Reads) -> None:
+    `rooms` are for the inputs, by their numbers, that the function only slides on and returns. `windows` finds those.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], tree: Any, reads: Reads, rooms: dict[int, Room] | None = None
+    ) -> None:
+        self.rooms = rooms or {}
         recorder = Recorder(reads.tensors)
-        inputs = [*map(recorder.input_like, tensors_in(tree))]
+        inputs = [self.input_like(recorder, x, self.rooms.get(n)) for n, x in enumerate(tensors_in(tree))]
         leaves = [(weight, weight.grad) for weight in reads.weights if weight.is_leaf]
         with recorder.recording():
             result = function(*refill(tree, inputs))
-            outputs = [recorder.output_of(x, least_share=0.9) for x in tensors_in(result)]
+            results = tensors_in(result)
+            self.sources = [self.source_of(x, inputs) for x in results]
+            new = [x for x, source in zip(results, self.sources) if source is None]
+            outputs = [recorder.output_of(x, may_be_itself=True) for x in new]
         self.fill = filler(result)
-        self.makers = [*map(maker_of, outputs)]
+        self.models = outputs
         self.gradients = [(weight, weight.grad) for weight, earlier in leaves if weight.grad is not earlier]
         for _, gradient in self.gradients:
             if gradient is not None:
                 recorder.register(gradient).kept = gradient
         recorder.refuse_writes_to(inputs)
-        ports = inputs + outputs
-        offsets = [-int(x.storage_offset()) * x.itemsize for x in ports]  # a buffer may begin before its tensor
-        places = {recorder.register(x): Place(n, offsets[n]) for n, x in enumerate(ports)}
-        nodes = schedule.simplified(recorder.nodes, set(places))
-        self.program = Program(*schedule.lift(nodes, set(places)), places, len(ports))
-        self.prepare = self.program.prepare
+        windows = (recorder.windows.get(recorder.register(x)) for x in inputs)
+        self.windows = {n: Room(x.axis or 0, x.added) for n, x in enumerate(windows) if x and x.added}
+        self.places = {recorder.register(x): Place(n) for n, x in enumerate(inputs + outputs)}
+        self.nodes = schedule.simplified(recorder.nodes, set(self.places))
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(*schedule.lift(self.nodes, set(self.places)), self.places, len(self.places))
+
+    def prepare(self) -> None:
+        self.program.prepare()
+
+    def input_like(self, recorder: Recorder, x: Tensor, room: Room | None) -> Tensor:
+        if room:
+            x = room.place(x)
+        x = recorder.input_like(x, spare=room.added * x.stride(room.axis) if room else 0)
+        recorder.windows[recorder.register(x)] = Window(x, bool(room), room.axis if room else None)
+        return x
+
+    def source_of(self, result: Tensor, inputs: list[Tensor]) -> int | None:
+        """The number of the input that this result is, as it came or slid on."""
+        for n, x in enumerate(inputs):
+            slid = self.rooms[n].advance(x) if n in self.rooms else x
+            if (result.data_ptr(), result.shape, result.stride()) == (slid.data_ptr(), x.shape, x.stride()):
+                return n if result.dtype == x.dtype else None
+        return None
 
     def __call__(self, tensors: list[Tensor]) -> Any:
-        outputs = [make() for make in self.makers]
+        for n, room in self.rooms.items():
+            tensors[n] = room.place(tensors[n])
+        outputs = [*map(torch.empty_like, self.models)]
         self.program.run(tensors + outputs)
         for weight, gradient in self.gradients:
             weight.grad = gradient
-        return self.fill(iter(outputs))
-
-
-def maker_of(x: Tensor) -> Callable[[], Tensor]:
-    """A function that makes an empty tensor like x, within as large a buffer."""
-    size = x.untyped_storage().nbytes() // x.itemsize
-    if size == x.numel():
-        return partial(torch.empty_like, x)
-    return lambda: x.new_empty(size).as_strided(x.shape, x.stride(), x.storage_offset())
+        if len(outputs) == len(self.sources):
+            return self.fill(iter(outputs))
+        for n, room in self.rooms.items():
+            tensors[n] = room.advance(tensors[n])
+        made = iter(outputs)
+        return self.fill(next(made) if n is None else tensors[n] for n in self.sources)
 
 
 class TracedActing(Traced):
@@ -69,7 +98,9 @@ class TracedActing(Traced):
         return None if torch.is_grad_enabled() else inputs
 
     def record(self, tree: Any, reads: Reads) -> Trace:
-        return Trace(self.with_slots, tree, reads)
+        trace = Trace(self.with_slots, tree, reads)
+        is_ours_alone = self.era is not None  # or someone may change one state in place, and with it the others
+        return Trace(self.with_slots, tree, reads, trace.windows) if trace.windows and is_ours_alone else trace
 
     def results(self, function: Callable[[Any], Any], inputs: tuple[Any, ...], reads: Reads) -> Results:
         outputs = (x.double() for x in tensors_in(function(inputs)))

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from rightnet.stored.architectures import ARCHITECTURES
 
+from .edits import EDITS
+
 
 @dataclass(frozen=True)
 class Job:
@@ -21,6 +23,8 @@ class Job:
     warm_up: int = 1  # iterations
     seconds: float = 3.0  # timing ends with the first iteration that completes this many
     iterations: int | None = None  # or after this many, if that comes first
+    edits: tuple[tuple[str, str], ...] = ()  # each text in the script, and what a copy of it has instead
+    times_handling: bool = False  # of a task's steps, at a small cost
 
 
 class Case(NamedTuple):
@@ -39,7 +43,7 @@ class Group(NamedTuple):
 JAX_PEER, JAX_FILE = "PureJaxRL", "purejaxrl/ppo_rnn.py"
 LEANRL, LEANRL_FILE = "LeanRL", "leanrl/ppo_atari_envpool_torchcompile.py"
 POMDP_PEER, POMDP_FILE = "pomdp-baselines", "policies/models/policy_rnn.py"
-ROLLOUTS = 25  # timed on a small task
+ROLLOUTS = 100  # timed on a small task
 PATIENCE = 12.0  # seconds, after which a slow side ends short of those
 BREAKOUT_AIM = 450 / 230  # of the speed of SB3's PPO on 4 frames
 
@@ -110,8 +114,8 @@ def breakout() -> Group:
 
 def jax() -> Group:
     peer = replace(on_cartpole("gru"), name="PureJaxRL GRU", peer=JAX_PEER)
-    cases = [Case(on_cartpole(core), peer, 1, 2) for core in ("lstm", "gru")]
-    cases += [Case(on_cartpole(core), peer, aim=1) for core in ("trxl", "gtrxl", "mamba", "mamba2")]
+    aims = {"lstm": 2.5, "gru": 2.5, "trxl": 1.5, "gtrxl": 1, "mamba": 1.5, "mamba2": 1.5}
+    cases = [Case(on_cartpole(core), peer, aim=aim) for core, aim in aims.items()]
     return Group("CartPole, beside PureJaxRL on one core", cases)
 
 
@@ -131,6 +135,30 @@ def leanrl() -> Group:
 
 def own_task() -> Group:
     return Group("A user's own Python task", [Case(on_own_task(name, "Puck")) for name in ("ppo-1", *CARTPOLE_CORES)])
+
+
+def own_code() -> Group:
+    gru = on_cartpole("gru")
+    cell = replace(gru, name="nn.GRUCell in step", script="ppo_core", flags=f"{CARTPOLE} --core speed_tasks:Cell")
+    cases = [Case(job, gru, aim=0.5) for job in (cell, *map(on_cartpole, NEWER_CORES))]
+    cases.append(Case(with_flags(gru, "--encoder speed_tasks:Residual"), gru, aim=0.7))
+    cases += [Case(replace(gru, name=name, edits=edits), gru, aim=aim) for name, (aim, edits) in EDITS.items()]
+    return Group("A user's own core, encoder or edit", cases)
+
+
+def handling() -> Group:
+    jobs = [replace(on_cartpole("gru"), name=task, times_handling=True) for task in ("Taxi-v4", "Acrobot-v1")]
+    taxi, acrobot = (replace(job, flags=job.flags.replace("CartPole-v1", job.name)) for job in jobs)
+    puck = replace(on_own_task("gru", "Puck"), name="Puck", times_handling=True)
+    cases = [Case(taxi, with_flags(taxi, "--no-action-mask"), aim=0.9), Case(acrobot), Case(puck)]
+    return Group("Masks, and the handling of a Python task's steps", cases)
+
+
+def seeds() -> Group:
+    """Five seeds with batched weights would do all this work, and also keep five sets of weights and statistics."""
+    jobs = [on_cartpole("gru"), on_cartpole("mamba"), replace(on_own_task("gru", "Puck"), name="gru on Puck")]
+    cases = [Case(with_flags(job, "--num-envs 80"), job, aim=1 / 0.6) for job in jobs]
+    return Group("Five times the environments, as a bound for five seeds in one process", cases)
 
 
 def batched() -> Group:
@@ -236,6 +264,9 @@ GROUPS = {
     "breakout": breakout(),
     "leanrl": leanrl(),
     "own-task": own_task(),
+    "own-code": own_code(),
+    "handling": handling(),
+    "seeds": seeds(),
     "slow-task": slow_task(),
     "batched": batched(),
     "own-parts": own_parts(),

@@ -15,10 +15,11 @@ from typing import Any, Self
 import torch
 
 from rightnet.assistant.batches.batch import Batch
-from rightnet.stored.catalogue import load_script
+from rightnet.stored.catalogue import import_users_script, load_script
 from rightnet.stored.protocols import Json
 
 from .clock import ENDLESS, Clock, TimeIsUp, peak_rss_gb
+from .edits import write_edited
 
 HANDLING = "metrics/handling_seconds"
 
@@ -55,10 +56,21 @@ def timing_steps(envs: Any) -> Callable[[Json], None]:
 
         return call
 
-    simulator = envs.vector.simulator.env
-    simulator.step = timed(simulator.step, -1)
+    if isinstance(envs.vector, Batch):
+        envs.vector.simulator.env.step = timed(envs.vector.simulator.env.step, -1)
+    else:
+        for task in map(as_made, envs.vector.envs):
+            task.step = timed(task.step, -1)
+            task.reset = timed(task.reset, -1)
     envs.step = timed(envs.step, 1)
     return lambda row: row.update({HANDLING: seconds})
+
+
+def as_made(env: Any) -> Any:
+    """What `gym.make` gave, under our own layers."""
+    while type(env).__name__ == "Task" or type(env).__module__.startswith("rightnet."):
+        env = env.env
+    return env
 
 
 def count_compilations() -> int:
@@ -72,13 +84,15 @@ def count_compilations() -> int:
 def time_training(order: Json, clock: Clock) -> Json:
     """The clock is attached to the log that ends each iteration."""
     script: Any = load_script(order["script"])
+    if order["edits"]:
+        script = import_users_script(write_edited(Path(script.__file__), order["edits"]))
     result: Json = {}
 
     class TimedRun(script.Run):
         def __enter__(self) -> Self:
             super().__enter__()
             result.update(idle_rss_gb=peak_rss_gb(), parameters=sum(p.numel() for p in self.agent.parameters()))
-            if isinstance(self.envs.vector, Batch):
+            if isinstance(self.envs.vector, Batch) or order["times_handling"]:
                 self.annotators.append(timing_steps(self.envs))
             return self
 

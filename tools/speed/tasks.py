@@ -1,4 +1,4 @@
-"""Tasks for the speed benchmark, written as a user would write them. No fast simulator serves them.
+"""Tasks and networks for the speed benchmark, written as a user would write them. No fast simulator serves them.
 
 The benchmark copies this file into each measurement's working folder, where `--gym-id speed_tasks:Puck-v0` finds it.
 """
@@ -10,6 +10,8 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 
@@ -48,6 +50,34 @@ class SlowPuck(Puck):
         while time.thread_time() < done:
             sum(range(500))
         return super().step(action)
+
+
+class Cell(nn.Module):
+    """A core that has only a `step`."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(width, width)
+
+    def initial_state(self, batch: int) -> dict[str, Tensor]:
+        return {"h": torch.zeros(batch, self.cell.hidden_size)}
+
+    def step(self, x: Tensor, state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        h = self.cell(x, state["h"])
+        return h, {"h": h}
+
+
+class Residual(nn.Module):
+    """An encoder with a norm and a GELU."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]], width: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(shapes["vector"][0], width)
+        self.block = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU())
+
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:
+        x = self.first(obs["vector"])
+        return x + self.block(x)
 
 
 gym.register("Puck-v0", f"{__name__}:Puck", max_episode_steps=500)
