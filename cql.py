@@ -312,7 +312,7 @@ def learn(
     weight: GapWeight,
     optimizers: dict[str, Any],
     batch: Batch,
-    step: int,
+    clones: bool,
     args: Args,
 ) -> Tensors:
     """One update. Returns its diagnostics."""
@@ -326,7 +326,7 @@ def learn(
         improve(optimizers["critic_optimizer"], loss + penalty)
         follow(target, agent.critics, args.tau)
         stats |= gap_stats
-    if step < args.bc_iters:
+    if clones:
         loss, actor_stats = cloning_loss(agent, batch)
     else:
         loss, actor_stats = actor_loss(agent, batch.obs, args.autotune)
@@ -371,12 +371,13 @@ def train(args: Args) -> dict[str, Any]:
     optimizers["critic_optimizer"].param_groups[0]["params"].append(weight.log_factor)
     data, data_return = read_transitions(args, envs)
     speed_up(agent, args)
+    update = faster(learn, args, agent)  # the function above, or an equal of it
     with Run(args, envs, agent, target=target, weight=weight, **optimizers) as run:
         progress = Progress(run, 1)
         for step in progress:
             with run.meters.updating:
                 batch = draw(data, args.batch_size)
-                progress.record(learn(agent, target, weight, optimizers, batch, step, args))
+                progress.record(update(agent, target, weight, optimizers, batch, step < args.bc_iters, args))
             tags = {
                 "charts/learning_rate": args.learning_rate,
                 "charts/dataset_return": data_return,
@@ -440,7 +441,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "45ef887b058e7f12"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "f757cd29a0e9690a"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

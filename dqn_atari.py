@@ -567,7 +567,7 @@ def train(args: Args) -> dict[str, Any]:
     optimizer = torch.optim.Adam(agent.parameters(), rate, eps=args.adam_eps, fused=True)
     replay = PrioritizedReplay(args, envs) if args.prioritized else Replay(args, envs)
     speed_up(agent, args)
-    explore = partial(faster(Agent.explore, args, agent), agent)  # on a GPU, each is replayed as a CUDA graph
+    explore = partial(faster(Agent.explore, args, agent), agent)  # each is the function itself, or an equal of it
     fit_batch = partial(faster(fit, args, agent), agent, target, optimizer, args)
     run = Run(args, envs, agent, optimizer=optimizer, target=target)
     run.parts["replay"] = ReplayFiles(replay, run.folder / "replay")

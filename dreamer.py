@@ -525,6 +525,7 @@ def train(args: Args) -> dict[str, Any]:
     replay = Replay(args, envs)
     stride = args.num_envs * args.action_repeat  # the environment steps in one call of `play`
     speed_up(agent, args)
+    update = faster(learn, args, agent)  # the function above, or an equal of it
     with Run(args, envs, agent, replay=replay, **optimizers) as run:
         progress = Progress(run, stride)
         state = agent.core.initial_state(args.num_envs)
@@ -536,7 +537,7 @@ def train(args: Args) -> dict[str, Any]:
                 updates_due = after // args.train_frequency - step // args.train_frequency
                 for _ in range(updates_due):
                     with run.meters.updating:
-                        progress.record(learn(agent, optimizers, replay.sample(), args))
+                        progress.record(update(agent, optimizers, replay.sample(), args))
             is_last = after + stride > args.total_timesteps
             if after % args.open_loop_interval < stride or is_last:
                 progress.record(try_model(agent, run, after))
@@ -596,7 +597,7 @@ def require(condition: bool, message: str) -> None:
 
 SCRIPT = Path(__file__)
 SOURCE = SCRIPT.read_text("utf-8-sig") if SCRIPT.is_file() else ""  # a Ray node may lack the file
-STOCK_DIGEST = "63d57ed7918f4b23"  # this script's digest as scripts/sync.py left it
+STOCK_DIGEST = "675831cc567bed07"  # this script's digest as scripts/sync.py left it
 FORMAT_VERSION = 2  # of the run folder
 Count = int  # a setting that must be at least 1; no other may be negative
 Fraction = float  # a setting that must be at most 1

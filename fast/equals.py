@@ -30,12 +30,12 @@ LOOPS = ("run_steps", "run_gru", "selective_scan")  # torch.compile would unroll
 class Request:
     """What a script asks for. `names` are its globals, and `shapes` those of the parts of its task's observation."""
 
-    def __init__(self, names: dict[str, Any], plain: Function, args: Any, agent: Any, shapes: Any) -> None:
+    def __init__(self, names: dict[str, Any], plain: Function, args: Any, agent: Any, shapes: Any = None) -> None:
         self.names = names
         self.plain = plain
         self.args = args
         self.agent = agent
-        self.shapes = shapes
+        self.shapes = shapes or {}
 
     @property
     def device(self) -> torch.device:
@@ -150,11 +150,14 @@ def graph(request: Request) -> Function:
     return Graphed(request.plain) if wants_graphs(request) else request.plain
 
 
+def has_large_images(shapes: dict[str, tuple[int, ...]]) -> bool:
+    return any(min(shape[:2]) >= LARGE_IMAGE for shape in shapes.values() if len(shape) > 1)
+
+
 def can_trace(request: Request) -> bool:
     """Traces are for one core of a CPU. With large images the time goes to convolutions, for which threads pay."""
     args = request.args
-    sees_large_images = any(min(shape[:2]) >= LARGE_IMAGE for shape in request.shapes.values() if len(shape) > 1)
-    if request.device.type != "cpu" or args.compile or sees_large_images:
+    if request.device.type != "cpu" or args.compile or has_large_images(request.shapes):
         return False
     if (args.threads or 1) > 1:
         ledger.decline("traces", "they use one thread, and --threads asks for more")
@@ -181,12 +184,29 @@ def ppo_step(request: Request) -> Function:
     return TracedStep(request.plain)
 
 
-def sac_step(request: Request) -> Function:
+def learning_step(request: Request) -> Function:
     if not can_trace(request):
         return request.plain
     from .traces.whole import TracedLearning
 
     return TracedLearning(request.plain, "the traced update")
+
+
+def act(agent: Any, *inputs: Any) -> Any:
+    return agent.act(*inputs)
+
+
+def for_playing(envs: Any) -> Function:
+    """`act`, or an equal of it for these environments."""
+    if envs.device.type != "cpu" or has_large_images(envs.shapes) or tracing.is_debugging() or not has_numba():
+        return act
+    from .traces.whole import TracedPlaying
+
+    return TracedPlaying(act, "traced acting")
+
+
+def dqn_step(request: Request) -> Function:
+    return graph(request) if graphs.can_capture(request.device) else learning_step(request)
 
 
 # --------------------------------------------------- The plumbing ---------------------------------------------------
@@ -235,8 +255,8 @@ OFFERS: dict[str, Callable[[Request], Function]] = {
     "banded_attention": attention,
     "collect_rollout": ppo_rollout,
     "learn_minibatch": ppo_step,
-    "learn": sac_step,
-    "fit": graph,
+    "learn": learning_step,
+    "fit": dqn_step,
     "Agent.explore": graph,
     "normalise": lambda request: FusedStatistics(request.plain, "normalise"),
     "scale_rewards": lambda request: FusedStatistics(request.plain, "scale_rewards"),

@@ -26,13 +26,12 @@ from rightnet.assistant.machine.devices import check_gpu
 from rightnet.assistant.runs.cores import warn_if_core_changed
 from rightnet.assistant.tasks.changing_actions import held
 from rightnet.assistant.tasks.observation_checks import DiscreteParts, fault_in_observation
+from rightnet.fast import equals
 from rightnet.plumbing.surroundings import USUAL_DEFAULTS, change_process
 from rightnet.stored.architectures import is_users_core
 from rightnet.stored.best import load_best
 from rightnet.stored.catalogue import find_scripts, import_users_script, load_script
 from rightnet.stored.protocols import (
-    AgentWithMemory,
-    AgentWithoutMemory,
     FaithfulEnvs,
     Info,
     Json,
@@ -222,13 +221,14 @@ class Player:
             ) from None
         self.agent.to(envs.device).eval()
         envs.observer.frozen = True
+        self.choose = equals.for_playing(envs)
         self.state = self.agent.core.initial_state(envs.args.num_envs) if has_memory(self.agent) else None
 
     @torch.no_grad()
     def act(self, obs: Tensors, starts: Tensor, greedy: bool) -> Tensor:
         if self.state is None:
-            return cast(AgentWithoutMemory, self.agent).act(obs, greedy)
-        actions, self.state = cast(AgentWithMemory, self.agent).act(obs, self.state, starts, greedy)
+            return self.choose(self.agent, obs, greedy)
+        actions, self.state = self.choose(self.agent, obs, self.state, starts, greedy)
         return actions
 
 

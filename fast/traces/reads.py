@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter, getitem, is_
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, ClassVar
@@ -96,7 +97,9 @@ class Lines:
     def instructions(self) -> Iterator[tuple[str, dict[str, Any], dis.Instruction]]:
         """Those that name something, each with its function's name and globals."""
         for code, names, lines in self.codes.values():
-            for instruction in dis.get_instructions(code):
+            for before, instruction in pairwise(dis.get_instructions(code)):
+                if instruction.opname == "STORE_ATTR" and before.opname == "SWAP":  # `+=` keeps a tensor the same
+                    continue
                 has_run = instruction.positions and instruction.positions.lineno in lines
                 is_local = "FAST" in instruction.opname or "DEREF" in instruction.opname
                 if has_run and isinstance(instruction.argval, str) and not is_local:

@@ -107,6 +107,10 @@ class TracedActing(Traced):
         return [("an output", x.where(x.abs() < 1e8, 0)) for x in outputs]  # a mask's -1e9 would hide the rest
 
 
+class TracedPlaying(TracedActing):
+    patience = 1000  # a few episodes would not repay it
+
+
 class TracedLearning(Traced):
     """For a function that steps the optimisers among its inputs. Its floats and their rates may differ at each call."""
 

@@ -42,7 +42,7 @@ def test_an_update_is_the_papers(step, threshold, entropy):
     agent, target, batch = made_up(cql, args)
     (ours, our_target), weight = copy.deepcopy((agent, target)), cql.GapWeight(args).double()
     torch.manual_seed(5)
-    cql.learn(ours, our_target, weight, descenders(ours, weight.log_factor), batch, step, args)
+    cql.learn(ours, our_target, weight, descenders(ours, weight.log_factor), batch, step < args.bc_iters, args)
 
     torch.manual_seed(5)
     loss = bellman_loss(agent, target, batch, entropy * agent.log_alpha.exp())

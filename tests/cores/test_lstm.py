@@ -4,6 +4,7 @@ import pytest
 import torch
 from core_cases import WIDTH, assert_same_with_gradients, episodes, make_core, make_inputs, new_core, used_state
 from torch import nn
+from traces import impatient  # noqa: F401
 
 from rightnet.fast import ledger
 
@@ -23,14 +24,15 @@ def episode_by_episode(cell, x, state, starts):
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 @pytest.mark.parametrize(("length", "always_starting"), [(1, False), (2, False), (35, False), (5, True)])
-@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("backend", ["torch", "torch+fused"])
 def test_outputs_final_state_and_gradients_match_torch(name, length, always_starting, backend):
     core = make_core(name, plain=backend == "torch", rnn_hidden_dim=5)
     assert type(core.rnn) is {"lstm": nn.LSTMCell, "gru": nn.GRUCell}[name]
     state = {key: value.requires_grad_() for key, value in used_state(core).items()}
     x, starts = make_inputs(length)
     starts |= always_starting
-    y, last = core(x, state, starts)
+    y, last = [core(x, state, starts) for _ in range(4)][-1]  # by when it is traced
     assert ledger.backend() == backend
     rows = [episode_by_episode(core.rnn, x[b], {k: v[b, None] for k, v in state.items()}, starts[b]) for b in range(4)]
     assert_same_with_gradients(

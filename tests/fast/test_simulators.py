@@ -278,7 +278,7 @@ def test_refuses_misuse():
 def test_other_tasks_import_no_simulator():
     code = (
         "import json, sys, gymnasium as gym; from rightnet.fast.simulators.batches import accelerate\n"
-        "accelerate(gym.vector.SyncVectorEnv([lambda: gym.make('CartPole-v1')], autoreset_mode='Disabled'))\n"
+        "accelerate(gym.vector.SyncVectorEnv([lambda: gym.make('Acrobot-v1')], autoreset_mode='Disabled'))\n"
         "print(json.dumps(list(sys.modules)))"
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)

@@ -147,8 +147,8 @@ class Mixes(Steps):
 
 class InPlace(Steps):
     def step(self, x, state):
-        state["h"] += x
-        return state["h"].tanh(), state
+        x += state["h"]
+        return x.tanh(), {"h": x}
 
 
 class Drops(Steps):

@@ -53,7 +53,7 @@ def sweep_command(*words, **kwargs):
 
 
 def train_here(pool, job, slot):
-    """In place of `LocalPool.start`, whose new process would take longer to start than a tiny run takes."""
+    """In place of `WarmPool.start`, whose new process would take longer to start than a tiny run takes."""
     status = 0
     try:
         job.variant.script.main([*job.words(), "--threads", "1"])

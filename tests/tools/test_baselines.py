@@ -16,8 +16,8 @@ from rightnet.stored.architectures import ARCHITECTURES, KNOWN
 from rightnet.tools.play import collect
 from rightnet.tools.sweep import command as sweep
 from rightnet.tools.sweep.flags import split_flags
-from rightnet.tools.sweep.local import LocalPool
 from rightnet.tools.sweep.plan import read_tasks, resolve
+from rightnet.tools.sweep.warm import WarmPool
 
 BASELINES = ROOT / "scripts/baselines"
 MAZES = [f"TMaze-v0 (length {2**power})" for power in range(3, 9)]
@@ -128,7 +128,7 @@ def test_a_tiny_run_ends_in_a_report(name, stand_in_datasets, monkeypatch):
     if name in ("dreamer", "vizdoom"):  # these load OpenGL or start a game, so they get a process of their own
         run_shell(BASELINES / f"{name}.sh", *words)
     else:
-        monkeypatch.setattr(LocalPool, "start", train_here)
+        monkeypatch.setattr(WarmPool, "start", train_here)
         monkeypatch.setattr(sweep, "LOOK_BACK_SECONDS", 1)
         assert sweep.main(sweep_words(BASELINES / f"{name}.sh", *words)) == 0
     assert [row["total_timesteps"] for row in results("my runs")] == ["32"] * rows

@@ -19,9 +19,9 @@ from tiny_runs import SUPPORT, TINY, checkpoint, logged, read, same_weights, tra
 
 from rightnet import apex_dqn, cql, dqn_atari, dreamer, impala, ppo, sac
 from rightnet.assistant.playing.policy import load_policy
-from rightnet.tools.advise import runner
 from rightnet.tools.deploy import command as deploy
 from rightnet.tools.play import collect, evaluate, look_back
+from rightnet.tools.sweep import warm
 from rightnet.tools.sweep.flags import split_flags
 from rightnet.tools.sweep.jobs import find_job, latest_step
 from rightnet.tools.sweep.plan import Task, resolve
@@ -173,20 +173,20 @@ def importable(monkeypatch, forked_children):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=":" if sys.platform != "win32" else ";")
 
 
-@pytest.mark.parametrize("can_fork", {False, runner.CAN_FORK})
+@pytest.mark.parametrize("can_fork", {False, warm.CAN_FORK})
 def test_each_short_run_of_advise_meets_a_fresh_task(importable, monkeypatch, can_fork):
-    monkeypatch.setattr(runner, "CAN_FORK", can_fork)
+    monkeypatch.setattr(warm, "CAN_FORK", can_fork)
     jobs = [find_job(course(3), seed, Path("runs")) for seed in (1, 2, 3)]
-    with closing(runner.WarmPool([course(3)], 1, lambda job: 0)) as pool:
+    with closing(warm.WarmPool([course(3)], 1, lambda job: 0)) as pool:
         Queue(pool).run(jobs)
     assert [read("summary", job.folder)["final_return"] for job in jobs] == [1 + 2 + 3] * 3
 
 
-@pytest.mark.skipif(not runner.CAN_FORK, reason="it needs a fork")
+@pytest.mark.skipif(not warm.CAN_FORK, reason="it needs a fork")
 def test_a_forked_run_saves_when_it_is_stopped(importable):
     job = find_job(course(3_000_000), 1, Path("runs"))
     job.folder.parent.mkdir(parents=True)
-    with closing(runner.WarmPool([job.variant], 1, lambda job: 0)) as pool:
+    with closing(warm.WarmPool([job.variant], 1, lambda job: 0)) as pool:
         worker = pool.start(job, 0)
         while not latest_step(job.folder):
             assert worker.poll() is None

@@ -15,7 +15,7 @@ from sweeps import finish, held, is_alive, run_folders, start, sweep_command, sw
 from tiny_runs import contents, logged, read
 
 from rightnet.tools.sweep import command as sweep
-from rightnet.tools.sweep.local import LocalPool
+from rightnet.tools.sweep.warm import WarmPool
 
 pytestmark = [needs_signals, pytest.mark.usefixtures("forked_children")]
 
@@ -57,7 +57,7 @@ def test_a_stopped_sweep_leaves_no_orphans_and_goes_on(monkeypatch, capsys):
     assert [read("summary", folder)["status"] for folder in run_folders()] == ["interrupted"] * 2
 
     Path("hold").unlink()
-    monkeypatch.setattr(LocalPool, "start", train_here)
+    monkeypatch.setattr(WarmPool, "start", train_here)
     assert sweep.main(sweep_words("--seeds 1 2 3")) == 0
     assert "0 finished, 2 to resume, 1 new" in capsys.readouterr().err
     assert [logged("global_step", folder) for folder in run_folders()] == [list(range(8, 401, 8))] * 3
@@ -94,7 +94,7 @@ def test_a_second_ctrl_c_does_not_wait_and_a_second_sweep_is_refused():
 
 
 def test_tuning_runs_choose_the_rate_and_stay_out_of_the_report(monkeypatch, capsys):
-    monkeypatch.setattr(LocalPool, "start", train_here)
+    monkeypatch.setattr(WarmPool, "start", train_here)
     assert sweep.main(sweep_words("--seeds 1 --learning-rates 1e18 1e-3 --tuning-seeds 7")) == 1
     assert re.search("failed: .* seed 7: .*non-finite", capsys.readouterr().err)
     (reported,) = run_folders()

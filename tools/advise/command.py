@@ -34,11 +34,11 @@ from rightnet.tools.sweep.jobs import Variant, begun_in, note_baseline
 from rightnet.tools.sweep.plan import Task, is_ppo, plan_task, resolve
 from rightnet.tools.sweep.queue import Failure, Pool, say
 from rightnet.tools.sweep.ray import ray_pool
+from rightnet.tools.sweep.warm import WarmPool, can_keep_warm
 
 from .clock import GRU_SECONDS, IMAGE_SECONDS, Clock, Costs, TimedQueue
 from .record import Record, gather, is_enough, stages_of, was_asked
 from .report import conclude
-from .runner import WarmPool, can_keep_warm
 from .slow import advise_on_slow_task, is_too_slow_for_ppo
 from .stages import TRIALS_FOLDER, Field, Round
 from .survey import Survey, describe_spans, survey

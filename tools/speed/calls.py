@@ -47,8 +47,9 @@ def seconds_of(command: str) -> float:
     program, *words = shlex.split(command)
     log = Path("log")
     log.unlink(missing_ok=True)
+    variables = os.environ | {"MINARI_DATASETS_PATH": str(Path("data").absolute())}
     began = time.perf_counter()
-    child = Child(ROOT / program, words, log, env=os.environ | {"MINARI_DATASETS_PATH": str(Path("data").absolute())})
+    child = Child(ROOT / program if program.endswith(".py") else program, words, log, env=variables)
     try:
         status = child.process.wait()
     finally:
@@ -71,16 +72,16 @@ def trained() -> str:
 
 def training(script: str, flags: str, steps: int) -> float:
     if script == "cql":
-        made(f"data/{DATASET}", f"scripts/collect.py {CONTINUOUS} --steps 5000 --dataset-id {DATASET}")
+        made(f"data/{DATASET}", f"tools.play.collect {CONTINUOUS} --steps 5000 --dataset-id {DATASET}")
     return seconds_of(f"{script}.py {flags} --total-timesteps {steps}")
 
 
 def evaluate(episodes: int) -> float:
-    return seconds_of(f"scripts/evaluate.py {trained()} --episodes {episodes}")
+    return seconds_of(f"tools.play.evaluate {trained()} --episodes {episodes}")
 
 
 def collect(steps: int) -> float:
-    return seconds_of(f"scripts/collect.py {trained()} --steps {steps} --dataset-id timed/steps{steps}-v0")
+    return seconds_of(f"tools.play.collect {trained()} --steps {steps} --dataset-id timed/steps{steps}-v0")
 
 
 def stepping(act: Callable[[np.ndarray], object], steps: int) -> float:
@@ -106,7 +107,7 @@ def onnx_act(steps: int) -> float:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    file = made("policy.onnx", f"scripts/deploy.py {trained()} --out policy.onnx")
+    file = made("policy.onnx", f"tools.deploy.command {trained()} --out policy.onnx")
     session = onnxruntime.InferenceSession(file, options)
     state = np.zeros((1, int(session.get_modelmeta().custom_metadata_map["state_size"])), np.float32)
     return stepping(lambda obs: session.run(None, {"obs": obs[None], "state": state}), steps)
@@ -122,17 +123,17 @@ def beside_training(command: str, folder: str) -> float:
 def sweep(runs: int) -> float:
     seeds = " ".join(map(str, range(1, runs // 2 + 1)))
     flags = f"--task '{TASK} --total-timesteps 2e4' --archs ppo-1 gru --seeds {seeds}"
-    return beside_training(f"scripts/sweep.py {flags}", f"sweep{runs}")
+    return beside_training(f"tools.sweep.command {flags}", f"sweep{runs}")
 
 
 def report(runs: int) -> float:
     if not Path(f"sweep{runs}").exists():
         sweep(runs)
-    return seconds_of(f"scripts/report.py sweep{runs}")
+    return seconds_of(f"tools.report.command sweep{runs}")
 
 
 def advise(seconds: int) -> float:
-    return beside_training(f"scripts/advise.py {DISCRETE} --minutes {seconds / 60}", f"advice{seconds}")
+    return beside_training(f"tools.advise.command {DISCRETE} --minutes {seconds / 60}", f"advice{seconds}")
 
 
 SCRIPTS = {  # the flags and the steps of the small run. The two that need Ray are left out.

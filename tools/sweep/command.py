@@ -25,13 +25,13 @@ from rightnet.tools.report.command import publish
 
 from .flags import as_words, shell_command
 from .jobs import Job, Variant, find_job, note_baseline, write_json
-from .local import LocalPool
 from .options import parse_options
 from .plan import plan
 from .queue import Pool, Queue, explain_passed_over, say
 from .ray import ray_pool
 from .search import plan_search
 from .tuning import Contest, Trial
+from .warm import WarmPool, likely_seconds
 
 LOOK_BACK_SECONDS = 20  # at most, for all the tasks
 
@@ -145,7 +145,8 @@ def sweep(contests: list[Contest], options: argparse.Namespace) -> int:
         if options.ray_address:
             pool = closing.enter_context(ray_pool(variants, runs, options))
         else:
-            pool = LocalPool(variants, runs, options.jobs)
+            pool = WarmPool(variants, options.jobs, likely_seconds, runs)
+            closing.callback(pool.close)
         closing.enter_context(claim(options.out))
         queue = Queue(pool)
         winners = tune(contests, queue, options)

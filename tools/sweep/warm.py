@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import io
 import json
+import math
 import os
 import sys
 import tempfile
@@ -24,11 +25,13 @@ from rightnet.assistant.processes import Child, handling_stops
 from rightnet.stored.architectures import KNOWN, base_of, is_script
 from rightnet.stored.catalogue import load_script
 from rightnet.stored.protocols import Script
-from rightnet.tools.sweep.jobs import Job, Variant, latest_step
-from rightnet.tools.sweep.local import LocalPool, Place, visible_gpus
-from rightnet.tools.sweep.queue import Worker
+
+from .jobs import Job, Variant, latest_step
+from .local import LocalPool, Place, takes_any_gpu, visible_gpus
+from .queue import Worker
 
 LONG_RUN = 60.0  # seconds, beside which a process of its own costs little
+USUAL_SPEED = 20_000  # steps a second
 CAN_FORK = sys.platform == "linux"
 WARM_UP = "--gym-id CartPole-v1 --env-backend python --num-envs 8 --num-steps 16 --total-timesteps 256 --threads 1"
 
@@ -40,7 +43,7 @@ class Runner(Child):
         self.place = place
         self.scratch = tempfile.TemporaryDirectory(prefix="rightnet-")
         self.mail = Path(self.scratch.name)
-        super().__init__("tools.advise.runner", [str(self.mail)], self.mail / "log", env=place.variables())
+        super().__init__("tools.sweep.warm", [str(self.mail)], self.mail / "log", env=place.variables())
 
     def begin(self, job: Job) -> None:
         self.folder = job.folder
@@ -73,8 +76,10 @@ class Runner(Child):
 
 
 class WarmPool(LocalPool):
-    def __init__(self, variants: list[Variant], jobs: int | None, seconds_of: Callable[[Job], float]) -> None:
-        super().__init__(variants, sys.maxsize, jobs)
+    def __init__(
+        self, variants: list[Variant], jobs: int | None, seconds_of: Callable[[Job], float], runs: int = sys.maxsize
+    ) -> None:
+        super().__init__(variants, runs, jobs)
         self.seconds_of = seconds_of
         self.runners: dict[int, Runner] = {}  # by slot
 
@@ -94,6 +99,13 @@ class WarmPool(LocalPool):
     def close(self) -> None:
         while self.runners:
             self.runners.popitem()[1].close()
+
+
+def likely_seconds(job: Job) -> float:
+    """Before anything has been timed: a small network's, on a task that is quick."""
+    if job.variant.sees_images or (visible_gpus() and takes_any_gpu(job.variant)):
+        return math.inf
+    return job.variant.args.total_timesteps / USUAL_SPEED
 
 
 def can_keep_warm(variant: Variant) -> bool:
