@@ -115,8 +115,8 @@ class Installed(Alone):
         return keeping_counters(script_of(args), args)
 
     def settle_device(self, envs: Any) -> None:
-        self.shapes = envs.shapes
         devices.settle_device(self.refusal, envs)
+        self.shapes = envs.shapes
 
     def take_normalisers(self, envs: Any) -> None:
         init_from.take_normalisers(self.refusal, envs)

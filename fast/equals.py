@@ -87,26 +87,34 @@ def is_sequence(device: str, rnn: Any, x: Tensor, *_: Any) -> bool:
 
 
 def recurrence(request: Request) -> Function:
-    """For a loop of equal steps, or for `run_sequence`, which equals one."""
-    if request.device.type == "cuda" and request.plain is not request.names.get("run_sequence"):
+    """For a loop of equal steps over one of torch's cells."""
+    if request.device.type == "cuda":
         return request.kernel(rnn_cuda.run, "the recurrence", partial(is_sequence, "cuda"))
-    if request.device.type != "cpu" or request.args.compile:
-        return request.plain
-    from .traces.differentiable import TracedRecurrence
+    return traced_loop(request, request.plain, partial(is_sequence, "cpu"))
 
-    is_any_core = request.plain is request.names.get("run_sequence")
-    loop = request.names["run_steps"] if is_any_core else request.plain
+
+def any_core(request: Request) -> Function:
+    """For `run_sequence`, which equals the loop in `run_steps`."""
+    if request.args.compile:
+        return request.plain
+    return traced_loop(request, request.names["run_steps"], partial(has_small_steps, request.names["has_forward"]))
+
+
+def traced_loop(request: Request, loop: Function, suits: Function) -> Function:
+    if request.device.type != "cpu":
+        return request.plain
     if cause := edit_of(request.plain, request.plain.__name__) or edit_of(loop, "run_steps"):
         ledger.decline("the traced loop over time", cause)
         return request.plain
-    return TracedRecurrence(request.plain, loop, has_small_steps if is_any_core else partial(is_sequence, "cpu"))
+    from .traces.differentiable import TracedRecurrence
+
+    return TracedRecurrence(request.plain, loop, suits)
 
 
-def has_small_steps(core: Any, x: Tensor, state: dict[str, Tensor], starts: Tensor) -> bool:
+def has_small_steps(has_forward: Function, core: Any, x: Tensor, state: dict[str, Tensor], starts: Tensor) -> bool:
     """A core's own `forward` is the faster form if each step would have to move a large state."""
-    has_forward = type(core).forward is not torch.nn.Module.forward
     is_large = sum(part[0].numel() for part in state.values()) > LARGEST_STATE
-    return is_sequence("cpu", core, x) and hasattr(core, "step") and not (has_forward and is_large)
+    return is_sequence("cpu", core, x) and hasattr(core, "step") and not (is_large and has_forward(core))
 
 
 def scan(request: Request) -> Function:
@@ -160,7 +168,7 @@ def can_trace(request: Request) -> bool:
     if request.device.type != "cpu" or args.compile or has_large_images(request.shapes):
         return False
     if (args.threads or 1) > 1:
-        ledger.decline("traces", "they use one thread, and --threads asks for more")
+        ledger.decline("traces of acting and learning", "they use one thread, and --threads asks for more")
     return (args.threads or 1) == 1
 
 
@@ -249,7 +257,7 @@ def edit_of(function: Function, name: str) -> str | None:
 OFFERS: dict[str, Callable[[Request], Function]] = {
     "run_steps": recurrence,
     "run_gru": recurrence,
-    "run_sequence": recurrence,
+    "run_sequence": any_core,
     "selective_scan": scan,
     "chunked_scan": scan,
     "banded_attention": attention,

@@ -49,7 +49,8 @@ class Trust:
 
     def decline(self, cause: str) -> None:
         self.holds = False
-        ledger.decline(self.name, cause)
+        with tracing.traced(wanted=False):  # or the note would count as the work of a function that is being traced
+            ledger.decline(self.name, cause)
 
     def is_due(self, parts: list[Any], kind: object = None) -> bool:
         """Count a call of this kind, on these networks and optimisers. Returns whether it must be examined."""

@@ -1,6 +1,6 @@
 """Runs a function's own tensor operations as machine code: what a CUDA graph is on a GPU, for one core of a CPU.
 
-reads.py        finds what the function's Python reads, and whether it does more than compute on tensors
+reads.py        finds, by lines.py, what the function's Python reads, and whether it does more than compute on tensors
 recorder.py     runs the function once, and notes its operations as the nodes of graph.py
 rewrites.py     expresses torch's larger operations in smaller ones, with convolutions.py
 windows.py      lets a state that slides do so without a copy

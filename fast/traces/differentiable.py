@@ -16,6 +16,10 @@ from .trees import filler, refill, tensors_in
 
 
 class Differentiable(Traced):
+    def visit_more(self, inputs: tuple[Any, ...], reads: Reads) -> None:
+        if reads.names & {"apply", "register_hook"}:  # then the backward pass may have Python of its own
+            self.results(lambda x: self.with_slots(x, self.held()), inputs, reads)
+
     def results(self, function: Callable[[Any], Any], inputs: tuple[Any, ...], reads: Reads) -> Results:
         leaves = [x.detach().requires_grad_(x.requires_grad) for x in tensors_in(inputs)]
         outputs = tensors_in(function(refill(inputs, leaves)))
@@ -83,11 +87,11 @@ class TracedRecurrence(Differentiable):
     def arguments(self, inputs: tuple[Any, ...]) -> Any:
         return inputs if self.suits(*inputs) else None
 
-    def visit_more(self, inputs: tuple[Any, ...]) -> None:
+    def visit_more(self, inputs: tuple[Any, ...], reads: Reads) -> None:
+        super().visit_more(inputs, reads)
         core, x, state, starts = inputs
-        if self.run_steps is not self.plain:
-            with torch.no_grad():
-                self.run_steps(core, x[:, :1], state, starts[:, :1])
+        if self.run_steps is not self.plain and type(core).forward is not torch.nn.Module.forward:
+            self.results(lambda given: self.run_steps(*given), (core, x[:, :1], state, starts[:, :1]), reads)
 
     def record(self, tree: Any, reads: Reads) -> Recurrence:
         if self.slots:

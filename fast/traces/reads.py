@@ -9,33 +9,32 @@ import dis
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import Enum
 from functools import partial
-from itertools import pairwise
+from itertools import zip_longest
 from operator import attrgetter, getitem, is_
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, ClassVar
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rightnet.fast import stock
 from rightnet.fast.changes import hook_tables
 from rightnet.fast.stand_ins import StandIn
 from rightnet.fast.trust import Declined
 
+from .lines import Lines, is_pure, is_pythons
+
 MOST_VALUES = 20_000
 ATOMS = (type(None), int, float, str, bytes, Enum, range, slice, type(...), np.generic, torch.dtype, torch.device)
-PURE = ("torch", "einops", "numpy", "math", "operator", "itertools", "functools", "contextlib", "collections", "copy")
-PURE_TOO = ("builtins", "typing", "dataclasses", "abc", "rightnet.fast")
-# Within those, what has an effect, hands values to Python, or reaches what no name shows.
+# Within the pure libraries, what has an effect, hands values to Python, or reaches what no name shows.
 IMPURE = {
     *("print", "open", "input", "breakpoint", "eval", "exec", "globals", "__import__", "random", "default_rng"),
     *("numpy", "tolist", "data_ptr", "save", "savez", "savetxt", "load", "manual_seed", "set_rng_state"),
 }
-TO_PYTHON = ("__array__", "__repr__", "__dlpack__")  # methods of a tensor
+CELL = (None, "a variable of an enclosing function")  # in place of a table and a key
+INNER_TRUST = "a faster path within it"
 EFFECT = "which a trace would not repeat"
 
 
@@ -44,66 +43,6 @@ def home_of(value: Any) -> str:
     if isinstance(value, ModuleType):
         return value.__name__
     return str((value if isinstance(value, (type, FunctionType, BuiltinFunctionType)) else type(value)).__module__)
-
-
-def is_pure(home: str) -> bool:
-    is_within = any(f"{home.lstrip('_')}.".startswith(f"{library}.") for library in PURE + PURE_TOO)
-    return is_within and not home.startswith(("numpy.random", "torch.utils.tensorboard"))
-
-
-def is_pythons(home: str) -> bool:
-    return home.partition(".")[0] in sys.stdlib_module_names or home.startswith("namedtuple_")
-
-
-class Lines:
-    """Python's trace function, which notes the lines that run outside the libraries."""
-
-    active: ClassVar["Lines | None"] = None
-
-    def __init__(self) -> None:
-        self.codes: dict[int, tuple[CodeType, dict[str, Any], set[int]]] = {}  # each with its globals and its lines
-        self.names = {"training", "forward", "__call__"}  # of the attributes that torch's layers read
-        self.shows_tensors = False
-
-    def __call__(self, frame: FrameType, event: str, argument: object) -> Any:
-        code = frame.f_code
-        if id(code) not in self.codes:
-            home = str(frame.f_globals.get("__name__"))
-            if is_pure(home) or is_pythons(home) or code.co_name == "__del__":
-                self.names.update(code.co_names if code.co_name == "forward" else ())
-                self.shows_tensors |= home == "torch._tensor" and code.co_name in TO_PYTHON
-                return None
-            self.codes[id(code)] = code, frame.f_globals, set()
-        self.codes[id(code)][2].add(frame.f_lineno)
-        return self
-
-    @contextmanager
-    def noting(self) -> Iterator[None]:
-        outer, outer_trace = Lines.active, sys.gettrace()
-        Lines.active = self
-        sys.settrace(self)
-        try:
-            yield
-        finally:
-            Lines.active = outer
-            if sys.gettrace() is self:  # or a breakpoint() has put the debugger's there
-                sys.settrace(outer_trace)
-
-    def include(self, other: "Lines") -> None:
-        for key, (code, names, lines) in other.codes.items():
-            self.codes.setdefault(key, (code, names, set()))[2].update(lines)
-        self.names |= other.names
-
-    def instructions(self) -> Iterator[tuple[str, dict[str, Any], dis.Instruction]]:
-        """Those that name something, each with its function's name and globals."""
-        for code, names, lines in self.codes.values():
-            for before, instruction in pairwise(dis.get_instructions(code)):
-                if instruction.opname == "STORE_ATTR" and before.opname == "SWAP":  # `+=` keeps a tensor the same
-                    continue
-                has_run = instruction.positions and instruction.positions.lineno in lines
-                is_local = "FAST" in instruction.opname or "DEREF" in instruction.opname
-                if has_run and isinstance(instruction.argval, str) and not is_local:
-                    yield stock.owner_of(code), names, instruction
 
 
 class Reads:
@@ -121,7 +60,9 @@ class Reads:
         self.keys: list[Any] = []
         self.cells: list[Any] = []
         self.sized: list[Any] = []
+        self.arrays: list[np.ndarray] = []
         self.visited: dict[int, Any] = {}
+        self.labels: dict[int, str] = {}  # of those, for a message: the last name on the way there
 
         if lines.shows_tensors:
             raise Declined(f"it hands a tensor to NumPy or makes text of it, {EFFECT}")
@@ -130,31 +71,38 @@ class Reads:
         self.stored = {x.argval for _, _, x in instructions if x.opname == "STORE_ATTR"}
         self.reads_any = bool(self.names & {"getattr", "vars", "__dict__", "replace", "asdict"})
         for function, names, instruction in instructions:
-            self.follow(function, names, instruction)
+            self.user = function
+            self.follow(names, instruction)
+        self.user = "it"
         for root in roots:
-            self.visit(root, "it uses an input")
+            self.visit(root, "an input")
         self.hooks = hook_tables(self.modules, [])
         self.weights = [x for x in self.tensors if x.requires_grad or isinstance(x, nn.Parameter)]
         self.values, self.state = self.look()
         if self.has_hooks():
-            raise Declined("it would not call the hooks on the network")
+            raise Declined("it would not call the network's hooks, such as yours or those of nn.utils.weight_norm")
 
-    def follow(self, function: str, names: dict[str, Any], instruction: dis.Instruction) -> None:
-        name, use = instruction.argval, f"{function} uses {instruction.argval}"
-        is_global = "GLOBAL" in instruction.opname
-        if is_global and name in names:
-            self.note(names, name, use)
+    def refuse(self, label: str) -> NoReturn:
+        raise Declined(f"{self.user} uses {label}, which a trace can neither watch nor repeat")
+
+    def follow(self, names: dict[str, Any], instruction: dis.Instruction) -> None:
+        name = instruction.argval
+        if "GLOBAL" in instruction.opname and name in names:
+            self.note(names, name, name)
         elif name in IMPURE and instruction.opname != "LOAD_CONST":
-            raise Declined(f"{use}, {EFFECT}")
+            self.refuse(name)
         elif instruction.opname == "IMPORT_NAME":
-            self.visit(sys.modules.get(name), use)
+            self.visit(sys.modules.get(name), name)
 
-    def note(self, table: Any, key: Any, use: str) -> None:
+    def watch(self, table: Any, key: Any) -> None:
         self.tables.append(table)
         self.keys.append(key)
+
+    def note(self, table: Any, key: Any, label: str) -> None:
+        self.watch(table, key)
         if len(self.keys) > MOST_VALUES:
-            raise Declined(f"{use}, which holds too much to watch")
-        self.visit(table[key], use)
+            self.refuse(label)
+        self.visit(table[key], label)
 
     def note_attributes(self, table: Any, every: bool = False) -> None:
         self.sized.append(table)  # one more may hide a method
@@ -162,24 +110,27 @@ class Reads:
             if name in self.stored and type(value) is Tensor:
                 self.slots.append((table, name))
             elif every or name in self.names or (self.reads_any and not name.startswith("_")):
-                self.note(table, name, f"it uses {name}")
+                self.note(table, name, name)
 
-    def visit(self, value: Any, use: str) -> None:
+    def visit(self, value: Any, label: str) -> None:
         if isinstance(value, ATOMS) or id(value) in self.visited:
             return
         self.visited[id(value)] = value
+        self.labels[id(value)] = label
         if isinstance(value, Tensor):
             self.tensors.append(value)
+        elif isinstance(value, np.ndarray) and value.size <= MOST_VALUES and value.dtype != object:
+            self.arrays.append(value)
         elif isinstance(value, (dict, list, deque)):
             self.sized.append(value)
             for key in list(value) if isinstance(value, dict) else range(len(value)):
-                self.note(value, key, use)
+                self.note(value, key, label)
         elif isinstance(value, (tuple, set, frozenset)):
             self.sized.append(value)
             for part in value:
-                self.visit(part, use)
+                self.visit(part, label)
         elif isinstance(value, StandIn):
-            self.visit_stand_in(value, use)
+            self.visit_stand_in(value, label)
         elif isinstance(value, torch.optim.Optimizer):
             self.visit_optimizer(value)
         elif isinstance(value, nn.Module):
@@ -187,57 +138,55 @@ class Reads:
             for table in (value._modules, value._parameters, value._buffers):
                 self.note_attributes(table, every=True)
             self.note_attributes(vars(value))
-            self.visit(type(value), use)
+            self.visit(type(value), label)
         elif callable(value) and (parts := parts_of(value)) is not None:
             self.cells += [cell for cell in parts if hasattr(cell, "cell_contents")]
-            self.visit(tuple(getattr(part, "cell_contents", part) for part in parts), use)
+            self.visit(tuple(getattr(part, "cell_contents", part) for part in parts), label)
         else:
-            self.visit_object(value, use)
+            self.visit_object(value, label)
 
-    def visit_stand_in(self, stand_in: StandIn, use: str) -> None:
+    def visit_stand_in(self, stand_in: StandIn, label: str) -> None:
         """It is asked only while it is traced, so what it watches for is watched here."""
-        self.tables.append(vars(stand_in.trust))
-        self.keys.append("holds")
+        self.watch(vars(stand_in.trust), "holds")
+        self.labels[id(vars(stand_in.trust))] = INNER_TRUST
         for table, name in stand_in.trust.watch.bindings:
             if name in table:
-                self.tables.append(table)
-                self.keys.append(name)
-        self.visit(stand_in.plain, use)
+                self.watch(table, name)
+        self.visit(stand_in.plain, label)
 
     def visit_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Its rates are inputs of the trace."""
         self.optimizers.append(optimizer)
         self.sized += [vars(optimizer), optimizer.param_groups, *hook_tables([], [optimizer])]
-        self.note(vars(optimizer), "state", "it uses the optimiser")
+        self.note(vars(optimizer), "state", "the optimiser's state")
         for n, group in enumerate(optimizer.param_groups):
-            self.visited[id(group)] = group
-            self.note(optimizer.param_groups, n, "it uses the optimiser")
+            self.watch(optimizer.param_groups, n)
             for key in group.keys() & {"params", *optimizer.defaults, *self.names} - {"lr"}:
-                self.note(group, key, f"it uses the optimiser's {key}")
+                self.note(group, key, f"the optimiser's {key}")
 
-    def visit_object(self, value: Any, use: str) -> None:
+    def visit_object(self, value: Any, label: str) -> None:
         home = home_of(value)
-        is_data = isinstance(value, (np.ndarray, bytearray, Iterator))  # which may change unseen
-        if is_pure(home) and not is_data:
-            return
+        is_code = isinstance(value, (type, ModuleType, FunctionType, BuiltinFunctionType))
         is_readable = hasattr(value, "__dict__") and not isinstance(value, BuiltinFunctionType)
-        is_namespace = type(value).__name__.endswith("Namespace")
-        if (
-            is_data
-            or not is_readable
-            or (is_pythons(home) and not is_namespace)
-            or home.startswith(("numpy", "torch."))
-        ):
-            raise Declined(f"{use}, {EFFECT}")
-        self.note_attributes(vars(value))
-        if not is_namespace and not isinstance(value, ModuleType):
-            self.visit(value.__bases__ if isinstance(value, type) else type(value), use)
+        if isinstance(value, (np.ndarray, bytearray, Iterator)):  # which may change unseen
+            self.refuse(label)
+        elif is_pure(home):
+            if is_readable and not is_code and not callable(value):  # such as a scheduler, whose lines are not noted
+                self.note_attributes(vars(value), every=True)
+        elif type(value).__name__.endswith("Namespace"):
+            self.note_attributes(vars(value))
+        elif not is_readable or is_pythons(home) or home.startswith(("numpy", "torch.")):
+            self.refuse(label)
+        else:
+            self.note_attributes(vars(value))
+            if not isinstance(value, ModuleType):
+                self.visit(value.__bases__ if isinstance(value, type) else type(value), label)
 
     def look(self) -> tuple[list[Any], list[Any]]:
-        """The values, which must stay the same objects, and some numbers. No loop here is Python's."""
+        """The values, which must stay the same objects, and what must stay equal. No loop here is Python's."""
         values = [*map(getitem, self.tables, self.keys), *map(attrgetter("cell_contents"), self.cells)]
-        learns = map(attrgetter("requires_grad"), self.weights)
-        return values, [*map(len, self.sized), *map(Tensor.data_ptr, self.tensors), *learns]
+        state = [*map(len, self.sized), *map(Tensor.data_ptr, self.tensors), *map(np.ndarray.tobytes, self.arrays)]
+        return values, [*state, *map(attrgetter("requires_grad"), self.weights)]
 
     def has_hooks(self) -> bool:
         on_gradients = map(attrgetter("_backward_hooks"), self.weights)
@@ -249,13 +198,17 @@ class Reads:
         try:
             values, state = self.look()
         except (LookupError, ValueError):
-            return "an attribute"
+            return "the set of its attributes or entries"
         if not all(map(is_, values, self.values)):
-            for key, old, new in zip([*self.keys, *[None] * len(self.cells)], self.values, values):
+            for (table, key), old, new in zip_longest(zip(self.tables, self.keys), self.values, values, fillvalue=CELL):
                 if old is not new and not (isinstance(old, ATOMS) and type(old) is type(new) and old == new):
-                    return key if isinstance(key, str) else "a value"
+                    return self.labels.get(id(table)) or str(key)
             self.values = values
-        return "a list, a dict or a weight" if state != self.state or self.has_hooks() else None
+        if state != self.state:
+            owners = [*self.sized, *self.tensors, *self.arrays, *self.weights]
+            owner = next(x for x, old, new in zip(owners, self.state, state) if old != new)
+            return self.labels.get(id(owner), "the set of its attributes")
+        return "a hook" if self.has_hooks() else None
 
 
 def parts_of(function: Any) -> list[Any] | None:

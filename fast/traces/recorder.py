@@ -14,7 +14,7 @@ from rightnet.fast.trust import Declined, Needless, paused
 from .arithmetic import COMPARISONS, ON_ANY, OPERATIONS
 from .graph import Buffer, Call, Map, Node, Product, View, make_map
 from .loops import LANES, neutral
-from .rewrites import rewrite_of
+from .rewrites import WithoutReading, rewrite_of
 from .trees import filler, tensors_in
 from .vectors import KINDS
 from .windows import Window, resized
@@ -54,7 +54,7 @@ class Recorder(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         Recorder.active = self
         try:
-            with paused(), self:
+            with paused(), WithoutReading(), self:
                 yield
         finally:
             Recorder.active = None
@@ -107,7 +107,7 @@ class Recorder(TorchDispatchMode):
             raise Declined("it has a kind of tensor that a trace cannot hold")
         buffer = self.buffer_of(x) if x.numel() else Buffer(0)
         if buffer is None:
-            raise Declined("it reads a tensor that comes from NumPy, a cache, a thread or an earlier backward pass")
+            raise Declined("it adds to earlier gradients, or reads a tensor from NumPy, a cache or another thread")
         return View(buffer, x.dtype, int(x.storage_offset()), tuple(x.shape), x.stride())
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -13,6 +13,7 @@ import torch._refs.linalg
 import torch._refs.nn.functional
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
 
 from .convolutions import convolution, convolution_backward
 
@@ -32,6 +33,18 @@ FROM_TORCH = {
     ),
     *("masked_fill", "tril", "triu", "constant_pad_nd", "stack", "mv", "dot", "baddbmm", "var_mean", "std"),
 }
+
+
+class WithoutReading(TorchFunctionMode):
+    """torch's `one_hot` reads the least and the largest index, which differ at each call. This reads only a verdict."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.nn.functional.one_hot and args and (count := (*args, *kwargs.values(), -1)[1]) > 0:
+            chosen = args[0][..., None] == torch.arange(count)
+            if chosen.any(-1).all():
+                return chosen.long()
+        return function(*args, **kwargs)
 
 
 def rewrite_of(operation: Any) -> Callable[..., Any] | None:

@@ -1,12 +1,11 @@
 """The stand-in that runs a trace of a function, for as long as the trace equals it.
 
-For each layout of the inputs, one call shows which lines run. The next shows that they change nothing but tensors, and
-is then traced. The trace is compared with the function there, on the call after, and at growing intervals. In all
-these calls the run goes on with the function's own results.
+For each layout of the inputs, one call shows which lines run. The next must run no others, and change nothing but
+tensors. It is then done again on the side, and traced. The trace is compared with the function there, on the call
+after, and at growing intervals. In all these calls the run goes on with the function's own results.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import is_
 from typing import Any, Self
@@ -18,8 +17,10 @@ from rightnet.fast.stand_ins import Function, StandIn
 from rightnet.fast.tracing import Calls
 from rightnet.fast.trust import Declined, Results, Trust, compare_all, strict
 
-from .reads import EFFECT, Lines, Reads
+from .lines import Lines
+from .reads import EFFECT, INNER_TRUST, Reads
 from .recorder import Deviation, Recorder
+from .snapshot import Snapshot
 from .trees import layout_of, leaves_of, tensors_in
 
 CHECKED_CALLS = {1, 2, *(16**power for power in range(2, 8))}
@@ -70,8 +71,12 @@ class Traced(StandIn):
         """All that a function of the inputs gives and does."""
         raise NotImplementedError
 
-    def visit_more(self, inputs: tuple[Any, ...]) -> None:
-        """Run any lines that the trace will, and the function does not."""
+    def visit_more(self, inputs: tuple[Any, ...], reads: Reads) -> None:
+        """Run any lines that the trace will, and a call of the function does not."""
+
+    def adopt(self, reads: Reads) -> None:
+        """Take in what has been found to be an input of the trace, though it is none of the function's."""
+        self.slots += [new for new in reads.slots if not any(is_same_slot(new, old) for old in self.slots)]
 
     def held(self) -> list[Tensor]:
         return [table[name] for table, name in self.slots]
@@ -99,7 +104,7 @@ class Traced(StandIn):
         if Recorder.active:  # this is a part of another trace
             return self.replay(case, tensors) if case and case.trace else self.plain(*inputs)
         if not case:
-            return self.study(inputs, key)
+            return self.examine(key, inputs)
         if self.era is None or case.era is not self.era:
             case.era = self.era
             if change := case.reads.change():
@@ -110,7 +115,7 @@ class Traced(StandIn):
                 case.trace.prepare()
         case.calls += 1
         if case.calls in CHECKED_CALLS or Trust.is_strict:
-            return self.examine(case, inputs)
+            return self.examine(key, inputs)
         try:
             return self.replay(case, tensors)
         except Deviation as cause:
@@ -128,80 +133,58 @@ class Traced(StandIn):
         if self.setbacks > MOST_SETBACKS + self.calls / 2000:
             self.trust.decline(cause)
 
-    def study(self, inputs: tuple[Any, ...], key: Any) -> Any:
+    def examine(self, key: Any, inputs: tuple[Any, ...]) -> Any:
+        case = self.cases.get(key)
+        before = case and Snapshot(case.reads, self.slots)
+        held = [x.detach() for x in self.held()]
+        layout, given = layout_of(inputs)
         lines = Lines()
         with lines.noting(), strict():
             result = self.plain(*inputs)
         with self.trust.examining([], Calls()):
-            if len(self.cases) >= MOST_LAYOUTS:
-                raise Declined("the shapes or the numbers that it is given keep changing")
-            roots = [self.plain, *leaves_of(inputs)]
-            reads = Reads(lines, roots)
-            with Snapshot(reads).undoing(), lines.noting():
-                self.visit_more(inputs)
-            reads = Reads(lines, roots)
-            self.slots += [new for new in reads.slots if not any(is_same_slot(new, old) for old in self.slots)]
-            self.cases[key] = Case(lines, reads)
+            layout_now, given_now = layout_of(inputs)
+            if layout_now != layout or not all(map(is_, given, given_now)):
+                raise Declined(f"it changes a list or a dict that it is given, {EFFECT}")
+            is_known = case and lines.is_within(case.lines) and case.reads.change() != INNER_TRUST
+            if case:
+                lines.include(case.lines)
+            if case and before and is_known:
+                self.compare(case, inputs, held, before)
+            else:
+                self.study(key, inputs, lines)
         if Lines.active:
             Lines.active.include(lines)
         return result
 
-    def examine(self, case: Case, inputs: tuple[Any, ...]) -> Any:
-        if Lines.active:
-            Lines.active.include(case.lines)
-        held = self.held()
-        key, given = layout_of(inputs)
-        with strict():
-            result = self.plain(*inputs)
-        with self.trust.examining([], Calls()):
-            if change := case.reads.change():
-                raise Declined(f"its Python changes {change}, {EFFECT}")
-            key_now, given_now = layout_of(inputs)
-            if key_now != key or not all(map(is_, given, given_now)):
-                raise Declined(f"it changes a list or a dict that it is given, {EFFECT}")
-            self.compare(case, inputs, [x.detach() for x in held])
-        return result
+    def study(self, key: Any, inputs: tuple[Any, ...], lines: Lines) -> None:
+        if len(self.cases) >= MOST_LAYOUTS:
+            raise Declined("the shapes or the numbers that it is given keep changing")
+        roots = [self.plain, *leaves_of(inputs)]
+        reads = Reads(lines, roots)
+        with Snapshot(reads, self.slots).restored_after(), lines.noting():
+            self.visit_more(inputs, reads)
+        reads = Reads(lines, roots)
+        self.adopt(reads)
+        self.cases[key] = Case(lines, reads)
 
-    def compare(self, case: Case, inputs: tuple[Any, ...], held: list[Tensor]) -> None:
-        """On the side: none of this leaves a trace in the run."""
-        now = Snapshot(case.reads, self.slots)
-        if not case.trace:
-            learns = torch.is_grad_enabled()
-            with now.undoing(), torch.inference_mode(False), torch.set_grad_enabled(learns):
-                case.trace = self.record((self.arguments(inputs), held), case.reads)
-        with now.undoing():
+    def compare(self, case: Case, inputs: tuple[Any, ...], held: list[Tensor], before: Snapshot) -> None:
+        """Each side begins where the run's call did, and so takes the branches that are known to have no effect."""
+        if change := case.reads.change() or before.changed_rate():
+            raise Declined(f"its Python changes {change}, {EFFECT}")
+        with Snapshot(case.reads, self.slots).restored_after():
+            if not case.trace:
+                before.restore()
+                learns = torch.is_grad_enabled()
+                with torch.inference_mode(False), torch.set_grad_enabled(learns):
+                    case.trace = self.record((self.arguments(inputs), held), case.reads)
+            before.restore()
             theirs = self.results(lambda x: self.with_slots(x, held), inputs, case.reads)
-        with now.undoing():
+            before.restore()
             case.trace.prepare()
             ours = self.results(lambda x: case.trace(tensors_in((self.arguments(x), held))), inputs, case.reads)
-        compare_all(ours, theirs)
+            compare_all(ours, theirs)
+        case.trace.prepare()
 
 
 def is_same_slot(one: tuple[Any, str], other: tuple[Any, str]) -> bool:
     return one[0] is other[0] and one[1] == other[1]
-
-
-class Snapshot:
-    """Of all that a function which only computes on tensors can change."""
-
-    def __init__(self, reads: Reads, slots: list[tuple[Any, str]] | None = None) -> None:
-        self.copies = [(x.data, x.detach().clone()) for x in reads.tensors if 0 not in x.stride()]
-        self.gradients = [(x, x.grad) for x in reads.weights if x.is_leaf]
-        self.held = [(table, name, table[name]) for table, name in reads.slots + (slots or [])]
-        self.generator = torch.get_rng_state()
-
-    @contextmanager
-    def undoing(self) -> Iterator[None]:
-        try:
-            for weight, gradient in self.gradients:
-                weight.grad = None if gradient is None else gradient.clone()
-            yield
-        finally:
-            with torch.inference_mode():  # in which any tensor may be written
-                for x, copy in self.copies:
-                    x.copy_(copy)
-            for weight, gradient in self.gradients:
-                weight.grad = gradient
-            for table, name, value in self.held:
-                table[name] = value
-            torch.set_rng_state(self.generator)

@@ -16,7 +16,7 @@ from rightnet.fast.trust import Declined, Results
 
 from . import schedule
 from .program import Place, Program
-from .reads import Reads
+from .reads import EFFECT, Reads
 from .recorder import Recorder, outside_torch
 from .traced import Traced
 from .trees import filler, refill, tensors_in
@@ -112,31 +112,41 @@ class TracedPlaying(TracedActing):
 
 
 class TracedLearning(Traced):
-    """For a function that steps the optimisers among its inputs. Its floats and their rates may differ at each call."""
+    """For a function that steps optimisers. Their rates, and the floats among its inputs, may differ at each call."""
 
     is_aside = False  # whether an optimiser that runs as Python must stand still
+    optimizers: tuple[Optimizer, ...] = ()
+
+    def adopt(self, reads: Reads) -> None:
+        super().adopt(reads)
+        self.optimizers = tuple(dict.fromkeys([*self.optimizers, *reads.optimizers]))
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def arguments(self, inputs: tuple[Any, ...]) -> Any:
-        rates = [group["lr"] for x in optimizers_among(inputs) for group in x.param_groups]
+        if not self.optimizers:  # any others are found later
+            self.optimizers = tuple(x for x in parts_among(inputs) if isinstance(x, Optimizer))
+        rates = [group["lr"] for group in self.groups()]
         numbers = [x for x in inputs if isinstance(x, float)]
         others = [... if isinstance(x, float) else x for x in inputs]
         return others, torch.from_numpy(np.array(numbers + rates, np.float32))
 
     def record(self, tree: Any, reads: Reads) -> Trace:
-        optimizers = optimizers_among(tree[0][0])
-        if len(optimizers) < len(reads.optimizers):
-            raise Declined("it uses an optimiser that is none of its arguments")
-
         def learn(arguments: Any, held: list[Tensor]) -> Any:
             others, numbers = arguments
             numbers = iter(numbers.unbind())
             inputs = tuple(next(numbers) if x is ... else x for x in others)
             with ExitStack() as changes:
-                for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-                    changes.enter_context(replacing(group, "lr", next(numbers)))
-                return self.with_slots(inputs, held)
+                rates = [(group, next(numbers)) for group in self.groups()]
+                for group, rate in rates:
+                    changes.enter_context(replacing(group, "lr", rate))
+                result = self.with_slots(inputs, held)
+                if any(group["lr"] is not rate for group, rate in rates):
+                    raise Declined(f"its Python changes a learning rate, {EFFECT}")
+                return result
 
-        with self.aside(optimizers):
+        with self.aside(reads.optimizers):
             return Trace(learn, tree, reads)
 
     def results(self, function: Callable[[Any], Any], inputs: tuple[Any, ...], reads: Reads) -> Results:
@@ -172,10 +182,6 @@ class TracedLearning(Traced):
             outside_torch(step, tensors, changed=tensors)
 
         return defer
-
-
-def optimizers_among(inputs: tuple[Any, ...]) -> list[Optimizer]:
-    return [x for x in parts_among(inputs) if isinstance(x, Optimizer)]
 
 
 def is_plain_adam(optimizer: Optimizer) -> bool:

@@ -207,9 +207,9 @@ def test_a_core_takes_its_own_scripts_settings():
 
 
 def test_the_drift_check_sees_a_core_whose_two_forms_differ(monkeypatch):
-    world = World()
     plain = sac_core.run_sequence
     monkeypatch.setattr(sac_core, "run_sequence", lambda core, x, state, starts: plain(core, x, state, starts & False))
+    world = World()
     assert sac_core.drift(world.agent, world.sample()) > 1e-3
 
 

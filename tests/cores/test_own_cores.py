@@ -22,7 +22,7 @@ FAULTS = {
     "LooksAhead": "sees the future, first at step 0:",
     "Mixes": "mixes environments, first at step 0:",
     "ResetsAll": "mixes environments, first at step 5:",
-    "InPlace": "changes its state or its input in place, first at step 0:",
+    "InPlace": "changes its state or its input in place, first at step 1:",
     "Drops": "is random or keeps a hidden state, first at step 0:",
     "KeepsItsOwnState": "is random or keeps a hidden state",
     "Detaches": "lets no gradient reach the past",

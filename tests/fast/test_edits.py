@@ -76,10 +76,43 @@ def test_a_print_in_the_loss_is_named_in_one_line_and_the_network_is_still_trace
     assert_runs_as_alone(edited(LOSS, f"    print('mine')\n{LOSS}"))
     said = capsys.readouterr()
     assert said.out.count("mine") == 2 * 6 * 2  # in two runs of six updates
-    cause = "learn_minibatch uses print, which a trace would not repeat"
+    cause = "learn_minibatch uses print, which a trace can neither watch nor repeat"
     assert [line for line in said.err.splitlines() if line.startswith("note:")] == [
         f"note: running without the traced update, which is slower: {cause}"
     ]
+
+
+RATE = 'optimizer.param_groups[0]["lr"]'
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [f"{RATE} = {RATE} * 0.8"],
+        [f"{RATE} = 0.01"],
+        ["if batch.actions.sum() % 3 == 0:", "    args.vf_coef *= 0.5"],
+        [
+            "if not hasattr(agent, 'decay'):",
+            "    agent.decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)",
+            "agent.decay.step()",
+        ],
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_what_a_step_of_learning_sets_for_the_next_is_set_just_as_often(lines):
+    added = "".join(f"    {line}\n" for line in lines)
+    assert_runs_as_alone(edited(LOSS, added + LOSS), "--update-epochs=2")
+
+
+def test_an_optimiser_that_the_agent_holds_is_traced_too(capsys):
+    lines = [
+        "if not hasattr(agent, 'second'):",
+        "    agent.second = torch.optim.Adam(agent.encoder.parameters(), 0.01, fused=True)",
+        "descend(agent.second, agent.encoder(batch.obs).square().mean(), 0)",
+        "return stats",
+    ]
+    assert_runs_as_alone(edited("    return stats\n", "".join(f"    {line}\n" for line in lines)))
+    assert notes(capsys) == []
 
 
 def test_features_that_the_agent_keeps_for_a_loss_of_ones_own_are_traced(capsys):

@@ -24,6 +24,7 @@ from rightnet.fast.traces.whole import TracedActing
 pytestmark = pytest.mark.usefixtures("impatient")
 SETTINGS = {"scale": 2.0}
 OFFSET = 1.0
+SHIFTS = np.zeros(3, np.float32)
 
 
 class Layer(nn.Module):
@@ -49,6 +50,7 @@ def played(rule, traced, change=None):
     """Twelve calls, with a change before the eighth. Returns all that they gave and left, and the stand-in."""
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
+    SHIFTS.fill(0)
     layer, function, outputs = Layer(rule), TracedActing(call, "it") if traced else call, []
     for step in range(12):
         if change and step == 7:
@@ -90,7 +92,7 @@ def cached():
 
 DECLINED = {
     "changes count": counts,
-    "changes a list": lambda self, x: self.seen.append(x) or x,
+    "changes seen": lambda self, x: self.seen.append(x) or x,
     "uses print": lambda self, x: print(end="") or x,
     "uses random": lambda self, x: x * (random.random() < 0.7),
     "uses random,": lambda self, x: x * np.random.rand(),
@@ -126,6 +128,7 @@ TRACED = {
         else print(x)
     ),
     "numbers from libraries": lambda self, x: x * math.pi / np.sqrt(3) + torch.tensor([1.0, 2, 3]),
+    "one_hot": lambda self, x: nn.functional.one_hot(x.argmax(1), 3) * x,
     "a distribution": lambda self, x: torch.distributions.Categorical(logits=x).entropy(),
 }
 
@@ -141,7 +144,7 @@ def test_what_only_computes_is_traced(name, capsys):
 
 def reads_much(self, x):
     factors = self.factor * SETTINGS["scale"] * self.options.gain * sum(self.sizes) * getattr(self, "extra", 1)
-    return x * factors + OFFSET + self.total + self.count
+    return x * factors + OFFSET + torch.tensor(SHIFTS) + self.total + self.count
 
 
 CHANGES = {
@@ -151,6 +154,7 @@ CHANGES = {
     "a namespace's": lambda layer, _: setattr(layer.options, "gain", 3),
     "a list": lambda layer, _: layer.sizes.append(2),
     "an entry": lambda _, patch: patch.setitem(SETTINGS, "scale", 5),
+    "an array's": lambda *_: SHIFTS.fill(2),
     "a global": lambda _, patch: patch.setitem(globals(), "OFFSET", 4),
     "a function": lambda layer, _: setattr(layer, "rule", lambda self, x: x),
     "a method": lambda _, patch: patch.setattr(Layer, "forward", lambda self, x: x),
@@ -199,6 +203,45 @@ def test_an_unused_output_gives_its_weights_no_gradient_and_a_gradient_has_a_gra
         results.append([first, torch.autograd.grad(slope.square().sum(), layers[0].weight)])
     assert results[0][0][2:] == (None, None) and notes(capsys) == []
     torch.testing.assert_close(*results)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * SETTINGS["scale"]
+
+
+def test_what_only_a_backward_pass_reads_is_watched_too(monkeypatch, capsys):
+    function, x = TracedForward(lambda x: Scaled.apply(x), "it"), torch.zeros(2, requires_grad=True)
+    for scale in (2.0, 5.0):
+        monkeypatch.setitem(SETTINGS, "scale", scale)
+        assert [torch.autograd.grad(function(x).sum(), x)[0][0] for _ in range(6)] == [scale] * 6
+    assert notes(capsys) == [] and "Squeeze" in function(x).grad_fn.name()
+
+
+def test_a_state_that_slides_is_never_changed_by_a_later_step(capsys):
+    def slide(window, x):
+        whole = torch.cat([window, x[:, None]], 1)
+        return whole[:, 1:], (whole * torch.arange(33)[:, None]).mean(1)
+
+    results = []
+    for function in (traced := TracedActing(slide, "it"), slide):
+        traced.era = object()
+        torch.manual_seed(0)
+        window, made = torch.randn(8, 32, 64), []
+        with torch.no_grad():
+            for step in range(90):
+                if step % 40 == 9:  # a look ahead, from which nothing goes on
+                    made.append(function(window, torch.randn(8, 64)))
+                made.append(function(window, torch.randn(8, 64)))
+                window = made[-1][0]
+        results.append(made)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert notes(capsys) == [] and len({window.untyped_storage().data_ptr() for window, _ in results[0]}) < 20
 
 
 class Unusual(nn.Module):

@@ -28,8 +28,9 @@ def test_the_schedule_and_the_counters_go_on():
     assert sorted(seconds := logged("metrics/train_seconds")) == seconds
 
 
-def test_a_run_that_stops_between_episodes_ends_as_if_it_had_not():
+def test_a_run_that_stops_between_episodes_ends_as_if_it_had_not(monkeypatch):
     """Only restored weights, moments, statistics and generators give this. Each half is four whole episodes."""
+    monkeypatch.setattr("rightnet.fast.traces.traced.Traced.patience", 999)  # or rounding would change at other steps
     stop_halfway("--no-norm-obs")  # which would count the first observation after the stop twice
     resume()
     train(*faulty("SIGTERM", 3), "--no-norm-obs", folder="unbroken")  # the fault strikes only once

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from rightnet.fast.traces.reads import Lines, Reads
+from rightnet.fast.traces.lines import Lines
+from rightnet.fast.traces.reads import Reads
 from rightnet.fast.traces.traced import Traced
 from rightnet.fast.traces.whole import Trace, TracedActing
 

@@ -242,7 +242,7 @@ UNTOUCHED = {"steps": 128}
 
 def make_train(config):
     assert [config[name] for name in ("NUM_ENVS", "NUM_STEPS", "UPDATE_EPOCHS", "NUM_MINIBATCHES")] == [16, 128, 4, 4]
-    assert (config["TOTAL_TIMESTEPS"], config["DEBUG"], UNTOUCHED["steps"]) == (51_200, False, 128)
+    assert (config["TOTAL_TIMESTEPS"], config["DEBUG"], UNTOUCHED["steps"]) == (204_800, False, 128)
     weights = [np.ones(128), nn.GRUCell(), nn.GRUCell.initialize_carry(None, (3,), 128)]
     log = {"returned_episode_returns": [[[10, 99, 30]]], "returned_episode": [[[True, False, True]]]}
     return lambda key: {"runner_state": [Space(params=weights)], "metric": log}

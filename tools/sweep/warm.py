@@ -24,7 +24,7 @@ from rightnet.assistant.playing.instances import is_stock
 from rightnet.assistant.processes import Child, handling_stops
 from rightnet.stored.architectures import KNOWN, base_of, is_script
 from rightnet.stored.catalogue import load_script
-from rightnet.stored.protocols import Script
+from rightnet.stored.protocols import Script, file_of
 
 from .jobs import Job, Variant, latest_step
 from .local import LocalPool, Place, takes_any_gpu, visible_gpus
@@ -170,6 +170,7 @@ def main(argv: list[str]) -> None:
         (mail / "order").unlink()
         send_output_to(order["log"])
         script = load_script(KNOWN[order["architecture"]].script)
+        sys.argv = [str(file_of(script)), *order["words"]]  # as in a process of its own
         if order["forks"]:
             if order["may_warm_up"]:
                 warm_up(order["architecture"], mail)
