@@ -258,7 +258,7 @@ def test_the_jax_peer_does_our_work_at_our_width_on_one_core(tmp_path):
     setting = Setting(jax_python=str(tmp_path / "python"), purejaxrl=str(tmp_path / "checkout"))
     result = speed_launch.measure(GROUPS["jax"].cases[0].baseline, setting, threads=1)
     assert "error" not in result, result["log"]
-    assert [mark["step"] for mark in result["marks"]] == [0, 25 * 16 * 128]
+    assert [mark["step"] for mark in result["marks"]] == [0, 100 * 16 * 128]
     assert (result["parameters"], result["return"], result["versions"]["jax"]) == (64 + 64 + 3 * 64, 20, "9")
 
 
