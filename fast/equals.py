@@ -23,7 +23,7 @@ from .stand_ins import Function, Kernel
 from .trust import Trust
 
 LARGE_IMAGE = 36  # pixels on each side
-LARGEST_STATE = 4096  # numbers for each environment
+LARGEST_STATE = 2048  # numbers for each environment
 LOOPS = ("run_steps", "run_gru", "selective_scan")  # torch.compile would unroll these into a huge graph
 
 

@@ -1,1 +1,1 @@
-"""Imitations of a whole rollout, update or step of the environments, for small networks on a CPU."""
+"""Imitations of the statistics that the environments keep."""

@@ -1,6 +1,6 @@
-"""What the Numba kernels share: how they are compiled and called, and activation functions that vectorise.
+"""What the Numba kernels share: how they are compiled and called, and an `exp` that vectorises.
 
-The activations take a number, or a vector of simd.py. They make no library call, and keep to float32.
+That takes a number, or a vector of simd.py. It makes no library call, and keeps to float32.
 """
 
 import math
@@ -23,7 +23,7 @@ from .simd import if_less, split_power
 
 Array = NDArray[Any]
 
-ONE, TWO = float32(1), float32(2)
+ONE = float32(1)
 LOG2_E = float32(math.log2(math.e))
 EXP2_TAYLOR = tuple(float32(math.log(2) ** i / math.factorial(i)) for i in reversed(range(8)))
 HELPERS = ("numba_common", "simd", "products")
@@ -31,14 +31,14 @@ SOURCES = [*Path(__file__).parents[1].glob("*/*_numba.py"), *(Path(__file__).wit
 CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in sorted(SOURCES)))
 
 
-def kernel(function: Callable[..., Any], exact: bool = False, nogil: bool = False) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], exact: bool = False) -> Callable[..., Any]:
     """Compile on first use, and keep the machine code on disk. An `exact` kernel rounds just as Python would."""
     # Cached code imports the module that compiled it, so `fast` and `rightnet.fast` each need their own entry.
     # Numba notices an edit to the kernel's own file only; the checksum makes one to those that it calls count.
     function.__qualname__ = f"{function.__module__}.{function.__name__}_{CHECKSUM}"
     # Allow fused multiply-adds and sums in SIMD order. The rest of fastmath would assume that NaN never occurs.
     fastmath: Any = False if exact else {"contract", "reassoc"}
-    return kept_on_disk(numba.njit(function, fastmath=fastmath, nogil=nogil))
+    return kept_on_disk(numba.njit(function, fastmath=fastmath))
 
 
 # For small functions. NumPy's error model drops the test for division by zero, which would prevent SIMD.

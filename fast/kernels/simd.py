@@ -99,12 +99,6 @@ def split_power(_: Any, power: Any) -> Any:
     return (types.UniTuple(power, 2)(power), generate) if power in (VECTOR, types.float32) else None
 
 
-@intrinsic
-def lowest_bit(_: Any, mask: Any) -> Any:
-    """The place of the lowest bit that is set in an integer, which must not be 0."""
-    return mask(mask), lambda context, builder, signature, values: builder.cttz(values[0], cgutils.true_bit)
-
-
 def across_lanes(combine: Any) -> Any:
     """A function that reduces a vector to a number, by combining its halves again and again."""
 
@@ -164,16 +158,6 @@ def loader(beyond: float) -> Any:
 
 
 load, load_scores = loader(0.0), loader(-float("inf"))
-
-
-@intrinsic
-def load_whole(_: Any, array: Any, index: Any) -> Any:
-    """`load` without its test for the array's end, for an innermost loop. All lanes must lie within the array."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(locate(context, builder, signature, values)[0], align=4)
-
-    return (VECTOR(array, index), generate) if suits(array, index) else None
 
 
 @intrinsic

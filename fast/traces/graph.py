@@ -54,7 +54,7 @@ class View(NamedTuple):
 
     def overlaps(self, other: "View") -> bool:
         """False only if that is certain, as for two blocks of a matrix's columns."""
-        if self.dtype != other.dtype:
+        if self.dtype != other.dtype or any(stride < 0 for stride in self.strides + other.strides):
             return True
         for period in filter(None, (self.buffer.size, *self.strides)):
             earlier, later = sorted([self.span(period), other.span(period)])

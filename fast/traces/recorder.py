@@ -191,6 +191,8 @@ class Recorder(TorchDispatchMode):
         if name in ("clone", "_to_copy", "copy", "fill"):
             out = operation(*args, **kwargs)
             return self.add_map("copy", out.dtype, out, [args[name in ("copy", "fill")]])
+        if name == "flip":
+            return self.add_flip(operation(*args), *args)
         if name in REDUCTIONS and kwargs.keys() <= {"dtype"}:
             return self.add_reduction(REDUCTIONS[name], operation(*args, **kwargs), *args)
         if kwargs:
@@ -207,6 +209,18 @@ class Recorder(TorchDispatchMode):
         views = [self.view(x.expand_as(out)) if isinstance(x, Tensor) else x for x in operands]
         self.register(out)
         self.nodes.append(make_map(name, dtype, self.view(out), views, self.view(out)))
+        return out
+
+    def add_flip(self, out: Tensor, x: Tensor, axes: list[int]) -> Tensor:
+        """A tensor cannot have a negative stride, but a view here can."""
+        self.register(out)
+        view = self.view(x)
+        offset, strides = view.offset, list(view.strides)
+        for axis in axes if x.ndim else ():
+            offset += (x.shape[axis] - 1) * strides[axis]
+            strides[axis] *= -1
+        backwards = view._replace(offset=offset, strides=tuple(strides))
+        self.nodes.append(make_map("copy", out.dtype, self.view(out), [backwards], self.view(out)))
         return out
 
     def add_reduction(self, name: str, out: Tensor, x: Tensor, axes: Any = None, *_: Any) -> Tensor:

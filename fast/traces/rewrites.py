@@ -6,6 +6,7 @@ A rewrite takes the operation's arguments. It may return NotImplemented, and the
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -151,11 +152,17 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Any:
 
 
 def cumsum(x: Tensor, dim: int, dtype: Any = None) -> Any:
-    """This and the next two are for the single step of acting."""
-    return x.sum(dim, True, dtype=dtype) if x.ndim and x.shape[dim] == 1 else NotImplemented
+    """Over a chunk of steps at most."""
+    if not x.ndim or not 0 < x.shape[dim] <= 64:
+        return NotImplemented
+    sums = x.to(dtype or (x.dtype if x.is_floating_point() else torch.long), copy=True)
+    for earlier, later in pairwise(sums.unbind(dim)):
+        later.add_(earlier)
+    return sums
 
 
 def cummax(x: Tensor, dim: int) -> Any:
+    """This and the next are for the single step of acting."""
     return (x.clone(), torch.zeros_like(x, dtype=torch.long)) if x.ndim and x.shape[dim] == 1 else NotImplemented
 
 

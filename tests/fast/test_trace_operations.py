@@ -78,12 +78,13 @@ COMPILED = {
     "thin products": lambda x, y: (x[:, :1] @ y.mT).mT + x @ y[0, 0, :, None] + x[..., :1] @ y[:, :1],
     "einsum": lambda x, y: torch.einsum("abc,dbe->ace", x, y),
     "pieces": lambda x, y: torch.stack([x[:, 1:, ::2], F.pad(y, (0, 0, 0, -1))[..., ::2]], 2) * x[1, 0, 0],
+    "running sums": lambda x, y: x.cumsum(1) * (y > 0).cumsum(-1) + y.cumsum(2).flip(0, -1),
     "chosen": lambda x, y: x.gather(-1, y.argmax(-1, True)),
     "convolution": lambda x, y: F.conv2d(x[None], y[:, :3, :3, None].movedim(2, 1), y[:, 0, 0], (2, 1), (1, 0)),
     "of channels last": lambda x, y: F.conv2d(x.movedim(2, 0)[None], y[:2, :2].permute(2, 0, 1).expand(4, -1, -1, -1)),
 }
 LEFT_TO_TORCH = {
-    "scans": lambda x, y: x.cumsum(1) + y.cummax(2).values,
+    "scans": lambda x, y: x.cumprod(1) + y.cummax(2).values,
     "order": lambda x, y: x.sort(1).values + y.roll(1, 0) + x.flip(2) + x.atan(),
     "indices": lambda x, y: x[[2, 0], 1] + y.topk(2, 0).values.sum(),
     "other types": lambda x, y: (x.double().sin() * y).to(x.dtype),
@@ -137,6 +138,7 @@ def random_program(seed):
                 lambda x, y: made.append(x / 2 + y.mean(draw.randrange(2), True)),
                 lambda x, y: made.append((x.reshape(draw.choice([2, 9, 16]), -1) * 0.5).view(12, 12) + y),
                 lambda x, y: made.append((x @ y).sin()),
+                lambda x, y: made.append(x.flip(draw.randrange(2)) + y.cumsum(draw.randrange(2)) / 12),
                 lambda x, y: made.append(torch.full_like(x, 0.25)),
                 lambda x, y: part(draw, x).add_(part(draw, y), alpha=0.5),
                 lambda x, y: part(draw, x).copy_(part(draw, y)[0]),

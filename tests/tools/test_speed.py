@@ -14,6 +14,7 @@ import numba
 import numpy as np
 import pytest
 
+from rightnet.tools.speed import calls as speed_calls
 from rightnet.tools.speed import clock as speed_clock
 from rightnet.tools.speed import command as speed
 from rightnet.tools.speed import launch as speed_launch
@@ -32,6 +33,7 @@ from rightnet.tools.speed.cases import (
     on_own_task,
     with_flags,
 )
+from rightnet.tools.speed.edits import EDITS, write_edited
 from rightnet.tools.speed.launch import Setting
 
 OURS, PEER = Job("ours", "ppo", ""), Job("peer", "ppo", "", peer="PPO")
@@ -390,3 +392,16 @@ def test_a_real_run_goes_on_after_a_failure(monkeypatch, capsys):
     report = capsys.readouterr().out
     for text in ("2× not measured", "0× met", "**broken failed**", "Hardware:", "stable-baselines3"):
         assert text in report
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_each_edit_of_the_benchmark_still_fits_the_script(name):
+    edits = EDITS[name][1]
+    source = write_edited(ROOT / "ppo_lstm.py", edits).read_text("utf-8")
+    compile(source, "edited", "exec")
+    assert all(new in source for _, new in edits)
+
+
+def test_a_calls_two_times_give_its_fixed_cost_and_that_of_a_unit():
+    row = speed_calls.row_of(speed_calls.Call("it", "steps", 100, lambda steps: 3 + steps / 500))
+    assert [*row.values()] == ["it", "100 steps", "3.20", "5.00", "3.0", "2.000"]
