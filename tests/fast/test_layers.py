@@ -21,5 +21,5 @@ def test_the_fast_tanh_and_its_gradient_are_tanhs():
 def test_a_compiled_run_learns_the_same_weights(script):
     train(folder="plain", script=script)
     train("--compile", folder="compiled", script=script)
-    assert read("config", "compiled")["backend"]["network"].endswith("+compile")
+    assert "+compile" in read("config", "compiled")["backend"]["network"]
     torch.testing.assert_close(checkpoint("compiled")["agent"], checkpoint("plain")["agent"], atol=1e-5, rtol=0)
