@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rightnet.assistant.machine.details import add_details, record_edits
+from rightnet.assistant.machine.room import keep_freed_memory
 from rightnet.assistant.machine.sizes import watch_memory
 from rightnet.assistant.origin import script_of
 from rightnet.assistant.playing.inputs import follow_images
@@ -16,7 +17,6 @@ from rightnet.assistant.tasks.notices import give_notices, plays_to_learn
 from rightnet.assistant.tasks.overview import describe_task
 from rightnet.assistant.workers.joining import step_apart
 from rightnet.fast import ledger
-from rightnet.fast.heap import keeping_freed_memory
 from rightnet.stored.migrations import migrate_replay_files
 from rightnet.stored.protocols import Json, Refusal, StateDict
 
@@ -69,7 +69,7 @@ def accompany(refusal: Refusal, run: Any, closing: ExitStack) -> None:
     run.annotators.append(partial(note_paths, run))
     ledger.clocks[:] = [partial(discount, run)]
     closing.callback(ledger.clocks.clear)
-    closing.enter_context(keeping_freed_memory(large_blocks=hasattr(run.args, "num_minibatches")))
+    keep_freed_memory(run, closing)
     give_notices(run, closing)
     watch_memory(refusal, run, closing)
     if not plays_to_learn(run.args) and comes_in_order(script_of(run.args), run.args, run.args.num_envs):

@@ -13,6 +13,7 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+from tiny_runs import ROOT
 
 from rightnet.tools.speed import calls as speed_calls
 from rightnet.tools.speed import clock as speed_clock

@@ -165,7 +165,7 @@ CALLS = [
 
 def row_of(call: Call) -> dict[str, str]:
     small, large = call.seconds(call.small), call.seconds(10 * call.small)
-    each = (large - small) / (9 * call.small)
+    each = max(large - small, 0) / (9 * call.small)
     return {
         "Call": call.name,
         "Small input": f"{call.small:,} {call.unit}",
