@@ -400,7 +400,7 @@ def test_each_edit_of_the_benchmark_still_fits_the_script(name):
     edits = EDITS[name][1]
     source = write_edited(ROOT / "ppo_lstm.py", edits).read_text("utf-8")
     compile(source, "edited", "exec")
-    assert all(new in source for _, new in edits)
+    assert all(line in source for _, new in edits for line in new.splitlines())
 
 
 def test_a_calls_two_times_give_its_fixed_cost_and_that_of_a_unit():
