@@ -22,6 +22,12 @@ def keep_large_blocks(wanted: bool = True) -> None:
         libc.mallopt(MMAP_MAX, 0 if wanted else 2**16)
 
 
+def stop_growing() -> None:
+    """The heap stays as it is. A large block that fits none of its holes is borrowed from the system again."""
+    if libc := glibc():
+        libc.mallopt(MMAP_MAX, 2**16)
+
+
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     keep_large_blocks(False)

@@ -23,8 +23,8 @@ def keep_freed_memory(run: Any, closing: ExitStack) -> None:
         peaks[1:] = [1e9 * row.get("metrics/peak_rss_GB", 0)]  # the first, and the latest
         if len(peaks) == 1 and has_room(peaks[0]):
             heap.keep_large_blocks()
-        elif peaks[-1] > MOST_GROWTH * peaks[0]:  # the holes that there are still serve
-            heap.keep_large_blocks(False)
+        elif peaks[-1] > MOST_GROWTH * peaks[0]:
+            heap.stop_growing()
 
     if hasattr(run.args, "num_minibatches"):
         run.listeners.append(decide)

@@ -23,9 +23,10 @@ def test_large_blocks_are_kept_after_the_first_update_if_there_is_room(available
 def test_a_heap_that_has_doubled_grows_no_further(monkeypatch):
     given, run = [], SimpleNamespace(args=SimpleNamespace(num_minibatches=1), listeners=[])
     monkeypatch.setattr(heap, "keep_large_blocks", lambda wanted=True: given.append(wanted))
+    monkeypatch.setattr(heap, "stop_growing", lambda: given.append("stop"))
     monkeypatch.setattr(room, "has_room", bool)
     with ExitStack() as closing:
         room.keep_freed_memory(run, closing)
-        for peak, latest in ((3, True), (5.9, True), (6.1, False)):
+        for peak, latest in ((3, True), (5.9, True), (6.1, "stop")):
             run.listeners[0]({"metrics/peak_rss_GB": peak})
-            assert given[-1] is latest
+            assert given[-1] == latest
